@@ -1,0 +1,62 @@
+"""Keeps one ATIF file for each session up to date."""
+
+import time
+from pathlib import Path
+
+from relay.exporters.atif import Document
+from relay.files import make_folder, safe_name, write_atomically
+from relay.record import Record, Run, Task
+from relay.recording.delivery import Exporter, Feed
+
+DEFAULT_TEMPLATE = "nemo-relay-atif-{session_id}.json"
+_FREE_SECONDS = 0.005
+_REST_FACTOR = 30  # rewriting a long session takes at most a thirtieth of the time
+
+
+def write_document(document: Document, path: Path) -> None:
+    for name, data in document.image_files():
+        if not (image := path.parent / name).exists():
+            make_folder(image.parent)
+            write_atomically(image, [data])
+    write_atomically(path, document.chunks())
+
+
+class AtifFiles(Exporter):
+    def follow(self, record: Record, delivered: int) -> Feed:
+        return _Snapshots(self, record, delivered)
+
+    def write(self, record: Record) -> None:
+        options, folder = self.destination.options, Path(self.destination.where)
+        path = folder / options.get("filename_template", DEFAULT_TEMPLATE).replace("{session_id}", safe_name(record.id))
+        make_folder(folder, ignored_by_git=True)
+        make_folder(path.parent)
+        write_document(Document(record, options), path)
+        self.note_output(str(path))
+        self.health.recover(self.destination.key)
+
+
+class _Snapshots(Feed):
+    def __init__(self, files: AtifFiles, record: Record, delivered: int) -> None:
+        super().__init__(record, delivered)
+        self._files = files
+        self._looked_at = self.delivered
+        self._is_due = self._is_urgent = False
+        self._rest_until = 0.0
+
+    @property
+    def wants_more_time(self) -> bool:
+        return self._is_due
+
+    def advance(self, *, final: bool) -> None:
+        events = self.record.events
+        ended = [event.scope for event in events[self._looked_at :] if event.is_end]
+        self._looked_at = len(events)
+        self._is_urgent |= final or any(isinstance(scope, Run) for scope in ended)
+        self._is_due |= any(isinstance(scope, Task) or (scope.parent and scope.parent.ended) for scope in ended)
+        self._is_due = bool(self.pending) and (self._is_due or self._is_urgent)
+        if self._is_due and (self._is_urgent or time.monotonic() >= self._rest_until):
+            began = time.thread_time()
+            self._files.write(self.record)
+            cost = time.thread_time() - began
+            self._rest_until = time.monotonic() + _REST_FACTOR * cost * (cost > _FREE_SECONDS)
+            self.delivered, self._is_due, self._is_urgent = len(events), False, False

@@ -1,0 +1,124 @@
+"""Where ATOF events go: a file that only ever grows by whole lines, or an HTTP endpoint."""
+
+import fcntl
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from relay.config.settings import Destination
+from relay.exporters.atof import Stream
+from relay.exporters.remote import Remote, post
+from relay.files import make_folder, safe_name
+from relay.health import Health
+from relay.jsonio import Json, dumps, parse_object
+from relay.record import Event, Record
+from relay.recording.delivery import Exporter, Feed
+
+DEFAULT_FILENAME = "nemo-relay-events-{session_id}.jsonl"
+_EVENTS_A_WRITE = 200
+
+
+def _identity(line: Json) -> tuple[str, str]:
+    return str(line.get("uuid")), str(line.get("scope_category"))
+
+
+class AtofFiles(Exporter):
+    def __init__(self, destination: Destination, health: Health) -> None:
+        super().__init__(destination, health)
+        options = destination.options
+        self._filename: str = options.get("filename") or DEFAULT_FILENAME
+        is_shared = "{session_id}" not in self._filename
+        self._must_empty = is_shared and options.get("mode") == "overwrite" and not options.get("inherited")
+
+    def follow(self, record: Record, delivered: int) -> Feed:
+        path = Path(self.destination.where) / self._filename.replace("{session_id}", safe_name(record.id))
+        return _Appender(self, record, path)
+
+    def open(self, path: Path) -> BinaryIO:
+        """Locked, since several relay processes may share a file, and with any line that a crash tore removed."""
+        make_folder(Path(self.destination.where), ignored_by_git=True)
+        make_folder(path.parent)
+        file = open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "r+b", buffering=0)  # noqa: SIM115
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = file.seek(0, os.SEEK_END)
+            if (whole := 0 if self._must_empty else _end_of_last_line(file, size)) != size:
+                file.truncate(whole)
+        except OSError:
+            file.close()
+            raise
+        self._must_empty = False
+        return file
+
+
+def _end_of_last_line(file: BinaryIO, end: int) -> int:
+    step = 1
+    while end:
+        start = max(0, end - step)
+        if (found := os.pread(file.fileno(), end - start, start).rfind(b"\n")) >= 0:
+            return start + found + 1
+        end, step = start, 1 << 16
+    return 0
+
+
+class _Appender(Feed):
+    """The file itself says what has been delivered, so neither a crash nor a resume can repeat or skip a line."""
+
+    def __init__(self, files: AtofFiles, record: Record, path: Path) -> None:
+        super().__init__(record, 0)
+        self._files, self._path = files, path
+        self._stream = Stream(record, full_payloads=files.destination.options.get("full_payloads", False))
+        self._rendered = 0
+        self._unwritten = b""
+        self._present: set[tuple[str, str]] | None = None
+
+    def advance(self, *, final: bool) -> None:
+        if not self.pending:
+            return
+        with self._files.open(self._path) as file:
+            present = self._read_present() if self._present is None else self._present
+            self._present = present
+            while self.pending:
+                if self._rendered == self.delivered:
+                    events = self.record.events[self._rendered : self._rendered + _EVENTS_A_WRITE]
+                    lines = [line for event in events for line in self._stream.render(event)]
+                    self._unwritten = b"".join(dumps(line) + b"\n" for line in lines if _identity(line) not in present)
+                    self._rendered += len(events)
+                _append(file, self._unwritten)
+                self.delivered, self._unwritten = self._rendered, b""
+        self._files.note_output(str(self._path))
+        self._files.health.recover(self._files.destination.key)
+
+    def _read_present(self) -> set[tuple[str, str]]:
+        if not self.record.was_replayed:  # a new session has no lines in a shared file, however long that is
+            return set()
+        with self._path.open("rb") as file:
+            return {_identity(parse_object(line) or {}) for line in file}
+
+
+def _append(file: BinaryIO, data: bytes) -> None:
+    size, rest = file.seek(0, os.SEEK_END), memoryview(data)
+    try:
+        while rest:
+            rest = rest[file.write(rest) :]
+    except OSError:
+        file.truncate(size)
+        raise
+
+
+class AtofEndpoint(Remote[bytes]):
+    """One POST for each event, as NeMo Relay's `http_post` transport does."""
+
+    batch_bytes = 0
+
+    def renderer(self, record: Record) -> Callable[[Event], list[bytes]]:
+        stream = Stream(record, full_payloads=self.destination.options.get("full_payloads", False))
+        return lambda event: [dumps(line) for line in stream.render(event)]
+
+    def size(self, item: bytes) -> int:
+        return len(item)
+
+    def send(self, items: Sequence[bytes]) -> None:
+        for item in items:
+            post(self.destination, item + b"\n", {"Content-Type": "application/x-ndjson"})

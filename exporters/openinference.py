@@ -1,0 +1,172 @@
+"""A record's scopes as OpenInference spans: one trace for each turn, joined by `session.id`."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from relay.exporters.shared import role_of, sent, token_details
+from relay.jsonio import Json, as_text, present
+from relay.messages import Message
+from relay.record import (
+    Compaction,
+    Event,
+    Mark,
+    ModelCall,
+    Record,
+    Run,
+    Scope,
+    SideTask,
+    Subagent,
+    Task,
+    ToolCall,
+    Turn,
+)
+
+Value = str | int | float | None
+Attributes = Iterator[tuple[str, Value]]
+_PREVIEW = 2000
+_SYSTEMS = {"messages": "anthropic", "chat": "openai", "responses": "openai"}
+
+
+@dataclass(slots=True)
+class Span:
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes
+    name: str
+    started: int
+    ended: int
+    error: str
+    attributes: dict[str, str | int | float]
+    marks: list[Mark]
+
+
+def is_span(event: Event) -> bool:
+    return event.is_end and not isinstance(event.scope, Run)
+
+
+def span_of(record: Record, scope: Scope, *, full_payloads: bool) -> Span:
+    lineage = [each for each in scope.lineage() if not isinstance(each, Run)]
+    ended = scope.ended or scope.started
+    if isinstance(scope, ModelCall):
+        name, attributes = scope.model, _call(scope, full_payloads)
+    elif isinstance(scope, ToolCall):
+        name, attributes = scope.name, _tool(scope)
+    else:
+        prefix = {Turn: f"{record.agent} ", SideTask: "side call: ", Subagent: "subagent: "}.get(type(scope), "")
+        name, attributes = prefix + scope.name, _task(record, scope)
+    return Span(
+        trace_id=_hash(lineage[-1])[:16],
+        span_id=_hash(scope)[16:24],
+        parent_id=_hash(lineage[1])[16:24] if lineage[1:] else b"",
+        name=name,
+        started=scope.started,
+        ended=ended,
+        error=scope.error,
+        attributes={"session.id": record.id}
+        | {key: value for key, value in attributes if value is not None and value != ""},
+        marks=[child for child in scope.children if isinstance(child, Mark) and child.started <= ended],
+    )
+
+
+def _hash(scope: Scope) -> bytes:
+    return hashlib.sha256(scope.id.encode()).digest()
+
+
+def _value(direction: str, text: str, mime_type: str = "text/plain") -> Attributes:
+    if text:
+        yield f"{direction}.value", text
+        yield f"{direction}.mime_type", mime_type
+
+
+def _task(record: Record, scope: Scope) -> Attributes:
+    is_agent = isinstance(scope, Turn | Subagent)
+    yield "openinference.span.kind", "AGENT" if is_agent else "CHAIN"
+    yield "agent.name", (record.agent if isinstance(scope, Turn) else scope.name) if is_agent else None
+    run = scope.nearest(Run)
+    metadata: Json = dict(run.metadata) if run and isinstance(scope, Turn) else {}
+    if isinstance(scope, Compaction):
+        yield from _value("output", scope.summary)
+    elif isinstance(scope, Task):
+        prompt = scope.prompt
+        # Phoenix shows a root span's input as what the user said.
+        notice = "[from the agent's harness, not the user]\n" if prompt and prompt.injected else ""
+        yield from _value("input", notice + prompt.captioned if prompt and not scope.side else "")
+        yield from _value("output", scope.answer)
+        metadata |= {"side_call": scope.side, "injected": bool(notice) or None}
+    if isinstance(scope, Subagent):
+        metadata |= {"subagent_id": scope.agent_id, "spawner_found_by": scope.found_by}
+    yield "metadata", as_text(present(metadata))
+
+
+def _tool(tool: ToolCall) -> Attributes:
+    yield "openinference.span.kind", "TOOL"
+    yield "tool.name", tool.name
+    yield "tool.id", tool.request.id
+    yield from _value("input", as_text(tool.request.arguments), "application/json")
+    result = tool.result.captioned if tool.result else ""
+    yield from _value(
+        "output", result, "application/json" if result[:2] == '{"' and result[-1] == "}" else "text/plain"
+    )
+    yield "metadata", as_text(tool.metadata)
+
+
+def _call(call: ModelCall, full_payloads: bool) -> Attributes:
+    request, reply, usage = call.request, call.reply, call.reply.usage
+    system = _SYSTEMS.get(request.api)
+    yield "openinference.span.kind", "LLM"
+    yield "llm.model_name", call.model
+    yield "llm.system", system
+    yield "llm.provider", system if call.provider in ("", "custom") else call.provider
+    yield "llm.finish_reason", reply.finish_reason
+    yield "llm.token_count.prompt", usage.prompt
+    yield "llm.token_count.completion", usage.completion
+    yield (
+        "llm.token_count.total",
+        None if usage.prompt is None or usage.completion is None else usage.prompt + usage.completion,
+    )
+    yield "llm.token_count.prompt_details.cache_read", usage.cache_read
+    yield "llm.token_count.prompt_details.cache_write", usage.cache_write
+    yield "llm.token_count.completion_details.reasoning", usage.reasoning
+    if call.cost:
+        yield "llm.cost.prompt", call.cost.prompt
+        yield "llm.cost.completion", call.cost.completion
+        yield "llm.cost.total", call.cost.total
+    messages, tools = sent(request, call.input, full=full_payloads)
+    left_out = len(request.system) + len(request.history) - len(messages)
+    details = {"messages_not_repeated": max(left_out, 0), "reasoning": reply.message.reasoning}
+    yield "metadata", as_text(call.metadata | token_details(usage) | present(details))
+    yield "llm.invocation_parameters", as_text(request.parameters or None)
+    latest = next((each for each in reversed(messages or request.history) if each.role != "system"), None)
+    yield from _value("input", _preview(latest.captioned) if latest else "")
+    asked = ", ".join(f"{tool.name}({_preview(as_text(tool.arguments))})" for tool in reply.message.tool_requests)
+    yield from _value("output", reply.message.captioned or asked)
+    yield from _messages("llm.input_messages", messages, is_side=bool(call.side))
+    if reply.message.captioned or reply.message.tool_requests:
+        yield from _messages("llm.output_messages", [reply.message], is_side=False)
+    for index, tool in enumerate(tools):
+        yield f"llm.tools.{index}.tool.json_schema", as_text(tool.as_function())
+
+
+def _preview(text: str) -> str:
+    return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}… [the messages have the rest]"
+
+
+def _messages(prefix: str, messages: Sequence[Message], *, is_side: bool) -> Attributes:
+    for index, message in enumerate(messages):
+        at = f"{prefix}.{index}.message"
+        yield f"{at}.role", role_of(message, is_side=is_side)
+        yield f"{at}.tool_call_id", message.tool_id
+        if images := [item for item in message.media if item.kind == "image"]:
+            yield f"{at}.contents.0.message_content.type", "text"
+            yield f"{at}.contents.0.message_content.text", message.captioned
+            for number, image in enumerate(images, 1):
+                url = image.url or f"data:{image.media_type};base64,{image.data}"
+                yield f"{at}.contents.{number}.message_content.type", "image"
+                yield f"{at}.contents.{number}.message_content.image.image.url", url
+        else:
+            yield f"{at}.content", message.captioned
+        for number, tool in enumerate(message.tool_requests):
+            yield f"{at}.tool_calls.{number}.tool_call.id", tool.id
+            yield f"{at}.tool_calls.{number}.tool_call.function.name", tool.name
+            yield f"{at}.tool_calls.{number}.tool_call.function.arguments", as_text(tool.arguments)

@@ -1,0 +1,179 @@
+"""Sends to a backend from a thread of its own, so that one that hangs holds up nothing else."""
+
+import threading
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from relay.config.settings import MIB, Destination
+from relay.health import Health
+from relay.net import proxy_for, tls_context
+from relay.record import Event, Record
+from relay.recording.delivery import Exporter, Feed
+
+T = TypeVar("T")
+_QUEUE_BYTES = 8 * MIB
+_GATHER_SECONDS = 0.25
+_LONGEST_PAUSE = 5.0
+
+
+class RejectedError(Exception):
+    """The backend will never take this content, so sending it again is pointless."""
+
+
+@dataclass(slots=True)
+class _Parcel(Generic[T]):
+    feed: Feed
+    position: int  # that the feed has reached once this arrives
+    items: list[T]
+    size: int
+
+
+class Remote(Exporter, Generic[T]):
+    is_remote = True
+    batch_bytes = 2 * MIB
+
+    def __init__(self, destination: Destination, health: Health) -> None:
+        super().__init__(destination, health)
+        self._queue: deque[_Parcel[T]] = deque()
+        self._bytes_in = self._bytes_out = 0
+        self._wake, self._hurry = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._is_closed = False
+
+    @abstractmethod
+    def renderer(self, record: Record) -> Callable[[Event], list[T]]:
+        """It is given every event of the record, in order."""
+
+    @abstractmethod
+    def size(self, item: T) -> int: ...
+
+    @abstractmethod
+    def send(self, items: Sequence[T]) -> None: ...
+
+    def counts(self, event: Event) -> bool:
+        """Whether the event becomes one of this exporter's `unit`s."""
+        return True
+
+    def follow(self, record: Record, delivered: int) -> Feed:
+        return _RemoteFeed(self, record, delivered)
+
+    @property
+    def has_room(self) -> bool:
+        return self._bytes_in - self._bytes_out < _QUEUE_BYTES
+
+    def enqueue(self, feed: Feed, position: int, items: list[T]) -> None:
+        parcel = _Parcel(feed, position, items, sum(map(self.size, items)) + 200)
+        self._bytes_in += parcel.size
+        self._queue.append(parcel)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._send_for_ever, name=self.destination.kind, daemon=True)
+            self._thread.start()
+        self._wake.set()
+
+    def hurry(self) -> None:
+        self.is_down = False
+        self._hurry.set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake.set()
+
+    def _send_for_ever(self) -> None:
+        pause = _GATHER_SECONDS
+        while self._wake.wait() and not self._is_closed:
+            self._hurry.wait(pause)
+            self._wake.clear()
+            try:
+                while self._queue and not self._is_closed:
+                    self._send_batch()
+            except Exception as error:
+                cause = getattr(error, "reason", None) or error
+                self.health.fail(
+                    self.destination.key, f"cannot send: {cause}. Unsent {self.unit} are kept and retried."
+                )
+                self.is_down, pause = True, min(2 * pause, _LONGEST_PAUSE)
+                time.sleep(_GATHER_SECONDS * self._hurry.is_set())
+                self._wake.set()
+            else:
+                pause = _GATHER_SECONDS
+
+    def _send_batch(self) -> None:
+        batch, size = [self._queue[0]], self._queue[0].size
+        while len(batch) < len(self._queue) and (size := size + self._queue[len(batch)].size) <= self.batch_bytes:
+            batch.append(self._queue[len(batch)])
+        if items := [item for parcel in batch for item in parcel.items]:
+            self.send_or_drop(items)
+            self.is_down = False
+            self.health.recover(self.destination.key)
+        for parcel in batch:
+            self._queue.popleft()
+            parcel.feed.delivered = parcel.position
+            self._bytes_out += parcel.size
+
+    def send_or_drop(self, items: Sequence[T]) -> None:
+        """Halves a rejected batch until only the items at fault are lost."""
+        try:
+            self.send(items)
+        except RejectedError as error:
+            if len(items) == 1:
+                self.health.count(f"{self.unit} rejected", f"by {self.destination.where}: {error}")
+                return
+            self.send_or_drop(items[: len(items) // 2])
+            self.send_or_drop(items[len(items) // 2 :])
+
+
+class _RemoteFeed(Feed, Generic[T]):
+    def __init__(self, remote: Remote[T], record: Record, delivered: int) -> None:
+        super().__init__(record, delivered)
+        self._remote = remote
+        self._render = remote.renderer(record)
+        self._already_sent = self.delivered
+        self._rendered = 0
+
+    @property
+    def pending(self) -> int:
+        return sum(map(self._remote.counts, self.record.events[self.delivered :]))
+
+    def advance(self, *, final: bool) -> None:
+        events = self.record.events
+        while self._rendered < len(events) and self._remote.has_room:
+            event, self._rendered = events[self._rendered], self._rendered + 1
+            if (items := self._render(event)) and self._rendered > self._already_sent:
+                self._remote.enqueue(self, self._rendered, items)
+
+
+def post(destination: Destination, body: bytes, headers: dict[str, str]) -> bytes:
+    """Follows no redirect, since the headers may be credentials."""
+    import base64
+    import urllib.error
+    import urllib.parse
+    import urllib.request
+
+    url, options = destination.secrets.get("url", destination.where), destination.options
+    headers = destination.secrets.get("headers", {}) | headers
+    parts = urllib.parse.urlsplit(url)
+    if "@" in parts.netloc:
+        login, _, host = parts.netloc.rpartition("@")
+        headers.setdefault("Authorization", f"Basic {base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()}")
+        url = parts._replace(netloc=host).geturl()
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.HTTPHandler())
+    if proxy := proxy_for(url):
+        opener.add_handler(urllib.request.ProxyHandler({parts.scheme: proxy}))
+    if parts.scheme == "https":
+        context = tls_context(options.get("certificate"))
+        if options.get("client_certificate"):
+            context.load_cert_chain(options["client_certificate"], options.get("client_key"))
+        opener.add_handler(urllib.request.HTTPSHandler(context=context))
+    timeout = options.get("timeout_millis", 3000) / 1000
+    with opener.open(urllib.request.Request(url, body, headers), timeout=timeout) as response:
+        answer: bytes = response.read(1 << 16)
+        if response.status in (400, 413, 422):
+            raise RejectedError(f"HTTP {response.status}")
+        if response.status >= 300:
+            raise OSError(f"HTTP {response.status} {response.reason}")
+    return answer

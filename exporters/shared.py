@@ -1,0 +1,39 @@
+"""What the exporters say in the same way."""
+
+from relay.jsonio import Json, as_text, present
+from relay.messages import Message, Request, ToolSchema, Usage
+from relay.record import Input
+
+
+def sent(request: Request, new: Input, *, full: bool) -> tuple[tuple[Message, ...], tuple[ToolSchema, ...]]:
+    """The messages and tools that a call's export carries."""
+    if full:
+        return (*request.system, *request.history), request.tools
+    return (*new.system, *new.earlier, *new.messages), new.tools or ()
+
+
+def role_of(message: Message, *, is_side: bool) -> str:
+    """Only what a person typed is the user's."""
+    return "system" if message.role == "user" and (message.injected or is_side) else message.role
+
+
+def chat_message(message: Message, role: str) -> Json:
+    calls = [
+        {"id": tool.id, "type": "function", "function": {"name": tool.name, "arguments": as_text(tool.arguments)}}
+        for tool in message.tool_requests
+    ]
+    fields = {"tool_call_id": message.tool_id, "tool_calls": calls, "reasoning_content": message.reasoning}
+    return {"role": role, "content": message.captioned} | present(fields)
+
+
+def token_details(usage: Usage) -> Json:
+    """By the names that Phoenix reads from ATIF."""
+    return present(
+        {
+            "cache_creation_input_tokens": usage.cache_write,
+            "cache_creation_5m_input_tokens": usage.cache_write_5m,
+            "cache_creation_1h_input_tokens": usage.cache_write_1h,
+            "reasoning_output_tokens": usage.reasoning,
+            "web_searches": usage.web_searches,
+        }
+    )

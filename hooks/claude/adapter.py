@@ -1,0 +1,100 @@
+"""What Claude Code's hooks and headers mean. Checked against Claude Code 2.1.358."""
+
+import re
+from collections.abc import Mapping
+
+from relay import observations as seen
+from relay.adapter import Spawn
+from relay.codecs.content import Content
+from relay.hooks.lifecycle import LifecycleAdapter, tool_request
+from relay.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.messages import Message, Request, ToolRequest
+from relay.observations import Observation, Sighting
+
+_HEADER = "x-claude-code-"
+_SPAWNING_TOOLS = ("Agent", "Task")
+_SUGGESTION = "[SUGGESTION MODE"
+
+
+class ClaudeCode(LifecycleAdapter):
+    name = "claude-code"
+    turn_field = "prompt_id"
+    header_prefixes = (_HEADER,)
+    injected_prefixes = (
+        "<system-reminder>",
+        "<task-notification>",
+        "<local-command-",
+        "<command-name>",
+        "<command-message>",
+        "<teammate-message",
+        "[Request interrupted by user",
+        "Stop hook feedback:",
+        _SUGGESTION,
+    )
+    compaction_prefixes = ("This session is being continued from a previous conversation",)
+
+    def own_event(self, event: str, payload: Json) -> list[Observation] | None:
+        match event:
+            case "PostToolUse" | "PostToolUseFailure":
+                return [_tool_ended(payload, has_failed=event != "PostToolUse")]
+            case "PostToolBatch":  # has each result as the model will see it, and alone tells of denied tools
+                return [
+                    seen.ToolEnded(
+                        tool_request(call),
+                        Content().add(call.get("tool_response")).message("tool").captioned,
+                        error_if_unreported="the tool was not run",
+                    )
+                    for call in objects(payload.get("tool_calls"))
+                ]
+            case "StopFailure":
+                return [seen.TurnEnded(as_text(payload.get("error")) or "the turn failed")]
+            case "SubagentStop" if payload.get("agent_type") == "":  # compaction and suggestions, which never started
+                return []
+            case "MessageDisplay":  # the reply, again
+                return []
+        return None
+
+    def read_traffic(self, headers: Mapping[str, str], request: Request) -> Sighting | None:
+        if not (session := label(headers.get(f"{_HEADER}session-id"))):
+            return None
+        version = re.match(r"claude-cli/([\w.]+)", headers.get("user-agent", ""))
+        side = _side(headers.get(f"{_HEADER}request-class", ""), request)
+        sighting = Sighting(agent=self.name, version=version[1] if version else "", session=session, side=side)
+        sighting.side_unless_first = "auxiliary"
+        if (subagent := label(headers.get(f"{_HEADER}agent-id"))) and not side:
+            parent, role = (label(headers.get(_HEADER + name)) for name in ("parent-agent-id", "agent-type"))
+            sighting.subagent = subagent
+            sighting.observations.append(seen.SubagentSeen(subagent, parent, role))
+        return sighting
+
+    def spawn(self, tool: ToolRequest) -> Spawn | None:
+        goal = string(tool.arguments.get("prompt"))
+        return Spawn((goal.strip(),), goal, result_names_child=True) if tool.name in _SPAWNING_TOOLS else None
+
+    def failure(self, tool: ToolRequest, result: Message) -> str:
+        return (result.text.partition("\n")[0][:200] or "the tool reported an error") if result.failed else ""
+
+
+def _side(request_class: str, request: Request) -> str:
+    if request_class == "compaction":
+        return "compaction"
+    if request.parameters.get("max_tokens") == 1:
+        return "probe"
+    if "title" in request.output_fields and not request.tools:
+        return "title"
+    if any(text.startswith(_SUGGESTION) for message in request.history[-2:] for text in message.texts):
+        return "suggestion"
+    return "auxiliary" if request_class == "auxiliary" else ""
+
+
+def _tool_ended(payload: Json, *, has_failed: bool) -> seen.ToolEnded:
+    request, response = tool_request(payload), payload.get("tool_response")
+    result, duration = as_text(payload.get("error") if has_failed else response), count(payload.get("duration_ms"))
+    return seen.ToolEnded(
+        request,
+        result,
+        error=(result.partition("\n")[0][:200] or "the tool failed") if has_failed else "",
+        duration=duration and duration * 1000,
+        provisional=True,
+        child=label(obj(response).get("agentId")),
+    )

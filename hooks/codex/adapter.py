@@ -1,0 +1,112 @@
+"""What Codex's hooks and headers mean. Checked against Codex 0.177.3."""
+
+import re
+from collections.abc import Mapping
+
+from relay import observations as seen
+from relay.adapter import Spawn, exit_code_failure
+from relay.hooks.lifecycle import LifecycleAdapter, tool_request
+from relay.jsonio import Json, as_text, count, label, obj, parse_object, string
+from relay.messages import Message, Reply, Request, ToolRequest, Usage
+from relay.observations import Observation, Sighting
+
+_SIDE_THREADS = {"thread_title": "title", "memory_consolidation": "memory"}
+_EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)$", re.MULTILINE)
+_FAILURES = (
+    "Script failed",
+    "Script terminated",
+    "aborted by user",
+    "apply_patch verification failed",
+    "unsupported call",
+)
+_NO_CONTENT = "Codex's hooks carry no content"
+
+
+class Codex(LifecycleAdapter):
+    name = "codex"
+    turn_field = "turn_id"
+    header_prefixes = ("x-codex-", "x-openai-subagent", "session-id", "thread-id", "originator")
+    injected_prefixes = (
+        "<environment_context>",
+        "<user_instructions>",
+        "# AGENTS.md instructions",
+        "<turn_aborted>",
+        "<subagent_notification>",
+        "<skill>",
+        "Message Type: FINAL_ANSWER",
+        "Message Type: MESSAGE",
+    )
+    compaction_prefixes = ("Another language model started to solve this problem",)
+
+    def subagent_of(self, payload: Json) -> str:
+        thread = label(payload.get("agent_id") or payload.get("thread_id"))
+        return "" if thread == label(payload.get("session_id")) else thread
+
+    def own_event(self, event: str, payload: Json) -> list[Observation] | None:
+        key = f"{label(payload.get('request_id'))}:{label(payload.get('attempt_number'))}"
+        match event:
+            case "PostToolUse":  # shows no exit code; the next request does
+                result = as_text(payload.get("tool_response"))
+                child = label((parse_object(result) or {}).get("agent_id")) if self.spawn(tool_request(payload)) else ""
+                return [seen.ToolEnded(tool_request(payload), result, provisional=True, child=child)]
+            case "Interrupt":
+                return [seen.TurnEnded("interrupted")]
+            case "PreModelRequest":
+                request = Request("responses", label(payload.get("model")), incomplete=_NO_CONTENT)
+                return [seen.CallAnnounced(key, request, routed=True, names_owner_on_wire=True)]
+            case "PostModelRequest":
+                return [seen.CallReported(key, _reply(payload))]
+        return None
+
+    def read_traffic(self, headers: Mapping[str, str], request: Request) -> Sighting | None:
+        session, thread = label(headers.get("session-id")), label(headers.get("thread-id"))
+        if not (session and (thread or "x-codex-turn-metadata" in headers)):
+            return None
+        turn = parse_object(headers.get("x-codex-turn-metadata", "")) or {}
+        version = re.match(r"[\w -]+/([\w.-]+)", headers.get("user-agent", ""))
+        sighting = Sighting(agent=self.name, version=version[1] if version else "")
+        if side := _SIDE_THREADS.get(string(turn.get("thread_source"))):
+            sighting.side = side  # under a session id of its own, which no person would look for
+            return sighting
+        kind = label(turn.get("request_kind"))
+        sighting.session, sighting.side = session, "" if kind == "turn" else kind
+        if thread not in ("", session):
+            parent = label(headers.get("x-codex-parent-thread-id"))
+            task = label(turn.get("agent_name")).rpartition("/")[2]
+            sighting.subagent = thread
+            sighting.observations.append(
+                seen.SubagentSeen(thread, "" if parent == session else parent, task, clues=(task,))
+            )
+        return sighting
+
+    def spawn(self, tool: ToolRequest) -> Spawn | None:
+        if not tool.name.endswith("spawn_agent"):
+            return None
+        task, message = label(tool.arguments.get("task_name")), string(tool.arguments.get("message")).strip()
+        return Spawn(tuple(filter(None, (task, message))))
+
+    def runs_other_tools(self, tool: ToolRequest) -> bool:
+        return tool.name.rpartition(".")[2] in ("exec", "wait")
+
+    def failure(self, tool: ToolRequest, result: Message) -> str:
+        if result.text.startswith(_FAILURES):
+            return result.text.partition("\n")[0][:200]
+        code = _EXIT_CODE.search(result.text[:500].partition("\nOutput:")[0])
+        return f"exit code {code[1]}" if code and code[1] != "0" else exit_code_failure(result.text)
+
+    def inner_failures(self, result: Message) -> dict[str, str]:
+        failed = ((text, exit_code_failure(text)) for text in result.texts)
+        return {string((parse_object(text) or {}).get("output")): cause for text, cause in failed if cause}
+
+
+def _reply(payload: Json) -> Reply:
+    tokens, status = obj(payload.get("token_usage")), label(payload.get("status"))
+    usage = Usage(
+        prompt=count(tokens.get("input_tokens")),
+        completion=count(tokens.get("output_tokens")),
+        cache_read=count(tokens.get("cached_input_tokens")),
+        cache_write=count(tokens.get("cache_write_input_tokens")),
+        reasoning=count(tokens.get("reasoning_output_tokens")),
+    )
+    error = "" if status in ("", "completed") else as_text(payload.get("error")) or status
+    return Reply(usage=usage, model=label(payload.get("model")), id=label(payload.get("response_id")), error=error)

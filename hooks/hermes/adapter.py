@@ -1,0 +1,112 @@
+"""What Hermes's hooks mean. Checked against Hermes 0.19.0."""
+
+import re
+from collections.abc import Mapping
+
+from relay import observations as seen
+from relay.adapter import Adapter, Spawn
+from relay.codecs.base import read_arguments
+from relay.codecs.content import Content
+from relay.hooks.hermes.calls import announced, failed, succeeded
+from relay.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.messages import Request, ToolRequest
+from relay.observations import Observation, Sighting
+
+_REVIEW = "Review the conversation above"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_TITLE_REQUEST = re.compile(r"User: (.*?)\n\nAssistant: ", re.DOTALL)
+
+
+class Hermes(Adapter):
+    name = "hermes"
+    injected_prefixes = (
+        "[ASYNC DELEGATION",
+        "[System: ",
+        "[IMPORTANT: Background process",
+        "[IMPORTANT: MCP servers",
+        "[Continuing toward ",
+        "[Your active task list",
+        _REVIEW,
+    )
+    compaction_prefixes = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]")
+
+    def read_hook(self, payload: Json, gateway_port: int) -> Sighting:
+        fields = payload | obj(payload.get("extra"))
+        event, session = label(payload.get("hook_event_name")), label(payload.get("session_id"))
+        turn = label(fields.get("turn_id"))
+        # A turn id opens with the session's id, and outlasts the change of id that compaction can bring.
+        began_as = turn.rsplit(":", 2)[0] if turn.count(":") >= 2 else session
+        return Sighting(
+            self._observe(event, fields, gateway_port),
+            session=session,
+            former_session=began_as if began_as != session else "",
+            subagent="" if event.startswith("subagent_") else label(fields.get("subagent_id")),
+            turn=turn,
+            model=label(fields.get("model")),
+            project=label(payload.get("cwd")),
+        )
+
+    def _observe(self, event: str, fields: Json, gateway_port: int) -> list[Observation]:
+        child = label(fields.get("child_session_id") or fields.get("child_subagent_id") or fields.get("subagent_id"))
+        match event:
+            case "on_session_start":
+                return [seen.SessionStarted()]
+            case "on_session_finalize" | "on_session_reset":
+                return [seen.SessionEnded(label(fields.get("reason")) or event.removeprefix("on_session_"))]
+            case "pre_llm_call":
+                return [self._turn(fields, restated=False)]
+            case "post_llm_call":
+                return [seen.TurnAnswered(as_text(fields.get("assistant_response")))]
+            case "on_session_end":
+                unfinished = "the turn did not complete" if fields.get("completed") is False else ""
+                return [seen.TurnEnded("interrupted" if fields.get("interrupted") else unfinished)]
+            case "pre_api_request":
+                turn = [self._turn(fields, restated=True)] if fields.get("user_message") else []
+                return [*turn, announced(fields, gateway_port)]
+            case "post_api_request":
+                return [succeeded(fields, gateway_port)]
+            case "api_request_error":
+                return [failed(fields, gateway_port)]
+            case "pre_tool_call":
+                return [seen.ToolStarted(_tool(fields))]
+            case "post_tool_call":
+                return [_tool_ended(fields)]
+            case "subagent_start" if child:
+                goal, alias = string(fields.get("child_goal")), label(fields.get("child_subagent_id"))
+                role, aliases = label(fields.get("child_role")), (alias,) if alias else ()
+                return [seen.SubagentSeen(child, None, role, goal, (goal.strip(),), aliases, spawned_by_sender=True)]
+            case "subagent_stop" if child:
+                status = label(fields.get("child_status"))
+                error = "" if status in ("", "completed", "ok", "success") else status
+                return [seen.SubagentEnded(child, as_text(fields.get("child_summary")), error)]
+        return [seen.Noted(event or "hook", {key: value for key, value in fields.items() if key != "extra" and value})]
+
+    def _turn(self, fields: Json, *, restated: bool) -> seen.TurnStarted:
+        prompt = Content().add(fields.get("user_message", fields.get("prompt"))).message("user").text
+        # A person may type the review's opening words, but their turn's task is not a fresh UUID.
+        is_review = prompt.startswith(_REVIEW) and _UUID.fullmatch(label(fields.get("task_id"))) is not None
+        injected = prompt.startswith(self.injected_prefixes) and not prompt.startswith(_REVIEW)
+        return seen.TurnStarted(prompt, injected, "review" if is_review else "", restated)
+
+    def read_traffic(self, headers: Mapping[str, str], request: Request) -> Sighting | None:
+        if request.tools or len(request.history) != 1 or not request.system:
+            return None
+        quoted = _TITLE_REQUEST.match(request.history[0].text)
+        return Sighting(side="title", quotes=quoted[1]) if quoted and quoted[1].strip() else None
+
+    def spawn(self, tool: ToolRequest) -> Spawn | None:
+        if tool.name != "delegate_task":
+            return None
+        tasks = [tool.arguments, *objects(tool.arguments.get("tasks"))]
+        return Spawn(tuple(goal for task in tasks if (goal := string(task.get("goal")).strip())), several=True)
+
+
+def _tool(fields: Json) -> ToolRequest:
+    arguments = read_arguments(fields.get("tool_input"))
+    return ToolRequest(label(fields.get("tool_call_id")), label(fields.get("tool_name")), arguments)
+
+
+def _tool_ended(fields: Json) -> seen.ToolEnded:
+    status, duration = label(fields.get("status")), count(fields.get("duration_ms"))
+    error = "" if status in ("", "ok", "success") else as_text(fields.get("error_message"))[:2000] or status
+    return seen.ToolEnded(_tool(fields), as_text(fields.get("result")), error, duration and duration * 1000)

@@ -1,0 +1,125 @@
+"""Hermes's three API hooks, as model calls."""
+
+import ast
+import warnings
+from dataclasses import replace
+
+from relay.codecs import CODECS
+from relay.codecs.base import read_error
+from relay.codecs.chat import read_usage
+from relay.jsonio import Json, count, label, obj, objects, string
+from relay.messages import Reply, Request, Usage
+from relay.net import host_and_port, is_loopback, without_credentials
+from relay.observations import CallAnnounced, CallReported
+
+_APIS = {"chat_completions": "chat", "anthropic_messages": "messages", "codex_responses": "responses", "": "chat"}
+_CUT = "...[truncated "
+_SUMMARY_ONLY = "the hook gave only a summary"
+_LONGEST_REPR = 1 << 20
+
+
+def _key(fields: Json) -> str:
+    if key := label(fields.get("api_request_id") or fields.get("request_id")):
+        return key
+    numbered = label(fields.get("api_call_count"))
+    return numbered and f"{label(fields.get('turn_id') or fields.get('task_id'))}:{numbered}"
+
+
+def _is_routed(fields: Json, gateway_port: int) -> bool:
+    host, port = host_and_port(string(fields.get("base_url"))) or ("", 0)
+    return port == gateway_port and is_loopback(host)
+
+
+def announced(fields: Json, gateway_port: int) -> CallAnnounced:
+    tool_count = count(fields.get("tool_count"))
+    return CallAnnounced(
+        key=_key(fields),
+        request=_request(fields),
+        routed=_is_routed(fields, gateway_port),
+        provider=label(fields.get("provider")),
+        upstream=without_credentials(string(fields.get("base_url"))),
+        offers_tools=None if tool_count is None else tool_count > 0,
+        whole_history=bool(objects(fields.get("request_messages"))),
+    )
+
+
+def _request(fields: Json) -> Request:
+    """`request_messages` is whole. Hermes cuts the rest of `request` as it grows, and at last leaves only a preview."""
+    mode, envelope = label(fields.get("api_mode")), obj(fields.get("request"))
+    body, messages = obj(envelope.get("body")), objects(fields.get("request_messages"))
+    normalised = objects(fields.get("conversation_history"))
+    codec = CODECS[_APIS.get(mode, "chat")]
+    if mode not in _APIS:
+        request = codec.read_request({"messages": normalised or messages})
+        request.api, request.incomplete = mode, f"{mode} is recorded from the hook's own summary"
+    elif messages or body.get(codec.history_field):
+        request = codec.read_request(body | ({codec.history_field: messages} if messages else {}))
+        texts = [each.text for each in (*request.system, *(() if messages else request.history))]
+        is_cut = not body or any(_CUT in text[-40:] for text in (*texts, *(each.description for each in request.tools)))
+        request.incomplete = "the hook's copy of the request was cut" if is_cut else ""
+    else:
+        request = CODECS["chat"].read_request({"messages": normalised})
+        request.api, request.incomplete = codec.api, _SUMMARY_ONLY
+    request.model = request.model or label(fields.get("model"))
+    return request
+
+
+def succeeded(fields: Json, gateway_port: int) -> CallReported:
+    response = obj(fields.get("response"))
+    codec = CODECS[_APIS.get(label(fields.get("api_mode")), "chat")]
+    reply = codec.read_reply(response) or _normalised_reply(fields, obj(response.get("assistant_message")))
+    if usage := obj(fields.get("usage")) or ({} if reply.usage.prompt is not None else obj(response.get("usage"))):
+        reply.usage = _usage(usage)
+    reply.model = label(fields.get("response_model")) or reply.model or label(fields.get("model"))
+    reply.finish_reason = label(fields.get("finish_reason") or response.get("finish_reason")) or reply.finish_reason
+    return CallReported(_key(fields), reply, routed=_is_routed(fields, gateway_port))
+
+
+def _normalised_reply(fields: Json, message: Json) -> Reply:
+    # The repr alone has the reasoning, and it is never cut.
+    whole = obj(fields.get("assistant_message")) or _read_repr(string(fields.get("assistant_message")))
+    is_cut = _CUT in str(message)
+    if whole and (is_cut or not message):
+        message, is_cut = whole, False
+    read = CODECS["chat"].read_message({"reasoning": whole.get("reasoning")} | message | {"role": "assistant"})[0]
+    return Reply(
+        read, incomplete="the hook's copy of the reply was cut" if is_cut else "" if message else _SUMMARY_ONLY
+    )
+
+
+def _read_repr(text: str) -> Json:
+    """`NormalizedResponse(content='…', tool_calls=[ToolCall(…)], …)` as an object. Nothing is evaluated."""
+
+    def value(node: ast.expr) -> object:
+        if isinstance(node, ast.Call):
+            return {keyword.arg: value(keyword.value) for keyword in node.keywords if keyword.arg}
+        if isinstance(node, ast.List):
+            return [value(item) for item in node.elts]
+        return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+    if not text.startswith("NormalizedResponse(") or len(text) > _LONGEST_REPR:
+        return {}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return obj(value(ast.parse(text, mode="eval").body))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+
+
+def _usage(usage: Json) -> Usage:
+    read, written = count(usage.get("cache_read_tokens")), count(usage.get("cache_write_tokens"))
+    fresh, prompt = count(usage.get("input_tokens")), count(usage.get("prompt_tokens"))
+    common = read_usage(usage, None)
+    return replace(
+        common,
+        prompt=fresh + (read or 0) + (written or 0) if prompt is None and fresh is not None else prompt,
+        cache_read=common.cache_read if read is None else read,
+        cache_write=written,
+    )
+
+
+def failed(fields: Json, gateway_port: int) -> CallReported:
+    cause = read_error(fields.get("error")) or label(fields.get("reason")) or "the call failed"
+    reply = Reply(model=label(fields.get("model")), status=count(fields.get("status_code")), error=cause)
+    attempt = f"{label(fields.get('retry_count'))} {fields.get('ended_at')}"
+    return CallReported(_key(fields), reply, attempt, final=False, routed=_is_routed(fields, gateway_port))

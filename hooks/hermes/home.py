@@ -1,0 +1,133 @@
+"""A Hermes home: which one Hermes will use, its config file, and its list of approved hooks."""
+
+import contextlib
+import fcntl
+import json
+import re
+import shlex
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from relay.errors import RelayError
+from relay.files import decode_text, sniff_encoding, write_atomically
+from relay.hooks.hermes import yaml_edit
+from relay.hooks.hermes.plugin import EVENTS
+from relay.hooks.launch import option_values
+from relay.jsonio import Json, obj, objects, parse_object, string
+
+Hook = tuple[str, str]  # an event and a command
+
+
+def named_profile(arguments: Sequence[str]) -> str | None:
+    names = (value for _, value in option_values(arguments, "-p", "--profile"))
+    return next((name for name in names if re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name)), None)
+
+
+def find_home(environment: Mapping[str, str], arguments: Sequence[str] = ()) -> Path:
+    native = Path.home() / ".hermes"
+    home = Path(environment.get("HERMES_HOME") or native).absolute()
+    is_profile = home.parent.name == "profiles"
+    root = native if home.resolve().is_relative_to(native.resolve()) else home.parent.parent if is_profile else home
+    profile = named_profile(arguments)
+    if profile is None and not is_profile:
+        with contextlib.suppress(OSError, ValueError):
+            profile = (root / "active_profile").read_text().strip()
+        profile = None if profile == "default" else profile
+    if not profile:
+        return home
+    return root if profile.lower() == "default" else root / "profiles" / profile.lower()
+
+
+def forwarder_program(entry: Any) -> str | None:
+    """The program of a hook entry that forwards to relay; None for anyone else's entry."""
+    try:
+        words = shlex.split(string(obj(entry).get("command")))
+    except ValueError:
+        return None
+    is_relay = words and (Path(words[0]).name == "relay" or "relay.wrapper" in words)
+    return words[0] if is_relay and "hook-forward" in words else None
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.raw = path.read_bytes() if path.exists() else b""
+            self.text = decode_text(self.raw)
+            self.data = yaml_edit.load(self.text)
+        except (OSError, ValueError) as error:
+            raise self.error(error) from None
+
+    def error(self, cause: Exception) -> RelayError:
+        return RelayError(f"cannot use {self.path}: {cause}. It was left as it is; mend it and try again.")
+
+    def save(self, text: str) -> bytes:
+        mark, encoding = sniff_encoding(self.raw)
+        data = mark + text.encode(encoding)
+        if data != self.raw:
+            write_atomically(self.path, [data], keep_mode=True)
+        return data
+
+    def additions(self, wanted: yaml_edit.Additions) -> list[yaml_edit.Edit]:
+        try:
+            return yaml_edit.add(self.text, wanted) if wanted else []
+        except yaml_edit.YamlError as error:
+            raise self.error(error) from None
+
+    def hooks(self) -> list[Hook]:
+        listed = obj(self.data.get("hooks")).items()
+        return [(event, string(each.get("command")).strip()) for event, entries in listed for each in objects(entries)]
+
+    def forwarders(self) -> list[Hook]:
+        return [hook for hook in self.hooks() if forwarder_program({"command": hook[1]})]
+
+    def missing_events(self) -> list[str]:
+        working = {event for event, command in self.forwarders() if shutil.which(shlex.split(command)[0])}
+        return [event for event in EVENTS if event not in working]
+
+    def credentials(self) -> list[str]:
+        providers = [self.data.get("model"), *objects(self.data.get("custom_providers"))]
+        return [key for each in providers if (key := string(obj(each).get("api_key"))) and "${" not in key]
+
+    def base_urls(self) -> list[str]:
+        providers = [self.data.get("model"), *objects(self.data.get("custom_providers"))]
+        providers += obj(self.data.get("providers")).values()
+        return [url for each in providers if (url := string(obj(each).get("base_url")))]
+
+
+class Allowlist:
+    def __init__(self, home: Path) -> None:
+        self.path = home / "shell-hooks-allowlist.json"
+
+    def _read(self) -> Json:
+        return (parse_object(self.path.read_bytes()) if self.path.exists() else None) or {}
+
+    def unapproved(self, hooks: Sequence[Hook]) -> list[Hook]:
+        approved = [(each.get("event"), each.get("command")) for each in objects(self._read().get("approvals"))]
+        return [hook for hook in hooks if hook not in approved]
+
+    def approve(self, hooks: Sequence[Hook]) -> None:
+        if not self.unapproved(hooks):
+            return
+        now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
+        with self._editing() as approvals:
+            approvals += [
+                {"event": event, "command": text, "approved_at": now} for event, text in self.unapproved(hooks)
+            ]
+
+    def revoke(self, is_ours: Callable[[Json], object]) -> None:
+        if any(map(is_ours, objects(self._read().get("approvals")))):
+            with self._editing() as approvals:
+                approvals[:] = [each for each in approvals if not is_ours(each)]
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[list[Json]]:
+        with open(f"{self.path}.lock", "a") as lock:  # the lock that Hermes takes
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            document = self._read()
+            document["approvals"] = approvals = objects(document.get("approvals"))
+            yield approvals
+            write_atomically(self.path, [json.dumps(document, indent=2, sort_keys=True).encode()], keep_mode=True)

@@ -1,0 +1,135 @@
+"""Lasting changes to a Hermes home, for bare `hermes` against the daemon: shell hooks, or the plugin."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from relay import __version__
+from relay.files import locked_folder, make_folder, write_atomically
+from relay.hooks.hermes import yaml_edit
+from relay.hooks.hermes.home import Allowlist, ConfigFile, forwarder_program
+from relay.hooks.hermes.plugin import EVENTS
+from relay.jsonio import obj
+
+PLUGIN = "relay"
+ENABLED = ("plugins", "enabled")
+_DISABLED = ("plugins", "disabled")
+
+
+@dataclass
+class Change:
+    """What would be done. Nothing is, until `apply`."""
+
+    config: ConfigFile
+    text: str
+    steps: dict[str, Callable[[], object]] = field(default_factory=dict)  # by their descriptions
+
+    def __bool__(self) -> bool:
+        return self.text != self.config.text or bool(self.steps)
+
+    def apply(self) -> None:
+        path = self.config.path
+        make_folder(path.parent)
+        with locked_folder(path.resolve().parent):
+            if ConfigFile(path).raw != self.config.raw:
+                raise self.config.error(ValueError("it changed while relay was asking"))
+            for step in self.steps.values():
+                step()
+            if self.text != self.config.text and not self.config.save(self.text) and not path.is_symlink():
+                path.unlink()
+
+
+def plugin_files(name: str) -> dict[str, bytes]:
+    manifest = f'name: {name}\nversion: "{__version__}"\ndescription: Forwards lifecycle hooks to a relay gateway.\n'
+    return {"plugin.yaml": manifest.encode(), "__init__.py": Path(__file__).with_name("plugin.py").read_bytes()}
+
+
+def write_plugin(folder: Path) -> None:
+    make_folder(folder)
+    for name, content in plugin_files(folder.name).items():
+        write_atomically(folder / name, [content])
+
+
+def has_plugin(config: ConfigFile) -> bool:
+    is_on = PLUGIN in yaml_edit.items_at(config.data, ENABLED) and PLUGIN not in yaml_edit.items_at(
+        config.data, _DISABLED
+    )
+    return is_on and (_plugin_folder(config) / "__init__.py").exists()
+
+
+def _plugin_folder(config: ConfigFile) -> Path:
+    return config.path.parent / "plugins" / PLUGIN
+
+
+def _is_our_plugin(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return b"to a relay gateway" in (folder / "plugin.yaml").read_bytes()
+    return False
+
+
+def _edited(
+    config: ConfigFile, removals: dict[yaml_edit.Location, Callable[[Any], bool]], additions: yaml_edit.Additions
+) -> str:
+    text = config.text
+    try:
+        for location, is_ours in removals.items():
+            if any(map(is_ours, yaml_edit.items_at(config.data, location))):
+                text = yaml_edit.remove(text, location, is_ours, lambda _: True)
+        return yaml_edit.apply(text, yaml_edit.add(text, additions)) if additions else text
+    except yaml_edit.YamlError as error:
+        raise config.error(error) from None
+
+
+def install_plugin(config: ConfigFile) -> Change:
+    folder = _plugin_folder(config)
+    if (folder / "plugin.yaml").exists() and not _is_our_plugin(folder):
+        raise config.error(ValueError(f"{folder} holds someone else's plugin"))
+    additions: yaml_edit.Additions = {} if PLUGIN in yaml_edit.items_at(config.data, ENABLED) else {ENABLED: PLUGIN}
+    change = Change(config, _edited(config, {_DISABLED: lambda name: name == PLUGIN}, additions))
+    files = plugin_files(PLUGIN).items()
+    if not all((folder / name).exists() and (folder / name).read_bytes() == content for name, content in files):
+        change.steps[f"write the plugin to {folder}"] = lambda: write_plugin(folder)
+    return change
+
+
+def uninstall_plugin(config: ConfigFile) -> Change:
+    folder = _plugin_folder(config)
+    if folder.exists() and not _is_our_plugin(folder):
+        return Change(config, config.text)
+    change = Change(config, _edited(config, {ENABLED: lambda name: name == PLUGIN}, {}))
+    if folder.exists():
+        change.steps[f"delete {folder}"] = lambda: shutil.rmtree(folder)
+    return change
+
+
+def _is_lasting(entry: Any) -> bool:
+    """A single run's entries name no gateway."""
+    return bool(forwarder_program(entry)) and "--gateway-url" in obj(entry)["command"]
+
+
+def install_hooks(config: ConfigFile, command: str) -> Change:
+    """Entries of a relay that lived elsewhere are replaced."""
+
+    def is_outdated(entry: Any) -> bool:
+        return _is_lasting(entry) and entry["command"] != command
+
+    hooks = [(event, command) for event in EVENTS]
+    missing: yaml_edit.Additions = {
+        ("hooks", hook[0]): {"command": command} for hook in hooks if hook not in config.hooks()
+    }
+    change = Change(config, _edited(config, {("hooks", event): is_outdated for event in EVENTS}, missing))
+    allowlist = Allowlist(config.path.parent)
+    if allowlist.unapproved(hooks):
+        change.steps[f"approve those hooks, and no others, in {allowlist.path}"] = lambda: allowlist.approve(hooks)
+    return change
+
+
+def uninstall_hooks(config: ConfigFile) -> Change:
+    change = Change(config, _edited(config, {("hooks", event): _is_lasting for event in EVENTS}, {}))
+    allowlist = Allowlist(config.path.parent)
+    if change:
+        change.steps[f"withdraw their approval in {allowlist.path}"] = lambda: allowlist.revoke(_is_lasting)
+    return change

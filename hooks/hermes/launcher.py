@@ -1,0 +1,120 @@
+"""Gets hooks into Hermes for one run: shell hooks or the plugin, as leased entries in its config."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from relay.hooks.hermes import install, yaml_edit
+from relay.hooks.hermes.home import Allowlist, ConfigFile, find_home, named_profile
+from relay.hooks.hermes.lease import leased
+from relay.hooks.hermes.plugin import EVENTS
+from relay.hooks.launch import Invocation, Plan
+from relay.privacy.secrets import credentials_in
+
+_RUN_PLUGIN = "relay-run"
+_ACCEPT = "HERMES_ACCEPT_HOOKS"
+
+
+def config_paths(invocation: Invocation) -> list[Path]:
+    """`hooks_path` serves a launcher that picks a home we cannot see. It may also be stale, so the usual file counts too."""
+    arguments = [*invocation.command[1:], *invocation.arguments]
+    usual = find_home(invocation.environment, arguments) / "config.yaml"
+    if named_profile(arguments):
+        return [usual] if usual.parent.exists() else []  # else Hermes says that there is no such profile
+    named = Path(invocation.settings.hooks_path or usual)
+    return [named, usual] if named.resolve() != usual.resolve() and usual.exists() else [named]
+
+
+def plan(invocation: Invocation) -> Plan:
+    result = Plan(
+        [*invocation.command, *invocation.arguments], invocation.upstream, version=_version(invocation.command[0])
+    )
+    configs = [ConfigFile(path) for path in config_paths(invocation)]
+    command = invocation.forwarder("hermes")
+    is_tui = any(_is_tui(invocation, config) for config in configs)
+    style = invocation.hook_style or ("plugin" if is_tui or any(map(install.has_plugin, configs)) else "shell")
+    if style == "shell" and is_tui:
+        result.notices.append("Hermes's TUI fires no shell hooks; use --hooks plugin to record them.")
+    strangers = [
+        hook
+        for config in configs
+        for hook in Allowlist(config.path.parent).unapproved(config.hooks())
+        if hook not in config.forwarders() and not config.data.get("hooks_auto_accept")
+    ]
+    if not strangers:
+        result.environment[_ACCEPT] = "1"
+    elif style == "shell":
+        result.notices.append(
+            f"you have Hermes hooks that you have not approved ({strangers[0][0]}), and {_ACCEPT} would approve them "
+            "for good. So only relay's hooks are approved, through the allowlist."
+        )
+    for config in configs:
+        result.hooks += _describe(config, style, command)
+        result.credentials += config.credentials() + _dotenv_credentials(config.path.with_name(".env"))
+    result.if_silent = "Hermes opens a session only at the first prompt. If you sent one, its hooks did not fire (safe mode skips them): run relay doctor hermes."
+
+    @contextlib.contextmanager
+    def prepared() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for config in configs:
+                try:
+                    stack.enter_context(_hooked(config, style, command, approve=bool(strangers)))
+                except OSError as error:
+                    result.notices.append(
+                        f"cannot add hooks to {config.path}: {error.strerror}. Only routed traffic is recorded."
+                    )
+            yield
+
+    result.prepared = prepared
+    return result
+
+
+def _wanted(config: ConfigFile, style: str, command: str) -> yaml_edit.Additions:
+    if style == "shell":
+        return {("hooks", event): {"command": command} for event in config.missing_events()}
+    is_there = install.has_plugin(config) or _RUN_PLUGIN in yaml_edit.items_at(config.data, install.ENABLED)
+    return {} if is_there else {install.ENABLED: _RUN_PLUGIN}
+
+
+@contextlib.contextmanager
+def _hooked(config: ConfigFile, style: str, command: str, *, approve: bool) -> Iterator[None]:
+    needs_plugin = style == "plugin" and not install.has_plugin(config)
+    folder = config.path.parent / "plugins" / _RUN_PLUGIN if needs_plugin else None
+    with leased(config.path, lambda current: _wanted(current, style, command), folder):
+        if folder:
+            install.write_plugin(folder)
+        if approve:
+            Allowlist(config.path.parent).approve(ConfigFile(config.path).forwarders())
+        yield
+
+
+def _describe(config: ConfigFile, style: str, command: str) -> str:
+    wanted = _wanted(config, style, command)
+    if style == "plugin":
+        return f"the in-process plugin, {'for this run' if wanted else 'already installed'}, in {config.path}\n"
+    lines = [f"{event}: {command if ('hooks', event) in wanted else '(already there)'}" for event in EVENTS]
+    return "\n".join([f"in {config.path}, for this run", *lines, ""])
+
+
+def _is_tui(invocation: Invocation, config: ConfigFile) -> bool:
+    is_default = (
+        yaml_edit.at(config.data, ("display", "interface")) == "tui" or invocation.environment.get("HERMES_TUI") == "1"
+    )
+    return "--tui" in invocation.arguments or (is_default and "--cli" not in invocation.arguments)
+
+
+def _dotenv_credentials(path: Path) -> list[str]:
+    """So that they are masked in hooks that come before the first request that carries them."""
+    try:
+        pairs = (line.removeprefix("export ").partition("=") for line in path.read_text(errors="replace").splitlines())
+        return credentials_in({name.strip(): value.strip().strip("\"'") for name, _, value in pairs})
+    except OSError:
+        return []
+
+
+def _version(executable: str) -> str:
+    """From its installed metadata: asking Hermes takes a second, and its hooks do not say."""
+    environment = Path(shutil.which(executable) or executable).resolve().parent.parent
+    found = next(environment.glob("lib/python*/site-packages/hermes_agent-*.dist-info"), None)
+    return found.name.removeprefix("hermes_agent-").removesuffix(".dist-info") if found else ""

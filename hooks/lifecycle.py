@@ -1,0 +1,66 @@
+"""The hook events that Claude Code and Codex spell alike."""
+
+from abc import abstractmethod
+
+from relay import observations as seen
+from relay.adapter import Adapter
+from relay.codecs.base import read_arguments
+from relay.jsonio import Json, as_text, label, string
+from relay.messages import ToolRequest
+from relay.observations import Observation, Sighting
+
+_ENVELOPE = ("hook_event_name", "session_id", "cwd", "transcript_path")
+
+
+class LifecycleAdapter(Adapter):
+    turn_field: str
+
+    @abstractmethod
+    def own_event(self, event: str, payload: Json) -> list[Observation] | None:
+        """None for an event that is common, or unknown."""
+
+    def subagent_of(self, payload: Json) -> str:
+        return label(payload.get("agent_id"))
+
+    def read_hook(self, payload: Json, gateway_port: int) -> Sighting:
+        event, subagent = label(payload.get("hook_event_name")), self.subagent_of(payload)
+        observations = self.own_event(event, payload)
+        if observations is None:
+            observations = self._common_event(event, payload, subagent)
+        return Sighting(
+            observations,
+            session=label(payload.get("session_id")),
+            subagent=subagent if observations else "",
+            turn=label(payload.get(self.turn_field)) if event == "UserPromptSubmit" else "",
+            model=label(payload.get("model")),
+            project=label(payload.get("cwd")),
+        )
+
+    def _common_event(self, event: str, payload: Json, subagent: str) -> list[Observation]:
+        answer = as_text(payload.get("last_assistant_message"))
+        match event:
+            case "SessionStart":
+                return [seen.SessionStarted()]
+            case "SessionEnd":
+                return [seen.SessionEnded(label(payload.get("reason")))]
+            case "UserPromptSubmit":
+                prompt = string(payload.get("prompt"))
+                return [seen.TurnStarted(prompt, prompt.lstrip().startswith(self.injected_prefixes))]
+            case "Stop":
+                return [seen.TurnAnswered(answer), seen.TurnEnded()]
+            case "PreToolUse":
+                return [seen.ToolStarted(tool_request(payload))]
+            case "SubagentStart" if subagent:
+                return [seen.SubagentSeen(subagent, role=label(payload.get("agent_type")))]
+            case "SubagentStop" if subagent:
+                return [seen.SubagentEnded(subagent, answer)]
+            case "PreCompact":
+                return [seen.CompactionStarted()]
+            case "PostCompact":
+                return [seen.CompactionEnded(as_text(payload.get("compact_summary")))]
+        return [seen.Noted(event or "hook", {key: value for key, value in payload.items() if key not in _ENVELOPE})]
+
+
+def tool_request(payload: Json) -> ToolRequest:
+    arguments = read_arguments(payload.get("tool_input"))
+    return ToolRequest(label(payload.get("tool_use_id")), label(payload.get("tool_name")), arguments)

@@ -1,0 +1,1 @@
+"""config.toml and plugins.toml: finding, checking, trusting and merging them."""

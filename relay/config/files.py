@@ -1,0 +1,146 @@
+"""Reads one TOML file as people save it, and checks it against the schema."""
+
+import datetime
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from relay.config import schema
+from relay.errors import RelayError
+from relay.files import decode_text
+from relay.jsonio import Json, obj
+
+Key = tuple[str | int, ...]
+_LEFT_OUT = object()
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), list(known), 1)
+    return f' Did you mean "{close[0]}"?' if close else ""
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise RelayError(f"cannot read {path}: {error.strerror}. Check its name and permissions.") from None
+    except ValueError as error:
+        raise RelayError(f"{path}: {error}.") from None
+
+
+class ConfigFile:
+    """`values` holds what passed the check. For plugins.toml it is keyed by component kind."""
+
+    def __init__(self, path: Path, *, is_plugins: bool, text: str | None = None) -> None:
+        self.path = path
+        self.warnings: list[str] = []
+        self._text = re.sub(r"\r\n?", "\n", read_text(path) if text is None else text)
+        self._policy: Json = {}
+        try:
+            document = tomllib.loads(self._text)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            hint = " Use straight quotes." if re.search("[“”‘’]", self._text) else ""
+            hint += " In a path, write / for a backslash." if "\\" in str(error) or "hex" in str(error) else ""
+            raise RelayError(f"{path} is not valid TOML: {error}.{hint} Mend that line.") from None
+        self.values: Json = self._components(document) if is_plugins else self._check(document, schema.CONFIG, ())
+
+    def _components(self, document: Json) -> Json:
+        self._policy = obj(document.get("policy"))
+        components: Json = {}
+        for component in self._check(document, schema.PLUGINS, ()).get("components", []):
+            shape = {"kind": schema.NAME, "enabled": schema.FLAG, "config": schema.TABLE}
+            component = self._check(component, shape, ("components",))
+            kind = component.get("kind")
+            if kind is None or kind in components:
+                fault = (
+                    f'lists the component "{kind}" twice. Merge the two.' if kind else 'has a component with no "kind".'
+                )
+                raise RelayError(f"{self.path} {fault}")
+            known = schema.COMPONENTS.get(kind)
+            if isinstance(known, dict):
+                config = component.get("config", {})
+                self._policy |= obj(config.get("policy"))
+                switch = {"enabled": component["enabled"]} if "enabled" in component else {}
+                components[kind] = self._check(config, known, (kind,)) | switch
+            elif known:
+                self._complain("unknown_component", ("kind",), f'the component "{kind}" is not supported', known.advice)
+            else:
+                advice = did_you_mean(kind, schema.COMPONENTS)
+                self._complain("unknown_component", ("kind",), f'unknown component "{kind}"', hint=advice)
+        return components
+
+    def _check(self, value: Any, shape: Any, key: Key) -> Any:
+        if isinstance(shape, schema.Unsupported):
+            self._complain("unknown_field", key, f"{dotted(key)} is not supported", shape.advice)
+            return _LEFT_OUT
+        if isinstance(shape, dict):
+            self._require(isinstance(value, dict), key, "a table")
+            return self._check_table(value, shape, key)
+        if isinstance(shape, list):
+            self._require(isinstance(value, list), key, "a list, or [[repeated]] tables")
+            items = (self._check(item, shape[0], (*key, index)) for index, item in enumerate(value))
+            return [item for item in items if item is not _LEFT_OUT]
+        if isinstance(shape, schema.Choice):
+            choice = value.strip().lower() if isinstance(value, str) else None
+            if choice in shape.unsupported:
+                self._complain("unsupported_value", key, f'{dotted(key)} = "{value}" is not supported, so that entry')
+                return _LEFT_OUT
+            wanted = " or ".join(f'"{each}"' for each in shape.values)
+            self._require(choice in shape.values, key, wanted, did_you_mean(str(value), shape.values))
+            return choice
+        self._require(shape.accepts(value), key, shape.wanted)
+        return value.strip() if shape in (schema.URL, schema.NAME) else _plain(value)
+
+    def _check_table(self, table: Json, shape: Json, key: Key) -> Any:
+        checked = {}
+        for name, value in table.items():
+            if (inner := shape.get(name, shape.get("*"))) is None:
+                self._complain(
+                    "unknown_field", (*key, name), f"unknown key {dotted((*key, name))}", hint=did_you_mean(name, shape)
+                )
+            elif (result := self._check(value, inner, (*key, name))) is not _LEFT_OUT:
+                checked[name] = result
+            elif isinstance(inner, schema.Choice):
+                return _LEFT_OUT
+        if key[:1] == ("prices",) and len(key) == 2:
+            self._require({"input", "output"} <= checked.keys(), key, "a table with both an input and an output price")
+        return checked
+
+    def _require(self, holds: object, key: Key, wanted: str, hint: str = "") -> None:
+        if not holds:
+            raise RelayError(f"{self._place(key)}: {dotted(key)} must be {wanted}.{hint}")
+
+    def _complain(self, policy: str, key: Key, fault: str, advice: str = "", hint: str = "") -> None:
+        if self._policy.get(policy) == "error":
+            raise RelayError(f'{self._place(key)}: {fault}.{hint} Remove it, or set policy.{policy} = "warn".')
+        if self._policy.get(policy) != "ignore":
+            joined = f"{fault} is ignored" if fault.endswith("entry") else f"{fault}; it is ignored"
+            self.warnings.append(f"{self._place(key)}: {joined}{f' ({advice})' if advice else ''}.{hint}")
+
+    def _place(self, key: Key) -> str:
+        """The parser keeps no positions, so look for each part of the key after the one before."""
+        position, found = 0, None
+        for part in key:
+            name = re.compile(rf"^[^#\n]*?(?<![\w/-])({re.escape(str(part))})[\"']?\s*[=.\]]", re.MULTILINE)
+            if isinstance(part, str) and (found := name.search(self._text, position)):
+                position = found.start()
+        return (
+            f"{self.path}, line {self._text.count(chr(10), 0, position) + 1}" if found or position else str(self.path)
+        )
+
+
+def _plain(value: Any) -> Any:
+    """TOML has dates, and JSON does not."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value

@@ -1,0 +1,75 @@
+"""The settings in force, once every source has been merged."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from relay.jsonio import Json
+
+MIB = 1 << 20
+DEFAULT_BIND = "127.0.0.1:4040"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_hook_payload_bytes: int = 20 * MIB
+    max_passthrough_body_bytes: int = 100 * MIB
+    max_decompressed_bytes: int = 100 * MIB
+    max_recorded_response_bytes: int = 32 * MIB
+    max_nesting: int = 100
+    max_queue_bytes: int = 256 * MIB
+    idle_session_seconds: int = 600
+    connect_timeout_seconds: int = 30
+
+
+@dataclass(frozen=True)
+class Privacy:
+    mask: bool = True
+    patterns: tuple[str, ...] = ()
+    metadata_only: bool = False
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """None means the provider's own host."""
+
+    openai_base_url: str | None = None
+    anthropic_base_url: str | None = None
+    ca_file: str | None = None
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    command: str | None = None
+    hooks_path: str | None = None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where one exporter writes. `options` are stored, so that a later run can finish the job; `secrets` are not."""
+
+    kind: str
+    where: str
+    options: Json = field(default_factory=dict)
+    secrets: Json = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind} {self.where}"
+
+    def storable(self) -> Json:
+        return {"kind": self.kind, "where": self.where, "options": self.options, "has_secrets": bool(self.secrets)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    upstream: Upstream = Upstream()
+    limits: Limits = Limits()
+    privacy: Privacy = Privacy()
+    allowed_hosts: tuple[str, ...] = ()
+    agents: dict[str, AgentSettings] = field(default_factory=dict)
+    prices: dict[str, dict[str, float]] = field(default_factory=dict)
+    destinations: tuple[Destination, ...] = ()
+    files: tuple[Path, ...] = ()
+    origins: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    untrusted: tuple[str, ...] = ()  # project settings that were left out

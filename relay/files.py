@@ -1,0 +1,101 @@
+"""Files that only their owner can read, written whole or not at all."""
+
+import codecs
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_BOMS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))
+
+
+def data_folder() -> Path:
+    if chosen := os.environ.get("NEMO_RELAY_DATA_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_data_path("relay")
+
+
+def make_folder(folder: Path, *, ignored_by_git: bool = False) -> None:
+    """Folders that already exist keep their mode and get no .gitignore."""
+    if folder.is_dir():
+        return
+    make_folder(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if ignored_by_git:
+        write_atomically(folder / ".gitignore", [b"*\n"])
+
+
+def write_atomically(path: Path, parts: Iterable[bytes], *, keep_mode: bool = False) -> None:
+    """With `keep_mode` the file is the user's: a symlink is followed, and its mode and owner stay."""
+    if keep_mode:
+        path = path.resolve()
+    temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            if keep_mode and path.exists():
+                before = path.stat()
+                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+                with contextlib.suppress(PermissionError):
+                    os.fchown(file.fileno(), before.st_uid, before.st_gid)
+            file.writelines(parts)
+            if keep_mode:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Excludes other relay processes, and leaves no lock file behind."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_held(path: Path) -> bool:
+    """Whether a live process has a lock on the file. Unlike a pid, a lock cannot outlive its owner."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def safe_name(identifier: str) -> str:
+    """A file name that cannot steer a path, and differs for different identifiers."""
+    name = re.sub(r"[^A-Za-z0-9_.-]|^[.-]|(?<=\.)\.", "_", identifier)[:120]
+    return name if name == identifier else f"{name}-{hashlib.sha256(identifier.encode()).hexdigest()[:10]}"
+
+
+def sniff_encoding(data: bytes) -> tuple[bytes, str]:
+    """The byte order mark, if any, and the encoding of text as editors save it."""
+    for mark, encoding in _BOMS:
+        if data.startswith(mark):
+            return mark, encoding
+    if data[:2].count(0) == 1:
+        return b"", "utf-16-le" if data[0] else "utf-16-be"
+    return b"", "utf-8"
+
+
+def decode_text(data: bytes) -> str:
+    """Raises ValueError with the line at fault."""
+    mark, encoding = sniff_encoding(data)
+    try:
+        return data[len(mark) :].decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"line {line} is not valid {encoding.upper()}; save the file as UTF-8") from None

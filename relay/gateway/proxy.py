@@ -1,0 +1,168 @@
+"""Passes a request to its provider and the response back, byte for byte, keeping a copy of model calls."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict, MultiMapping
+
+from relay.captures import Raw, RawRequest, RawResponse, now
+from relay.config.settings import Limits
+from relay.errors import RelayError
+from relay.gateway.client import Client
+from relay.gateway.upstreams import Route, Upstreams
+from relay.health import Health
+from relay.jsonio import Json, dumps
+from relay.net import without_credentials
+
+_HOP_BY_HOP = frozenset(
+    (
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    )
+)
+_ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
+
+
+class _Relayed(web.StreamResponse):
+    absent: tuple[str, ...] = ()
+
+
+async def drop_default_headers(request: web.Request, response: web.StreamResponse) -> None:
+    for name in response.absent if isinstance(response, _Relayed) else ():
+        response.headers.popall(name, None)
+
+
+def error_response(status: int, cause: str, provider: str = "openai") -> web.Response:
+    """In the provider's own shape, so that the agent shows the cause."""
+    kind = {413: "request_too_large", 502: "api_error", 504: "timeout_error"}.get(status, "invalid_request_error")
+    error = {"type": kind, "message": f"relay: {cause}"}
+    body: Json = {"type": "error", "error": error}
+    if provider != "anthropic":
+        body = {"error": error | {"param": None, "code": None}}
+    return web.Response(status=status, body=dumps(body), content_type="application/json")
+
+
+async def read_body(request: web.Request, limit: int) -> bytes | None:
+    """None as soon as it is known to be too large."""
+    if (request.content_length or 0) > limit:
+        return None
+    chunks, size = [], 0
+    while chunk := await request.content.readany():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > limit:
+            return None
+    return b"".join(chunks)
+
+
+def _end_to_end(headers: MultiMapping[str], *also_dropped: str) -> CIMultiDict[str]:
+    listed = (name.strip().lower() for value in headers.getall("connection", ()) for name in value.split(","))
+    dropped = _HOP_BY_HOP.union(listed, also_dropped)
+    return CIMultiDict(
+        (name, value)
+        for name, value in headers.items()
+        if (lowered := name.lower()) not in dropped and not lowered.startswith("x-nemo-relay-")
+    )
+
+
+class Proxy:
+    def __init__(
+        self, upstreams: Upstreams, client: Client, limits: Limits, submit: Callable[[Raw], bool], health: Health
+    ) -> None:
+        self._upstreams = upstreams
+        self._client = client
+        self._limits = limits
+        self._submit = submit
+        self._health = health
+        self.is_stopping = False
+
+    async def forward(self, request: web.Request) -> web.StreamResponse:
+        target = request.rel_url.raw_path_qs
+        route = self._upstreams.route(target, request.headers)
+        if "websocket" in request.headers.get("upgrade", "").lower():  # Codex falls back to HTTP at once on a 426
+            return error_response(426, "WebSockets are not proxied; use HTTP.", route.provider)
+        limit = self._limits.max_passthrough_body_bytes
+        if (body := await read_body(request, limit)) is None:
+            cause = f"the request is larger than {limit} bytes; raise gateway.max_passthrough_body_bytes."
+            self._health.count("requests refused", cause)
+            return error_response(413, cause, route.provider)
+        copy = RawResponse("", route.api)
+        if route.api and request.method == "POST":
+            exchange, headers = str(uuid.uuid4()), list(request.headers.items())
+            if self._submit(RawRequest(now(), exchange, route.api, target, route.base, headers, body)):
+                copy.exchange = exchange
+        try:
+            return await self._relay(request, route, body, copy)
+        except (asyncio.CancelledError, ConnectionError):
+            copy.broken = "cut off: relay was stopped" if self.is_stopping else "cancelled: the client disconnected"
+            raise
+        finally:
+            if copy.exchange:
+                copy.at = now()
+                self._submit(copy)
+
+    async def _relay(self, request: web.Request, route: Route, body: bytes, copy: RawResponse) -> web.StreamResponse:
+        try:
+            headers = _end_to_end(request.headers, "host", "expect")
+            upstream = await self._client.send(request.method, route, headers, body)
+        except (aiohttp.ClientError, OSError, ValueError, RelayError) as error:
+            # Never 400 or 403: Claude Code answers those by trying other models.
+            copy.status = 504 if isinstance(error, TimeoutError) else 502
+            cause = f"no answer from {without_credentials(route.base)}: {_describe(error)}"
+            response = error_response(copy.status, cause, route.provider)
+            self._keep(copy, response.body if isinstance(response.body, bytes) else b"")
+            return response
+        try:
+            copy.status, copy.headers = upstream.status, list(upstream.headers.items())
+            return await self._stream(request, upstream, copy)
+        finally:
+            upstream.release() if upstream.content.at_eof() else upstream.close()
+
+    async def _stream(self, request: web.Request, upstream: aiohttp.ClientResponse, copy: RawResponse) -> _Relayed:
+        response = _Relayed(status=upstream.status, reason=upstream.reason, headers=_end_to_end(upstream.headers))
+        response.absent = tuple(name for name in _ADDED_BY_AIOHTTP if name not in upstream.headers)
+        await response.prepare(request)
+        content = upstream.content
+        while not content.at_eof():
+            try:
+                chunk = await content.readany()
+            except (aiohttp.ClientError, OSError) as error:
+                copy.broken = f"the provider's connection broke: {_describe(error)}"
+                chunk = b"".join(getattr(content, "_buffer", ()))  # aiohttp raises before it hands these over
+            self._keep(copy, chunk)
+            await response.write(chunk)  # waits for a slow client, which in turn slows the provider
+            if copy.broken:
+                if request.transport:
+                    request.transport.close()  # with no last chunk, so the client sees the break too
+                break
+        return response
+
+    def _keep(self, copy: RawResponse, chunk: bytes) -> None:
+        if not copy.exchange or copy.cut:
+            return
+        limit = self._limits.max_recorded_response_bytes
+        if copy.size + len(chunk) > limit:
+            chunk, copy.cut = chunk[: limit - copy.size], f"cut at {limit} bytes; see max_recorded_response_bytes"
+        copy.chunks.append(chunk)
+        copy.arrivals.append(now())
+        copy.size += len(chunk)
+
+
+def _describe(error: Exception) -> str:
+    """Without the URL that some of aiohttp's messages hold, whose query may be a key."""
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"{error.status} {error.message}"
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ClientPayloadError | RelayError):
+        return str(error)
+    return (error.strerror if isinstance(error, OSError) else None) or type(error).__name__

@@ -1,0 +1,114 @@
+"""The gateway's routes."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator, Mapping
+
+from aiohttp import web
+
+from relay.captures import RawHook, now
+from relay.config.settings import Settings
+from relay.files import decode_text
+from relay.gateway.client import MAX_HEADER_BYTES, Client
+from relay.gateway.guard import Guard
+from relay.gateway.proxy import Proxy, drop_default_headers, error_response, read_body
+from relay.gateway.upstreams import Upstreams
+from relay.jsonio import Json, count, dumps, loads
+from relay.recording.recorder import Recorder
+
+_HOOKS = "/hooks/"
+# aiohttp's own complaints quote request lines, credentials included, and would print over an agent's screen.
+_SILENT = logging.Logger("relay.silent", logging.CRITICAL)
+
+
+def parse_hook(body: bytes) -> Json:
+    """Raises ValueError with the cause."""
+    is_plain = body.startswith(b'{"')
+    payload = loads(body if is_plain else decode_text(body).strip() or "{}")
+    if not isinstance(payload, dict):
+        raise ValueError("it must be a JSON object")
+    for name, kinds in (("hook_event_name", str), ("session_id", str | int), ("extra", dict)):
+        if not isinstance(payload.get(name), kinds | None):
+            raise ValueError(f"{name} must be {'an object' if kinds is dict else 'a string'}")
+    return payload
+
+
+class Gateway:
+    def __init__(
+        self, settings: Settings, upstreams: Upstreams, guard: Guard, recorder: Recorder, agents: Mapping[str, str]
+    ) -> None:
+        """`agents` gives the adapter's name for each name that a hook route may have."""
+        self._limit = settings.limits.max_hook_payload_bytes
+        self._guard = guard
+        self._recorder = recorder
+        self._agents = agents
+        self._client = Client(settings.upstream.ca_file, settings.limits.connect_timeout_seconds)
+        self._proxy = Proxy(upstreams, self._client, settings.limits, recorder.submit, recorder.health)
+        self._handlers: set[asyncio.Task[object] | None] = set()
+
+    @contextlib.asynccontextmanager
+    async def serving(self, listener: socket.socket, grace: float) -> AsyncIterator[None]:
+        """On the way out, calls in flight get `grace` seconds to finish."""
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        app.on_response_prepare.append(drop_default_headers)
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=_SILENT,
+            shutdown_timeout=0.1,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=512).start()
+        try:
+            yield
+        finally:
+            for _ in range(round(grace / 0.01)):
+                await asyncio.sleep(0.01)  # at least once, for requests that wait in the listener's backlog
+                if not self._handlers:
+                    break
+            self._proxy.is_stopping = True
+            await runner.cleanup()
+            await self._client.close()
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        if refusal := self._guard.refusal(request.headers):
+            self._recorder.health.count("requests refused", refusal[1])
+            return error_response(*refusal)
+        if request.path == "/healthz":
+            return web.Response(body=dumps(self._recorder.status()), content_type="application/json")
+        self._handlers.add(task := asyncio.current_task())
+        try:
+            return await (self._hook if request.path.startswith(_HOOKS) else self._proxy.forward)(request)
+        finally:
+            self._handlers.discard(task)
+
+    async def _hook(self, request: web.Request) -> web.Response:
+        agent = self._agents.get(request.path.removeprefix(_HOOKS))
+        if agent is None or request.method != "POST":
+            routes = ", ".join(_HOOKS + name for name in self._agents)
+            return error_response(405 if agent else 404, f"POST hooks to one of {routes}.")
+        if (body := await read_body(request, self._limit)) is None:
+            return self._refuse(
+                413, f"the hook is larger than {self._limit} bytes; raise gateway.max_hook_payload_bytes."
+            )
+        try:
+            payload = parse_hook(body)
+        except ValueError as error:
+            return self._refuse(400, f"malformed hook payload: {error}")
+        dropped = request.headers.get("x-nemo-relay-dropped-hooks", "")
+        if number := dropped.isdecimal() and count(int(dropped[:9])):
+            self._recorder.health.count("hooks lost", "the agent could not reach the gateway", number)
+        if payload:
+            self._recorder.submit(RawHook(now(), agent, list(request.headers.items()), payload, len(body)))
+        return web.Response(body=b"{}", content_type="application/json")
+
+    def _refuse(self, status: int, cause: str) -> web.Response:
+        self._recorder.health.count("hooks refused", cause)
+        return error_response(status, cause)

@@ -1,0 +1,108 @@
+"""JSON as peers really send it: lone surrogates, huge integers, NaN, and fields of any type."""
+
+import json
+import math
+from typing import Any
+
+import orjson
+
+Json = dict[str, Any]
+
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_LONG_NUMBER = b"0" * 19
+_LARGEST_COUNT = 1 << 48  # sums of counts must fit SQLite's and OTLP's 64 bits
+
+
+def loads(data: bytes | str) -> Any:
+    """Parse exactly, or raise ValueError."""
+    raw = data if isinstance(data, bytes) else data.encode("utf-8", "surrogatepass")
+    if _LONG_NUMBER not in raw.translate(_DIGITS_AS_ZERO):  # orjson reads huge integers as floats
+        try:
+            return orjson.loads(raw)
+        except orjson.JSONDecodeError:
+            pass
+    try:
+        return json.loads(data, parse_constant=str, parse_float=_finite)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def _finite(literal: str) -> float | str:
+    return number if math.isfinite(number := float(literal)) else literal
+
+
+def parse_object(data: bytes | str) -> Json | None:
+    try:
+        value = loads(data)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def dumps_exact(value: Any) -> bytes:
+    """Keeps lone surrogates as escapes, for the store."""
+    try:
+        return orjson.dumps(value)
+    except TypeError:
+        return json.dumps(value, separators=(",", ":")).encode()
+
+
+def dumps(value: Any, *, indent: bool = False) -> bytes:
+    """Valid UTF-8 that any reader takes."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else 0)
+    except TypeError:
+        separators = None if indent else (",", ":")
+        return clean(
+            json.dumps(value, ensure_ascii=False, indent=2 if indent else None, separators=separators)
+        ).encode()
+
+
+def clean(text: str) -> str:
+    """Join surrogate pairs that a stream split, and replace the lone ones."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def nests_deeper(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def obj(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def string(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def label(value: Any) -> str:
+    """An id or a name: short, printable as UTF-8, and empty when absent."""
+    return clean(str(value))[:512] if isinstance(value, str | int) and not isinstance(value, bool) else ""
+
+
+def count(value: Any) -> int | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return int(value) if is_number and 0 <= value < _LARGEST_COUNT else None
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else dumps(value).decode()
+
+
+def present(fields: Json) -> Json:
+    """Without the fields that say nothing. Zero and False say something."""
+    return {key: value for key, value in fields.items() if value is not None and value not in ("", [], {}, ())}

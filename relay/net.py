@@ -1,0 +1,98 @@
+"""What every outgoing connection shares: loopback, proxies, certificate authorities, and URLs fit to show."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from relay.errors import RelayError
+
+if TYPE_CHECKING:
+    import ssl
+
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE")
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return (host or "").lower().rstrip(".") == "localhost"
+
+
+def host_and_port(url: str) -> tuple[str, int] | None:
+    """None unless `url` is a well-formed HTTP or HTTPS URL."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+    except ValueError:
+        return None
+    return (parts.hostname, port) if parts.hostname and port and parts.scheme in ("http", "https") else None
+
+
+def is_loopback_url(url: str) -> bool:
+    address = host_and_port(url)
+    return address is not None and is_loopback(address[0])
+
+
+def without_credentials(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return "(a malformed URL)"
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
+
+
+def proxy_for(url: str) -> str | None:
+    import urllib.request
+
+    parts = urlsplit(url)
+    proxies = urllib.request.getproxies_environment()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or is_loopback(parts.hostname) or urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def bypass_proxy_for_loopback(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that keep an agent's calls to the gateway away from the user's proxy."""
+    listed = (environment.get(name, "") for name in ("NO_PROXY", "no_proxy"))
+    hosts = [host.strip() for value in listed for host in value.split(",") if host.strip()]
+    value = "*" if "*" in hosts else ",".join(dict.fromkeys([*hosts, "127.0.0.1", "localhost"]))
+    return {"NO_PROXY": value, "no_proxy": value}
+
+
+def tls_context(ca_file: str | None = None) -> "ssl.SSLContext":
+    """The system's authorities (or SSL_CERT_FILE), plus those that the agents' own runtimes would have trusted."""
+    import ssl
+
+    context = ssl.create_default_context()
+    inherited = [path for name in _CA_VARIABLES if os.path.isfile(path := os.environ.get(name, ""))]
+    for path in [*inherited, *filter(None, [ca_file])]:
+        try:
+            context.load_verify_locations(path)
+        except OSError as error:
+            raise RelayError(f"cannot load the certificates in {path}: {error}. Name a PEM file.") from None
+    return context
+
+
+def listen(address: str) -> socket.socket:
+    host, colon, port = address.rpartition(":")
+    host = host.strip("[]")
+    if not (colon and host and port.isdecimal() and int(port) < 65536):
+        raise RelayError(f"cannot listen on {address!r}: write HOST:PORT, such as 127.0.0.1:4040.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, int(port)), family=family, backlog=512)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise RelayError(
+            f"cannot listen on {address}: {cause}. Stop what uses that port, or choose another address."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,175 @@
+"""What a capture tells us, in terms that belong to no agent."""
+
+from dataclasses import dataclass, field
+
+from relay.jsonio import Json
+from relay.messages import Reply, Request, ToolRequest
+
+
+@dataclass(slots=True)
+class SessionStarted:
+    pass
+
+
+@dataclass(slots=True)
+class SessionEnded:
+    """The agent's word. Subagents and side calls may go on."""
+
+    reason: str = ""
+
+
+@dataclass(slots=True)
+class RecordingStopped:
+    """Our word: nothing more will come for what is open."""
+
+    reason: str
+
+
+@dataclass(slots=True)
+class TurnStarted:
+    prompt: str
+    injected: bool = False
+    side: str = ""  # the whole turn is a side task
+    restated: bool = False  # by a later hook, in case the turn's own went missing
+
+
+@dataclass(slots=True)
+class TurnAnswered:
+    answer: str
+
+
+@dataclass(slots=True)
+class TurnEnded:
+    error: str = ""
+
+
+@dataclass(slots=True)
+class CallAnnounced:
+    """A hook says that a model call is about to be made. Retries may reuse the key."""
+
+    key: str
+    request: Request
+    routed: bool  # the gateway should see this call too
+    provider: str = ""
+    upstream: str = ""
+    offers_tools: bool | None = None
+    whole_history: bool = False  # the request's history is just as it was sent
+    names_owner_on_wire: bool = False  # the call's own headers will say who made it
+
+
+@dataclass(slots=True)
+class CallReported:
+    """A hook says how an announced call went."""
+
+    key: str
+    reply: Reply
+    attempt: str = ""  # tells one failure of a key from the next
+    final: bool = True  # no retry will follow
+    routed: bool = False
+
+
+@dataclass(slots=True)
+class CallBegan:
+    """A request reached the gateway."""
+
+    exchange: str
+    request: Request
+    upstream: str = ""
+
+
+@dataclass(slots=True)
+class CallEnded:
+    exchange: str
+    reply: Reply
+    first_token_at: int | None = None
+
+
+@dataclass(slots=True)
+class ToolStarted:
+    request: ToolRequest
+
+
+@dataclass(slots=True)
+class ToolEnded:
+    request: ToolRequest
+    result: str
+    error: str = ""
+    duration: int | None = None
+    provisional: bool = False  # what the model is shown may say more, so wait for that
+    child: str = ""  # the subagent that it spawned
+    error_if_unreported: str = ""  # a tool that really ran would have had a provisional report before this one
+
+
+@dataclass(slots=True)
+class SubagentSeen:
+    id: str
+    parent: str | None = None  # "" is the root agent, None is unknown
+    role: str = ""
+    goal: str = ""
+    clues: tuple[str, ...] = ()  # to compare with `Spawn.clues`
+    aliases: tuple[str, ...] = ()
+    spawned_by_sender: bool = False  # the parent is whichever agent sent the hook
+
+
+@dataclass(slots=True)
+class SubagentEnded:
+    id: str
+    answer: str = ""
+    error: str = ""
+
+
+@dataclass(slots=True)
+class CompactionStarted:
+    pass
+
+
+@dataclass(slots=True)
+class CompactionEnded:
+    summary: str = ""
+
+
+@dataclass(slots=True)
+class Noted:
+    name: str
+    data: Json
+
+
+Observation = (
+    SessionStarted
+    | SessionEnded
+    | RecordingStopped
+    | TurnStarted
+    | TurnAnswered
+    | TurnEnded
+    | CallAnnounced
+    | CallReported
+    | CallBegan
+    | CallEnded
+    | ToolStarted
+    | ToolEnded
+    | SubagentSeen
+    | SubagentEnded
+    | CompactionStarted
+    | CompactionEnded
+    | Noted
+)
+
+
+@dataclass(slots=True)
+class Sighting:
+    """One capture's observations, with whatever it says about its own origin."""
+
+    observations: list[Observation] = field(default_factory=list)
+    agent: str = ""
+    version: str = ""
+    session: str = ""
+    former_session: str = ""  # the id that this session had until a moment ago
+    subagent: str = ""
+    turn: str = ""
+    side: str = ""
+    side_unless_first: str = ""  # a side call, if the conversation has been offering tools and this call does not
+    quotes: str = ""  # how the prompt that this side call is about begins
+    model: str = ""
+    project: str = ""
+    identifiers: dict[str, str] = field(default_factory=dict)  # conversation_id, generation_id, request_id
+    metadata: Json = field(default_factory=dict)

@@ -1,0 +1,92 @@
+"""What a call cost: as the provider reported, else as the user configured, else by genai-prices on the call's date."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from relay.messages import Usage
+from relay.net import is_loopback_url
+from relay.record import Cost, ModelCall, moment
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+Rates = Mapping[str, float]  # dollars a million tokens
+_STANDARD_TIERS = ("", "auto", "default", "standard")
+
+
+class Prices:
+    def __init__(self, configured: Mapping[str, Rates]) -> None:
+        self._configured = configured
+
+    def of_call(self, call: ModelCall) -> Cost | None:
+        usage = call.reply.usage
+        if usage.reported_cost is not None:
+            return Cost(usage.reported_cost, "reported")
+        return self.of_usage(call, usage)
+
+    def of_usage(self, call: ModelCall, usage: Usage) -> Cost | None:
+        """What `call` would have cost with these counts."""
+        if usage.prompt is None or usage.completion is None:
+            return None
+        if (usage.cache_read or 0) + (usage.cache_write or 0) > usage.prompt:  # counts that contradict themselves
+            return None
+        usage = replace(usage, cache_write_1h=min(usage.cache_write_1h or 0, usage.cache_write or 0))
+        models = list(dict.fromkeys((call.model, call.request.model)))
+        configured = (self.configured(model, usage) for model in models)
+        listed = (_from_catalogue(model, call, usage) for model in models if model)
+        return next(filter(None, configured), None) or next(filter(None, listed), None)
+
+    def configured(self, model: str, usage: Usage) -> Cost | None:
+        matching = (rates for pattern, rates in self._configured.items() if fnmatchcase(model, pattern))
+        if (rates := self._configured.get(model) or next(matching, None)) is None:
+            return None
+        read, written, written_1h = usage.cache_read or 0, usage.cache_write or 0, usage.cache_write_1h or 0
+        write_rate = rates.get("cache_write", rates["input"])
+        prompt = (
+            ((usage.prompt or 0) - read - written) * rates["input"]
+            + read * rates.get("cache_read", rates["input"])
+            + (written - written_1h) * write_rate
+            + written_1h * rates.get("cache_write_1h", write_rate)
+        ) / 1e6
+        completion = (usage.completion or 0) * rates["output"] / 1e6
+        return Cost(prompt + completion, "configured", prompt, completion)
+
+
+@functools.lru_cache(maxsize=256)
+def _listing(model: str, provider: str, upstream: str) -> "tuple[Provider, ModelInfo] | None":
+    from genai_prices.data_snapshot import get_snapshot
+
+    maker, _, bare = model.rpartition("/")
+    url = None if is_loopback_url(upstream) else upstream
+    ways = [(model, None, url)] * bool(url) + [(model, provider, None)] * bool(provider) + [(model, None, None)]
+    ways += [(bare, maker, None), (model, "openrouter", None)] * bool(maker)
+    for name, provider_id, api_url in ways:
+        with contextlib.suppress(LookupError):
+            return get_snapshot().find_provider_model(name, None, provider_id, api_url)
+    return None
+
+
+def _from_catalogue(model: str, call: ModelCall, usage: Usage) -> Cost | None:
+    if (listing := _listing(model, call.provider, call.upstream)) is None:
+        return None
+    import genai_prices
+
+    provider, info = listing
+    counts = genai_prices.Usage(
+        input_tokens=usage.prompt,
+        output_tokens=usage.completion,
+        cache_read_tokens=usage.cache_read,
+        cache_write_tokens=usage.cache_write,
+        cache_write_1h_tokens=usage.cache_write_1h or None,
+        web_searches=usage.web_searches,
+    )
+    context = None if usage.service_tier in _STANDARD_TIERS else {"service_tier": usage.service_tier}
+    try:
+        price = info.calc_price(counts, provider, genai_request_timestamp=moment(call.started), price_context=context)
+    except ValueError:
+        return None
+    return Cost(float(price.total_price), "catalogue", float(price.input_price), float(price.output_price))

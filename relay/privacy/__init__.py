@@ -1,0 +1,1 @@
+"""What never reaches the store or an export."""

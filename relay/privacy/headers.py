@@ -1,0 +1,77 @@
+"""Headers and URLs as they may be recorded. Only values known to be harmless are kept."""
+
+import base64
+import re
+from collections.abc import Iterator
+from urllib.parse import parse_qsl, urlsplit
+
+from relay.captures import Headers
+
+OMITTED = "[omitted]"
+
+_HARMLESS = (
+    "accept",
+    "anthropic-",
+    "content-encoding",
+    "content-type",
+    "openai-beta",
+    "openai-processing-ms",
+    "request-id",
+    "retry-after",
+    "user-agent",
+    "x-app",
+    "x-nemo-relay-",
+    "x-ratelimit-",
+    "x-request-id",
+    "x-should-retry",
+    "x-stainless-",
+)
+_TRANSPORT = frozenset(("host", "connection", "content-length", "transfer-encoding", "keep-alive", "date"))
+_HARMLESS_PARAMETERS = ("beta", "api-version", "client_version")
+_CREDENTIAL_NAME = re.compile(r"auth|key|token(?!s)|secret|passw|credential|cookie|signature|^sig$|jwt")
+_NOT_CREDENTIALS = ("idempotency-key", "sec-websocket-key")
+
+
+def recordable_headers(headers: Headers, agent_prefixes: tuple[str, ...]) -> dict[str, str]:
+    recorded = {}
+    for original, value in headers:
+        name = original.lower()
+        if name not in _TRANSPORT:
+            is_harmless = name.startswith(_HARMLESS + agent_prefixes) and not _CREDENTIAL_NAME.search(name)
+            recorded[name] = value if is_harmless else OMITTED
+    return recorded
+
+
+def recordable_target(target: str) -> str:
+    path, _, query = target.partition("?")
+    pairs = parse_qsl(query, keep_blank_values=True)
+    kept = (
+        f"{name}={value if name in _HARMLESS_PARAMETERS else OMITTED}" if value else OMITTED for name, value in pairs
+    )
+    return f"{path}?{'&'.join(kept)}" if pairs else path
+
+
+def credentials(headers: Headers, *urls: str) -> Iterator[str]:
+    named = [(name.lower(), value) for name, value in headers]
+    for url in urls:
+        if "?" in url or "@" in url:
+            parts = urlsplit(url)
+            named += [*parse_qsl(parts.query), ("password", parts.password or "")]
+    for name, value in named:
+        if not _CREDENTIAL_NAME.search(name.lower()) or name.endswith(_NOT_CREDENTIALS):
+            continue
+        scheme, _, token = value.strip().rpartition(" ")
+        if name == "cookie":
+            values = (cookie.partition("=")[2].strip() for cookie in value.split(";"))
+            yield from (each for each in values if len(each) >= 16)
+        elif scheme.lower() == "basic":
+            yield from (token, _basic_password(token))
+        else:
+            yield token
+
+
+def _basic_password(token: str) -> str:
+    try:
+        return base64.b64decode(token).decode(errors="replace").partition(":")[2]
+    except ValueError:
+        return ""

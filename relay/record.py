@@ -1,0 +1,255 @@
+"""A session's record: a tree of scopes, and the order in which they started and ended.
+
+Exporters may read an event long after it happened, and must write the same thing then. So what a scope says at its
+start never changes, nor what it says at its end; the few fields that are learned later say so.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple, TypeVar
+
+from relay.jsonio import Json, present
+from relay.messages import Message, Reply, Request, ToolRequest, ToolSchema
+
+S = TypeVar("S", bound="Scope")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def moment(at: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=at)
+
+
+def timestamp(at: int) -> str:
+    return moment(at).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Scope:
+    name: str
+    started: int
+    parent: "Scope | None" = field(default=None, repr=False)
+    id: str = ""  # empty until the scope has started
+    ended: int | None = None
+    error: str = ""
+    children: list["Scope"] = field(default_factory=list, repr=False)
+
+    def lineage(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def nearest(self, kind: type[S]) -> S | None:
+        return next((scope for scope in self.lineage() if isinstance(scope, kind)), None)
+
+    @property
+    def speaker(self) -> "Subagent | SideTask | None":
+        """Whose conversation this scope is part of; None for the root agent's."""
+        return next((scope for scope in self.lineage() if isinstance(scope, Subagent | SideTask)), None)
+
+    @property
+    def side(self) -> str:
+        task = self.nearest(SideTask)
+        return task.name if task else ""
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Run(Scope):
+    """A session from a start or a resume to the next end."""
+
+    version: str
+    metadata: Json
+    reason: str = ""
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Task(Scope):
+    """Something that an agent is asked, and works on."""
+
+    prompt: Message | None = None
+    answer: str = ""
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Turn(Task):
+    number: int
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Subagent(Task):
+    """One stretch of a subagent's work. One that is woken again gets another, with the same `agent_id`."""
+
+    agent_id: str
+    found_by: str
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class SideTask(Task):
+    """Work that is no part of the conversation, named by its purpose."""
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """What a request added to its conversation."""
+
+    system: tuple[Message, ...] = ()
+    tools: tuple[ToolSchema, ...] | None = None  # None when unchanged
+    earlier: tuple[Message, ...] = ()  # conversation from before the recording began
+    messages: tuple[Message, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    total: float
+    basis: str  # "reported", "configured" or "catalogue"
+    prompt: float | None = None
+    completion: float | None = None
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class ModelCall(Scope):
+    number: int
+    request: Request
+    input: Input
+    opening: tuple[Request, Input]  # as known at the start, before the wire's copy could replace a hook's
+    found_by: str
+    seen_by: tuple[str, ...]
+    provider: str = ""
+    upstream: str = ""
+    identifiers: dict[str, str] = field(default_factory=dict)
+    reply: Reply = field(default_factory=Reply)
+    cost: Cost | None = None
+    first_token_at: int | None = None
+    tools: list["ToolCall"] = field(default_factory=list, repr=False)
+    request_capture: int = 0  # positions among the session's captures
+    reply_capture: int | None = None
+    later_reasoning: str = ""  # learned after the end, from the history of the next call
+
+    @property
+    def model(self) -> str:
+        return self.reply.model or self.request.model or "unknown"
+
+    @property
+    def reasoning(self) -> str:
+        return self.reply.message.reasoning or self.later_reasoning
+
+    @property
+    def metadata(self) -> Json:
+        """What no format has a field for."""
+        waited = None if self.first_token_at is None else round((self.first_token_at - self.started) / 1000, 3)
+        return present(
+            {
+                "call": self.number,
+                "api": self.request.api,
+                "seen_by": list(self.seen_by),
+                "owner_found_by": self.found_by,
+                "side_call": self.side,
+                "error": self.error,
+                "incomplete": "; ".join(filter(None, (self.request.incomplete, self.reply.incomplete))),
+                "http_status": self.reply.status,
+                "finish_reason": self.reply.finish_reason,
+                "refusal": self.reply.refused or None,
+                "response_id": self.reply.id,
+                "time_to_first_token_ms": waited,
+                "cost_basis": self.cost and self.cost.basis,
+                **self.identifiers,
+            }
+        )
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class ToolCall(Scope):
+    request: ToolRequest
+    result: Message | None = None
+    asked_by: ModelCall | None = field(default=None, repr=False)  # may be learned after the end
+
+    @property
+    def metadata(self) -> Json:
+        return present(
+            {
+                "run_by_provider": self.request.run_by_provider or None,
+                "side_call": self.side,
+                "error": self.error,
+                "incomplete": "no result was seen" if self.result is None else None,
+            }
+        )
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Compaction(Scope):
+    summary: str
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Mark(Scope):
+    """A point in time: it has a start event and no end."""
+
+    data: Json
+
+
+class Event(NamedTuple):
+    scope: Scope
+    is_end: bool
+
+
+@dataclass(slots=True)
+class Totals:
+    """Side calls and failed attempts included: they are billed too."""
+
+    model_calls: int = 0
+    failed_calls: int = 0
+    side_calls: int = 0
+    unpriced_calls: int = 0
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    cost_usd: float | None = None
+
+    def add(self, call: ModelCall) -> None:
+        usage = call.reply.usage
+        self.model_calls += 1
+        self.failed_calls += bool(call.error)
+        self.side_calls += bool(call.side)
+        self.unpriced_calls += is_unpriced(call)
+        self.prompt_tokens = known_sum(self.prompt_tokens, usage.prompt)
+        self.completion_tokens = known_sum(self.completion_tokens, usage.completion)
+        self.cached_tokens = known_sum(self.cached_tokens, usage.cache_read)
+        self.cost_usd = known_sum(self.cost_usd, call.cost.total if call.cost else None)
+
+
+N = TypeVar("N", int, float)
+
+
+def known_sum(first: N | None, second: N | None) -> N | None:
+    return second if first is None else first if second is None else first + second
+
+
+def is_unpriced(call: ModelCall) -> bool:
+    """A request that the provider turned down has no price to miss."""
+    return call.cost is None and (call.reply.status or 0) < 400
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    id: str
+    agent: str = ""
+    version: str = ""
+    model: str = ""
+    project: str = ""
+    metadata: Json = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    calls: list[ModelCall] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+    tool_calls: int = 0
+    subagents: int = 0
+    open_scopes: int = 0
+    updated: int = 0
+    was_replayed: bool = False  # part of it was read back from the store
+
+    @property
+    def title(self) -> str:
+        typed = (turn.prompt for turn in self.turns if turn.prompt and not turn.prompt.injected)
+        return next((" ".join(prompt.captioned[:400].split())[:200] for prompt in typed), "")

@@ -1,0 +1,1 @@
+"""From what the gateway saw to stored captures, records and exports."""

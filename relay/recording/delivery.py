@@ -1,0 +1,56 @@
+"""What the recorder asks of an exporter, and how far each one has got with each session.
+
+Exporters pull events from the record, so nothing queues for one that is down: a position is all that is kept.
+"""
+
+from abc import ABC, abstractmethod
+
+from relay.config.settings import Destination
+from relay.health import Health
+from relay.record import Record
+
+
+class Feed(ABC):
+    """One session's way to one destination."""
+
+    def __init__(self, record: Record, delivered: int) -> None:
+        self.record = record
+        self.delivered = min(delivered, len(record.events))  # how many of the record's events have arrived
+
+    @abstractmethod
+    def advance(self, *, final: bool) -> None:
+        """Deliver what is due; with `final`, hold nothing back. May raise, and will be called again."""
+
+    @property
+    def pending(self) -> int:
+        return len(self.record.events) - self.delivered
+
+    @property
+    def wants_more_time(self) -> bool:
+        """Whether advancing again could get further with no new event."""
+        return self.pending > 0
+
+
+class Exporter(ABC):
+    unit = "events"
+    is_remote = False
+    is_down = False  # so that waiting for it, or starting on its backlog, is pointless
+
+    def __init__(self, destination: Destination, health: Health) -> None:
+        self.destination = destination
+        self.health = health
+        self.outputs: dict[str, None] = {}  # the latest files that it wrote
+
+    @abstractmethod
+    def follow(self, record: Record, delivered: int) -> Feed: ...
+
+    def hurry(self) -> None:  # noqa: B027
+        """The process is about to exit: try once more, now."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def note_output(self, path: str) -> None:
+        self.outputs[path] = None
+        if len(self.outputs) > 16:
+            del self.outputs[next(iter(self.outputs))]

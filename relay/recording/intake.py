@@ -1,0 +1,155 @@
+"""Turns raw traffic into captures: decoded, masked, and with each recurring message worked on only once."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+from relay import compression
+from relay.adapter import Adapters
+from relay.captures import Capture, Headers, Raw, RawHook, RawRequest, RawResponse, Shared
+from relay.codecs import CODECS, sse
+from relay.config.settings import MIB, Limits, Privacy
+from relay.health import Health
+from relay.jsonio import Json, dumps_exact, nests_deeper, parse_object, present
+from relay.lru import Lru
+from relay.messages import digest
+from relay.net import without_credentials
+from relay.privacy.headers import credentials, recordable_headers, recordable_target
+from relay.privacy.omission import Omitter
+from relay.privacy.secrets import Masker
+
+_TOO_DEEP = "[cut: nested too deeply]"
+_ENVELOPE_DEPTH = 4  # how far down in a payload a message list can be
+
+
+class Intake:
+    def __init__(
+        self, privacy: Privacy, limits: Limits, adapters: Adapters, health: Health, salt: bytes, gateway: Json
+    ) -> None:
+        self._limits = limits
+        self._health = health
+        self._header_prefixes = adapters.unknown.header_prefixes
+        self._masker = Masker(privacy.patterns) if privacy.mask else None
+        markers = adapters.unknown.injected_prefixes + adapters.unknown.compaction_prefixes
+        self._omitter = Omitter(salt, markers) if privacy.metadata_only else None
+        self._known: Lru[bytes, Any] = Lru(24 * MIB)
+        self._new_bytes = 0
+        self._gateway = self._once(gateway)
+
+    def learn(self, values: Iterable[str]) -> None:
+        if self._masker and sum(map(self._masker.learn, values)):
+            self._known.clear()  # it was masked without knowing these
+
+    def learn_from(self, raw: Raw) -> None:
+        if isinstance(raw, RawRequest):
+            self.learn(credentials(raw.headers, raw.target, raw.upstream))
+        elif isinstance(raw, RawHook):
+            self.learn(credentials(raw.headers))
+
+    def admit(self, raw: Raw) -> Capture:
+        self._new_bytes = 1000
+        if isinstance(raw, RawHook):
+            data = {"agent": raw.agent, "payload": self._share(self._omit(raw.payload)), "gateway": self._gateway}
+            capture = Capture("hook", raw.at, data)
+        elif isinstance(raw, RawRequest):
+            capture = self._request(raw)
+        else:
+            capture = self._response(raw)
+        capture.data["headers"] = self._once(recordable_headers(raw.headers, self._header_prefixes))
+        capture.weight = self._new_bytes
+        return capture
+
+    def _request(self, raw: RawRequest) -> Capture:
+        body, cut = self._decode(raw.body, raw.headers)
+        data = {
+            "exchange": raw.exchange,
+            "api": raw.api,
+            "target": self._mask(recordable_target(raw.target)),
+            "upstream": self._mask(without_credentials(raw.upstream)),
+            "gateway": self._gateway,
+            "cut": cut,
+        }
+        client = [value for name, value in raw.headers if name.lower() in ("user-agent", "authorization", "x-api-key")]
+        return Capture("request", raw.at, present(data) | self._document(body), client=digest(sorted(client)))
+
+    def _response(self, raw: RawResponse) -> Capture:
+        received = b"".join(raw.chunks)
+        body, cut = self._decode(received, raw.headers)
+        if raw.cut:
+            self._health.count("cut bodies", raw.cut)
+        data = {"exchange": raw.exchange, "api": raw.api, "status": raw.status, "broken": self._mask(raw.broken)}
+        capture = Capture("response", raw.at, present(data | {"cut": raw.cut or cut}))
+        if not sse.is_event_stream(body):
+            capture.data |= self._document(body)
+            return capture
+        codec = CODECS[raw.api]
+        if first := codec.first_token.search(body):
+            offset = first.start() if body is received else 0
+            chunk = bisect_right(list(accumulate(map(len, raw.chunks))), offset)
+            capture.data["first_token_at"] = raw.arrivals[chunk]
+        capture.assembly = assembly = codec.assemble(body)
+        text, original = body.decode("utf-8", "surrogateescape"), assembly.body
+        assembly.body = self._clean(self._omit(original), self._limits.max_nesting)
+        self._new_bytes += len(body)
+        if not self._omitter and self._mask(text) == text and assembly.body == original:
+            capture.data["stream"] = text
+        else:  # a secret may be split across events, so the events themselves cannot be kept
+            capture.data |= {"body": assembly.body, "finished": assembly.finished, "lost": assembly.unreadable_events}
+        return capture
+
+    def _decode(self, body: bytes, headers: Headers) -> tuple[bytes, str]:
+        encoding = ",".join(value for name, value in headers if name.lower() == "content-encoding")
+        decoded, fault = compression.decode(body, encoding, self._limits.max_decompressed_bytes)
+        if fault:
+            self._health.count("cut bodies", fault)
+        return decoded, fault
+
+    def _document(self, body: bytes) -> Json:
+        if (parsed := parse_object(body)) is not None:
+            return {"body": self._share(self._omit(parsed))}
+        self._new_bytes += len(body)
+        return {"text": self._mask(self._omit(body.decode("utf-8", "surrogateescape")))}
+
+    def _omit(self, value: Any) -> Any:
+        return self._omitter.omit(self._clean(value, self._limits.max_nesting)) if self._omitter else value
+
+    def _mask(self, text: str) -> str:
+        return self._masker.mask(text) if self._masker else text
+
+    def _share(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, dict) and depth < _ENVELOPE_DEPTH:
+            return {self._once(key): self._share(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            return [self._once(item) for item in value]
+        return self._once(value) if isinstance(value, str | dict | list) else value
+
+    def _once(self, value: Any) -> Any:
+        """The value made fit to keep, from memory if it has been seen before."""
+        try:
+            serialised = dumps_exact(value)
+        except RecursionError:
+            return self._once(self._clean(value, self._limits.max_nesting))
+        key = hashlib.sha256(serialised).digest()
+        if (known := self._known.get(key)) is not None:
+            return known
+        limit = self._limits.max_nesting
+        if nests_deeper(value, limit) or (self._masker and self._masker.may_change(serialised.decode())):
+            value = self._clean(value, limit)
+        self._new_bytes += len(serialised)
+        if isinstance(value, dict):
+            value = Shared(value, hashlib.sha256(dumps_exact(value)).digest())
+        return self._known.put(key, value, len(serialised) + 500)
+
+    def _clean(self, value: Any, depth_left: int) -> Any:
+        if isinstance(value, str):
+            return self._mask(value)
+        if not isinstance(value, dict | list):
+            return value
+        if not depth_left:
+            self._health.count("cut bodies", f"JSON nested deeper than {self._limits.max_nesting} levels")
+            return _TOO_DEEP
+        if isinstance(value, list):
+            return [self._clean(item, depth_left - 1) for item in value]
+        return {self._mask(key): self._clean(item, depth_left - 1) for key, item in value.items()}

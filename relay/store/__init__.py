@@ -1,0 +1,1 @@
+"""The SQLite store: captures, and the tables derived from them."""

@@ -1,0 +1,52 @@
+"""The store's tables. To change them, append a migration: one that has been released is never edited."""
+
+import sqlite3
+
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        """CREATE TABLE sessions (
+            number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
+            started_at INTEGER NOT NULL, updated_at INTEGER NOT NULL, captures INTEGER NOT NULL DEFAULT 0,
+            run TEXT, indexed INTEGER NOT NULL DEFAULT 0, summary TEXT NOT NULL DEFAULT '{}',
+            project TEXT NOT NULL DEFAULT '')""",
+        "CREATE INDEX sessions_by_time ON sessions (updated_at)",
+        "CREATE INDEX sessions_by_run ON sessions (run) WHERE run IS NOT NULL",
+        """CREATE TABLE captures (
+            session INTEGER NOT NULL, position INTEGER NOT NULL, kind TEXT NOT NULL, at INTEGER NOT NULL,
+            document BLOB NOT NULL)""",
+        "CREATE UNIQUE INDEX captures_in_order ON captures (session, position)",
+        "CREATE TABLE blobs (id INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL)",
+        "CREATE TABLE uses (session INTEGER NOT NULL, blob INTEGER NOT NULL, PRIMARY KEY (session, blob)) WITHOUT ROWID",
+        "CREATE TABLE clues (key BLOB PRIMARY KEY, session TEXT NOT NULL, subagent TEXT NOT NULL) WITHOUT ROWID",
+        """CREATE TABLE deliveries (
+            session TEXT NOT NULL, destination TEXT NOT NULL, settings TEXT NOT NULL, delivered INTEGER NOT NULL,
+            pending INTEGER NOT NULL, PRIMARY KEY (session, destination)) WITHOUT ROWID""",
+        "CREATE INDEX deliveries_behind ON deliveries (session) WHERE pending > 0",
+        """CREATE TABLE problems (
+            run TEXT NOT NULL, kind TEXT NOT NULL, at INTEGER NOT NULL, count INTEGER NOT NULL, cause TEXT NOT NULL,
+            PRIMARY KEY (run, kind))""",
+        """CREATE TABLE spend (
+            session INTEGER NOT NULL, quarter_hour INTEGER NOT NULL, model TEXT NOT NULL, basis TEXT NOT NULL,
+            calls INTEGER NOT NULL, prompt INTEGER, completion INTEGER, cache_read INTEGER, cache_write INTEGER,
+            cache_write_1h INTEGER, cost REAL, PRIMARY KEY (session, quarter_hour, model, basis)) WITHOUT ROWID""",
+        """CREATE TABLE passages (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, session INTEGER NOT NULL, scope TEXT NOT NULL, step TEXT NOT NULL,
+            kind TEXT NOT NULL, at INTEGER NOT NULL, blob INTEGER NOT NULL)""",
+        "CREATE INDEX passages_by_session ON passages (session)",
+        """CREATE VIRTUAL TABLE words USING fts5 (
+            text, content='', detail=none, columnsize=0, tokenize='unicode61 remove_diacritics 0')""",
+    ),
+]
+VERSION = len(MIGRATIONS)
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Call inside a transaction, so that a store is upgraded whole or not at all."""
+    for statements in MIGRATIONS[version_of(connection) :]:
+        for statement in statements:
+            connection.execute(statement)
+    connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -1,0 +1,1 @@
+"""Builds one session's record from observations."""

@@ -1,0 +1,208 @@
+"""Model calls: one scope for each attempt, whether hooks, the wire or both tell of it.
+
+The wire's account wins. A hook's stands in where the gateway saw nothing, or could not read what it saw.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from relay.messages import Reply, Request, after_last_reply, merged
+from relay.observations import CallAnnounced, CallBegan, CallEnded, CallReported
+from relay.record import Cost, Input, ModelCall, Scope
+from relay.tracker.scopes import Context, Lane, Scopes
+
+Pricer = Callable[[ModelCall], Cost | None]
+_NO_REPORT = "no hook reported how this call ended"
+
+
+class Conversations(Protocol):
+    def enter(self, context: Context, lane: Lane, request: Request) -> tuple[Lane, Scope, Input]: ...
+
+    def replied(self, context: Context, lane: Lane, call: ModelCall) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class _Flight:
+    lane: Lane
+    call: ModelCall
+    on_wire: bool = False
+    reported: Reply | None = None  # by a hook that came before the wire's end
+
+
+@dataclass(slots=True)
+class _Attempts:
+    """Everything under one key of a hook: a call and its retries."""
+
+    lane: Lane
+    announced: tuple[Context, CallAnnounced] | None = None
+    expected: bool = False  # announced, and neither on the wire nor reported yet
+    flight: _Flight | None = None
+    unreported: int = 0  # attempts on the wire that no hook has reported yet
+    reports: set[str] = field(default_factory=set)
+    settled: bool = False
+
+
+class Calls:
+    def __init__(self, scopes: Scopes, conversations: Conversations, price: Pricer) -> None:
+        self._scopes = scopes
+        self._conversations = conversations
+        self._price = price
+        self._attempts: dict[str, _Attempts] = {}
+        self._expected: dict[Lane, _Attempts] = {}
+        self.in_flight: dict[str, _Flight] = {}
+
+    def expects(self, lane: Lane) -> bool:
+        return lane in self._expected
+
+    def announced(self, context: Context, lane: Lane, seen: CallAnnounced) -> None:
+        if not seen.key and not self.expects(lane):  # with no id, each announcement is a new call
+            self._attempts.pop("", None)
+        attempts = self._attempts.setdefault(seen.key, _Attempts(lane))
+        attempts.settled |= context.placement.repeats_wire
+        if attempts.settled or attempts.expected:
+            return
+        self.give_up(context, lane, "", seen.request)
+        attempts.announced, attempts.expected = (context, seen), True
+        self._expected[lane] = attempts
+        if not (seen.routed or attempts.unreported):  # else wait for the wire's better copy
+            attempts.flight = self._begin_from_hook(attempts)
+
+    def reported(self, context: Context, lane: Lane, seen: CallReported) -> None:
+        attempts = self._attempts.setdefault(seen.key, _Attempts(lane))
+        report = f"failure {seen.attempt}" if seen.reply.error else "success"
+        if report in attempts.reports:
+            return
+        attempts.reports.add(report)
+        flight, was_settled = attempts.flight, attempts.settled
+        attempts.settled |= seen.final
+        self._stop_expecting(attempts)
+        if attempts.unreported:
+            attempts.unreported = 0
+            self._confirm(context, attempts, seen.reply)
+        elif flight and flight.call.ended is None and not flight.on_wire:
+            self._end(context, flight, seen.reply)
+        elif not context.placement.repeats_wire and not (
+            was_settled and (report == "success" or len(attempts.reports) < 2)
+        ):
+            bare = Request(model=seen.reply.model, incomplete="no hook described the request")
+            attempts.announced = attempts.announced or (context, CallAnnounced(seen.key, bare, routed=False))
+            self._end(context, self._begin_from_hook(attempts), seen.reply)
+
+    def began(self, context: Context, lane: Lane, seen: CallBegan) -> None:
+        joins = context.placement.joins
+        attempts = None if joins is None else self._attempts.get(joins)
+        flight = attempts.flight if attempts else None
+        if flight and flight.call.ended is None and not flight.on_wire:
+            self._prefer_wire(context, flight, seen.request)
+        else:
+            flight = self._begin(context, attempts.lane if attempts else lane, seen.request, attempts)
+        flight.on_wire, flight.call.upstream = True, seen.upstream
+        self.in_flight[seen.exchange] = flight
+        if attempts:
+            self._stop_expecting(attempts)
+            attempts.flight = flight
+            attempts.unreported += 1
+
+    def ended(self, context: Context, seen: CallEnded) -> None:
+        if flight := self.in_flight.pop(seen.exchange, None):
+            flight.call.first_token_at = seen.first_token_at
+            reply, reported = seen.reply, flight.reported
+            if reported and not reported.error and (reply.error or reply.incomplete) and (reply.status or 0) < 300:
+                reply = replace(reported, status=reply.status)
+            self._end(context, flight, reply)
+
+    def give_up(self, context: Context, lane: Lane, error: str, next_request: Request | None = None) -> None:
+        """Ends the announced call of which nothing more was heard. The next request may still quote its reply."""
+        if (attempts := self._expected.get(lane)) is None or attempts.announced is None:
+            return
+        self._stop_expecting(attempts)
+        flight = attempts.flight
+        if flight is None or flight.call.ended is not None or flight.on_wire:
+            if attempts.unreported or (error and attempts.announced[1].routed):  # the gateway saw no such attempt
+                data = {"key": attempts.announced[1].key}
+                self._scopes.mark(self._scopes.place_in(lane, context.at), context.at, "model call not sent", data)
+                return
+            flight = self._begin_from_hook(attempts)
+        attempts.settled = True
+        reply = Reply(error=error, incomplete=_NO_REPORT)
+        if next_request and flight.call.request.history:
+            added = next_request.history[len(flight.call.request.history) :]
+            reply.message = merged("assistant", [each for each in added if each.role == "assistant"])
+        self._end(context, flight, reply)
+
+    def cut_off(self, context: Context, error: str) -> None:
+        for exchange in list(self.in_flight):
+            self.ended(context, CallEnded(exchange, Reply(error=error, incomplete="the reply was not recorded")))
+
+    def _stop_expecting(self, attempts: _Attempts) -> None:
+        attempts.expected = False
+        if self._expected.get(attempts.lane) is attempts:
+            del self._expected[attempts.lane]
+
+    def _confirm(self, context: Context, attempts: _Attempts, reported: Reply) -> None:
+        flight = attempts.flight
+        if flight and flight.call.ended is None:
+            flight.reported = reported
+        elif flight and reported.error and not flight.call.error:
+            parent = self._scopes.place_in(attempts.lane, context.at)
+            self._scopes.mark(
+                parent, context.at, "reply rejected", {"call": flight.call.number, "error": reported.error}
+            )
+
+    def _begin_from_hook(self, attempts: _Attempts) -> _Flight:
+        assert attempts.announced
+        context, seen = attempts.announced
+        return self._begin(context, attempts.lane, seen.request, attempts)
+
+    def _begin(self, context: Context, lane: Lane, request: Request, attempts: _Attempts | None) -> _Flight:
+        request = self._interned(request)
+        if (before := lane.last_call) and not before.reasoning and before.seen_by == ("hook",):
+            added = request.history[len(before.request.history) : after_last_reply(request.history)]
+            before.later_reasoning = merged("assistant", added).reasoning
+        lane, parent, new = self._conversations.enter(context, lane, request)
+        announced = attempts.announced[1] if attempts and attempts.announced else None
+        call = ModelCall(
+            name=request.model or "model call",
+            started=context.at,
+            parent=parent,
+            number=len(self._scopes.record.calls) + 1,
+            request=request,
+            input=new,
+            opening=(request, new),
+            found_by=context.placement.found_by,
+            seen_by=("hook",) if context.is_hook else ("hook", "wire") if attempts else ("wire",),
+            provider=announced.provider if announced else "",
+            upstream=announced.upstream if announced else "",
+            identifiers=context.sighting.identifiers,
+            request_capture=context.position,
+        )
+        self._scopes.record.calls.append(self._scopes.start(call))
+        lane.calls.append(call)
+        lane.last_call = call
+        return _Flight(lane, call)
+
+    def _interned(self, request: Request) -> Request:
+        intern = self._scopes.intern
+        calls = self._scopes.record.calls
+        tools = calls[-1].request.tools if calls and calls[-1].request.tools == request.tools else request.tools
+        return replace(request, system=intern(request.system), history=intern(request.history), tools=tools)
+
+    def _prefer_wire(self, context: Context, flight: _Flight, request: Request) -> None:
+        call, request = flight.call, self._interned(request)
+        new, tail = flight.lane.history.advance(request)
+        messages = call.input.messages if call.request.history else (*new.messages, *tail)
+        call.input = Input(new.system or call.input.system, new.tools or call.input.tools, call.input.earlier, messages)
+        call.request, call.seen_by, call.request_capture = request, ("hook", "wire"), context.position
+
+    def _end(self, context: Context, flight: _Flight, reply: Reply) -> None:
+        call, record = flight.call, self._scopes.record
+        call.reply, call.reply_capture = reply, context.position
+        call.cost = self._price(call)
+        self._scopes.end(call, context.at, reply.error)
+        self._scopes.weight += reply.message.size
+        record.totals.add(call)
+        if not call.speaker and call.model != "unknown":
+            record.model = call.model
+        flight.lane.calls.remove(call)
+        self._conversations.replied(context, flight.lane, call)

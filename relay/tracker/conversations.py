@@ -1,0 +1,112 @@
+"""What a model call means for its conversation: a new turn, a side task, a compaction, tool results, an answer."""
+
+from dataclasses import replace
+
+from relay.messages import Message, Request, merged
+from relay.record import Compaction, Input, ModelCall, Scope, SideTask, ToolCall, Turn
+from relay.tracker.history import as_injected, by_author
+from relay.tracker.scopes import Context, Lane, Scopes
+from relay.tracker.tools import Tools
+
+COMPACTION = "compaction"
+
+
+class Conversations:
+    def __init__(self, scopes: Scopes, tools: Tools) -> None:
+        self._scopes = scopes
+        self._tools = tools
+        self._asides: dict[Lane, Lane] = {}  # the lane of a lone side call, and the lane that it is beside
+
+    def open_side_lane(self, lane: Lane, at: int, label: str, prompt: Message | None = None) -> Lane:
+        task = SideTask(name=label, started=at, parent=self._scopes.place_in(lane, at), prompt=prompt)
+        return Lane(lane.agent_id, self._scopes.start(task), lane.history.branch(), unsent_prompt="")
+
+    def enter(self, context: Context, lane: Lane, request: Request) -> tuple[Lane, Scope, Input]:
+        """The lane that a call belongs to, the scope to put it in, and what it adds."""
+        if label := self._side_label(context, lane, request):
+            beside, lane = lane, self.open_side_lane(lane, context.at, label)
+            self._asides[lane] = beside
+        length_before = lane.history.length
+        new, tail = lane.history.advance(request)
+        self._tools.take_results(context, lane, (*new.messages, *tail))
+        self._tools.abandon(lane, context.at, self._passed_over(context, lane, request))
+        self._note_compaction(context, lane, (*new.messages, *tail), shrank=len(request.history) <= length_before)
+        is_hooked_turn = lane.is_open and lane.hooked
+        prompt = lane.unsent_prompt if is_hooked_turn or not isinstance(lane.task, Turn) else None
+        markers = context.adapter.injected_prefixes + context.adapter.compaction_prefixes
+        tail = by_author(tail, prompt, markers)
+        if lane.unsent_prompt and request.history:
+            lane.unsent_prompt = ""
+        if not (lane.agent_id or is_hooked_turn or isinstance(lane.task, SideTask)):
+            self._turn_from_traffic(context, lane, tail)
+        messages = (*map(as_injected, new.messages), *tail)
+        return lane, self._scopes.task_of(lane, context.at), replace(new, messages=messages)
+
+    def replied(self, context: Context, lane: Lane, call: ModelCall) -> None:
+        message = call.reply.message
+        lane.history.note_reply(message, succeeded=not call.error)
+        if not call.error:
+            self._tools.asked(context, lane, call, context.at)
+            if lane.task and lane.is_open and lane.task is call.parent:
+                lane.task.answer = message.text or lane.task.answer
+        self._tools.flush_early(lane)
+        if beside := self._asides.pop(lane, None):
+            self.end_task(lane, context.at, call.error)
+            if call.side == COMPACTION and not call.error:
+                beside.summary, beside.compacting = message.text, False
+        elif not (call.error or lane.hooked or lane.calls or lane.waiting or call.reply.finish_reason == "pause_turn"):
+            self.end_task(lane, context.at)
+
+    def end_task(self, lane: Lane, at: int, error: str = "") -> None:
+        in_flight, lane.calls = lane.calls, []
+        self._tools.flush_early(lane)  # they can wait for their reply no longer
+        lane.calls = in_flight
+        self._tools.abandon(lane, at)
+        lane.compacting = False
+        if lane.task:
+            self._scopes.end(lane.task, at, error)
+
+    def unfinished(self, lane: Lane, reason: str) -> str:
+        """The error of a task that never said it was done."""
+        call = lane.last_call
+        if call is None or call.parent is not lane.task:
+            return reason if lane.hooked and lane.task and lane.task.prompt and not lane.task.answer else ""
+        return call.error or (reason if call.ended is None or (lane.hooked and call.tools) else "")
+
+    def compacted(self, lane: Lane, at: int, summary: str) -> None:
+        parent = self._scopes.place_in(lane, at)
+        scope = Compaction(name=COMPACTION, started=at, parent=parent, summary=summary or lane.summary or "")
+        self._scopes.end(self._scopes.start(scope), at)
+        lane.summary, lane.compacting = None, False
+
+    def _side_label(self, context: Context, lane: Lane, request: Request) -> str:
+        if context.placement.side or lane.compacting:
+            return context.placement.side or COMPACTION
+        if context.is_hook:
+            return context.sighting.side
+        return context.sighting.side_unless_first if lane.history.tools and not request.tools else ""
+
+    def _passed_over(self, context: Context, lane: Lane, request: Request) -> list[ToolCall]:
+        """The tools that the conversation has moved on from. Unrelated calls may share a lane, and pass over none."""
+        if not lane.waiting or context.is_hook or context.placement.joins is not None:
+            return lane.waiting[::-1]
+        quoted = {tool.id for message in request.history for tool in message.tool_requests}
+        return [tool for tool in reversed(lane.waiting) if tool.request.id in quoted or not tool.asked_by]
+
+    def _note_compaction(self, context: Context, lane: Lane, new: tuple[Message, ...], *, shrank: bool) -> None:
+        prefixes = context.adapter.compaction_prefixes
+        marked = next((each for each in new if each.role != "tool" and each.text.startswith(prefixes)), None)
+        if (marked and lane.last_call and not lane.hooks_report_compaction) or (lane.summary is not None and shrank):
+            self.compacted(lane, context.at, lane.summary or (marked.text if marked else ""))
+        lane.summary = None
+
+    def _turn_from_traffic(self, context: Context, lane: Lane, tail: list[Message]) -> None:
+        typed = [each for each in tail if each.role == "user" and not each.injected]
+        if lane.is_open and (not typed or lane.calls):
+            return
+        if lane.is_open:
+            self.end_task(lane, context.at, self.unfinished(lane, "interrupted"))
+        elif lane.hooked and not tail:  # a straggler of the turn that hooks have just ended
+            return
+        prompt = merged("user", typed) if typed else next((each for each in reversed(tail) if each.injected), None)
+        lane.task, lane.hooked, lane.unsent_prompt = self._scopes.start_turn(context.at, prompt), False, None

@@ -1,0 +1,91 @@
+"""What is new in a request, given that agents resend the whole conversation every time."""
+
+from dataclasses import dataclass, field, replace
+
+from relay.messages import Message, Request, after_last_reply, fingerprint
+from relay.record import Input
+
+
+@dataclass(slots=True)
+class History:
+    seen: set[bytes] = field(default_factory=set)
+    said: set[str] = field(default_factory=set)  # the texts and tool ids of replies, which come back as history
+    system: frozenset[bytes] = frozenset()
+    tools: tuple[bytes, ...] = ()
+    length: int = 0
+    unanswered: bytes = b""  # the last request, until it gets a reply
+
+    def branch(self) -> "History":
+        """For a side call, whose system prompt and tools are no change to the conversation's."""
+        return replace(self)
+
+    def note_reply(self, message: Message, *, succeeded: bool) -> None:
+        self.said.update(text.strip() for text in (message.text, *message.texts))
+        self.said.update(tool.id for tool in message.tool_requests)
+        if succeeded:
+            self.unanswered = b""
+
+    def advance(self, request: Request) -> tuple[Input, list[Message]]:
+        """The request's new parts up to the model's last reply, and the new messages after it."""
+        history, is_first = request.history, not self.seen
+        cut = after_last_reply(history)
+        is_retry, self.unanswered = self.unanswered == (whole := fingerprint(history)), whole
+        head = [each for each in history[:cut] if each.key not in self.seen and not self._is_echo(each)]
+        # A person may say the same thing twice, and a tool may give the same result.
+        last_user = next((each for each in reversed(history[cut:]) if each.role == "user"), None)
+        tail = [
+            each
+            for each in history[cut:]
+            if each.key not in self.seen or (not is_retry and (each is last_user or each.role == "tool"))
+        ]
+        self.seen.update(each.key for each in (*head, *tail))
+        self.length = len(history) or self.length
+        system = tuple(each for each in request.system if each.key not in self.system)
+        self.system = frozenset(each.key for each in request.system) or self.system
+        tool_keys = tuple(tool.key for tool in request.tools)
+        tools = request.tools if tool_keys and tool_keys != self.tools else None
+        self.tools = tool_keys or self.tools
+        return Input(system, tools, tuple(head) if is_first else (), () if is_first else tuple(head)), tail
+
+    def _is_echo(self, message: Message) -> bool:
+        if message.role != "assistant":
+            return False
+        parts = (message.text.strip(), *(tool.id for tool in message.tool_requests))
+        return all(part in self.said for part in parts if part)
+
+
+def as_injected(message: Message) -> Message:
+    return replace(message, injected=True) if message.role == "user" else message
+
+
+def by_author(tail: list[Message], prompt: str | None, injected_prefixes: tuple[str, ...]) -> list[Message]:
+    """Splits user messages into what a person typed and what the harness added.
+
+    `prompt` is what hooks say was typed, or "" if nothing more was. Without hooks, only the harness's markers tell.
+    """
+    result: list[Message] = []
+    for message in tail:
+        if message.role != "user":
+            result.append(message)
+            continue
+        typed, added = [], []
+        for text in message.texts:
+            if prompt is None:
+                (added if text.lstrip().startswith(injected_prefixes) else typed).append(text)
+            elif prompt and _carries(text, prompt):
+                typed.append(prompt)
+                added += filter(str.strip, f"\n{text.strip()}\n".split(f"\n{prompt}\n", 1))
+                prompt = ""
+            else:
+                added.append(text)
+        owns_media = bool(typed) or prompt != ""
+        if added or (message.media and not owns_media):
+            result.append(Message("user", tuple(added), media=() if owns_media else message.media, injected=True))
+        if typed or (message.media and owns_media):
+            result.append(Message("user", tuple(typed), media=message.media) if added else message)
+    return result
+
+
+def _carries(text: str, prompt: str) -> bool:
+    """On lines of its own: a short prompt such as "hi" is inside many a reminder."""
+    return f"\n{prompt}\n" in f"\n{text.strip()}\n"

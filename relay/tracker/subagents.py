@@ -1,0 +1,127 @@
+"""Subagents: each goes beneath the tool call that spawned it.
+
+Agents announce a subagent without naming that call. When several could be it, the subagent's observations wait here
+until its own request or the call's result settles the matter.
+"""
+
+from dataclasses import dataclass, field
+
+from relay.adapter import Spawn
+from relay.messages import text_message
+from relay.observations import CallBegan, Observation, SubagentSeen
+from relay.record import Scope, Subagent, ToolCall
+from relay.tracker.scopes import Context, Lane, Pending, Scopes
+from relay.tracker.tools import Tools
+
+
+@dataclass(eq=False, slots=True)
+class _Offer:
+    lane: Lane
+    tool: ToolCall
+    spawn: Spawn
+    child: str = ""
+
+
+@dataclass(slots=True)
+class _Newcomer:
+    id: str
+    at: int
+    parent: str | None = None
+    role: str = ""
+    goal: str = ""
+    clues: set[str] = field(default_factory=set)
+    backlog: Pending = field(default_factory=list)
+
+
+class Subagents:
+    def __init__(self, scopes: Scopes, root: Lane) -> None:
+        self.lanes: dict[str, Lane] = {"": root}
+        self._scopes = scopes
+        self._offers: list[_Offer] = []
+        self._newcomers: dict[str, _Newcomer] = {}
+
+    @property
+    def any_unplaced(self) -> bool:
+        return bool(self._newcomers)
+
+    def note_tool(self, context: Context, lane: Lane, tool: ToolCall, child: str) -> None:
+        if not child:
+            if spawn := context.adapter.spawn(tool.request):
+                self._offers.append(_Offer(lane, tool, spawn))
+        elif child not in self.lanes:
+            self._offers = [each for each in self._offers if each.tool is not tool]
+            self._offers.append(_Offer(lane, tool, context.adapter.spawn(tool.request) or Spawn(), child))
+
+    def withdraw_offers(self, lane: Lane) -> None:
+        self._offers = [each for each in self._offers if each.lane is not lane or each.child]
+
+    def note(self, context: Context, seen: SubagentSeen) -> None:
+        if seen.id not in self.lanes:
+            newcomer = self._newcomers.setdefault(seen.id, _Newcomer(seen.id, context.at))
+            parent = context.placement.subagent if seen.spawned_by_sender else seen.parent
+            newcomer.parent = newcomer.parent if parent is None else parent
+            newcomer.role, newcomer.goal = newcomer.role or seen.role, newcomer.goal or seen.goal
+            newcomer.clues.update(seen.clues)
+
+    def postpone(self, agent_id: str, context: Context, observation: Observation) -> None:
+        newcomer = self._newcomers.setdefault(agent_id, _Newcomer(agent_id, context.at))
+        newcomer.backlog.append((context, observation))
+        if isinstance(observation, CallBegan):
+            asked = [each for each in observation.request.history if each.role == "user"][-1:]
+            newcomer.clues.update(text.strip() for message in asked for text in message.texts)
+
+    def place_next(self, tools: Tools, *, force: bool) -> Pending | None:
+        """Places one subagent if it can, and returns the observations that waited for it."""
+        for newcomer in self._newcomers.values():
+            if found := self._find_spawner(newcomer, force):
+                offer, found_by = found
+                self._place(newcomer, tools.start(offer.tool) if offer else None, offer, found_by)
+                return newcomer.backlog
+        return None
+
+    def _find_spawner(self, newcomer: _Newcomer, force: bool) -> tuple[_Offer | None, str] | None:
+        if named := [each for each in self._offers if each.child == newcomer.id]:
+            return named[0], "identifier"
+        if not force and (newcomer.parent in self._newcomers or any(lane.early_tools for lane in self.lanes.values())):
+            return None
+        offers = [each for each in self._offers if newcomer.parent in (None, each.lane.agent_id)]
+        offers = [each for each in offers if not (each.child or each.tool.error)]
+        matching = [each for each in offers if newcomer.clues.intersection(each.spawn.clues)]
+        offers = [each for each in matching or offers if matching or not each.spawn.several or each.tool.ended is None]
+        running = [each for each in offers if each.tool.id and each.tool.ended is None]
+        offers = running if running and all(each.spawn.several for each in offers) else offers
+        if len(offers) == 1:
+            return offers[0], "content" if matching else "the only call that could have spawned it"
+        if offers:
+            will_be_named = all(each.spawn.result_names_child for each in offers)
+            return (offers[0], "order") if force or (newcomer.backlog and not will_be_named) else None
+        parent = self.lanes.get(newcomer.parent or "", self.lanes[""])
+        if len(parent.waiting) == 1:
+            return _Offer(parent, parent.waiting[0], Spawn(several=True)), "the only tool call that was open"
+        return None, "none"
+
+    def _place(self, newcomer: _Newcomer, tool: ToolCall | None, offer: _Offer | None, found_by: str) -> None:
+        del self._newcomers[newcomer.id]
+        if offer and not offer.spawn.several:
+            self._offers.remove(offer)
+        goal = newcomer.goal or (offer.spawn.goal if offer else "")
+        parent_lane = self.lanes.get(newcomer.parent or "", self.lanes[""])
+        parent: Scope = tool or self._scopes.task_of(parent_lane, newcomer.at)
+        scope = Subagent(
+            name=newcomer.role or "subagent",
+            started=max(newcomer.at, parent.started),
+            parent=parent,
+            prompt=text_message("user", goal) if goal else None,
+            agent_id=newcomer.id,
+            found_by=found_by,
+        )
+        self.lanes[newcomer.id] = Lane(newcomer.id, self._scopes.start(scope), unsent_prompt=goal.strip() or None)
+        self._scopes.record.subagents += 1
+
+    def wake(self, lane: Lane, at: int) -> None:
+        lane.finished_at = None
+        if isinstance(before := lane.task, Subagent) and before.ended is not None:
+            again = Subagent(
+                name=before.name, started=at, parent=before.parent, agent_id=before.agent_id, found_by=before.found_by
+            )
+            lane.task, lane.unsent_prompt = self._scopes.start(again), None

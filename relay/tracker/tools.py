@@ -1,0 +1,118 @@
+"""Tool calls: one scope each, whether a reply, a hook or the next request tells of it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from relay.messages import Message, ToolRequest, text_message
+from relay.observations import ToolEnded, ToolStarted
+from relay.record import ModelCall, ToolCall
+from relay.tracker.scopes import Context, Lane, Scopes
+
+
+class Tools:
+    def __init__(self, scopes: Scopes, on_known: Callable[[Context, Lane, ToolCall, str], None]) -> None:
+        """`on_known` hears of each tool call, and again when its result names a subagent."""
+        self._scopes = scopes
+        self._on_known = on_known
+        self._provisional: dict[ToolCall, tuple[int, ToolEnded]] = {}
+
+    def asked(self, context: Context, lane: Lane, call: ModelCall, at: int) -> None:
+        for number, request in enumerate(call.reply.message.tool_requests):
+            if not request.id or any(request.id == tool.request.id for tool in call.tools):
+                request = replace(request, id=f"{request.id or 'call'}_{call.number}_{number}")
+            tool = lane.tools.get(request.id)
+            if tool is None or tool.asked_by:  # some providers use the same ids in every reply
+                tool = self._add(
+                    context, lane, ToolCall(name=request.name, started=at, parent=call.parent, request=request)
+                )
+            tool.asked_by = call
+            call.tools.append(tool)
+            if request.run_by_provider:
+                result = request.provider_result
+                self._end(lane, tool, at, None if result is None else text_message("tool", result))
+
+    def observe(self, context: Context, lane: Lane, seen: ToolStarted | ToolEnded) -> None:
+        tool = self._find(lane, seen)
+        if lane.calls and (tool is None or tool.ended is not None):
+            lane.early_tools.append((context, seen))  # the reply that asks for it is still on its way
+            return
+        if tool is None:
+            tool = self._add_unasked(context, lane, seen.request)
+        if tool.ended is not None:
+            return
+        duration = seen.duration if isinstance(seen, ToolEnded) else 0
+        if not tool.id and duration is not None:
+            tool.started = max(context.at - duration, tool.started if tool.asked_by else 0)
+        self.start(tool)
+        if isinstance(seen, ToolEnded):
+            if seen.child:
+                self._on_known(context, lane, tool, seen.child)
+            if seen.provisional:
+                self._provisional[tool] = context.at, seen
+            else:
+                error = seen.error or ("" if tool in self._provisional else seen.error_if_unreported)
+                self._answer(context, lane, tool, text_message("tool", seen.result), error)
+
+    def flush_early(self, lane: Lane) -> None:
+        early, lane.early_tools = lane.early_tools, []
+        for context, seen in early:
+            self.observe(context, lane, seen)
+
+    def take_results(self, context: Context, lane: Lane, new: Iterable[Message]) -> None:
+        for message in new:
+            tool = lane.tools.get(message.tool_id) if message.role == "tool" else None
+            if tool and tool.ended is None:
+                self._answer(context, lane, tool, message, "")
+
+    def abandon(self, lane: Lane, at: int, tools: Iterable[ToolCall] | None = None) -> None:
+        """Ends the tools that will get no better result."""
+        for tool in list(reversed(lane.waiting) if tools is None else tools):
+            if held := self._provisional.pop(tool, None):
+                self._end(lane, tool, held[0], text_message("tool", held[1].result), held[1].error)
+            elif tool.ended is None:
+                self._end(lane, tool, at if tool.id else tool.started, None, "interrupted" if tool.id else "")
+
+    def start(self, tool: ToolCall) -> ToolCall:
+        if not tool.id:
+            self._scopes.start(tool)
+            self._scopes.record.tool_calls += 1
+        return tool
+
+    def _find(self, lane: Lane, seen: ToolStarted | ToolEnded) -> ToolCall | None:
+        request = seen.request
+        if request.id:
+            return lane.tools.get(request.id)
+        named = [each for each in lane.waiting if each.name == request.name]
+        named = [each for each in named if isinstance(seen, ToolEnded) or not each.id]
+        same = [each for each in named if each.request.arguments == request.arguments]
+        return next(iter(same or named), None)
+
+    def _add(self, context: Context, lane: Lane, tool: ToolCall) -> ToolCall:
+        tool.name = tool.name or "unnamed"
+        lane.tools[tool.request.id] = tool
+        lane.waiting.append(tool)
+        self._on_known(context, lane, tool, "")
+        return tool
+
+    def _add_unasked(self, context: Context, lane: Lane, request: ToolRequest) -> ToolCall:
+        request = replace(request, id=request.id or f"hook_{context.position}")
+        outer = [each for each in lane.waiting if context.adapter.runs_other_tools(each.request)]
+        parent = self.start(outer[0]) if outer else self._scopes.task_of(lane, context.at)
+        return self._add(context, lane, ToolCall(name=request.name, started=context.at, parent=parent, request=request))
+
+    def _answer(self, context: Context, lane: Lane, tool: ToolCall, result: Message, error: str) -> None:
+        inner_failures = context.adapter.inner_failures(result) if tool.children else {}
+        for inner in tool.children:
+            if isinstance(inner, ToolCall) and (held := self._provisional.pop(inner, None)):
+                output = held[1].result
+                self._end(lane, inner, held[0], text_message("tool", output), inner_failures.get(output, held[1].error))
+        at, first_report = self._provisional.pop(tool, (context.at, None))
+        error = error or (first_report.error if first_report else "") or context.adapter.failure(tool.request, result)
+        self._end(lane, tool, at, result, error)
+
+    def _end(self, lane: Lane, tool: ToolCall, at: int, result: Message | None, error: str = "") -> None:
+        if tool.ended is None:
+            self.start(tool).result = result
+            self._scopes.weight += result.size if result else 0
+            self._scopes.end(tool, at, error)
+            lane.waiting.remove(tool)

@@ -1,0 +1,203 @@
+"""The session tracker.
+
+It owns one session's record, and opens and closes its scopes. It must not know an agent's or a provider's name, read a
+clock, or do I/O: the same captures always give the same record. Which session a capture belongs to, and which hook
+and request are one call, the router has already decided.
+
+Each observation goes to a lane, which is one conversation:
+
+    lane          its task      starts at                          ends at
+    root          Turn          a turn hook, or a typed message    a turn hook, or a reply that asks for no tool
+    subagent      Subagent      its first mention, once placed     its stop hook, or a reply that asks for no tool
+    side          SideTask      a side turn, or a side call        the end of that turn or call
+
+Any observation may be missing, repeated or late. A scope may outlive its parent, and `RecordingStopped` ends them all.
+"""
+
+from relay import observations as seen
+from relay.adapter import Adapter, Adapters
+from relay.captures import Capture
+from relay.messages import text_message
+from relay.record import Record, Turn
+from relay.tracker.calls import Calls, Pricer
+from relay.tracker.conversations import Conversations
+from relay.tracker.scopes import Context, Lane, Scopes
+from relay.tracker.subagents import Subagents
+from relay.tracker.tools import Tools
+
+_WORK = (seen.TurnStarted, seen.CallAnnounced, seen.CallBegan, seen.ToolStarted)
+_LAST_CHANCE = (seen.TurnEnded, seen.SessionEnded, seen.RecordingStopped)
+
+
+class Tracker:
+    def __init__(self, session: str, adapters: Adapters, price: Pricer) -> None:
+        self.position = 0  # how many captures it has been fed
+        self._adapters = adapters
+        self._scopes = Scopes(session)
+        self._root = Lane()
+        self._subagents = Subagents(self._scopes, self._root)
+        self._tools = Tools(self._scopes, self._subagents.note_tool)
+        self._conversations = Conversations(self._scopes, self._tools)
+        self._calls = Calls(self._scopes, self._conversations, price)
+        self._side_lanes: dict[str, Lane] = {}
+        self._prompts: dict[str, set[str]] = {}  # of each turn that hooks have named
+        self._turn_key = ""
+
+    @property
+    def record(self) -> Record:
+        return self._scopes.record
+
+    @property
+    def weight(self) -> int:
+        """Roughly the bytes of memory that the record holds."""
+        return self._scopes.weight
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.record.open_scopes) or self._subagents.any_unplaced or any(map(self._is_busy, self._lanes()))
+
+    @property
+    def has_call_in_flight(self) -> bool:
+        return bool(self._calls.in_flight)
+
+    @property
+    def may_end_when_idle(self) -> bool:
+        """No hook will come to end this session, and no tool's result is awaited."""
+        return self.record.runs[-1].ended is not None or not (self._prompts or self._root.hooked or self._root.waiting)
+
+    def feed(self, capture: Capture, sighting: seen.Sighting) -> None:
+        placement = capture.placement
+        adapter = self._adapters[placement.agent or self.record.agent]
+        context = Context(capture.at, self.position, capture.kind == "hook", placement, sighting, adapter)
+        self.position += 1
+        self._describe(context)
+        for observation in sighting.observations:
+            if isinstance(observation, _LAST_CHANCE) and not placement.subagent:
+                self._place_subagents(force=True)
+            self._route(context, observation)
+        self._place_subagents(force=False)
+
+    def _describe(self, context: Context) -> None:
+        record, sighting = self.record, context.sighting
+        if record.agent in ("", Adapter.name):
+            record.agent = context.placement.agent or Adapter.name
+        record.version = sighting.version or record.version
+        record.model = record.model or sighting.model
+        record.project = record.project or sighting.project
+        record.metadata |= sighting.metadata
+        record.updated = max(record.updated, context.at)
+        self._scopes.run(context.at, reopen=False)
+
+    def _place_subagents(self, *, force: bool) -> None:
+        while (backlog := self._subagents.place_next(self._tools, force=force)) is not None:
+            for context, observation in backlog:
+                self._route(context, observation)
+
+    def _route(self, context: Context, observation: seen.Observation) -> None:
+        if isinstance(observation, seen.SubagentSeen):
+            self._subagents.note(context, observation)
+            return
+        agent_id = observation.id if isinstance(observation, seen.SubagentEnded) else context.placement.subagent
+        if (lane := self._subagents.lanes.get(agent_id)) is None:
+            self._subagents.postpone(agent_id, context, observation)
+            return
+        if agent_id:
+            lane.hooked |= context.is_hook
+            if isinstance(observation, _WORK) and self._is_news(context, lane, observation):
+                self._subagents.wake(lane, context.at)
+        self._apply(context, self._side_lanes.get(context.sighting.turn, lane), observation)
+
+    def _is_news(self, context: Context, lane: Lane, observation: seen.Observation) -> bool:
+        if isinstance(observation, seen.ToolStarted):
+            return observation.request.id not in lane.tools
+        return not context.is_hook or context.sighting.turn not in self._prompts
+
+    def _apply(self, context: Context, lane: Lane, observation: seen.Observation) -> None:
+        match observation:
+            case seen.SessionStarted() if not lane.agent_id:
+                self._scopes.run(context.at, reopen=True)
+            case seen.SessionEnded() if not lane.agent_id:
+                self._end_session(context, observation.reason, everything=False)
+            case seen.RecordingStopped():
+                self._calls.cut_off(context, f"recording stopped: {observation.reason}")
+                self._end_session(context, observation.reason, everything=True)
+            case seen.TurnStarted():
+                self._start_turn(context, lane, observation)
+            case seen.TurnAnswered() if lane.task and lane.is_open:
+                lane.task.answer = observation.answer or lane.task.answer
+            case seen.TurnEnded():
+                self._end_turn(context, lane, observation.error)
+            case seen.SubagentEnded() if lane.task and lane.is_open and lane.agent_id:
+                lane.task.answer = observation.answer or lane.task.answer
+                self._end_task(context, lane, observation.error)
+            case seen.CallAnnounced():
+                self._calls.announced(context, lane, observation)
+            case seen.CallReported():
+                self._calls.reported(context, lane, observation)
+            case seen.CallBegan():
+                self._calls.began(context, lane, observation)
+            case seen.CallEnded():
+                self._calls.ended(context, observation)
+            case seen.ToolStarted() | seen.ToolEnded():
+                self._tools.observe(context, lane, observation)
+            case seen.CompactionStarted():
+                lane.compacting = lane.hooks_report_compaction = True
+            case seen.CompactionEnded():
+                self._conversations.compacted(lane, context.at, observation.summary)
+            case seen.Noted():
+                self._scopes.mark(
+                    self._scopes.place_in(lane, context.at), context.at, observation.name, observation.data
+                )
+
+    def _start_turn(self, context: Context, lane: Lane, started: seen.TurnStarted) -> None:
+        key, text = context.sighting.turn, started.prompt
+        if key in self._prompts and (started.restated or text in self._prompts[key]):
+            return
+        if started.restated and not key and lane.is_open:
+            return
+        if key:
+            self._prompts.setdefault(key, set()).add(text)
+        prompt = text_message("user", text, injected=started.injected or bool(started.side)) if text else None
+        if started.side:
+            self._side_lanes[key] = self._conversations.open_side_lane(lane, context.at, started.side, prompt)
+            self._side_lanes[key].hooked = True
+        elif not lane.agent_id and lane is self._root:
+            from_traffic = lane.task.prompt if lane.task and lane.is_open and not lane.hooked else None
+            if not (from_traffic and from_traffic.text.strip() == text.strip()):
+                self._end_task(context, lane, self._conversations.unfinished(lane, "interrupted"))
+                lane.task = self._scopes.start_turn(context.at, prompt)
+            self._subagents.withdraw_offers(lane)
+            self._turn_key, lane.hooked = key, True
+            lane.unsent_prompt = "" if started.injected else text.strip() or None
+
+    def _end_turn(self, context: Context, lane: Lane, error: str) -> None:
+        key = context.sighting.turn
+        if isinstance(lane.task, Turn) and key != self._turn_key and key in self._prompts:
+            return  # the end of an earlier turn, come late
+        if lane.agent_id and not error and lane not in self._side_lanes.values():
+            self._calls.give_up(context, lane, "")
+            lane.finished_at = context.at  # its parent has yet to say how it went
+        else:
+            self._end_task(context, lane, error)
+
+    def _end_task(self, context: Context, lane: Lane, error: str) -> None:
+        self._calls.give_up(context, lane, error)
+        self._conversations.end_task(lane, lane.finished_at or context.at, error)
+
+    def _lanes(self) -> list[Lane]:
+        """The root comes last, as it encloses the rest."""
+        return [*self._side_lanes.values(), *reversed(self._subagents.lanes.values())]
+
+    def _is_busy(self, lane: Lane) -> bool:
+        return bool(lane.calls or lane.waiting) or self._calls.expects(lane)
+
+    def _end_session(self, context: Context, reason: str, *, everything: bool) -> None:
+        for lane in self._lanes():
+            goes_on = lane is not self._root and (self._is_busy(lane) or not lane.agent_id)
+            if everything or not goes_on:
+                error = "" if lane.finished_at else self._conversations.unfinished(lane, "interrupted")
+                self._end_task(context, lane, error or ("interrupted" if self._calls.expects(lane) else ""))
+        run = self._scopes.run(context.at, reopen=False)
+        if run.ended is None:
+            run.reason = reason
+            self._scopes.end(run, context.at)

@@ -1,0 +1,3 @@
+from relay.wrapper.main import main
+
+main()

@@ -1,0 +1,40 @@
+"""A gateway on a thread of its own, which leaves the main thread to the agent and its signals."""
+
+import asyncio
+import socket
+import threading
+
+from relay.config.settings import Settings
+from relay.gateway.guard import Guard
+from relay.gateway.upstreams import Upstreams
+from relay.recording.recorder import Origin
+from relay.wrapper import wiring
+
+_GRACE_SECONDS = 0.5
+
+
+class BackgroundGateway:
+    def __init__(self, settings: Settings, upstreams: Upstreams, listener: socket.socket, origin: Origin) -> None:
+        self.recorder = wiring.recorder_for(settings, origin)
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+
+        async def serve() -> None:
+            guard = Guard(allowed_hosts=settings.allowed_hosts)
+            async with wiring.serving(settings, upstreams, guard, self.recorder, listener, _GRACE_SECONDS):
+                await self._stop.wait()
+
+        self._thread = threading.Thread(
+            target=self._loop.run_until_complete, args=(serve(),), name="gateway", daemon=True
+        )
+
+    def __enter__(self) -> "BackgroundGateway":
+        self._thread.start()
+        self.recorder.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+        self._loop.close()
+        self.recorder.stop()

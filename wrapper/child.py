@@ -1,0 +1,66 @@
+"""Runs the agent in our own process group, so that the terminal treats it as it would without us."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
+
+
+class Child:
+    def __init__(self) -> None:
+        """From here on no signal ends this process, so whatever is set up afterwards gets cleaned up."""
+        self._process: subprocess.Popen[bytes] | None = None
+        self._early: list[int] = []
+        for number in (*_PASSED_ON, *_FROM_KEYBOARD):
+            if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, say; the agent inherits that
+                signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if self._process is None:
+            self._early.append(number)
+        elif self._process.returncode is None and (number in _PASSED_ON or not _is_in_foreground()):
+            with contextlib.suppress(ProcessLookupError):  # in the foreground, the terminal has already told it
+                os.kill(self._process.pid, number)
+
+    def start(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        # Python's own descriptors close on exec anyway; those that we inherited are the agent's.
+        self._process = subprocess.Popen(argv, env=environment, close_fds=False)
+        for number in self._early:
+            os.kill(self._process.pid, number)
+
+    def wait(self) -> int:
+        """The exit code, or the negated signal. When the agent stops we stop too, since the shell only watches us."""
+        assert self._process
+        while os.WIFSTOPPED(status := os.waitpid(self._process.pid, os.WUNTRACED)[1]):
+            if os.WSTOPSIG(status) != signal.SIGSTOP or _is_in_foreground():
+                handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTSTP)
+                signal.signal(signal.SIGTSTP, handler)
+                os.kill(self._process.pid, signal.SIGCONT)
+        self._process.returncode = os.waitstatus_to_exitcode(status)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # the agent may not have handed the terminal back
+        return self._process.returncode
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def exit_like(code: int) -> NoReturn:
+    """A shell tells death by a signal from an exit code, and stops a script on the first."""
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    raise SystemExit(code if code >= 0 else 128 - code)

@@ -1,0 +1,106 @@
+"""The command line's root: global options, grouped help, and errors as one line."""
+
+import importlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from relay import __version__
+from relay.errors import RelayError
+from relay.wrapper import terminal
+from relay.wrapper.commands.options import upstream_options
+
+_SECTIONS = {  # each command, by the module that defines it
+    "Record": {"launch": ("hermes", "claude", "codex", "run", "demo")},
+    "Look": {"reports": ("sessions", "show", "search", "usage", "explain", "ui"), "storage": ("export",)},
+    "Set up": {
+        "setup": ("config", "plugins", "trust", "install", "uninstall"),
+        "diagnose": ("doctor", "agents", "completions", "hook-forward"),
+    },
+    "Tidy": {"storage": ("rm", "prune", "rebuild")},
+}
+_MODULES = {name: module for modules in _SECTIONS.values() for module, names in modules.items() for name in names}
+_EXAMPLES = """\b
+Examples:
+  relay hermes -- chat          record a Hermes session
+  relay run -- python app.py    record any program's model calls
+  relay show last               see what happened
+  relay --bind 127.0.0.1:4040   run the gateway as a daemon
+"""
+
+
+class _Root(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = "claude" if cmd_name == "claude-code" else cmd_name
+        if name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            from relay.config.files import did_you_mean
+
+            ctx.fail(f'No such command "{name}".{did_you_mean(name, _MODULES)}')
+        module = importlib.import_module(f"relay.wrapper.commands.{_MODULES[name]}")
+        return next(each for each in vars(module).values() if isinstance(each, click.Command) and each.name == name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, modules in _SECTIONS.items():
+            commands = [self.get_command(ctx, name) for names in modules.values() for name in names]
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(str(each.name).ljust(12), each.get_short_help_str(64)) for each in commands if each]
+                )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        import sqlite3
+
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except RelayError as error:
+            message = str(error)
+        except OSError as error:
+            message = f"{error.filename or 'a file'}: {error.strerror or error}. Check the path, its permissions and the disk."
+        except sqlite3.Error as error:
+            message = f"cannot use the store: {error}. Run relay doctor."
+        click.echo(f"{terminal.paint('relay: error:', fg='red')} {terminal.inert(message)}", err=True)
+        ctx.exit(1)
+
+
+@click.group(
+    cls=_Root, invoke_without_command=True, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.option("--bind", metavar="HOST:PORT", help="Run the gateway here until stopped.")
+@upstream_options
+@click.option("--max-hook-payload-bytes", metavar="N", help="The largest hook to accept.")
+@click.option("--max-passthrough-body-bytes", metavar="N", help="The largest request to forward.")
+@click.option("--allow-remote", is_flag=True, help="Allow --bind beyond loopback; needs NEMO_RELAY_GATEWAY_TOKEN.")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    envvar="NEMO_RELAY_LOG_LEVEL",
+    help="How much relay says on stderr.",
+)
+@click.version_option(__version__, "-V", "--version", prog_name="relay", message="%(prog)s %(version)s")
+@click.pass_context
+def cli(ctx: click.Context, log_level: str, allow_remote: bool, **options: str | Path | None) -> None:
+    """A local flight recorder for coding agents."""
+    logging.getLogger().addHandler(terminal.LOG)  # libraries' messages too, so that none lands on an agent's screen
+    logging.getLogger("relay").setLevel(log_level.upper())
+    ctx.obj = {name: value for name, value in options.items() if value is not None}
+    if ctx.invoked_subcommand:
+        return
+    variables = ("GATEWAY_BIND", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL")
+    if not (ctx.obj or allow_remote or any(os.environ.get(f"NEMO_RELAY_{name}") for name in variables)):
+        click.echo(ctx.get_help())
+        return
+    from relay.wrapper.commands.options import settings_for
+    from relay.wrapper.daemon import serve
+
+    serve(settings_for(), ctx.obj.get("bind") or os.environ.get("NEMO_RELAY_GATEWAY_BIND"), allow_remote=allow_remote)

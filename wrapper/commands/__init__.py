@@ -1,0 +1,1 @@
+"""The commands. Each parses, calls and prints, and imports what it needs only when it runs."""

@@ -1,0 +1,55 @@
+"""Options and steps that several commands share."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from relay.hooks.registry import BY_NAME
+
+if TYPE_CHECKING:
+    from relay.config.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+AGENT = click.Choice(list(BY_NAME), case_sensitive=False)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+
+
+def upstream_options(command: F) -> F:
+    options = (
+        click.option(
+            "--config", type=click.Path(path_type=Path), help="Read only this file, and a plugins.toml beside it."
+        ),
+        click.option("--anthropic-base-url", metavar="URL", help="Where Messages calls go."),
+        click.option("--openai-base-url", metavar="URL", help="Where Chat Completions and Responses calls go."),
+    )
+    for option in options:
+        command = option(command)
+    return command
+
+
+def given_flags(**own: Any) -> dict[str, Any]:
+    """A command's own flags, over those before its name."""
+    inherited: dict[str, Any] = click.get_current_context().find_root().obj or {}
+    return inherited | {name: value for name, value in own.items() if value is not None}
+
+
+def settings_for(*, quiet: bool = False, **own: Any) -> "Settings":
+    from relay.config.load import load
+
+    flags = given_flags(**own)
+    settings = load(flags.get("config"), flags)
+    if not quiet:
+        report_warnings(settings)
+    return settings
+
+
+def report_warnings(settings: "Settings") -> None:
+    log = logging.getLogger("relay")
+    for warning in settings.warnings:
+        log.warning("%s", warning)
+    for risk in settings.untrusted:
+        log.warning("this project is not trusted, so %s is ignored. To allow it, run: relay trust", risk)

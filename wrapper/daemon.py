@@ -1,0 +1,47 @@
+"""The standalone gateway."""
+
+import asyncio
+import logging
+import os
+import signal
+
+from relay.config.settings import DEFAULT_BIND, Settings
+from relay.errors import RelayError
+from relay.gateway.guard import Guard
+from relay.net import is_loopback, listen, url_of
+from relay.recording.recorder import Origin
+from relay.wrapper import summary, wiring
+from relay.wrapper.preflight import checked_upstreams
+
+log = logging.getLogger("relay")
+_GRACE_SECONDS = 2
+_SHORTEST_TOKEN = 16
+
+
+def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
+    bind, token = bind or DEFAULT_BIND, os.environ.get("NEMO_RELAY_GATEWAY_TOKEN", "")
+    host = bind.rpartition(":")[0].strip("[]")
+    is_remote = bool(host) and not is_loopback(host)
+    if is_remote and not (allow_remote and len(token) >= _SHORTEST_TOKEN):
+        raise RelayError(
+            f"{bind} is beyond loopback, where others could reach the gateway. Use 127.0.0.1, or pass --allow-remote "
+            f"and set NEMO_RELAY_GATEWAY_TOKEN to a secret of {_SHORTEST_TOKEN} characters or more."
+        )
+    listener = listen(bind)
+    upstreams = checked_upstreams(settings.upstream, listener)
+    recorder = wiring.recorder_for(settings, Origin(port=listener.getsockname()[1]))
+    guard = Guard(token, settings.allowed_hosts, is_remote=is_remote)
+    stops = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        for number in stops:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with wiring.serving(settings, upstreams, guard, recorder, listener, _GRACE_SECONDS):
+            recorder.start()
+            log.info("listening on %s", url_of(listener))
+            await stop.wait()
+        recorder.stop()  # inside the loop, whose handlers keep a second signal from cutting the flush short
+
+    asyncio.run(run())
+    summary.report(recorder)

@@ -1,0 +1,17 @@
+"""The `relay` executable. Hooks take a short cut past the command line's imports."""
+
+import os
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["hook-forward"]:
+        from relay.hooks.forward import main as forward
+
+        code = forward(sys.argv[2:])
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)  # the agent is waiting, and there is nothing to tear down
+    from relay.wrapper.cli import cli
+
+    cli(prog_name="relay")

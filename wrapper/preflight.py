@@ -1,0 +1,26 @@
+"""Refusals that must come before anything starts, and what hooks need to find us."""
+
+import os
+import socket
+import sys
+
+from relay.config.settings import Upstream
+from relay.gateway.upstreams import Upstreams
+from relay.net import tls_context
+from relay.store.location import refuse_newer, store_path
+
+
+def checked_upstreams(upstream: Upstream, listener: socket.socket, only: str = "") -> Upstreams:
+    refuse_newer(store_path())
+    if upstream.ca_file:
+        tls_context(upstream.ca_file)
+    upstreams = Upstreams(upstream, only)
+    upstreams.refuse_loops(listener)
+    return upstreams
+
+
+def relay_command() -> list[str]:
+    """By absolute path, since agents run hooks with a PATH of their own."""
+    script = os.path.abspath(sys.argv[0])
+    is_script = os.path.basename(script) == "relay" and os.access(script, os.X_OK)
+    return [script] if is_script else [sys.executable, "-P", "-m", "relay.wrapper"]

@@ -1,0 +1,62 @@
+"""What relay says when it exits."""
+
+import logging
+
+from relay.recording.recorder import Recorder
+from relay.store.location import store_path
+from relay.wrapper.terminal import dollars, plural, tokens
+
+log = logging.getLogger("relay")
+_LISTED_FILES = 3
+
+
+def report(recorder: Recorder, if_silent: str = "") -> None:
+    tally, totals = recorder.tally, recorder.tally.totals
+    if tally.sessions:
+        kinds = [
+            f"{number} {kind}"
+            for kind, number in (("side", totals.side_calls), ("failed", totals.failed_calls))
+            if number
+        ]
+        counts = [
+            plural(tally.turns, "turn"),
+            plural(totals.model_calls, "model call") + (f" ({', '.join(kinds)})" if kinds else ""),
+            plural(tally.tool_calls, "tool call"),
+            *[plural(tally.subagents, "subagent")] * bool(tally.subagents),
+        ]
+        log.info("recorded %s", ", ".join(counts))
+        if totals.prompt_tokens is not None or totals.unpriced_calls:
+            cached = f" ({tokens(totals.cached_tokens)} cached)" if totals.cached_tokens else ""
+            cost = dollars(totals.cost_usd, totals.unpriced_calls)
+            log.info(
+                "%s tokens in%s, %s out; cost %s",
+                tokens(totals.prompt_tokens),
+                cached,
+                tokens(totals.completion_tokens),
+                cost,
+            )
+        _report_outputs(recorder)
+    if if_silent and not tally.sessions:
+        log.warning("nothing was captured: %s", if_silent)
+    elif if_silent and tally.turns and not totals.model_calls:
+        log.warning("no model call was captured: the agent made none, or its traffic did not pass through relay.")
+    if interrupted := recorder.recovery.interrupted:
+        log.info("closed %s that a killed run had left open", plural(interrupted, "session"))
+    for kind, problem in recorder.health.problems().items():
+        state = "still failing" if problem["ongoing"] else plural(problem["count"], "time")
+        log.warning("%s (%s): %s", kind, state, problem["cause"])
+    for exporter in recorder.exporters:
+        if pending := recorder.undelivered.get(exporter.destination.key):
+            where = exporter.destination.where
+            log.warning("%s %s pending for %s; a later run of relay will deliver them.", pending, exporter.unit, where)
+
+
+def _report_outputs(recorder: Recorder) -> None:
+    for exporter in recorder.exporters:
+        destination, files = exporter.destination, list(exporter.outputs)
+        if exporter.is_remote and destination.key not in recorder.undelivered:
+            log.info("%-13s %s", destination.kind, destination.where)
+        for place in files if len(files) <= _LISTED_FILES else [destination.where]:
+            log.info("%-13s %s", destination.kind, place)
+    log.info("%-13s %s", "store", store_path())
+    log.info("%-13s relay show %s", "to see it", recorder.tally.last_session)

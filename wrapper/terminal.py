@@ -1,0 +1,96 @@
+"""Talking to people: data on stdout, messages on stderr, and recorded text never as a terminal command."""
+
+import logging
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """Control characters become visible escapes."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    line = inert(" ".join(text[: 4 * width].split()))
+    return line if len(line) <= width and len(text) <= 4 * width else f"{line[: width - 1]}…"
+
+
+def paint(text: str, **style: Any) -> str:
+    """click leaves the colour out again where the stream is no terminal."""
+    return text if os.environ.get("NO_COLOR") or not text else click.style(text, **style)
+
+
+def say(message: str) -> None:
+    click.echo(f"{paint('relay:', dim=True)} {inert(message)}", err=True)
+
+
+def warn(message: str) -> None:
+    click.echo(f"{paint('relay: warning:', fg='yellow')} {inert(message)}", err=True)
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def print_json(value: object) -> None:
+    from relay.jsonio import dumps
+
+    text = dumps(value, indent=True).decode()
+    click.echo(
+        text if text.isascii() and "\x7f" not in text else _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    )
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A heading that starts with ">" aligns its column to the right."""
+    table = [[heading.lstrip(">") for heading in headings], *([inert(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for number, row in enumerate(table):
+        cells = zip(headings, row, widths, strict=True)
+        line = "  ".join(
+            cell.rjust(width) if heading[:1] == ">" else cell.ljust(width) for heading, cell, width in cells
+        )
+        click.echo(line.rstrip() if number else paint(line.rstrip(), bold=True))
+
+
+def dollars(amount: float | None, unpriced: int = 0) -> str:
+    if amount is None:
+        return "unpriced" if unpriced else "-"
+    figure = f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}" if amount >= 0.00005 or not amount else "<$0.0001"
+    return f"{figure} + {unpriced} unpriced" if unpriced else figure
+
+
+def tokens(number: int | None) -> str:
+    return "?" if number is None else f"{number:,}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+class LogHandler(logging.Handler):
+    """Holds its messages back while an agent has the terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: deque[logging.LogRecord] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.held is not None:
+            self.held.append(record)
+            return
+        try:
+            (warn if record.levelno >= logging.WARNING else say)(self.format(record))
+        except OSError:  # stderr is on the full disk too
+            return
+
+
+LOG = LogHandler()
