@@ -55,7 +55,7 @@ class Stream:
         agent = self._agents[_converted_with(scope.parent)]
         at = (scope.ended or 0) if event.is_end else scope.started
         if isinstance(scope, Mark):
-            mark = _envelope("mark", scope.id, scope.parent and scope.parent.id, scope.name, scope.data)
+            mark = _envelope("mark", scope, scope.data)
             return [self._stamp(agent, mark, at)]
         if isinstance(scope, SideTask | Compaction):
             lines = list(self._context(agent, event, at))
@@ -188,15 +188,16 @@ def _converted_with(scope: Scope | None) -> Scope | None:
     return None
 
 
-def _envelope(kind: str, identifier: str, parent: str | None, name: str, metadata: Json) -> Json:
-    head = {"kind": kind, "atof_version": "0.1", "uuid": identifier, "parent_uuid": parent, "timestamp": ""}
-    return head | {"name": name, "data": None, "data_schema": None, "metadata": metadata}
+def _envelope(kind: str, scope: Scope, metadata: Json) -> Json:
+    parent = scope.parent.id if scope.parent else None
+    head = {"kind": kind, "atof_version": "0.1", "uuid": scope.id, "parent_uuid": parent, "timestamp": ""}
+    return head | {"name": scope.name, "data": None, "data_schema": None, "metadata": metadata}
 
 
 def _scope(
     scope: Scope, is_end: bool, category: str, metadata: Json, profile: Json | None = None, data: Json | None = None
 ) -> Json:
-    line = _envelope("scope", scope.id, scope.parent and scope.parent.id, scope.name, metadata)
+    line = _envelope("scope", scope, metadata)
     fields = {"scope_category": "end" if is_end else "start", "category": category, "category_profile": profile or None}
     return line | fields | {"attributes": [], "data": data}
 

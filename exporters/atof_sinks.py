@@ -71,14 +71,18 @@ class _Appender(Feed):
         self._stream = Stream(record, full_payloads=files.destination.options.get("full_payloads", False))
         self._rendered = 0
         self._unwritten = b""
-        self._present: set[tuple[str, str]] | None = None
+        self._present: set[tuple[str, str]] = set()
+        self._replayed = 0
 
     def advance(self, *, final: bool) -> None:
         if not self.pending:
             return
         with self._files.open(self._path) as file:
-            present = self._read_present() if self._present is None else self._present
-            self._present = present
+            if self._replayed != self.record.replayed:  # another run may have written those events
+                self._replayed = self.record.replayed
+                with self._path.open("rb") as lines_so_far:
+                    self._present = {_identity(parse_object(line) or {}) for line in lines_so_far}
+            present = self._present
             while self.pending:
                 if self._rendered == self.delivered:
                     events = self.record.events[self._rendered : self._rendered + _EVENTS_A_WRITE]
@@ -89,12 +93,6 @@ class _Appender(Feed):
                 self.delivered, self._unwritten = self._rendered, b""
         self._files.note_output(str(self._path))
         self._files.health.recover(self._files.destination.key)
-
-    def _read_present(self) -> set[tuple[str, str]]:
-        if not self.record.was_replayed:  # a new session has no lines in a shared file, however long that is
-            return set()
-        with self._path.open("rb") as file:
-            return {_identity(parse_object(line) or {}) for line in file}
 
 
 def _append(file: BinaryIO, data: bytes) -> None:

@@ -3,6 +3,7 @@
 import importlib
 import os
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,8 +20,16 @@ class Agent:
     adapter: str  # a class in the package's `adapter` module; imported late, so that the agent starts sooner
 
     def plan(self, invocation: "Invocation") -> "Plan":
-        plan: Plan = importlib.import_module(f"relay.hooks.{self.command}.launcher").plan(invocation)
+        plan: Plan = self._launcher().plan(invocation)
         return plan
+
+    def installed_version(self, executable: str) -> str:
+        """Empty unless the launcher can tell without running the agent."""
+        version: str = getattr(self._launcher(), "installed_version", lambda _: "")(executable)
+        return version
+
+    def _launcher(self) -> ModuleType:
+        return importlib.import_module(f"relay.hooks.{self.command}.launcher")
 
 
 AGENTS = (

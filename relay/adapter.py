@@ -22,6 +22,8 @@ class Adapter:
     name = "program"
     injected_prefixes: tuple[str, ...] = ()  # of text that the harness sends in the user's role
     compaction_prefixes: tuple[str, ...] = ()  # of the message that replaces compacted history
+    side_call_prefixes: tuple[str, ...] = ()  # by which `read_traffic` knows a side call, even with no content kept
+    uncached_prefixes: tuple[str, ...] = ()  # of system blocks that the provider leaves out of its cache key
     header_prefixes: tuple[str, ...] = ()  # of the agent's own headers, which are safe to record
 
     def read_hook(self, payload: Json, gateway_port: int) -> Sighting:
@@ -65,6 +67,7 @@ class Adapters:
         self.unknown = Adapter()
         self.unknown.injected_prefixes = tuple(prefix for each in adapters for prefix in each.injected_prefixes)
         self.unknown.compaction_prefixes = tuple(prefix for each in adapters for prefix in each.compaction_prefixes)
+        self.unknown.side_call_prefixes = tuple(prefix for each in adapters for prefix in each.side_call_prefixes)
         self.unknown.header_prefixes = tuple(prefix for each in adapters for prefix in each.header_prefixes)
 
     def __getitem__(self, name: str) -> Adapter:

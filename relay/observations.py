@@ -54,7 +54,7 @@ class CallAnnounced:
     upstream: str = ""
     offers_tools: bool | None = None
     whole_history: bool = False  # the request's history is just as it was sent
-    names_owner_on_wire: bool = False  # the call's own headers will say who made it
+    only_without_wire: bool = False  # it adds nothing to the traffic, so it counts only if there is none
 
 
 @dataclass(slots=True)
@@ -66,6 +66,7 @@ class CallReported:
     attempt: str = ""  # tells one failure of a key from the next
     final: bool = True  # no retry will follow
     routed: bool = False
+    only_without_wire: bool = False
 
 
 @dataclass(slots=True)

@@ -21,6 +21,7 @@ _STANDARD_TIERS = ("", "auto", "default", "standard")
 class Prices:
     def __init__(self, configured: Mapping[str, Rates]) -> None:
         self._configured = configured
+        self.has_configured = bool(configured)
 
     def of_call(self, call: ModelCall) -> Cost | None:
         usage = call.reply.usage

@@ -247,7 +247,7 @@ class Record:
     subagents: int = 0
     open_scopes: int = 0
     updated: int = 0
-    was_replayed: bool = False  # part of it was read back from the store
+    replayed: int = 0  # how many of its captures were read back from the store
 
     @property
     def title(self) -> str:

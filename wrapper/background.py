@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+from pathlib import Path
 
 from relay.config.settings import Settings
 from relay.gateway.guard import Guard
@@ -14,8 +15,15 @@ _GRACE_SECONDS = 0.5
 
 
 class BackgroundGateway:
-    def __init__(self, settings: Settings, upstreams: Upstreams, listener: socket.socket, origin: Origin) -> None:
-        self.recorder = wiring.recorder_for(settings, origin)
+    def __init__(
+        self,
+        settings: Settings,
+        upstreams: Upstreams,
+        listener: socket.socket,
+        origin: Origin,
+        store: Path | None = None,
+    ) -> None:
+        self.recorder = wiring.recorder_for(settings, origin, store)
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
 

@@ -13,7 +13,7 @@ from relay.errors import RelayError
 from relay.wrapper import terminal
 from relay.wrapper.commands.options import upstream_options
 
-_SECTIONS = {  # each command, by the module that defines it
+_SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {  # each command, by the module that defines it
     "Record": {"launch": ("hermes", "claude", "codex", "run", "demo")},
     "Look": {"reports": ("sessions", "show", "search", "usage", "explain", "ui"), "storage": ("export",)},
     "Set up": {
@@ -65,11 +65,11 @@ class _Root(click.Group):
         except RelayError as error:
             message = str(error)
         except OSError as error:
-            message = f"{error.filename or 'a file'}: {error.strerror or error}. Check the path, its permissions and the disk."
+            message = f"{error.filename or 'a file'}: {error.strerror or error}. Check its permissions, and the disk."
         except sqlite3.Error as error:
             message = f"cannot use the store: {error}. Run relay doctor."
         click.echo(f"{terminal.paint('relay: error:', fg='red')} {terminal.inert(message)}", err=True)
-        ctx.exit(1)
+        raise click.exceptions.Exit(1)
 
 
 @click.group(
@@ -89,7 +89,7 @@ class _Root(click.Group):
 )
 @click.version_option(__version__, "-V", "--version", prog_name="relay", message="%(prog)s %(version)s")
 @click.pass_context
-def cli(ctx: click.Context, log_level: str, allow_remote: bool, **options: str | Path | None) -> None:
+def cli(ctx: click.Context, /, log_level: str, allow_remote: bool, **options: str | Path | None) -> None:
     """A local flight recorder for coding agents."""
     logging.getLogger().addHandler(terminal.LOG)  # libraries' messages too, so that none lands on an agent's screen
     logging.getLogger("relay").setLevel(log_level.upper())

@@ -117,7 +117,7 @@ class Launch:
         return listen(self.bind or "127.0.0.1:0")
 
     def _record(self, child: Child, plan: Plan, upstreams: Upstreams, listener: socket.socket) -> int:
-        terminal.LOG.held = held = deque(maxlen=200)
+        terminal.LOG.held = held = deque[logging.LogRecord](maxlen=200)
         from relay.recording.recorder import Origin
         from relay.wrapper import summary
         from relay.wrapper.background import BackgroundGateway

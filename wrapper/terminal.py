@@ -40,13 +40,15 @@ def can_ask() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
+def inert_json(text: str) -> str:
+    """JSON escapes the C0 controls, but not the rest."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
 def print_json(value: object) -> None:
     from relay.jsonio import dumps
 
-    text = dumps(value, indent=True).decode()
-    click.echo(
-        text if text.isascii() and "\x7f" not in text else _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-    )
+    click.echo(inert_json(dumps(value, indent=True).decode()))
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from pathlib import Path
 
 from relay import exporters
 from relay.config.settings import Settings
@@ -17,11 +18,11 @@ from relay.recording.recorder import Origin, Recorder
 from relay.store.location import store_path
 
 
-def recorder_for(settings: Settings, origin: Origin) -> Recorder:
+def recorder_for(settings: Settings, origin: Origin, store: Path | None = None) -> Recorder:
     health = Health()
     origin = replace(origin, credentials=[*origin.credentials, *credentials_in(os.environ)])
     return Recorder(
-        store_path(), settings, registry.adapters(), lambda each: exporters.build(each, health), health, origin
+        store or store_path(), settings, registry.adapters(), lambda each: exporters.build(each, health), health, origin
     )
 
 

@@ -20,6 +20,7 @@ class ClaudeCode(LifecycleAdapter):
     name = "claude-code"
     turn_field = "prompt_id"
     header_prefixes = (_HEADER,)
+    uncached_prefixes = ("x-anthropic-billing-header:",)
     injected_prefixes = (
         "<system-reminder>",
         "<task-notification>",

@@ -53,9 +53,9 @@ class Codex(LifecycleAdapter):
                 return [seen.TurnEnded("interrupted")]
             case "PreModelRequest":
                 request = Request("responses", label(payload.get("model")), incomplete=_NO_CONTENT)
-                return [seen.CallAnnounced(key, request, routed=True, names_owner_on_wire=True)]
+                return [seen.CallAnnounced(key, request, routed=True, only_without_wire=True)]
             case "PostModelRequest":
-                return [seen.CallReported(key, _reply(payload))]
+                return [seen.CallReported(key, _reply(payload), only_without_wire=True)]
         return None
 
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Sighting | None:

@@ -11,6 +11,7 @@ from relay.hooks.hermes.calls import announced, failed, succeeded
 from relay.jsonio import Json, as_text, count, label, obj, objects, string
 from relay.messages import Request, ToolRequest
 from relay.observations import Observation, Sighting
+from relay.privacy.omission import STAND_IN
 
 _REVIEW = "Review the conversation above"
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -28,6 +29,7 @@ class Hermes(Adapter):
         "[Your active task list",
         _REVIEW,
     )
+    side_call_prefixes = ("User: ",)
     compaction_prefixes = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]")
 
     def read_hook(self, payload: Json, gateway_port: int) -> Sighting:
@@ -91,6 +93,8 @@ class Hermes(Adapter):
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Sighting | None:
         if request.tools or len(request.history) != 1 or not request.system:
             return None
+        if request.history[0].text.startswith(f"User: {STAND_IN}"):
+            return Sighting(agent=self.name, side="title")
         quoted = _TITLE_REQUEST.match(request.history[0].text)
         return Sighting(side="title", quotes=quoted[1]) if quoted and quoted[1].strip() else None
 

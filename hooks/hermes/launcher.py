@@ -17,7 +17,7 @@ _ACCEPT = "HERMES_ACCEPT_HOOKS"
 
 
 def config_paths(invocation: Invocation) -> list[Path]:
-    """`hooks_path` serves a launcher that picks a home we cannot see. It may also be stale, so the usual file counts too."""
+    """`hooks_path` serves a launcher that picks a home we cannot see. It may be stale, so the usual file counts too."""
     arguments = [*invocation.command[1:], *invocation.arguments]
     usual = find_home(invocation.environment, arguments) / "config.yaml"
     if named_profile(arguments):
@@ -28,7 +28,9 @@ def config_paths(invocation: Invocation) -> list[Path]:
 
 def plan(invocation: Invocation) -> Plan:
     result = Plan(
-        [*invocation.command, *invocation.arguments], invocation.upstream, version=_version(invocation.command[0])
+        [*invocation.command, *invocation.arguments],
+        invocation.upstream,
+        version=installed_version(invocation.command[0]),
     )
     configs = [ConfigFile(path) for path in config_paths(invocation)]
     command = invocation.forwarder("hermes")
@@ -52,7 +54,10 @@ def plan(invocation: Invocation) -> Plan:
     for config in configs:
         result.hooks += _describe(config, style, command)
         result.credentials += config.credentials() + _dotenv_credentials(config.path.with_name(".env"))
-    result.if_silent = "Hermes opens a session only at the first prompt. If you sent one, its hooks did not fire (safe mode skips them): run relay doctor hermes."
+    result.if_silent = (
+        "Hermes opens a session only at the first prompt. If you sent one, its hooks did not fire "
+        "(safe mode skips them): run relay doctor hermes."
+    )
 
     @contextlib.contextmanager
     def prepared() -> Iterator[None]:
@@ -113,7 +118,7 @@ def _dotenv_credentials(path: Path) -> list[str]:
         return []
 
 
-def _version(executable: str) -> str:
+def installed_version(executable: str) -> str:
     """From its installed metadata: asking Hermes takes a second, and its hooks do not say."""
     environment = Path(shutil.which(executable) or executable).resolve().parent.parent
     found = next(environment.glob("lib/python*/site-packages/hermes_agent-*.dist-info"), None)

@@ -32,7 +32,7 @@ class _Alias(yaml.Node):
 
 class _Composer(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
         node = super().compose_node(parent, index)
         return _Alias("", node, event.start_mark, event.end_mark) if isinstance(event, yaml.AliasEvent) else node
 
@@ -92,7 +92,7 @@ def add(text: str, additions: Additions) -> list[Edit]:
 
 
 def remove(text: str, location: Location, is_ours: Callable[[Any], bool], prune: Callable[[Location], bool]) -> str:
-    """Takes our items out of one list. Then that list, and the mappings above it, go too if empty and `prune` agrees."""
+    """Takes our items out of a list. It, and the mappings above it, then go too if empty and `prune` agrees."""
     while indexes := [index for index, item in enumerate(items_at(load(text), location)) if is_ours(item)]:
         text = _delete(text, location, indexes[-1])
     while location and at(load(text), location) in ([], {}) and prune(location):
@@ -131,8 +131,8 @@ def _last_first(edits: Iterator[Edit]) -> list[Edit]:
 
 def _dump(value: Any, *, flow: bool = False) -> str:
     if flow:  # inside a list, so that a lone string is quoted as a flow item needs
-        return yaml.dump([value], Dumper=_Dumper, default_flow_style=True, **_LAYOUT).strip()[1:-1]
-    return yaml.dump(value, Dumper=_Dumper, default_flow_style=False, **_LAYOUT).rstrip("\n")
+        return str(yaml.dump([value], Dumper=_Dumper, default_flow_style=True, **_LAYOUT)).strip()[1:-1]
+    return str(yaml.dump(value, Dumper=_Dumper, default_flow_style=False, **_LAYOUT)).rstrip("\n")
 
 
 def _child(node: yaml.Node, key: str) -> tuple[Any, Any] | None:
@@ -161,7 +161,7 @@ def _value_of(node: Any) -> Any:
         each.value = list(map(resolved, each.value)) if isinstance(each.value, list) else each.value
         return each
 
-    return yaml.SafeLoader("").construct_document(resolved(node))  # type: ignore[no-untyped-call]
+    return yaml.SafeLoader("").construct_document(resolved(node))
 
 
 def _line_start(text: str, index: int) -> int:
@@ -255,7 +255,8 @@ def _delete(text: str, location: Location, which: int | str) -> str:
     """Deletes an item or a key from the collection at `location`."""
     wanted = copy.deepcopy(load(text))
     del at(wanted, location)[which]
-    key, node = None, yaml.compose(text, _Composer)
+    key: Any = None
+    node: Any = yaml.compose(text, _Composer)
     for name in location:
         node = node.value if isinstance(node, _Alias) else node
         key, node = _child(node, name) or (None, None)

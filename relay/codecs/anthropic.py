@@ -34,8 +34,8 @@ class AnthropicMessages(Codec):
             if string(block.get("type")).endswith("_tool_result")
         }
         content, results = Content(), []
-        for block in blocks:
-            kind = string(obj(block).get("type"))
+        for part in blocks:
+            kind = string((block := obj(part)).get("type"))
             if kind == "tool_result":
                 tool_id, failed = label(block.get("tool_use_id")), block.get("is_error") is True
                 results.append(Content().add(block.get("content")).message("tool", tool_id=tool_id, failed=failed))
@@ -44,7 +44,7 @@ class AnthropicMessages(Codec):
                 name, result = label(block.get("name")), provider_results.get(tool_id)
                 content.tools.append(ToolRequest(tool_id, name, arguments, kind != "tool_use", result))
             elif not kind.endswith("_tool_result"):
-                content.add(block)
+                content.add(part)
         if results and content == Content():
             return tuple(results)
         return (*results, content.message(read_role(item.get("role"))))

@@ -12,7 +12,7 @@ from relay.jsonio import Json, as_text, count, label, obj, objects, string
 from relay.messages import Media, Message, Reply, Request, ToolRequest, ToolSchema, merged
 
 _RUN_BY_CLIENT = ("function_call", "custom_tool_call", "local_shell_call", "shell_call", "apply_patch_call")
-_BOOKKEEPING = ("type", "id", "call_id", "status", "name", "execution")
+_BOOKKEEPING = ("type", "role", "id", "call_id", "status", "name", "execution")
 _RESULT_FIELDS = ("output", "outputs", "result", "results", "error")
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _ECHOED_REQUEST = ("instructions", "tools")

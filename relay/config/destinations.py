@@ -27,17 +27,19 @@ def destinations(
     if not config.get("enabled", True):
         return
     common = present({"full_payloads": config.get("enable_full_payloads") or None})
-    sections = {name: config.get(name, {}) for name in ("atif", "atof", "openinference", "opentelemetry")}
+    sections: dict[str, Json] = {
+        name: config.get(name, {}) for name in ("atif", "atof", "openinference", "opentelemetry")
+    }
     for name, section in sections.items():
         if section and "enabled" not in section:
             warnings.append(f"{name} has settings, but stays off until it has enabled = true.")
-    atif, atof, openinference, opentelemetry = (each if each.get("enabled") else {} for each in sections.values())
+    atif, atof, openinference, opentelemetry = (each if each.get("enabled") else Json() for each in sections.values())
     if atif:
         yield Destination("atif", atif.get("output_directory", folder), common | _pick(atif, *_ATIF_OPTIONS))
     has_own_file = atof and ("sinks" not in atof or "output_directory" in atof)
     for sink in [atof] * bool(has_own_file) + atof.get("sinks", []) + atof.get("endpoints", []):
         if "url" in sink:
-            yield _remote(
+            yield remote_destination(
                 "atof-http", sink["url"], common | _pick(sink, "timeout_millis"), _headers(sink, environment, warnings)
             )
         elif sink.get("type") == "stream" or sink in atof.get("endpoints", []):
@@ -62,7 +64,7 @@ def _headers(section: Json, environment: Mapping[str, str], warnings: list[str])
     return {name.strip(): " ".join(value.split()) for name, value in headers.items()}
 
 
-def _remote(kind: str, url: str, options: Json, headers: dict[str, str]) -> Destination:
+def remote_destination(kind: str, url: str, options: Json, headers: dict[str, str]) -> Destination:
     where = without_credentials(url)
     return Destination(kind, where, options, present({"headers": headers, "url": url if url != where else None}))
 
@@ -102,7 +104,7 @@ def otlp_destination(section: Json, common: Json, environment: Mapping[str, str]
         "instrumentation_scope": section.get("instrumentation_scope"),
         "resource": _resource(section, environment),
     } | {name.lower(): standard(name) for name in ("COMPRESSION", "CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")}
-    return _remote("openinference", url, common | present(options), headers)
+    return remote_destination("openinference", url, common | present(options), headers)
 
 
 def _resource(section: Json, environment: Mapping[str, str]) -> Json:

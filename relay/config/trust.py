@@ -29,7 +29,8 @@ class Risk:
 
     def __str__(self) -> str:
         is_url = str(self.key[-1]).endswith(("url", "endpoint"))
-        return f"{dotted(self.key)} = {json.dumps(without_credentials(self.value) if is_url else self.value)} ({self.reason})"
+        value = json.dumps(without_credentials(self.value) if is_url and isinstance(self.value, str) else self.value)
+        return f"{dotted(self.key)} = {value} ({self.reason})"
 
 
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict, MultiMapping
+from multidict import CIMultiDict
 
 from relay.captures import Raw, RawRequest, RawResponse, now
 from relay.config.settings import Limits
@@ -64,12 +64,14 @@ async def read_body(request: web.Request, limit: int) -> bytes | None:
     return b"".join(chunks)
 
 
-def _end_to_end(headers: MultiMapping[str], *also_dropped: str) -> CIMultiDict[str]:
-    listed = (name.strip().lower() for value in headers.getall("connection", ()) for name in value.split(","))
+def _end_to_end(message: web.Request | aiohttp.ClientResponse, *also_dropped: str) -> CIMultiDict[str]:
+    """From the raw headers, since aiohttp respells the names that it knows."""
+    listed = (name.strip().lower() for value in message.headers.getall("connection", ()) for name in value.split(","))
     dropped = _HOP_BY_HOP.union(listed, also_dropped)
+    headers = ((name.decode("latin-1"), value.decode(errors="surrogateescape")) for name, value in message.raw_headers)
     return CIMultiDict(
         (name, value)
-        for name, value in headers.items()
+        for name, value in headers
         if (lowered := name.lower()) not in dropped and not lowered.startswith("x-nemo-relay-")
     )
 
@@ -112,7 +114,7 @@ class Proxy:
 
     async def _relay(self, request: web.Request, route: Route, body: bytes, copy: RawResponse) -> web.StreamResponse:
         try:
-            headers = _end_to_end(request.headers, "host", "expect")
+            headers = _end_to_end(request, "host", "expect")
             upstream = await self._client.send(request.method, route, headers, body)
         except (aiohttp.ClientError, OSError, ValueError, RelayError) as error:
             # Never 400 or 403: Claude Code answers those by trying other models.
@@ -128,7 +130,7 @@ class Proxy:
             upstream.release() if upstream.content.at_eof() else upstream.close()
 
     async def _stream(self, request: web.Request, upstream: aiohttp.ClientResponse, copy: RawResponse) -> _Relayed:
-        response = _Relayed(status=upstream.status, reason=upstream.reason, headers=_end_to_end(upstream.headers))
+        response = _Relayed(status=upstream.status, reason=upstream.reason, headers=_end_to_end(upstream))
         response.absent = tuple(name for name in _ADDED_BY_AIOHTTP if name not in upstream.headers)
         await response.prepare(request)
         content = upstream.content

@@ -5,6 +5,7 @@ from typing import Any
 
 from relay.jsonio import as_text, parse_object
 
+STAND_IN = "[omitted "
 _METADATA_KEYS = frozenset(
     "type role id name namespace model response_model provider status child_status finish_reason stop_reason object "  # noqa: SIM905
     "hook_event_name tool_name agent_type child_role api_mode platform source trigger kind service_tier media_type "
@@ -37,7 +38,7 @@ class Omitter:
 
     def _stand_in(self, text: str) -> str:
         tag = hmac.digest(self._salt, text.encode("utf-8", "surrogatepass"), "sha256").hex()[:12]
-        stand_in = f"[omitted {len(text)} characters {tag}]"
+        stand_in = f"{STAND_IN}{len(text)} characters {tag}]"
         if text.startswith("{") and isinstance(code := (parse_object(text) or {}).get("exit_code"), int):
             return as_text({"exit_code": code, "omitted": stand_in})
         # The harness's own markers say who wrote a text, and nothing of what it says.

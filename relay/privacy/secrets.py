@@ -44,7 +44,8 @@ _LABELLED_SHAPES = (  # only the group is the secret
 _TOKENS = [re.compile(shape, re.ASCII) for shape in _TOKEN_SHAPES]
 _LABELLED = [re.compile(shape, re.ASCII) for shape in _LABELLED_SHAPES]
 _PRIVATE_KEY = re.compile(
-    r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----((?:[\w+/=\s\\:,|.]|-(?!----))*+)(?:-----END [A-Z0-9 ]+-----)?"
+    r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
+    r"((?:[\w+/=\s\\:,|.]|-(?!----))*+)(?:-----END [A-Z0-9 ]+-----)?"
 )
 _KEY_MATERIAL = re.compile(r"[A-Za-z0-9+/]{20}")
 _IN_A_WORD = re.compile(r"(?<=[A-Za-z0-9])(?<!\\[nrt])(?<!%[0-9A-F]{2})(?<!\[[0-9]m)(?<![0-9][0-9]m)")
@@ -117,8 +118,8 @@ class Masker:
 
 def _mask_token(match: re.Match[str]) -> str:
     token = match[0]
-    if token.startswith("k_"):
-        return f"k_{MASK}"
+    if token.startswith("k_"):  # the rest of "sk_" or "rk_"
+        return token if _IN_A_WORD.match(match.string, match.start() - 1) else f"k_{MASK}"
     if _IN_A_WORD.match(match.string, match.start()):  # "task-management-dashboard-v2"
         return token
     if token.startswith("eyJ") and "." not in token:  # base64 of some JSON, but no JWT

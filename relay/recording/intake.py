@@ -32,7 +32,8 @@ class Intake:
         self._health = health
         self._header_prefixes = adapters.unknown.header_prefixes
         self._masker = Masker(privacy.patterns) if privacy.mask else None
-        markers = adapters.unknown.injected_prefixes + adapters.unknown.compaction_prefixes
+        every = adapters.unknown
+        markers = every.injected_prefixes + every.compaction_prefixes + every.side_call_prefixes
         self._omitter = Omitter(salt, markers) if privacy.metadata_only else None
         self._known: Lru[bytes, Any] = Lru(24 * MIB)
         self._new_bytes = 0

@@ -43,7 +43,8 @@ class LiveSession:
         while self.tracker.position < stop and (page := self._writer.read(next_page)):
             for capture in page:
                 self.replay.feed(capture)
-            self._read_up_to, self.record.was_replayed = self.tracker.position, True
+            self._read_up_to = self.tracker.position
+            self.record.replayed += len(page)
 
     def has_read(self, position: int) -> bool:
         return position < self._read_up_to

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from relay.lru import Lru
 from relay.messages import Reply, Request, fingerprint
-from relay.observations import CallAnnounced
+from relay.observations import CallAnnounced, CallReported
 from relay.privacy.secrets import MASK
 from relay.routing.clues import Owner
 
@@ -14,7 +14,6 @@ _TRAILING_WINDOW = 60_000_000
 @dataclass(eq=False, slots=True)
 class Announcement:
     owner: Owner
-    turn: str
     call: CallAnnounced
     identifiers: dict[str, str]
     history: bytes
@@ -29,16 +28,13 @@ def history_of(request: Request) -> bytes:
 class Announcements:
     def __init__(self) -> None:
         self._open: Lru[tuple[Owner, str], Announcement] = Lru(1024)
-        self._unannounced: Lru[bytes, tuple[int, str]] = Lru(1024)
-
-    def current(self, owner: Owner, turn: str) -> Announcement | None:
-        return self._open.get((owner, turn))
+        self._outcomes: Lru[tuple[object, ...], tuple[int, str]] = Lru(1024)
 
     def announce(self, owner: Owner, turn: str, call: CallAnnounced, identifiers: dict[str, str]) -> None:
-        self._open.put((owner, turn), Announcement(owner, turn, call, identifiers, history_of(call.request)))
+        self._open.put((owner, turn), Announcement(owner, call, identifiers, history_of(call.request)))
 
-    def withdraw(self, owner: Owner, turn: str) -> None:
-        self._open.pop((owner, turn))
+    def withdraw(self, owner: Owner, turn: str) -> Announcement | None:
+        return self._open.pop((owner, turn))
 
     def candidates(
         self, request: Request, identifiers: dict[str, str], known: Owner | None
@@ -60,16 +56,17 @@ class Announcements:
         similar = [each for each in waiting if _could_be(each, request, known)]
         return [each for each in similar if each.owner == known] or similar, "order"
 
-    def note_unannounced(self, clue: bytes, at: int, session: str) -> None:
-        self._unannounced.put(clue, (at, session))
+    def note_outcome(self, reply: Reply, at: int, session: str) -> None:
+        self._outcomes.put(_outcome(reply), (at, session))
 
-    def trails_wire(self, clue: bytes, at: int, session: str | None = None) -> bool:
-        """Whether the gateway has just recorded the call that a hook only now describes."""
-        seen = self._unannounced.get(clue)
-        if seen is None or at - seen[0] > _TRAILING_WINDOW or session not in (None, seen[1]):
-            return False
-        self._unannounced.pop(clue)
-        return True
+    def repeats_wire(self, report: CallReported, at: int, session: str) -> bool:
+        """Whether the gateway has just recorded this outcome, though the hook that announced it was late or lost."""
+        seen = self._outcomes.get(_outcome(report.reply))
+        return seen is not None and at - seen[0] < _TRAILING_WINDOW and (report.routed or seen[1] == session)
+
+
+def _outcome(reply: Reply) -> tuple[object, ...]:
+    return ("failed", reply.status if (reply.status or 0) >= 400 else None) if reply.error else (reply.mark,)
 
 
 def _could_be(announcement: Announcement, request: Request, known: Owner | None) -> bool:
@@ -79,8 +76,6 @@ def _could_be(announcement: Announcement, request: Request, known: Owner | None)
         return False
     if hooked.model and hooked.model != request.model:
         return False
-    if call.names_owner_on_wire:
-        return announcement.owner == known
     if not (hooked.history and call.whole_history):
         return True
     # A credential is only masked from the first request that carries it, which comes after its hook.

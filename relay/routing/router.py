@@ -17,7 +17,7 @@ from relay.observations import (
     SubagentSeen,
     TurnEnded,
 )
-from relay.routing.announcements import Announcement, Announcements, agreement, history_of
+from relay.routing.announcements import Announcement, Announcements, agreement
 from relay.routing.clues import Clues, Owner
 from relay.routing.side_calls import Activity, SideCalls
 
@@ -46,7 +46,7 @@ class Router:
         self._stored_agent = stored_agent
         self._default_agent = default_agent or Adapter.name
         self._announcements = Announcements()
-        self._side_calls = SideCalls()
+        self._side_calls = SideCalls(default_agent)
         self._exchanges: dict[str, _Exchange] = {}
         self._held: list[_Exchange] = []
 
@@ -140,11 +140,12 @@ class Router:
             if isinstance(observation, SubagentSeen):
                 subject = self._note_subagent(owner.session, observation)
             elif isinstance(observation, CallAnnounced | CallReported | TurnEnded):
-                current = self._announcements.current(owner, sighting.turn)
-                released += self._settle(current, observation.reply if isinstance(observation, CallReported) else None)
-                self._announcements.withdraw(owner, sighting.turn)
-                repeats_wire = self._trails_wire(observation, current, owner, capture.at)
-                if isinstance(observation, CallAnnounced) and not repeats_wire:
+                report = observation if isinstance(observation, CallReported) else None
+                released += self._settle(
+                    self._announcements.withdraw(owner, sighting.turn), report.reply if report else None
+                )
+                repeats_wire = bool(report and self._announcements.repeats_wire(report, capture.at, owner.session))
+                if isinstance(observation, CallAnnounced) and not observation.only_without_wire:
                     self._announcements.announce(owner, sighting.turn, observation, sighting.identifiers)
         self._note_identifiers(subject, sighting.identifiers)
         capture.placement = Placement(
@@ -154,19 +155,12 @@ class Router:
 
     def _note_subagent(self, session: str, seen: SubagentSeen) -> Owner:
         child = Owner(session, seen.id)
-        if seen.spawned_by_sender:  # its own hooks will name it as if it were a session
+        # Its own hooks will name it as if it were a session. If they came first it is one, and stays whole.
+        if seen.spawned_by_sender and not self._activity(seen.id):
             self._clues.note(child, "session", seen.id)
         for alias in seen.aliases:
             self._clues.note(child, "subagent", session, alias)
         return child
-
-    def _trails_wire(self, observation: object, current: Announcement | None, owner: Owner, at: int) -> bool:
-        if isinstance(observation, CallAnnounced) and observation.routed and observation.request.history:
-            return self._announcements.trails_wire(history_of(observation.request), at)
-        if isinstance(observation, CallReported) and not (observation.reply.error or (current and current.taken)):
-            session = None if observation.routed else owner.session
-            return self._announcements.trails_wire(observation.reply.mark, at, session)
-        return False
 
     def _settle(self, announcement: Announcement | None, reported: Reply | None) -> list[Filed]:
         """Identical requests from different agents are told apart by the replies that their hooks report."""
@@ -208,7 +202,6 @@ class Router:
             owner, found_by, side = self._unnamed_owner(filed, began)
         self._assign(exchange, owner, found_by, side=side)
         self._note_identifiers(owner, {k: v for k, v in sighting.identifiers.items() if k != "request_id"})
-        self._announcements.note_unannounced(history_of(began.request), capture.at, owner.session)
         return [filed]
 
     def _unnamed_owner(self, filed: Filed, began: CallBegan) -> tuple[Owner, str, str]:
@@ -224,10 +217,8 @@ class Router:
 
     def _join(self, exchange: _Exchange, announcement: Announcement, found_by: str) -> None:
         exchange.joined, announcement.taken = announcement, True
-        side = exchange.parts[0].sighting.side if announcement.call.names_owner_on_wire else ""
-        activity = self._assign(exchange, announcement.owner, found_by, announcement.call.key, side)
-        if not announcement.call.names_owner_on_wire:
-            activity.client = exchange.parts[0].capture.client
+        activity = self._assign(exchange, announcement.owner, found_by, announcement.call.key)
+        activity.client = exchange.parts[0].capture.client
 
     def _assign(
         self, exchange: _Exchange, owner: Owner, found_by: str, joins: str | None = None, side: str = ""
@@ -257,12 +248,12 @@ class Router:
     def _finish(self, exchange: _Exchange, reply: Reply) -> None:
         placement, at = exchange.placement, exchange.parts[-1].capture.at
         owner = Owner(placement.session, placement.subagent)
+        self._announcements.note_outcome(reply, at, owner.session)
         if exchange.joined and reply.error:
             exchange.joined.taken = False  # the agent's HTTP client may try again with no new hook
         if placement.side:
             return
         if not exchange.joined and not reply.error:
-            self._announcements.note_unannounced(reply.mark, at, owner.session)
             self._touch(owner.session, "", at).note_answer(reply.message.text)
         if reply.id and exchange.request.api == "responses":
             self._clues.note(owner, "response", reply.id)

@@ -65,7 +65,8 @@ class Activity:
 
 
 class SideCalls:
-    def __init__(self) -> None:
+    def __init__(self, wrapped_agent: str) -> None:
+        self._wrapped_agent = wrapped_agent
         self._activities: Lru[str, Activity] = Lru(2048)
 
     def known(self, session: str) -> Activity | None:
@@ -85,8 +86,9 @@ class SideCalls:
         busy = [each for each in recent if client and each.client == client and each.in_turn and not each.in_call]
         if len(text) < _SHORTEST_COMPACTION:
             busy = [each for each in busy if each.running_tools]
-        if not busy:
-            return None
+        if not busy:  # a gateway that serves one agent has no other callers
+            ours = [each for each in recent if each.agent == self._wrapped_agent]
+            return (ours[0], "auxiliary", "timing") if ours else None
         quoted = [each for each in busy if any(part and part in text for part in (each.last_result, *each.prompts))]
         found = (quoted or busy)[0]
         return found, "auxiliary" if found.running_tools else "compaction", "content" if quoted else "timing"

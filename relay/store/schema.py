@@ -16,7 +16,8 @@ MIGRATIONS: list[tuple[str, ...]] = [
             document BLOB NOT NULL)""",
         "CREATE UNIQUE INDEX captures_in_order ON captures (session, position)",
         "CREATE TABLE blobs (id INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL)",
-        "CREATE TABLE uses (session INTEGER NOT NULL, blob INTEGER NOT NULL, PRIMARY KEY (session, blob)) WITHOUT ROWID",
+        """CREATE TABLE uses (
+            session INTEGER NOT NULL, blob INTEGER NOT NULL, PRIMARY KEY (session, blob)) WITHOUT ROWID""",
         "CREATE TABLE clues (key BLOB PRIMARY KEY, session TEXT NOT NULL, subagent TEXT NOT NULL) WITHOUT ROWID",
         """CREATE TABLE deliveries (
             session TEXT NOT NULL, destination TEXT NOT NULL, settings TEXT NOT NULL, delivered INTEGER NOT NULL,

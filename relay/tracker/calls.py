@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from relay.jsonio import Json
 from relay.messages import Reply, Request, after_last_reply, merged
 from relay.observations import CallAnnounced, CallBegan, CallEnded, CallReported
-from relay.record import Cost, Input, ModelCall, Scope
+from relay.record import Cost, Input, ModelCall, Run, Scope
 from relay.tracker.scopes import Context, Lane, Scopes
 
 Pricer = Callable[[ModelCall], Cost | None]
@@ -40,7 +41,8 @@ class _Attempts:
     flight: _Flight | None = None
     unreported: int = 0  # attempts on the wire that no hook has reported yet
     reports: set[str] = field(default_factory=set)
-    settled: bool = False
+    settled: bool = False  # no further attempt can come
+    given_up: bool = False
 
 
 class Calls:
@@ -50,16 +52,18 @@ class Calls:
         self._price = price
         self._attempts: dict[str, _Attempts] = {}
         self._expected: dict[Lane, _Attempts] = {}
+        self._traffic_in: Run | None = None
         self.in_flight: dict[str, _Flight] = {}
 
     def expects(self, lane: Lane) -> bool:
         return lane in self._expected
 
     def announced(self, context: Context, lane: Lane, seen: CallAnnounced) -> None:
+        if seen.only_without_wire and self._has_traffic():
+            return
         if not seen.key and not self.expects(lane):  # with no id, each announcement is a new call
             self._attempts.pop("", None)
         attempts = self._attempts.setdefault(seen.key, _Attempts(lane))
-        attempts.settled |= context.placement.repeats_wire
         if attempts.settled or attempts.expected:
             return
         self.give_up(context, lane, "", seen.request)
@@ -69,12 +73,14 @@ class Calls:
             attempts.flight = self._begin_from_hook(attempts)
 
     def reported(self, context: Context, lane: Lane, seen: CallReported) -> None:
+        if seen.only_without_wire and self._has_traffic():
+            return
         attempts = self._attempts.setdefault(seen.key, _Attempts(lane))
         report = f"failure {seen.attempt}" if seen.reply.error else "success"
         if report in attempts.reports:
             return
         attempts.reports.add(report)
-        flight, was_settled = attempts.flight, attempts.settled
+        flight = attempts.flight
         attempts.settled |= seen.final
         self._stop_expecting(attempts)
         if attempts.unreported:
@@ -82,14 +88,19 @@ class Calls:
             self._confirm(context, attempts, seen.reply)
         elif flight and flight.call.ended is None and not flight.on_wire:
             self._end(context, flight, seen.reply)
-        elif not context.placement.repeats_wire and not (
-            was_settled and (report == "success" or len(attempts.reports) < 2)
-        ):
+        elif attempts.given_up:  # its scope has ended, and must not be counted again
+            attempts.given_up = False
+            usage = {"prompt_tokens": seen.reply.usage.prompt, "completion_tokens": seen.reply.usage.completion}
+            self._mark(context, lane, "late report", {"key": seen.key, "error": seen.reply.error} | usage)
+        elif not context.placement.repeats_wire:
             bare = Request(model=seen.reply.model, incomplete="no hook described the request")
             attempts.announced = attempts.announced or (context, CallAnnounced(seen.key, bare, routed=False))
             self._end(context, self._begin_from_hook(attempts), seen.reply)
 
     def began(self, context: Context, lane: Lane, seen: CallBegan) -> None:
+        self._traffic_in = self._scopes.record.runs[-1]
+        if (waiting := self._expected.get(lane)) and waiting.announced and waiting.announced[1].only_without_wire:
+            self._stop_expecting(waiting)
         joins = context.placement.joins
         attempts = None if joins is None else self._attempts.get(joins)
         flight = attempts.flight if attempts else None
@@ -119,12 +130,13 @@ class Calls:
         self._stop_expecting(attempts)
         flight = attempts.flight
         if flight is None or flight.call.ended is not None or flight.on_wire:
-            if attempts.unreported or (error and attempts.announced[1].routed):  # the gateway saw no such attempt
-                data = {"key": attempts.announced[1].key}
-                self._scopes.mark(self._scopes.place_in(lane, context.at), context.at, "model call not sent", data)
+            seen = attempts.announced[1]
+            if seen.routed or attempts.unreported:  # had it been made, the gateway would have recorded it
+                if not (attempts.flight or seen.only_without_wire):
+                    self._mark(context, lane, "announced call not seen", {"key": seen.key})
                 return
             flight = self._begin_from_hook(attempts)
-        attempts.settled = True
+        attempts.settled = attempts.given_up = True
         reply = Reply(error=error, incomplete=_NO_REPORT)
         if next_request and flight.call.request.history:
             added = next_request.history[len(flight.call.request.history) :]
@@ -145,10 +157,13 @@ class Calls:
         if flight and flight.call.ended is None:
             flight.reported = reported
         elif flight and reported.error and not flight.call.error:
-            parent = self._scopes.place_in(attempts.lane, context.at)
-            self._scopes.mark(
-                parent, context.at, "reply rejected", {"call": flight.call.number, "error": reported.error}
-            )
+            self._mark(context, attempts.lane, "reply rejected", {"call": flight.call.number, "error": reported.error})
+
+    def _mark(self, context: Context, lane: Lane, name: str, data: Json) -> None:
+        self._scopes.mark(self._scopes.place_in(lane, context.at), context.at, name, data)
+
+    def _has_traffic(self) -> bool:
+        return self._traffic_in is self._scopes.record.runs[-1]
 
     def _begin_from_hook(self, attempts: _Attempts) -> _Flight:
         assert attempts.announced

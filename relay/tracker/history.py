@@ -68,7 +68,7 @@ def by_author(tail: list[Message], prompt: str | None, injected_prefixes: tuple[
         if message.role != "user":
             result.append(message)
             continue
-        typed, added = [], []
+        typed, added = list[str](), list[str]()
         for text in message.texts:
             if prompt is None:
                 (added if text.lstrip().startswith(injected_prefixes) else typed).append(text)

@@ -29,6 +29,7 @@ class _Newcomer:
     parent: str | None = None
     role: str = ""
     goal: str = ""
+    hooked: bool = False
     clues: set[str] = field(default_factory=set)
     backlog: Pending = field(default_factory=list)
 
@@ -62,6 +63,7 @@ class Subagents:
             newcomer.parent = newcomer.parent if parent is None else parent
             newcomer.role, newcomer.goal = newcomer.role or seen.role, newcomer.goal or seen.goal
             newcomer.clues.update(seen.clues)
+            newcomer.hooked |= context.is_hook
 
     def postpone(self, agent_id: str, context: Context, observation: Observation) -> None:
         newcomer = self._newcomers.setdefault(agent_id, _Newcomer(agent_id, context.at))
@@ -115,7 +117,9 @@ class Subagents:
             agent_id=newcomer.id,
             found_by=found_by,
         )
-        self.lanes[newcomer.id] = Lane(newcomer.id, self._scopes.start(scope), unsent_prompt=goal.strip() or None)
+        self.lanes[newcomer.id] = Lane(
+            newcomer.id, self._scopes.start(scope), hooked=newcomer.hooked, unsent_prompt=goal.strip() or None
+        )
         self._scopes.record.subagents += 1
 
     def wake(self, lane: Lane, at: int) -> None:

@@ -1,0 +1,77 @@
+# Needs only Python 3.11 or later. Agents and peers go in environments of their own, under .envs/.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint interop bench soak fuzz clean
+
+demo: .venv/installed .envs/hermes/installed
+	@PATH="$(CURDIR)/.envs/hermes/agent:$$PATH" "$(BIN)/relay" demo
+
+test: lint .envs/hermes/installed
+	tests/offline "$(BIN)/pytest" -q -n 2
+
+lint: .venv/installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check --quiet .
+	rm -rf build/types && mkdir -p build/types/relay
+	cd build/types/relay && ln -s ../../../relay/* ../../../hooks ../../../exporters ../../../wrapper .
+	cd build/types && "$(BIN)/mypy" --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p relay
+
+# Also needs npm, and Chromium on PATH.
+interop: .venv/installed-dev .envs/hermes/installed .envs/phoenix/installed .envs/npm/installed
+	rm -rf build/lib build/wheel .envs/from-wheel .envs/from-git
+	.venv/bin/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	$(call environment,.envs/from-wheel,build/wheel/*.whl)
+	$(call environment,.envs/from-git,"git+file://$(CURDIR)")
+	tests/offline "$(BIN)/pytest" -q -m interop
+
+bench: .venv/installed-dev .envs/hermes/installed .envs/nemo-0.10.4/installed .envs/nemo-0.7.3/installed .envs/tap/installed
+	rm -rf build/lib
+	$(call environment,.envs/relay,.)
+	cd tests && ./offline "$(BIN)/python" -m bench.race $(ARGS)
+
+soak: .venv/installed-dev
+	cd tests && ./offline "$(BIN)/python" -m bench.soak
+
+fuzz: .venv/installed-dev
+	"$(BIN)/python" $(PIP) atheris
+	cd tests && ./offline "$(BIN)/python" -m bench.fuzz -max_total_time=$(or $(SECONDS),120)
+
+clean:
+	rm -rf .venv .envs build *.egg-info
+
+# A current pip writes launchers that start 10 ms sooner, which every hook gains.
+define environment
+	test -x $(1)/bin/python || ($(PYTHON) -m venv $(1) && $(1)/bin/python $(PIP) --upgrade pip)
+	$(1)/bin/python $(PIP) $(2)
+endef
+
+.venv/installed: pyproject.toml
+	$(call environment,.venv,--editable .)
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	.venv/bin/python $(PIP) --editable '.[dev]'
+	touch $@
+
+.envs/hermes/installed:
+	$(call environment,$(@D),'hermes-agent[anthropic]==0.19.0')
+	mkdir -p $(@D)/agent && ln -sf ../bin/hermes $(@D)/agent/hermes
+	touch $@
+
+.envs/phoenix/installed:
+	$(call environment,$(@D),arize-phoenix==20.26.1 'opentelemetry-sdk<1.45' 'opentelemetry-instrumentation>=0.60b0')
+	touch $@
+
+.envs/npm/installed:
+	npm install --silent --no-package-lock --prefix $(@D) @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3
+	touch $@
+
+.envs/nemo-%/installed:
+	$(call environment,$(@D),nemo-relay-cli-bin==$*)
+	touch $@
+
+.envs/tap/installed:
+	$(call environment,$(@D),claude-tap==0.1.146)
+	touch $@

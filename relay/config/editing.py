@@ -1,0 +1,120 @@
+"""Edits a TOML file, keeping its comments, order, encoding and line ends."""
+
+import re
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from tomlkit.items import AoT, InlineTable, Item
+
+from relay.config.files import ConfigFile, read_text
+from relay.config.load import PLUGINS
+from relay.files import make_folder, sniff_encoding, write_atomically
+from relay.jsonio import Json
+
+Table = MutableMapping[str, Any]
+_NEEDED = ("kind", "version")  # as long as anything stands beside them
+
+
+class Draft:
+    def __init__(self, path: Path, mark: str = "") -> None:
+        """New keys get `mark` as a comment, by which `remove_marked` finds them again."""
+        self.path = path
+        self._mark = mark
+        self._original = read_text(path) if path.exists() else ""
+        self.before = re.sub(r"\r\n?", "\n", self._original)
+        self.values = self._checked(self.before)
+        self._document = tomlkit.parse(self.before)
+        self._is_touched = False
+
+    def _checked(self, text: str) -> Json:
+        return ConfigFile(self.path, is_plugins=self.path.name == PLUGINS, text=text).values
+
+    @property
+    def text(self) -> str:
+        """Raises RelayError unless it is valid."""
+        if not self._is_touched:
+            return self.before
+        text = tomlkit.dumps(self._document).rstrip("\n") + "\n"
+        self._checked(text)
+        return text if text.strip() else ""
+
+    def put(self, key: tuple[str, ...], value: Any) -> None:
+        """In plugins.toml a key starts with the component's kind."""
+        *tables, name = key
+        holder: Table = self._document
+        if self.path.name == PLUGINS:
+            holder, tables = self._component(tables[0]), tables[1:]
+            tables = ["config", *tables] if tables or name != "enabled" else []
+        for depth, table in enumerate(tables, 1):
+            if table not in holder:
+                holder[table] = (
+                    tomlkit.inline_table() if isinstance(holder, InlineTable) else tomlkit.table(depth < len(tables))
+                )
+            holder = holder[table]
+        self._put(holder, name, value)
+
+    def _put(self, holder: Table, name: str, value: Any) -> None:
+        if holder.get(name) == value:
+            return
+        item = tomlkit.item(value)
+        if self._mark and name not in holder and not isinstance(holder, InlineTable):
+            item.comment(self._mark)
+        holder[name], self._is_touched = item, True
+
+    def _component(self, kind: str) -> Table:
+        if "version" not in self._document:
+            self._put(self._document, "version", 1)
+        if "components" not in self._document:
+            self._document["components"] = tomlkit.aot()
+        components: Any = self._document["components"]
+        if not any(each.get("kind") == kind for each in components):
+            components.append(tomlkit.table() if isinstance(components, AoT) else tomlkit.inline_table())
+            self._put(components[-1], "kind", kind)
+        found: Table = next(each for each in components if each.get("kind") == kind)
+        return found
+
+    def remove_marked(self, *key: str) -> None:
+        """Beneath `key`. Tables that this empties go too."""
+        self._strip(self._document, key)
+
+    def _is_marked(self, holder: Any, name: str) -> bool:
+        item = getattr(holder, "value", holder) if isinstance(holder, Item) else holder
+        found = item.item(name) if hasattr(item, "item") else holder[name]
+        return isinstance(found, Item) and found.trivia.comment == f"# {self._mark}"
+
+    def _strip(self, holder: Any, only: tuple[str, ...]) -> bool:
+        """Whether this emptied it."""
+        had_keys = bool(holder)
+        for name in [name for name in holder if name in only[:1] or not only]:
+            value = holder[name]
+            if isinstance(value, AoT):
+                for index in reversed(range(len(value))):
+                    if self._strip(value[index], ()):
+                        del value[index]
+                goes = not value
+            else:
+                goes = (
+                    self._strip(value, only[1:])
+                    if isinstance(value, dict)
+                    else name not in _NEEDED and self._is_marked(holder, name)
+                )
+            if goes:
+                del holder[name]
+                self._is_touched = True
+        if len(holder) == 1 and (last := next(iter(holder))) in _NEEDED and self._is_marked(holder, last):
+            del holder[last]
+            self._is_touched = True
+        return had_keys and not holder
+
+    def save(self) -> None:
+        if (text := self.text) == self.before:
+            return
+        if not text:
+            self.path.unlink()
+            return
+        make_folder(self.path.parent)
+        mark, encoding = sniff_encoding(self.path.read_bytes() if self.path.exists() else b"")
+        text = text.replace("\n", "\r\n") if "\r\n" in self._original else text
+        write_atomically(self.path, [mark + text.encode(encoding)], keep_mode=True)

@@ -1,0 +1,1 @@
+"""The questions that the terminal and the page both ask of the store."""

@@ -1,0 +1,94 @@
+"""Where a session's tokens went. Providers count whole requests, so the parts are estimated by size and scaled."""
+
+import re
+from collections import Counter, defaultdict
+
+from relay.jsonio import Json
+from relay.messages import Message, Request
+from relay.record import ModelCall, Record, ToolCall
+
+NOTE = "Shares within a request are estimates, by size, scaled to the provider's token counts."
+_BYTES_A_TOKEN = 4
+_BYTES_A_PICTURE = 6000  # about what an image costs, whatever its base64 takes
+_MCP_SERVER = re.compile(r"mcp__(.+?)(?:__|\.)|mcp_([^_]+)_")
+
+
+def _weight(message: Message) -> int:
+    return message.size + sum(_BYTES_A_PICTURE - len(item.data) for item in message.media)
+
+
+def _whole_share(call: ModelCall) -> str:
+    return "retries" if call.error else "side calls" if call.side else "subagents" if call.speaker else ""
+
+
+def token_shares(record: Record) -> Json:
+    tools = [event.scope for event in record.events if isinstance(event.scope, ToolCall) and not event.is_end]
+    names = {tool.request.id: tool.name for tool in tools}
+    shares: defaultdict[tuple[str, str], float] = defaultdict(float)  # by category and tool
+    known = Request()
+    for call in record.calls:
+        prompt, completion = call.reply.usage.prompt or 0, call.reply.usage.completion or 0
+        if category := _whole_share(call):
+            shares[category, ""] += prompt + completion
+            continue
+        request = call.request
+        if request.incomplete:  # a hook cut these, but they were sent all the same
+            request = Request(
+                system=request.system or known.system, tools=request.tools or known.tools, history=request.history
+            )
+        known = request
+        weights = _weights(request, names)
+        if request.previous_response:  # the provider holds the rest of the conversation
+            weights["conversation", ""] += max(0, prompt * _BYTES_A_TOKEN - weights.total())
+        weights = +weights or Counter({("not recorded", ""): 1})
+        scale = prompt / weights.total()
+        for key, weight in weights.items():
+            shares[key] += weight * scale
+        shares["model output", ""] += completion
+    return _report(shares, Counter(tool.name.rpartition(".")[2] for tool in tools))
+
+
+def _weights(request: Request, names: dict[str, str]) -> Counter[tuple[str, str]]:
+    weights = Counter({("tool schemas", tool.name): tool.size for tool in request.tools})
+    for message in (*request.system, *request.history):
+        if message.role == "tool":
+            weights["tool results", names.get(message.tool_id, "unknown")] += _weight(message)
+        else:
+            weights["system prompt" if message.role == "system" else "conversation", ""] += _weight(message)
+    return weights
+
+
+def _report(shares: dict[tuple[str, str], float], called: Counter[str]) -> Json:
+    total = round(sum(shares.values()))
+    categories: defaultdict[str, float] = defaultdict(float)
+    for (category, _), amount in shares.items():
+        categories[category] += amount
+    rounded = Counter({name: round(amount) for name, amount in categories.items() if amount})
+    for largest, _ in rounded.most_common(1):
+        rounded[largest] += total - rounded.total()
+
+    def by_tool(category: str) -> list[Json]:
+        rows = [(round(amount), name) for (each, name), amount in shares.items() if each == category]
+        return [
+            {"name": name, "tokens": amount, "calls": called[name.rpartition(".")[2]]}
+            for amount, name in sorted(rows, reverse=True)
+        ]
+
+    schemas, servers = by_tool("tool schemas"), dict[str, Json]()
+    for tool in schemas:
+        match = _MCP_SERVER.match(tool["name"])
+        tool |= {"mcp_server": match and (match[1] or match[2]), "never_called": not tool["calls"]}
+        if name := tool["mcp_server"]:
+            server = servers.setdefault(name, {"name": name, "tools": 0, "tokens": 0, "calls": 0})
+            server |= {"tools": server["tools"] + 1} | {key: server[key] + tool[key] for key in ("tokens", "calls")}
+    return {
+        "total_tokens": total,
+        "estimated": True,
+        "note": NOTE,
+        "shares": [
+            {"name": name, "tokens": amount, "share": amount / total} for name, amount in rounded.most_common() if total
+        ],
+        "tool_schemas": schemas,
+        "mcp_servers": sorted(servers.values(), key=lambda server: -server["tokens"]),
+        "tool_results": by_tool("tool results"),
+    }

@@ -1,0 +1,1 @@
+"""The page: served by `relay ui`, or written as one file."""

@@ -1,0 +1,58 @@
+"""The page as one HTML document, whose policy lets nothing run but its own script."""
+
+import base64
+import functools
+import hashlib
+from pathlib import Path
+
+from relay.jsonio import Json, dumps
+from relay.record import Record
+from relay.reports import outline
+from relay.reports.library import Library
+from relay.reports.requests import Comparisons, with_predecessors
+
+_STATIC = Path(__file__).with_name("static")
+_SCRIPTS = ("dom", "source", "conversation", "timeline", "chart", "request", "explain", "sidebar", "app")
+
+
+@functools.cache
+def _assets() -> tuple[bytes, bytes]:
+    script = b"\n".join((_STATIC / f"{name}.js").read_bytes() for name in _SCRIPTS)
+    return (_STATIC / "style.css").read_bytes(), b'"use strict";\n' + script
+
+
+def policy(*, may_connect: bool) -> str:
+    style, script = (f"'sha256-{base64.b64encode(hashlib.sha256(each).digest()).decode()}'" for each in _assets())
+    rules = f"default-src 'none'; style-src {style}; script-src {script}; img-src data:; base-uri 'none'"
+    return f"{rules}; form-action 'none'; require-trusted-types-for 'script'" + "; connect-src 'self'" * may_connect
+
+
+def page(embedded: Json | None = None) -> bytes:
+    style, script = _assets()
+    # With no "<" in the data, no recorded text can close its element.
+    data = dumps(embedded).replace(b"<", b"\\u003c")
+    head, tail = (
+        (_STATIC / "index.html")
+        .read_bytes()
+        .replace(b"POLICY", policy(may_connect=not embedded).encode())
+        .split(b"</body>")
+    )
+    scripts = b'<script type="application/json" id="embedded">%s</script>\n<script>%s</script>\n' % (data, script)
+    return head.replace(b"<style></style>", b"<style>%s</style>" % style) + scripts + b"</body>" + tail
+
+
+def session_view(record: Record, after: int = 0) -> Json:
+    return {"header": outline.header(record), "nodes": outline.nodes(record, after), "events": len(record.events)}
+
+
+def standalone_page(library: Library, record: Record) -> bytes:
+    comparisons = Comparisons()
+    requests = [comparisons.compare(before, call) for before, call in with_predecessors(record)]
+    return page(
+        {
+            "session": session_view(record),
+            "explain": library.explain(record),
+            "requests": requests,
+            "parts": comparisons.parts,
+        }
+    )

@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from relay.wrapper.demo.provider import Answer, ScriptedProvider
+from support.upstreams import Backend
+from support.world import World
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def world(tmp_path, monkeypatch):
+    """Also gives the test's own process that world's environment, so that nothing can touch a real home."""
+    world = World(tmp_path)
+    for name in [name for name in os.environ if not name.startswith(("PYTEST_", "PATH"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(world.home))
+    monkeypatch.chdir(world.project)
+    yield world
+    world.stop_processes()
+
+
+@pytest.fixture
+def provider():
+    with ScriptedProvider(lambda request: Answer(f"You said: {request.history[-1].text}")) as provider:
+        yield provider
+
+
+@pytest.fixture
+def backend():
+    with Backend() as backend:
+        yield backend

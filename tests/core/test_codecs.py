@@ -1,0 +1,168 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from relay.captures import RawResponse
+from relay.codecs import CODECS, sse
+from relay.config.settings import Limits, Privacy
+from relay.gateway.upstreams import MODEL_PATHS
+from relay.health import Health
+from relay.hooks.registry import adapters
+from relay.recording.intake import Intake
+from relay.recording.reading import read
+from support.playback import STREAMS
+
+ADAPTERS = adapters()
+KEYS = (
+    "type role content text id name input output arguments choices message delta tool_calls function index usage error"
+)
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.sampled_from(["", "x", "tool_use", "function_call", "content_block_delta", "image"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=5),
+    max_leaves=25,
+)
+
+
+def ended(api, chunks, broken=""):
+    intake = Intake(Privacy(), Limits(), ADAPTERS, Health(), b"", {"port": 0})
+    raw = RawResponse("x", api, 10**6, 200, [], chunks, list(range(len(chunks))), broken=broken)
+    return read(intake.admit(raw), ADAPTERS).observations[0]
+
+
+def stream(*events):
+    return b"".join(b"data: %s\n\n" % json.dumps(event).encode() for event in events)
+
+
+def tool_delta(**fields):
+    function = {key: fields.pop(key) for key in ("name", "arguments") if key in fields}
+    return {"choices": [{"delta": {"tool_calls": [fields | {"function": function}]}}]}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+@settings(max_examples=15)
+@given(data=st.data())
+def test_any_chunking_gives_the_same_reply(name, data):
+    api, body = MODEL_PATHS[STREAMS[name]["path"]], STREAMS[name]["response"].encode()
+    cuts = [0, *sorted(data.draw(st.sets(st.integers(0, len(body))))), len(body)]
+    expected = ended(api, [body]).reply
+    assert (expected.message.text or None) == STREAMS[name]["expect"]["text"]
+    assert ended(api, [body[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]).reply == expected  # noqa: RUF007
+    assert ended(api, [body[at : at + 1] for at in range(len(body))]).reply == expected
+
+
+@given(
+    st.lists(st.lists(st.text(st.characters(exclude_characters="\r\n", codec="utf-8")), min_size=1)),
+    st.sampled_from(["\n", "\r", "\r\n"]),
+)
+def test_framing_returns_what_was_framed(events, newline):
+    framed = "".join(
+        f": ping{newline}" + "".join(f"data: {line}{newline}" for line in lines) + newline for lines in events
+    )
+    assert [data.decode() for _, data in sse.events(framed.encode())] == ["\n".join(lines) for lines in events]
+
+
+@pytest.mark.parametrize("api", CODECS)
+@given(st.lists(JSON, max_size=4))
+def test_no_shape_of_json_breaks_a_codec(api, values):
+    request = CODECS[api].read_request({"messages": values, "input": values, "tools": values, "system": values})
+    assert all(isinstance(message.captioned, str) for message in request.history)
+    assert all(isinstance(tool.arguments, dict) for tool in ended(api, [stream(*values)]).reply.message.tool_requests)
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [tool_delta(index=1, id="a", name="look", arguments='{"n"'), tool_delta(index=1, arguments=":1}")],
+        [tool_delta(index=0, id="a", name="look", arguments='{"n"'), tool_delta(index=0, id="b", arguments=":1}")],
+        [tool_delta(id="a", name="look", arguments='{"n"'), tool_delta(arguments=":1}")],
+        [tool_delta(index=0, id="a", name="look", arguments={"n": 1})],
+    ],
+)
+def test_quirky_fragments_make_one_tool_call(deltas):
+    (tool,) = ended("chat", [stream(*deltas), b"data: [DONE]\n\n"]).reply.message.tool_requests
+    assert (tool.id, tool.name, tool.arguments) == ("a", "look", {"n": 1})
+
+
+def test_time_to_first_token_is_when_output_first_came():
+    deltas = [{"role": "assistant", "content": ""}, {"content": "Hi"}, {"content": "!"}]
+    assert (
+        ended("chat", [b": waiting\n\n", *(stream({"choices": [{"delta": each}]}) for each in deltas)]).first_token_at
+        == 2
+    )
+
+
+def test_a_surrogate_pair_split_across_events_is_joined():
+    halves = ({"choices": [{"delta": {"content": half}}]} for half in ("\ud83d", "\ude00", "\ud800"))
+    assert ended("chat", [stream(*halves)]).reply.message.text == "😀\ufffd"
+
+
+def test_hanging_up_after_the_last_event_is_no_failure():
+    body = STREAMS["msg-usage-zero-at-start"]["response"].encode()
+    assert ended("messages", [body], broken="cancelled").reply.error == ""
+    assert ended("messages", [body[:600]], broken="cancelled").reply.error == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        ("chat", {"choices": [{"message": {"content": None, "refusal": "No."}}]}),
+        ("messages", {"content": [{"type": "text", "text": "No."}], "stop_reason": "refusal"}),
+        ("responses", {"output": [{"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}]}),
+    ],
+)
+def test_a_refusal_keeps_its_text(api, body):
+    reply = CODECS[api].read_reply(body)
+    assert (reply.refused, reply.message.text, reply.error) == (True, "No.", "")
+
+
+@pytest.mark.parametrize(
+    ("api", "image", "document"),
+    [
+        (
+            "chat",
+            {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+            {"type": "file", "file": {"file_data": "data:application/pdf;base64,BBBB"}},
+        ),
+        (
+            "messages",
+            {"type": "image", "source": {"media_type": "image/png", "data": "AAAA"}},
+            {"type": "document", "source": {"media_type": "application/pdf", "data": "BBBB"}},
+        ),
+        (
+            "responses",
+            {"type": "input_image", "image_url": "data:image/png;base64,AAAA"},
+            {"type": "input_file", "file_data": "data:application/pdf;base64,BBBB"},
+        ),
+    ],
+)
+def test_images_and_documents_are_kept(api, image, document):
+    (message,) = CODECS[api].read_message({"role": "user", "content": [image, document]})
+    assert [(each.kind, each.media_type, each.data) for each in message.media] == [
+        ("image", "image/png", "AAAA"),
+        ("document", "application/pdf", "BBBB"),
+    ]
+
+
+def test_free_form_and_provider_run_tools():
+    output = [
+        {"type": "custom_tool_call", "call_id": "a", "name": "apply_patch", "input": "{}"},
+        {"type": "web_search_call", "id": "b", "status": "completed", "action": {"query": "toml"}},
+    ]
+    patch, search = CODECS["responses"].read_reply({"output": output}).message.tool_requests
+    assert (patch.arguments, patch.run_by_provider) == ({"input": "{}"}, False)
+    assert (search.name, search.arguments, search.run_by_provider) == (
+        "web_search",
+        {"action": {"query": "toml"}},
+        True,
+    )
+
+
+def test_usage_keeps_lifetimes_cost_and_unknowns():
+    usage = ended("messages", [STREAMS["msg-json-cache-ttl-breakdown"]["response"].encode()]).reply.usage
+    assert (usage.cache_write, usage.cache_write_5m, usage.cache_write_1h, usage.reasoning) == (900, 100, 800, None)
+    assert CODECS["chat"].read_reply({"choices": [], "usage": {"cost": {"total": 0.5}}}).usage.reported_cost == 0.5

@@ -1,0 +1,70 @@
+import socket
+import subprocess
+
+import pytest
+
+from support.upstreams import RawServer, whole
+from support.world import NOWHERE, eventually
+
+START = '{"session_id":"smoke-hermes","hook_event_name":"on_session_start"}'
+
+
+def test_the_guides_smoke_test_as_written(world):
+    (world.bin / "relay").symlink_to(world.relay)
+    world.export_everything()
+    gateway = world.spawn("--bind", "127.0.0.1:4040")
+
+    def shell(command):
+        return subprocess.run(command, shell=True, env=world.env, capture_output=True, text=True)
+
+    eventually(lambda: shell("curl -f http://127.0.0.1:4040/healthz").stdout.startswith('{"status":"ok"'))
+    done = shell(
+        f"printf '{START}' | NEMO_RELAY_GATEWAY_URL=http://127.0.0.1:4040 relay hook-forward hermes --fail-closed"
+    )
+    assert (done.returncode, done.stdout) == (0, "{}\n")
+    world.run(
+        "hook-forward", "claude", "--fail-closed", stdin='{"session_id":"by-default","hook_event_name":"SessionStart"}'
+    )
+    gateway.terminate()
+    assert gateway.wait(30) == 0
+    assert [each["session_id"] for each in world.exports().trajectories] == ["by-default", "smoke-hermes"]
+
+
+def test_the_variable_beats_the_flag_and_labels_reach_the_record(world):
+    with world.gateway() as gateway:
+        labels = ["--session-metadata", '{\n"équipe": "記録"}', "--profile=night", "--gateway-mode", "hook-only"]
+        env = {"NEMO_RELAY_GATEWAY_URL": f"http://localhost:{gateway.port}/", "HTTP_PROXY": NOWHERE}
+        world.run("hook-forward", "hermes", "--fail-closed", "--gateway-url", NOWHERE, *labels, stdin=START, env=env)
+    assert world.json("show")["metadata"] == {"équipe": "記録", "profile": "night", "gateway_mode": "hook-only"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["hermes", "--gateway-url", NOWHERE], "Is relay running?"),
+        (["hermes", "--gateway-url", "{refusing}"], "answered 500"),
+        (["hermes", "--gateway-url", "{stranger}"], "answered 200: Welcome"),
+        (["hermes", "--gateway-url", "{deaf}"], "timed out"),
+        (["hermes", "--gateway-url", "ftp://x"], "http://"),
+        (["hermes", "--nonsense"], "unknown option"),
+        (["hermes", "--session-metadata", "[1]"], "JSON object"),
+        (["hermes", "--gateway-mode", "sideways"], "hook-only"),
+        (["hermes", "--profile"], "needs a value"),
+        ([], "name one agent"),
+    ],
+)
+def test_it_fails_open_or_closed_but_never_with_2(world, arguments, reason):
+    with (
+        RawServer(whole(b'{"decision":"block"}', 500)) as refusing,
+        RawServer(whole(b"Welcome")) as stranger,
+        socket.create_server(("127.0.0.1", 0)) as deaf,
+    ):
+        urls = {"refusing": refusing.url, "stranger": stranger.url, "deaf": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        arguments = [each.format(**urls) for each in arguments]
+        assert world.run("hook-forward", *arguments, stdin=START).stdout == ""
+        closed = world.run("hook-forward", "--fail-closed", *arguments, stdin=START, code=1)
+    assert (closed.stdout, reason in closed.stderr) == ("", True), closed.stderr
+
+
+def test_it_gives_up_on_a_stdin_that_never_closes(world):
+    assert world.spawn("hook-forward", "hermes", stdin=subprocess.PIPE).wait(30) == 0

@@ -1,0 +1,104 @@
+"""What Claude Code and Codex are given. The interop tests show that the real ones take it."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from relay.config.settings import Upstream
+from relay.hooks.launch import Invocation
+from relay.hooks.registry import BY_NAME
+from support.world import write
+
+GATEWAY = "http://127.0.0.1:5000"
+
+
+def plan(agent, *arguments, env=None, **more):
+    return BY_NAME[agent].plan(Invocation([agent], list(arguments), env or {}, GATEWAY, ["/bin/relay"], **more))
+
+
+def overrides(argv):
+    pairs = [argv[index + 1].partition("=") for index, word in enumerate(argv) if word == "-c"]
+    return {key: tomllib.loads(f"v = {value}")["v"] for key, _, value in pairs}
+
+
+def test_claudes_upstream_is_the_one_it_would_have_used(world):
+    def upstream(*arguments, **more):
+        configured = Upstream(anthropic_base_url="http://relays")
+        return plan("claude", *arguments, env=env, upstream=configured, **more).upstream.anthropic_base_url
+
+    def setting(name):
+        return json.dumps({"env": {"ANTHROPIC_BASE_URL": f"http://{name}"}})
+
+    env = {}
+    assert upstream() == "http://relays"
+    env["ANTHROPIC_BASE_URL"] = "http://environment"
+    assert upstream() == "http://environment"
+    write(world.home / ".claude/settings.json", setting("user"))
+    write(world.project / ".claude/settings.local.json", setting("local"))
+    assert (upstream(), upstream("--setting-sources", "user")) == ("http://local", "http://user")
+    assert upstream("--settings", setting("first"), f"--settings={setting('last')}") == "http://last"
+    assert upstream(flagged=frozenset(["anthropic_base_url"])) == "http://relays"
+
+
+def test_the_users_settings_file_is_folded_into_a_private_copy(world):
+    theirs = {"env": {"SECRET": "s3cret", "NO_PROXY": "corp"}, "hooks": {"Stop": [{"hooks": []}]}, "model": "m"}
+    path = write(world.project / "mine.json", json.dumps(theirs))
+    made = plan("claude", "-p", "Hi", "--settings", "mine.json")
+    assert (made.argv[:2], made.argv[3:]) == (["claude", "--settings"], ["-p", "Hi"])
+    with made.prepared():
+        ours = json.loads(Path(made.argv[2]).read_text())
+    assert list(world.project.iterdir()) == [path]
+    assert (ours["model"], ours["env"]["SECRET"], ours["env"]["NO_PROXY"]) == (
+        "m",
+        "s3cret",
+        "corp,127.0.0.1,localhost",
+    )
+    assert (ours["env"]["ANTHROPIC_BASE_URL"], ours["env"]["ENABLE_TOOL_SEARCH"], len(ours["hooks"]["Stop"])) == (
+        GATEWAY,
+        "true",
+        2,
+    )
+    assert [event for event, groups in ours["hooks"].items() if groups[-1]["hooks"][0]["type"] != "http"] == [
+        "SessionStart"
+    ]
+
+
+def test_claude_gets_command_hooks_where_http_ones_are_restricted():
+    assert '"http",' not in plan("claude", "--settings", '{"allowedHttpHookUrls": []}').argv[2]
+
+
+@pytest.mark.parametrize(
+    ("env", "hooks_only"),
+    [({}, True), ({"CLAUDE_CODE_USE_BEDROCK": "1"}, False), ({"CLAUDE_CODE_USE_VERTEX": "true"}, False)],
+)
+def test_claudes_traffic_is_left_alone_on_request_or_where_we_cannot_proxy(env, hooks_only):
+    made = plan("claude", env=env, hooks_only=hooks_only)
+    assert "ANTHROPIC_BASE_URL" not in str([made.argv, made.environment])
+    assert ["hooks only" in notice for notice in made.notices] == [True] * bool(env)
+
+
+def test_codex_keeps_its_provider_id_and_the_users_flags(world):
+    write(
+        world.home / ".codex/config.toml",
+        'model_provider = "corp"\n[model_providers.corp]\nbase_url = "http://corp/api"',
+    )
+    made = plan("codex", "exec", "-c", 'hooks.Stop=[{hooks=[{type="command",command="mine"}]}]', "Hi")
+    given = overrides(made.argv)
+    assert (made.upstream.openai_base_url, given["model_providers.corp.base_url"], made.argv[-1]) == (
+        "http://corp/api",
+        GATEWAY,
+        "Hi",
+    )
+    assert [group["hooks"][0]["command"].split()[0] for group in given["hooks.Stop"]] == ["mine", "/bin/relay"]
+    assert [key for key in given["hooks.state"] if ":stop:" in key] == ["/<session-flags>/config.toml:stop:1:0"]
+    assert not {"model_provider", "hooks.PreModelRequest"} & given.keys()
+    assert overrides(plan("codex", "-c", 'model_provider="openai"').argv)["openai_base_url"] == f"{GATEWAY}/v1"
+
+
+@pytest.mark.parametrize(("arguments", "hooks_only"), [((), True), (("--oss",), False)])
+def test_without_traffic_codex_reports_its_model_requests_by_hook(arguments, hooks_only):
+    given = overrides(plan("codex", *arguments, hooks_only=hooks_only).argv)
+    assert "hooks.PostModelRequest" in given
+    assert all(key.startswith("hooks.") for key in given)

@@ -1,0 +1,133 @@
+"""The whole recorder without its sockets, for tests that need many sessions or their own clock."""
+
+import contextlib
+import itertools
+import json
+
+from relay.captures import RawHook, RawRequest, RawResponse
+from relay.codecs import CODECS
+from relay.config.load import load
+from relay.gateway.upstreams import MODEL_PATHS
+from relay.recording.recorder import Origin
+from relay.wrapper.library import open_library
+from relay.wrapper.wiring import recorder_for
+from support.playback import RECORDED_ORIGIN, hook_payload, timeline
+
+PORT = 4040
+ORIGIN = f"http://127.0.0.1:{PORT}"
+DECEMBER_2026 = 1_798_000_000_000_000
+_exchanges = itertools.count()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text=None, *tool_ids):
+    calls = [{"id": each, "type": "function", "function": {"name": "look", "arguments": "{}"}} for each in tool_ids]
+    return {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
+
+
+def result(tool_id, text):
+    return {"role": "tool", "tool_call_id": tool_id, "content": text}
+
+
+def completion(message, prompt=10, output=2, **usage):
+    choice = {"message": assistant(message) if isinstance(message, str) else message, "finish_reason": "stop"}
+    return {"choices": [choice], "usage": {"prompt_tokens": prompt, "completion_tokens": output} | usage}
+
+
+def hermes_hook(event, session="s", **extra):
+    top = {key: extra.pop(key) for key in ("tool_name", "tool_input") if key in extra}
+    return {"hook_event_name": event, "session_id": session, "cwd": "/work/shop", "extra": extra} | top
+
+
+def encoded(body):
+    return body if isinstance(body, bytes) else json.dumps(body).encode()
+
+
+class Rig:
+    """Reads the config of the current folder and HOME, as relay would."""
+
+    def __init__(self, at=DECEMBER_2026):
+        self.at = at
+        self.recorder = recorder_for(load(), Origin(port=PORT))
+
+    def __enter__(self):
+        self.recorder.start()
+        return self
+
+    def __exit__(self, *_):
+        self.recorder.stop()
+        faults = {
+            kind: each
+            for kind, each in self.problems.items()
+            if "fault" in kind + each["cause"] or "Error(" in each["cause"]
+        }
+        assert not faults
+
+    @property
+    def problems(self):
+        return self.recorder.health.problems()
+
+    def tick(self, seconds=0.01):
+        self.at += int(seconds * 1e6)
+        return self.at
+
+    def hook(self, payload, agent="hermes", headers=None):
+        self.recorder.submit(RawHook(self.tick(), agent, list((headers or {}).items()), payload, 100))
+
+    def hermes(self, event, session="s", **extra):
+        self.hook(hermes_hook(event, session, **extra))
+
+    def begin(self, body, api="chat", headers=None, upstream="http://127.0.0.1:9"):
+        body = {"model": "gpt-4o", CODECS[api].history_field: body} if isinstance(body, list) else body
+        exchange = f"exchange-{next(_exchanges)}"
+        self.recorder.submit(
+            RawRequest(self.tick(), exchange, api, "/", upstream, list((headers or {}).items()), encoded(body))
+        )
+        return exchange, api
+
+    def end(self, begun, reply, status=200, broken=""):
+        chunks = reply if isinstance(reply, list) else [encoded(completion(reply) if isinstance(reply, str) else reply)]
+        arrivals = [self.tick() for _ in chunks]
+        self.recorder.submit(
+            RawResponse(*begun, self.tick(), status, [], chunks, arrivals, sum(map(len, chunks)), broken)
+        )
+
+    def call(self, body, reply, api="chat", session=None, status=200, headers=None, **more):
+        named = {"x-nemo-relay-session-id": session} if session else {}
+        self.end(self.begin(body, api, named | (headers or {}), **more), reply, status)
+
+    def play(self, rows, mode, actions=None):
+        begun = {}
+        for row, action in timeline(rows, mode) if actions is None else actions:
+            if action == "hook":
+                agent = row["agent"].replace("claude-code", "claude").replace("claude", "claude-code")
+                self.hook(hook_payload(row, ORIGIN if mode == "both" else RECORDED_ORIGIN), agent)
+            elif action == "begin":
+                begun[id(row)] = self.begin(row["body"], MODEL_PATHS[row["path"].partition("?")[0]], row["headers"])
+            else:
+                self.end(
+                    begun[id(row)], row["response"].encode(), row["status"], "cancelled" * bool(row.get("aborted"))
+                )
+
+
+@contextlib.contextmanager
+def library():
+    opened = open_library(load())
+    with contextlib.closing(opened.database):
+        yield opened
+
+
+def records():
+    """Every stored session by its id, rebuilt from the store."""
+    with library() as store:
+        replays = [store.replay(row[0]) for row in store.database.execute("SELECT id FROM sessions").fetchall()]
+    assert [fault for replay in replays for fault in replay.faults] == []
+    return {replay.record.id: replay.record for replay in replays}
+
+
+def only_record():
+    (record,) = records().values()
+    return record

@@ -1,0 +1,47 @@
+"""Scripts for the model, and Hermes set up to talk to it."""
+
+import pytest
+import yaml
+
+from relay.wrapper.demo.provider import Answer
+from support.world import ENVS, write
+
+
+def by_prompt(steps):
+    """Answers with the next step listed under the latest prompt that the conversation holds."""
+
+    def script(request):
+        replies = 0
+        for message, later in zip(reversed(request.history), (None, *reversed(request.history)), strict=False):
+            if (
+                request.tools
+                and message.role == "user"
+                and (prompt := next((each for each in steps if each in message.text), None))
+            ):
+                return steps[prompt][min(replies, len(steps[prompt]) - 1)]
+            replies += message.role == "assistant" and not (later and later.role == "assistant")
+        return Answer("A title")
+
+    return script
+
+
+def link_program(world, path, target):
+    if not path.exists():
+        pytest.fail(f"{path} is missing; `make {target}` installs it")
+    (world.bin / path.name).symlink_to(path)
+
+
+def install_hermes(world, base_url, mode="chat", **more):
+    link_program(world, ENVS / "hermes/bin/hermes", "test")
+    world.env["HERMES_DISABLE_LAZY_INSTALLS"] = "1"
+    access = {"base_url": base_url + "/v1" * (mode != "messages"), "api_key": "sk-fake"}
+    model = {"provider": "custom", "default": "mock-model", "context_length": 200_000}
+    config = {
+        "chat": {"model": model | access},
+        "messages": {"model": model | access | {"api_mode": "anthropic_messages"}},
+        "responses": {
+            "model": model | {"provider": "custom:local"},
+            "custom_providers": [access | {"name": "local", "api_mode": "codex_responses"}],
+        },
+    }[mode]
+    return write(world.home / ".hermes/config.yaml", yaml.dump(config | more))

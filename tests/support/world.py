@@ -1,0 +1,180 @@
+"""A throw-away user: a home, a project, an environment built from nothing, and the real `relay` executable."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from support.grading import Exports
+
+ROOT = Path(__file__).parents[2]
+ENVS = ROOT / ".envs"
+RELAY = str(Path(sys.executable).with_name("relay"))
+NOWHERE = "http://127.0.0.1:9"  # the gateway's own defaults are real hosts
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=30):
+    """The first true value of `condition()`. The limit is for a broken build, not a measure of speed."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError, LookupError, json.JSONDecodeError):
+            if value := condition():
+                return value
+        assert time.monotonic() < deadline, f"still not true: {condition()!r}"
+        time.sleep(0.03)
+
+
+def write(path, content, mode=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    if mode:
+        path.chmod(mode)
+    return path
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class World:
+    def __init__(self, root):
+        self.root, self.home, self.project, self.bin = root, root / "home", root / "project", root / "bin"
+        for folder in (self.home, self.project, self.bin):
+            folder.mkdir(parents=True)
+        self.data = self.home / (
+            "Library/Application Support/relay" if sys.platform == "darwin" else ".local/share/relay"
+        )
+        self.store = self.data / "relay.db"
+        self.out = self.project / "out"
+        self.env = {"HOME": str(self.home), "PATH": f"{self.bin}:/usr/bin:/bin", "LANG": "C.UTF-8", "TERM": "xterm"}
+        self.env |= {"NEMO_RELAY_OPENAI_BASE_URL": NOWHERE, "NEMO_RELAY_ANTHROPIC_BASE_URL": NOWHERE}
+        self.relay = RELAY
+        self.processes = []
+
+    def run(self, *arguments, code=0, env=None, stdin="", cwd=None):
+        argv, env = [self.relay, *map(str, arguments)], self.env | (env or {})
+        done = subprocess.run(
+            argv, cwd=cwd or self.project, env=env, input=stdin, capture_output=True, text=True, timeout=180
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert code is None or done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.run(*arguments, "--json", **options).stdout)
+
+    def spawn(self, *arguments, env=None, **options):
+        options = {"stdin": subprocess.DEVNULL, "cwd": self.project, "start_new_session": True} | options
+        process = subprocess.Popen([self.relay, *map(str, arguments)], env=self.env | (env or {}), **options)
+        self.processes.append(process)
+        return process
+
+    def stop_processes(self):
+        for process in self.processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+    def program(self, name, source):
+        return write(self.bin / name, f"#!{sys.executable}\n{source}", 0o755)
+
+    def user_config(self, text, name="config.toml"):
+        return write(self.home / ".config/nemo-relay" / name, text)
+
+    def project_config(self, text, name="config.toml"):
+        return write(self.project / ".nemo-relay" / name, text)
+
+    def export_everything(self, backend=None, more=""):
+        text = """version = 1
+[[components]]
+kind = "observability"
+[components.config]
+atif = {enabled = true, output_directory = "out/atif"}
+atof = {enabled = true, output_directory = "out/atof"}
+"""
+        text += f'openinference = {{enabled = true, endpoint = "{backend.url}/v1/traces"}}\n' if backend else ""
+        return self.project_config(text + more, "plugins.toml")
+
+    def exports(self, backend=None):
+        return Exports.read(self.out, backend.traces if backend else [])
+
+    def atof_lines(self):
+        return [
+            json.loads(line)
+            for path in sorted(self.out.glob("atof/*.jsonl"))
+            for line in path.read_bytes().splitlines()
+        ]
+
+    def gateway(self, upstream=NOWHERE, *arguments, **options):
+        return Gateway(self, upstream, *arguments, **options)
+
+
+class Gateway:
+    def __init__(self, world, upstream, *arguments, port=None, host="127.0.0.1", env=None):
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log_path = world.root / f"gateway-{len(world.processes)}.log"
+        bases = ("--openai-base-url", f"{upstream}/v1", "--anthropic-base-url", upstream)
+        with self.log_path.open("wb") as log:
+            self.process = world.spawn("--bind", f"{host}:{self.port}", *bases, *arguments, env=env, stderr=log)
+        eventually(lambda: self.process.poll() is not None or self.request("GET", "/healthz"))
+        assert self.process.poll() is None, self.log
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *failure):
+        if self.process.poll() is None:
+            self.stop()
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        assert self.process.wait(60) == (-number if number == signal.SIGKILL else 0), self.log
+        assert "Traceback" not in self.log
+        assert "a fault in relay" not in self.log
+        assert "recorder faults" not in self.log
+
+    def open(self, method, path, body=b"", headers=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body).encode(), headers or {})
+        response = connection.getresponse()
+        response.connection = connection
+        return response
+
+    def request(self, method, path, body=b"", headers=None):
+        response = self.open(method, path, body, headers)
+        with contextlib.closing(response.connection):
+            response.body = response.read()
+        return response
+
+    def chat(self, text, session=None, headers=None):
+        named = {"x-nemo-relay-session-id": session} if session else {}
+        body = {"model": "gpt-4o", "messages": [{"role": "user", "content": text}]}
+        response = self.request("POST", "/v1/chat/completions", body, named | (headers or {}))
+        assert response.status == 200, response.body
+        return response
+
+    def hook(self, payload, agent="hermes"):
+        response = self.request("POST", f"/hooks/{agent}", payload)
+        assert (response.status, response.body) == (200, b"{}")
+
+    def health(self):
+        return json.loads(self.request("GET", "/healthz").body)
+
+    def await_calls(self, number):
+        eventually(lambda: self.health()["recorded"]["model_calls"] >= number)

@@ -1,0 +1,112 @@
+"""Commands that tell how things stand."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from relay.errors import RelayError
+from relay.hooks.registry import AGENTS, BY_NAME
+from relay.wrapper import terminal
+from relay.wrapper.commands.options import AGENT, json_option, settings_for
+
+if TYPE_CHECKING:
+    from relay.config.settings import Settings
+    from relay.wrapper.doctor.findings import Finding
+
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+def _check_config() -> "tuple[Settings, list[Finding]]":
+    from relay.config.settings import Settings
+    from relay.wrapper.doctor.findings import Finding
+
+    try:
+        settings = settings_for(quiet=True)
+    except RelayError as error:
+        return Settings(), [
+            Finding("config", "fail", str(error), "mend that setting; the other checks ran without any")
+        ]
+    read = ", ".join(map(str, settings.files)) or "none; sessions go to the store only (relay config adds exports)"
+    return settings, [
+        Finding("config", "ok", read),
+        *(Finding("config", "warn", warning, "mend or remove it") for warning in settings.warnings),
+        *(Finding("trust", "warn", f"ignored: {risk}", "run: relay trust") for risk in settings.untrusted),
+    ]
+
+
+@click.command()
+@click.argument("name", metavar="[AGENT]", required=False, type=AGENT)
+@json_option
+def doctor(name: str | None, as_json: bool) -> None:
+    """Find out why nothing shows up, and how to mend it.
+
+    Exits 1 if a check fails.
+    """
+    from relay.wrapper.doctor import agents, outputs
+
+    settings, findings = _check_config()
+    for agent in [BY_NAME[name]] if name else AGENTS:
+        findings += agents.check_agent(agent, settings, is_wanted=bool(name))
+    findings += [
+        agents.check_round_trip(settings),
+        *map(outputs.check_destination, settings.destinations),
+        *outputs.check_store(),
+    ]
+    is_well = all(finding.status != "fail" for finding in findings)
+    if as_json:
+        sources = {"files": list(map(str, settings.files)), "settings": settings.origins}
+        terminal.print_json({"ok": is_well, "checks": list(map(asdict, findings))} | sources)
+    else:
+        for finding in findings:
+            status = terminal.paint(finding.status.ljust(4), fg=_COLOURS[finding.status])
+            click.echo(f"{status}  {finding.name:<21} {terminal.inert(finding.detail)}")
+            if finding.mend:
+                click.echo(f"{'':<28}→ {finding.mend}")
+        if settings.origins:
+            click.echo()
+            terminal.print_table(("SETTING", "FROM"), list(settings.origins.items()))
+    click.get_current_context().exit(int(not is_well))
+
+
+@click.command("agents")
+@json_option
+def list_agents(as_json: bool) -> None:
+    """List the supported agents, with the version found of each."""
+    from relay.wrapper.doctor.agents import describe
+
+    settings = settings_for()
+    rows = [describe(agent, settings) for agent in AGENTS]
+    if as_json:
+        terminal.print_json(rows)
+        return
+    table = [
+        [row["name"], row["version"] or "-", row["path"] or f"not found; {BY_NAME[row['name']].install}"]
+        for row in rows
+    ]
+    terminal.print_table(("AGENT", "VERSION", "PATH"), table)
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completions(shell: str) -> None:
+    """Print a shell's completion script.
+
+    \b
+      eval "$(relay completions bash)"    in ~/.bashrc; zsh likewise
+      relay completions fish | source     in config.fish
+    """
+    from click.shell_completion import get_completion_class
+
+    completion = get_completion_class(shell)
+    assert completion
+    click.echo(completion(click.get_current_context().find_root().command, {}, "relay", "_RELAY_COMPLETE").source())
+
+
+@click.command("hook-forward", context_settings={"ignore_unknown_options": True}, add_help_option=False)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def hook_forward(arguments: tuple[str, ...]) -> None:
+    """Post a hook from stdin to the gateway; agents run this."""
+    from relay.hooks.forward import main
+
+    click.get_current_context().exit(main(list(arguments)))

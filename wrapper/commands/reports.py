@@ -1,0 +1,244 @@
+"""Commands that answer from the store."""
+
+import re
+import shutil
+import time
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from relay.hooks.registry import BY_NAME
+from relay.wrapper import terminal
+from relay.wrapper.commands.options import F, json_option, settings_for
+from relay.wrapper.terminal import dollars, one_line, tokens
+
+if TYPE_CHECKING:
+    from relay.reports.library import Library
+    from relay.reports.listing import Filter
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_USAGE_HEADINGS = (">CALLS", ">TOKENS IN", ">CACHED", ">OUT", ">COST")
+
+
+class Moment(click.ParamType[int]):
+    name = "when"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        if age := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", str(value).strip().lower()):
+            return max(0, int((time.time() - float(age[1]) * _UNITS[age[2]]) * 1e6))
+        try:
+            return int(datetime.fromisoformat(value).timestamp() * 1e6)
+        except ValueError:
+            self.fail(
+                f'"{value}" is neither an age such as 90m, 12h, 30d or 2w, nor a date such as 2026-01-31.', param, ctx
+            )
+
+
+def library() -> "Library":
+    from relay.wrapper.library import open_library
+
+    return open_library(settings_for(quiet=True))
+
+
+def _filters(command: F) -> F:
+    command = click.option("--since", type=Moment(), help="An age such as 7d, or a date.")(command)
+    command = click.option("--project", metavar="FOLDER", help="A folder such as ., or a folder's name.")(command)
+    return click.option("--agent", help="hermes, claude, codex or program.")(command)
+
+
+def _filter(agent: str | None, project: str | None, since: int | None) -> "Filter":
+    from relay.reports.listing import Filter
+
+    return Filter(BY_NAME[agent].name if agent in BY_NAME else agent, project, since)
+
+
+def _usage_cells(row: dict[str, Any]) -> list[str]:
+    counts = [tokens(row[key]) for key in ("model_calls", "prompt_tokens", "cached_tokens", "completion_tokens")]
+    return [*counts, dollars(row["cost_usd"], row["unpriced_calls"])]
+
+
+def _width() -> int:
+    return shutil.get_terminal_size((120, 24)).columns
+
+
+@click.command()
+@_filters
+@click.option("-n", "--limit", type=click.IntRange(1), help="[default: 20; all with --json]")
+@json_option
+def sessions(limit: int | None, as_json: bool, **chosen: Any) -> None:
+    """List recorded sessions, newest first."""
+    from relay.reports import listing
+    from relay.wrapper.tree_view import local_time
+
+    store, wanted = library(), _filter(**chosen)
+    rows = listing.sessions(store.database, store.prices, wanted, limit or (None if as_json else 20))
+    if as_json:
+        terminal.print_json(rows)
+    elif not rows:
+        hint = "Record one with relay hermes, relay claude or relay codex, or try relay demo."
+        terminal.say("no session matches." if any(chosen.values()) else f"no sessions yet. {hint}")
+    else:
+        room = max(24, _width() - 92 - max(len(row["id"]) for row in rows))
+        table = [
+            [
+                one_line(row["id"], 80),
+                row["agent"],
+                local_time(row["started_at"]),
+                *_usage_cells(row),
+                ("" if row["status"] == "ended" else f"[{row['status']}] ") + one_line(row["title"], room),
+            ]
+            for row in rows
+        ]
+        terminal.print_table(("SESSION", "AGENT", "STARTED", *_USAGE_HEADINGS, "FIRST PROMPT"), table)
+        if (total := listing.count_sessions(store.database, wanted)) > len(rows):
+            terminal.say(f"these are the newest {len(rows)} of {total:,}; --limit shows more.")
+
+
+@click.command()
+@click.argument("session", default="last")
+@click.option("--call", "number", type=int, metavar="N", help="One call's whole request and response.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the session ends.")
+@json_option
+def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
+    """Show a session's turns, calls, tools and subagents.
+
+    SESSION is an id, a unique prefix of one, or "last".
+    """
+    from relay.reports import outline, requests
+    from relay.wrapper import tree_view
+
+    store = library()
+    replay = store.replay(session)
+    record = replay.record
+    for fault in replay.faults:
+        terminal.warn(f"left out {fault}")
+    if number is not None:
+        call = requests.call_numbered(record, number)
+        terminal.print_json(outline.node(call) | requests.as_sent(store.database, record, call))
+    elif follow:
+        _follow(store, record.id, as_json)
+    elif as_json:
+        terminal.print_json(outline.header(record) | {"tree": outline.tree(record)})
+    else:
+        lines = [*tree_view.header_lines(outline.header(record)), *tree_view.tree_lines(outline.tree(record), _width())]
+        click.echo("\n".join(lines))
+
+
+def _follow(store: "Library", session: str, as_json: bool) -> None:
+    from relay.jsonio import as_text
+    from relay.record import Mark, Run, Task
+    from relay.reports import listing, outline
+    from relay.wrapper import tree_view
+
+    shown = 0
+    try:
+        while True:
+            is_live = any(
+                each["status"] == "live"
+                for each in listing.sessions(store.database, store.prices, listing.Filter(session=session))
+            )
+            record = store.record(session)
+            for scope, is_end in record.events[shown:]:
+                # A task is shown as it starts, and anything else once its outcome is known.
+                if isinstance(scope, Run) or (
+                    is_end == isinstance(scope, Task | Mark) and not (is_end and scope.error)
+                ):
+                    continue
+                node, indent = outline.node(scope), "  " * (len(list(scope.lineage())) - 2)
+                title, *said = tree_view.node_lines(node, _width() - len(indent) - 2)
+                click.echo(
+                    terminal.inert_json(as_text(node)) if as_json else f"\n{indent}  ".join([indent + title, *said])
+                )
+            shown = len(record.events)
+            if not is_live:
+                return terminal.say("the session has ended.")
+            time.sleep(0.25)
+    except KeyboardInterrupt:
+        return None
+
+
+@click.command()
+@click.argument("text", nargs=-1, required=True)
+@click.option("-n", "--limit", type=click.IntRange(1), default=20, show_default=True)
+@json_option
+def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """Search prompts, answers and tools, in every session.
+
+    Finds the passages that hold every word, in any case. A word matches from its start.
+    """
+    from relay.reports.search import search as find
+
+    hits = find(library().database, " ".join(text), limit + 1)
+    if as_json:
+        terminal.print_json(hits[:limit])
+    for hit in [] if as_json else hits[:limit]:
+        where = terminal.paint(one_line(f"{hit['step']} · {hit['kind']}", 200), dim=True)
+        click.echo(
+            f"{terminal.paint(one_line(hit['session'], 80), bold=True)}  {where}\n  {terminal.inert(hit['snippet'])}"
+        )
+    if len(hits) > limit:
+        terminal.say(f"these are the newest {limit}; --limit shows more.")
+    elif not (hits or as_json):
+        terminal.say("nothing found.")
+
+
+@click.command()
+@click.option("--by", type=click.Choice(["day", "model", "agent", "project"]), default="day", show_default=True)
+@_filters
+@json_option
+def usage(by: str, as_json: bool, **chosen: Any) -> None:
+    """Sum tokens and cost by day, model, agent or project."""
+    from relay.reports import listing
+
+    store = library()
+    rows, total = listing.usage(store.database, store.prices, by, _filter(**chosen))
+    if as_json:
+        terminal.print_json(rows)
+    elif not rows:
+        terminal.say("no model calls to sum.")
+    else:
+        table = [
+            [one_line(row[by], 80) or "(none)", str(row["sessions"]), *_usage_cells(row)]
+            for row in [*rows, total | {by: "total"}]
+        ]
+        terminal.print_table((by.upper(), ">SESSIONS", *_USAGE_HEADINGS), table)
+
+
+@click.command()
+@click.argument("session", default="last")
+@json_option
+def explain(session: str, as_json: bool) -> None:
+    """Say where the tokens went, and why the cache missed."""
+    from relay.wrapper.tree_view import explanation_lines
+
+    store = library()
+    explanation = store.explain(store.record(session))
+    if as_json:
+        terminal.print_json(explanation)
+    else:
+        click.echo("\n".join(explanation_lines(explanation)))
+
+
+@click.command()
+@click.argument("session", required=False)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: a free one]")
+@click.option("--open/--no-open", "open_browser", default=True, help="Open the page in a browser.")
+def ui(session: str | None, port: int, open_browser: bool) -> None:
+    """Browse sessions in a local page."""
+    import threading
+    import webbrowser
+    from urllib.parse import quote
+
+    from relay.net import listen
+    from relay.reports.listing import resolve
+    from relay.viewer.server import Viewer
+
+    store = library()
+    fragment = f"#/{quote(resolve(store.database, session), safe='')}" if session else ""
+    viewer = Viewer(store, listen(f"127.0.0.1:{port}"))
+    click.echo(viewer.url + fragment)
+    terminal.say("serving the page at that address; Ctrl-C stops it.")
+    if open_browser and terminal.can_ask():
+        threading.Thread(target=webbrowser.open, args=(viewer.url + fragment,), daemon=True).start()
+    viewer.serve()

@@ -1,0 +1,119 @@
+"""Commands that take sessions out of the store, or tidy it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from relay.errors import RelayError
+from relay.wrapper import terminal
+from relay.wrapper.commands.options import json_option, settings_for, yes_option
+from relay.wrapper.commands.reports import Moment, library
+
+if TYPE_CHECKING:
+    from relay.jsonio import Json
+    from relay.reports.library import Library
+
+
+@click.command()
+@click.argument("session")
+@click.option(
+    "--format", "kind", type=click.Choice(["atif", "atof", "openinference", "html"]), default="atif", show_default=True
+)
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: stdout]")
+@click.option("--endpoint", metavar="URL", help="Send it here instead.")
+def export(session: str, kind: str, output: Path | None, endpoint: str | None) -> None:
+    """Export a stored session as ATIF, ATOF, spans or one page.
+
+    SESSION is an id, a unique prefix of one, or "last".
+    """
+    from relay.wrapper import exporting
+
+    if output and endpoint:
+        raise RelayError("give --output or --endpoint, not both.")
+    store, settings = library(), settings_for(quiet=True)
+    record = store.record(session)
+    if endpoint:
+        terminal.say(f"sent {exporting.send(settings, record, kind, endpoint)}.")
+    else:
+        exporting.write(store, settings, record, kind, None if str(output) == "-" else output)
+
+
+@click.command()
+@click.argument("names", metavar="SESSION...", nargs=-1, required=True)
+@yes_option
+@json_option
+def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
+    """Delete sessions from the store, and free their space."""
+    from relay.reports import listing
+
+    store = library()
+    chosen = dict.fromkeys(listing.resolve(store.database, name) for name in names)
+    rows = [listing.sessions(store.database, store.prices, listing.Filter(session=each))[0] for each in chosen]
+    if held := _in_use(store) & chosen.keys():
+        raise RelayError(
+            f"a running relay still has {held.pop()} open. Stop it, or try again a minute after the session's end."
+        )
+    _remove(store, rows, yes=yes, as_json=as_json)
+
+
+@click.command()
+@click.option(
+    "--older-than", "before", type=Moment(), required=True, help="Since the last activity: 30d, say, or a date."
+)
+@yes_option
+@json_option
+def prune(before: int, yes: bool, as_json: bool) -> None:
+    """Delete old sessions from the store, and free their space."""
+    from relay.reports import listing
+
+    store = library()
+    in_use = _in_use(store)
+    rows = listing.sessions(store.database, store.prices, listing.Filter(before=before))
+    _remove(store, [row for row in rows if row["id"] not in in_use], yes=yes, as_json=as_json)
+
+
+def _in_use(store: "Library") -> set[str]:
+    from relay.store.runs import is_alive
+
+    owned = store.database.execute("SELECT id, run FROM sessions WHERE run IS NOT NULL").fetchall()
+    return {session for session, run in owned if is_alive(store.database.path, run)}
+
+
+def _remove(store: "Library", rows: "list[Json]", *, yes: bool, as_json: bool) -> None:
+    from relay.store.removal import remove
+
+    what = terminal.plural(len(rows), "session")
+    if rows and not yes:
+        for row in rows[:10]:
+            click.echo(f"  {terminal.one_line(row['id'], 80)}  {terminal.one_line(row['title'], 60)}", err=True)
+        try:
+            is_sure = click.confirm(f"Delete {what} from the store? Exported files stay.", err=True)
+        except click.Abort:
+            is_sure = False
+        if not is_sure:
+            raise RelayError("nothing was deleted. Answer y, or pass --yes.")
+    freed = remove(store.database, [row["id"] for row in rows]) if rows else 0
+    if as_json:
+        terminal.print_json({"deleted": [row["id"] for row in rows], "bytes_freed": freed})
+    else:
+        terminal.say(f"deleted {what}; {freed / 1e6:.1f} MB freed." if rows else "no session is that old.")
+
+
+@click.command()
+def rebuild() -> None:
+    """Recompute totals and the search index from the captures.
+
+    Useful after an upgrade that reads more, or knows more prices.
+    """
+    from relay.store import derived
+
+    store = library()
+    database, in_use = store.database, _in_use(store)
+    rows = [row for row in database.execute("SELECT number, id FROM sessions").fetchall() if row[1] not in in_use]
+    for number, session in rows:
+        update = derived.Update(store.record(session), 0)
+        with database.transaction():
+            derived.clear(database, number)
+            update.apply(database)
+    terminal.say(f"rebuilt {terminal.plural(len(rows), 'session')}.")

@@ -1,0 +1,1 @@
+"""`relay demo`: real Hermes against a scripted model."""
