@@ -28,7 +28,9 @@ interop: .venv/installed-dev .envs/hermes/installed .envs/phoenix/installed .env
 
 bench: .venv/installed-dev .envs/hermes/installed .envs/nemo-0.10.4/installed .envs/nemo-0.7.3/installed .envs/tap/installed
 	rm -rf build/lib
-	$(call environment,.envs/relay,.)
+	$(call environment,.envs/relay,. uv)
+	.envs/relay/bin/uv venv --quiet --clear --python .envs/relay/bin/python .envs/relay-uv
+	.envs/relay/bin/uv pip install --quiet --compile-bytecode --reinstall --python .envs/relay-uv/bin/python .
 	cd tests && ./offline "$(BIN)/python" -m bench.race $(ARGS)
 
 soak: .venv/installed-dev

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from relay.jsonio import Json
-from relay.messages import Reply, Request, ToolRequest
+from relay.messages import Message, Reply, Request, ToolRequest
 
 
 @dataclass(slots=True)
@@ -67,6 +67,13 @@ class CallReported:
     final: bool = True  # no retry will follow
     routed: bool = False
     only_without_wire: bool = False
+
+
+@dataclass(slots=True)
+class ReplyQuoted:
+    """The agent's own copy of the last reply, which may have reasoning that the report of the call lacked."""
+
+    message: Message
 
 
 @dataclass(slots=True)
@@ -144,6 +151,7 @@ Observation = (
     | TurnEnded
     | CallAnnounced
     | CallReported
+    | ReplyQuoted
     | CallBegan
     | CallEnded
     | ToolStarted

@@ -124,7 +124,7 @@ class ModelCall(Scope):
     tools: list["ToolCall"] = field(default_factory=list, repr=False)
     request_capture: int = 0  # positions among the session's captures
     reply_capture: int | None = None
-    later_reasoning: str = ""  # learned after the end, from the history of the next call
+    later_reasoning: str = ""  # learned after the end, from the history that a later hook gives
 
     @property
     def model(self) -> str:

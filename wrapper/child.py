@@ -37,12 +37,19 @@ class Child:
     def wait(self) -> int:
         """The exit code, or the negated signal. When the agent stops we stop too, since the shell only watches us."""
         assert self._process
-        while os.WIFSTOPPED(status := os.waitpid(self._process.pid, os.WUNTRACED)[1]):
-            if os.WSTOPSIG(status) != signal.SIGSTOP or _is_in_foreground():
+        pid = self._process.pid
+        status = os.waitpid(pid, os.WUNTRACED)[1]
+        while os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+            changed = 0
+            if os.WIFSTOPPED(status) and (os.WSTOPSIG(status) != signal.SIGSTOP or _is_in_foreground()):
                 handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGTSTP)
                 signal.signal(signal.SIGTSTP, handler)
-                os.kill(self._process.pid, signal.SIGCONT)
+                changed, status = os.waitpid(pid, os.WUNTRACED | os.WCONTINUED | os.WNOHANG)
+                if not changed:  # we were woken, and it was not
+                    os.kill(pid, signal.SIGCONT)
+            if not changed:
+                status = os.waitpid(pid, os.WUNTRACED)[1]
         self._process.returncode = os.waitstatus_to_exitcode(status)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # the agent may not have handed the terminal back
         return self._process.returncode

@@ -7,7 +7,7 @@ from relay import observations as seen
 from relay.adapter import Adapter, Spawn
 from relay.codecs.base import read_arguments
 from relay.codecs.content import Content
-from relay.hooks.hermes.calls import announced, failed, succeeded
+from relay.hooks.hermes.calls import announced, failed, quoted, succeeded
 from relay.jsonio import Json, as_text, count, label, obj, objects, string
 from relay.messages import Request, ToolRequest
 from relay.observations import Observation, Sighting
@@ -58,13 +58,13 @@ class Hermes(Adapter):
             case "pre_llm_call":
                 return [self._turn(fields, restated=False)]
             case "post_llm_call":
-                return [seen.TurnAnswered(as_text(fields.get("assistant_response")))]
+                return [*quoted(fields), seen.TurnAnswered(as_text(fields.get("assistant_response")))]
             case "on_session_end":
                 unfinished = "the turn did not complete" if fields.get("completed") is False else ""
                 return [seen.TurnEnded("interrupted" if fields.get("interrupted") else unfinished)]
             case "pre_api_request":
                 turn = [self._turn(fields, restated=True)] if fields.get("user_message") else []
-                return [*turn, announced(fields, gateway_port)]
+                return [*turn, *quoted(fields), announced(fields, gateway_port)]
             case "post_api_request":
                 return [succeeded(fields, gateway_port)]
             case "api_request_error":
@@ -95,8 +95,8 @@ class Hermes(Adapter):
             return None
         if request.history[0].text.startswith(f"User: {STAND_IN}"):
             return Sighting(agent=self.name, side="title")
-        quoted = _TITLE_REQUEST.match(request.history[0].text)
-        return Sighting(side="title", quotes=quoted[1]) if quoted and quoted[1].strip() else None
+        title = _TITLE_REQUEST.match(request.history[0].text)
+        return Sighting(side="title", quotes=title[1]) if title and title[1].strip() else None
 
     def spawn(self, tool: ToolRequest) -> Spawn | None:
         if tool.name != "delegate_task":

@@ -4,13 +4,14 @@ import ast
 import warnings
 from dataclasses import replace
 
+from relay.captures import once
 from relay.codecs import CODECS
 from relay.codecs.base import read_error
 from relay.codecs.chat import read_usage
 from relay.jsonio import Json, count, label, obj, objects, string
 from relay.messages import Reply, Request, Usage
 from relay.net import host_and_port, is_loopback, without_credentials
-from relay.observations import CallAnnounced, CallReported
+from relay.observations import CallAnnounced, CallReported, ReplyQuoted
 
 _APIS = {"chat_completions": "chat", "anthropic_messages": "messages", "codex_responses": "responses", "": "chat"}
 _CUT = "...[truncated "
@@ -64,6 +65,12 @@ def _request(fields: Json) -> Request:
     return request
 
 
+def quoted(fields: Json) -> list[ReplyQuoted]:
+    history = objects(fields.get("conversation_history"))
+    last = next((each for each in reversed(history) if each.get("role") == "assistant"), None)
+    return [ReplyQuoted(once(CODECS["chat"].read_message, last)[0])] if last else []
+
+
 def succeeded(fields: Json, gateway_port: int) -> CallReported:
     response = obj(fields.get("response"))
     codec = CODECS[_APIS.get(label(fields.get("api_mode")), "chat")]
@@ -76,7 +83,7 @@ def succeeded(fields: Json, gateway_port: int) -> CallReported:
 
 
 def _normalised_reply(fields: Json, message: Json) -> Reply:
-    # The repr alone has the reasoning, and it is never cut.
+    # The repr is never cut, and in some modes it has the reasoning.
     whole = obj(fields.get("assistant_message")) or _read_repr(string(fields.get("assistant_message")))
     is_cut = _CUT in str(message)
     if whole and (is_cut or not message):

@@ -124,7 +124,7 @@ class Follower:
             idle, tracker = time.monotonic() - live.active_at, live.tracker
             has_ended = not live.record.runs or live.record.runs[-1].ended is not None
             is_idle = idle > min(self._idle_seconds, _LINGER_SECONDS if has_ended else self._idle_seconds)
-            is_done = live.record.id in self._inherited and not (tracker.is_open or live.is_behind)
+            is_done = live.record.id in self._inherited and not (tracker.is_open or live.record.id in self._unsettled)
             is_crowded = len(self.sessions) > _MAX_SESSIONS or (
                 weight > _MAX_WEIGHT and len(self.sessions) > 1 and idle > 1
             )

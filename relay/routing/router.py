@@ -179,7 +179,7 @@ class Router:
         return exchange.parts
 
     def _request(self, filed: Filed, began: CallBegan) -> list[Filed]:
-        capture, sighting = filed
+        sighting = filed.sighting
         self._exchanges[began.exchange] = exchange = _Exchange(began.exchange, began.request, [filed])
         owner, found_by = self._named_owner(sighting)
         if owner is None and (conversation := sighting.identifiers.get("conversation_id")):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from relay.jsonio import Json
-from relay.messages import Reply, Request, after_last_reply, merged
+from relay.messages import Message, Reply, Request, mark_of, merged
 from relay.observations import CallAnnounced, CallBegan, CallEnded, CallReported
 from relay.record import Cost, Input, ModelCall, Run, Scope
 from relay.tracker.scopes import Context, Lane, Scopes
@@ -97,6 +97,10 @@ class Calls:
             attempts.announced = attempts.announced or (context, CallAnnounced(seen.key, bare, routed=False))
             self._end(context, self._begin_from_hook(attempts), seen.reply)
 
+    def quoted(self, lane: Lane, message: Message) -> None:
+        if (call := lane.last_call) and message.reasoning and call.reply.mark == mark_of(message):
+            call.later_reasoning = message.reasoning
+
     def began(self, context: Context, lane: Lane, seen: CallBegan) -> None:
         self._traffic_in = self._scopes.record.runs[-1]
         if (waiting := self._expected.get(lane)) and waiting.announced and waiting.announced[1].only_without_wire:
@@ -172,9 +176,6 @@ class Calls:
 
     def _begin(self, context: Context, lane: Lane, request: Request, attempts: _Attempts | None) -> _Flight:
         request = self._interned(request)
-        if (before := lane.last_call) and not before.reasoning and before.seen_by == ("hook",):
-            added = request.history[len(before.request.history) : after_last_reply(request.history)]
-            before.later_reasoning = merged("assistant", added).reasoning
         lane, parent, new = self._conversations.enter(context, lane, request)
         announced = attempts.announced[1] if attempts and attempts.announced else None
         call = ModelCall(

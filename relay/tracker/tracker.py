@@ -134,6 +134,8 @@ class Tracker:
                 self._calls.announced(context, lane, observation)
             case seen.CallReported():
                 self._calls.reported(context, lane, observation)
+            case seen.ReplyQuoted():
+                self._calls.quoted(lane, observation.message)
             case seen.CallBegan():
                 self._calls.began(context, lane, observation)
             case seen.CallEnded():

@@ -16,7 +16,8 @@ from relay.hooks.hermes.plugin import EVENTS
 from support.world import snapshot, write
 
 OURS = {"command": "'/my tools/relay' hook-forward hermes"}
-OWN = "# Mine.\nmodel:\n  default: m  # the usual\nconfirm: 'no'\nhooks:\n  pre_tool_call:\n    - command: audit\n      timeout: 5\n"
+OWN = "# Mine.\nmodel:\n  default: m  # the usual\nconfirm: 'no'\n"
+OWN += "hooks:\n  pre_tool_call:\n    - command: audit\n      timeout: 5\n"
 LAYOUTS = {
     "empty": "",
     "only a comment": "# nothing yet",

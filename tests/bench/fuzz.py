@@ -1,0 +1,122 @@
+"""Coverage-guided fuzzing of the SSE framing, the codecs and the hook adapters, on through the tracker and exporters.
+
+An input is one byte that picks its kind, then a body. The fixtures are the seeds. Pass libFuzzer's own flags.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["relay"]):
+    from relay.captures import Placement, RawHook, RawRequest, RawResponse
+    from relay.codecs import CODECS
+    from relay.config.settings import Limits, Privacy
+    from relay.exporters import atif, atof, openinference
+    from relay.gateway.server import parse_hook
+    from relay.gateway.upstreams import MODEL_PATHS
+    from relay.health import Health
+    from relay.hooks.registry import AGENTS, adapters
+    from relay.jsonio import dumps
+    from relay.recording.follower import closing_capture
+    from relay.recording.intake import Intake
+    from relay.recording.reading import read
+    from relay.tracker.tracker import Tracker
+
+    ADAPTERS = adapters()
+
+from support.playback import SESSIONS, STREAMS, rows_of
+
+KINDS = [
+    *((side, api) for side in ("request", "response") for api in CODECS),
+    *(("hook", agent.name) for agent in AGENTS),
+]
+HEALTH = Health()
+ODD_VALUES = [
+    b"null",
+    b"true",
+    b"-1",
+    b"1e999",
+    b"9" * 30,
+    b'""',
+    b'"\\ud800"',
+    b"[]",
+    b"{}",
+    b"[null]",
+    b"[{}]",
+    b'"[1"',
+]
+
+
+def raws(data):
+    (side, name), body = KINDS[data[0] % len(KINDS)], data[1:]
+    if side != "hook":
+        request = RawRequest(1, "x", name, "/", "http://127.0.0.1", [], body if side == "request" else b"{}")
+        return [request, RawResponse("x", name, 2, 200, [], [body], [2])]
+    try:
+        return [RawHook(1, name, [], parse_hook(body), 0)]
+    except ValueError:  # the gateway answers 400
+        return []
+
+
+def check(data):
+    intake = Intake(Privacy(), Limits(), ADAPTERS, HEALTH, b"", {"port": 0})
+    tracker = Tracker("s", ADAPTERS, lambda _: None)
+    for capture in [*map(intake.admit, raws(data or b"\0")), closing_capture("s", "shutdown", 3)]:
+        sighting = read(capture, ADAPTERS)
+        capture.placement = Placement("s", sighting.agent, sighting.subagent)
+        tracker.feed(capture, sighting)
+    record, stream = tracker.record, atof.Stream(tracker.record)
+    assert not tracker.is_open
+    json.loads(b"".join(atif.Document(record, {}).chunks()))
+    for event in record.events:
+        dumps(stream.render(event))
+        if openinference.is_span(event):
+            openinference.span_of(record, event.scope, full_payloads=False)
+
+
+def mutate(data, max_size, seed):
+    """Flipped bytes seldom leave JSON valid, so half the time one value is swapped for a value of another type."""
+    places = [index for index in range(len(data)) if data[index : index + 2] == b'":']
+    if seed % 2 or not places:
+        return atheris.Mutate(data, max_size)
+    at = places[seed // 2 % len(places)] + 2
+    return (data[:at] + ODD_VALUES[seed // 997 % len(ODD_VALUES)] + b',"was":' + data[at:])[:max_size]
+
+
+def shortened(value):
+    if isinstance(value, dict):
+        return {key: shortened(item) for key, item in value.items() if key != "parameters"}
+    return (
+        [shortened(item) for item in value[-3:]]
+        if isinstance(value, list)
+        else value[:300]
+        if isinstance(value, str)
+        else value
+    )
+
+
+def seeds():
+    for row in (*STREAMS.values(), *(row for name in SESSIONS for row in rows_of(name)[:60])):
+        if "payload" in row:
+            yield (
+                ("hook", next(each.name for each in AGENTS if row["agent"] in (each.name, each.command))),
+                dumps(shortened(row["payload"])),
+            )
+        elif api := MODEL_PATHS.get(row.get("path", "").partition("?")[0]):
+            yield ("request", api), dumps(shortened(row.get("body") or row["request"]))
+            yield ("response", api), row["response"].encode()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, (kind, body) in enumerate(seeds()):
+            (Path(corpus) / str(number)).write_bytes(bytes([KINDS.index(kind)]) + body)
+        atheris.Setup(
+            [*sys.argv, "-max_len=8192", "-seed=1", f"-artifact_prefix={tempfile.gettempdir()}/", corpus],
+            check,
+            custom_mutator=mutate,
+        )
+        atheris.Fuzz()

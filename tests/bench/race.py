@@ -1,0 +1,125 @@
+"""Races relay against NeMo Relay and claude-tap, and against itself, and prints the tables of docs/performance.md."""
+
+import argparse
+import asyncio
+import contextlib
+import tempfile
+from pathlib import Path
+
+import aiohttp
+
+from bench import mock, solo, workloads
+from bench.lane import Lane
+
+NEMO, TAP = ["NeMo 0.10.4", "NeMo 0.7.3"], "claude-tap"
+_AGENT = {"added to first byte, ms": 0.35, "added in total, ms": 0.5}
+TARGETS = {  # each is a ratio to the better NeMo Relay, but for `start`, where it is to claude-tap
+    "agent": _AGENT,
+    "agent_chat": _AGENT,
+    "agent_responses": _AGENT,
+    "load": {"calls a second": 2, "CPU a call, ms": 0.33, "peak memory, MB": 0.33},
+    "session": {"CPU, s": 0.6, "peak memory, MB": 1, "ATIF, MB": 0.15, "ATOF, MB": 0.15, "OTLP, MB": 0.15},
+    "small": {"added in total, ms": 1.2},
+    "hook": {"1 KB, ms": 1.5, "200 KB, ms": 1.5, "plugin, 1 KB, ms": 0.1, "plugin, 200 KB, ms": 0.1},
+    "start": {"start-up, ms": 1, "idle memory, MB": 1},
+}
+SOLO = ("hermes", "growth", "stall", "queries")
+
+
+@contextlib.asynccontextmanager
+async def arena():
+    """A fresh mock, and a way to start lanes against it."""
+    lanes = []
+    with tempfile.TemporaryDirectory() as root, mock.running(Path(root)) as url:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=60)) as http:
+
+            async def new_lane(name="relay"):
+                lanes.append(lane := Lane(name, url, root, http))
+                if lane.executable:
+                    await lane.start()
+                    await lane.hooks("start", "turn")
+                return lane
+
+            await (await http.get(url)).read()
+            try:
+                yield new_lane, Path(root), lanes
+            finally:
+                for lane in lanes:
+                    lane.kill()
+
+
+def row(*cells):
+    print(
+        "|",
+        " | ".join(f"{cell:.3g}" if isinstance(cell, float) and cell < 1000 else str(cell) for cell in cells),
+        "|",
+        flush=True,
+    )
+
+
+def verdict(ratio, target, *, more_is_better=False):
+    if target is None:
+        return f"{ratio:.2f}", ""
+    is_met = ratio >= target if more_is_better else ratio <= target
+    return f"{ratio:.2f}", f"{'≥' if more_is_better else '≤'} {target}" + ("" if is_met else " **missed**")
+
+
+def note_faults(name, lanes, faults):
+    for lane in lanes:
+        if found := ", ".join(f"{number} {fault}" for fault, number in lane.faults.items() if number):
+            faults.append((lane.name, f"{name}, {lane.name}: {found}"))
+
+
+async def race(name, faults):
+    async with arena() as (new_lane, _, lanes):
+        for contender in ["direct", "relay", *NEMO, "relay (uv)" if name == "hook" else TAP]:
+            await new_lane(contender)
+        await getattr(workloads, name)(lanes)
+        if name != "start":
+            await asyncio.gather(*(lane.finish() for lane in lanes[1:]))
+    figures = {lane.name: lane.figures for lane in lanes}
+    for measure, target in TARGETS[name].items():
+        more_is_better = measure == "calls a second"
+        rivals = [figures[each][measure] for each in ([TAP] if name == "start" else NEMO)]
+        best, peers = (
+            max(rivals) if more_is_better else min(rivals),
+            [figures.get(each, {}).get(measure, "") for each in (*NEMO, TAP)],
+        )
+        for ours in ["relay", "relay (uv)"] if name == "hook" and "plugin" not in measure else ["relay"]:
+            value = figures[ours][measure]
+            row(
+                name + ours.removeprefix("relay"),
+                measure,
+                value,
+                *peers,
+                *verdict(value / best, target, more_is_better=more_is_better),
+            )
+    note_faults(name, lanes, faults)
+
+
+async def alone(name, faults):
+    async with arena() as (new_lane, root, lanes):
+        async for measure, value, baseline, target in getattr(solo, name)(new_lane, root):
+            row(name, measure, value, baseline, *verdict(value / baseline, target))
+    note_faults(name, lanes, faults)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join([*TARGETS, *SOLO])}")
+    chosen, faults = parser.parse_args().names or [*TARGETS, *SOLO], []
+    for run, names, columns in ((race, TARGETS, (*NEMO, TAP)), (alone, SOLO, ("Baseline",))):
+        if names := [name for name in names if name in chosen]:
+            row("Workload", "Measure", "relay", *columns, "Ratio", "Target")
+            row(*["---"] * (5 + len(columns)))
+            for name in names:
+                asyncio.run(run(name, faults))
+            print()
+    print("\n".join(text for _, text in faults))
+    if any(name.startswith("relay") for name, _ in faults):
+        raise SystemExit("relay changed or lost something, so its figures do not count.")
+    print("relay changed no byte, and every exporter holds every call.")
+
+
+if __name__ == "__main__":
+    main()

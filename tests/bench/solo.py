@@ -1,0 +1,119 @@
+"""Workloads in which relay is compared with itself. Each yields (measure, figure, baseline, target)."""
+
+import asyncio
+import json
+import os
+import subprocess
+import time
+from collections import defaultdict
+from unittest.mock import patch
+
+from bench.lane import EXECUTABLES, megabytes_in
+from bench.traffic import answer_texts, prose, tool_round, tools
+from bench.workloads import converse, percentile, turns
+from relay.wrapper.demo.provider import Answer, ScriptedProvider
+from support.rig import Rig, assistant, completion, result, user
+from support.scripts import by_prompt, install_hermes
+from support.upstreams import Backend
+from support.world import World
+
+
+async def growth(new_lane, root):
+    """2,000 calls in one session against 200, both compacting every 100."""
+    cpu, stored = {}, {}
+    for calls in (200, 2000):
+        lane = await new_lane()
+        await converse(lane, calls, 100)
+        await lane.finish()
+        # A result with and without its question counts once.
+        distinct = len(tools("messages")) + sum(
+            len(tool_round(n, 3600)) + len("".join(answer_texts(n, 50))) for n in range(calls)
+        )
+        cpu[calls] = lane.figures["CPU, s"] * 1e9 / lane.figures["request bytes"]
+        stored[calls] = megabytes_in(lane.home / ".local/share") * 1e6 / distinct
+    yield "CPU a request byte, ns", cpu[2000], cpu[200], 1.5
+    yield "stored a distinct byte", stored[2000], stored[200], 1.5
+    yield "store to distinct content", stored[2000], 1, 2
+
+
+async def stall(new_lane, root):
+    """A small call's p99 beside a heavy session, and while its snapshots are written, against an idle gateway."""
+    lane = await new_lane()
+
+    async def small_calls_during(work):
+        task, times = asyncio.ensure_future(work), []
+        while not task.done():
+            times.append((await lane.call(session="small"))[1])
+            await asyncio.sleep(0.005)
+        await task
+        return percentile(times, 0.99)
+
+    async def snapshots():
+        for _ in range(10):
+            await lane.hooks("turn", "end")
+            await asyncio.sleep(0.3)
+
+    async def heavy():
+        history = []
+        for number in range(400):
+            history = [*history[-19:], await asyncio.to_thread(tool_round, number, 20_000)]
+            await lane.call(history, 50)
+
+    await small_calls_during(asyncio.sleep(1.5))  # the first calls load the price list
+    idle = await small_calls_during(asyncio.sleep(5))
+    yield "p99 beside a heavy session, ms", await small_calls_during(heavy()), idle, None
+    await lane.hooks("turn")
+    for number in range(500):
+        await asyncio.to_thread(lane.hook, "tool", prose(40_000, number))
+        await lane.call(session="small")
+    await lane.settle()
+    p99 = await small_calls_during(snapshots())
+    await lane.finish()
+    yield f"p99 beside a {lane.figures['ATIF, MB']:.0f} MB snapshot, ms", p99, idle, None
+
+
+async def hermes(new_lane, root):
+    """Real Hermes making 40 tool calls, from spawn to exit (the median of 7), against bare Hermes."""
+    steps = [Answer(tools=[("terminal", {"command": f"seq {number} {number + 500}"})]) for number in range(40)]
+    times = defaultdict(list)
+    with ScriptedProvider(by_prompt({"Count": [*steps, Answer("Counted.")]})) as provider, Backend() as backend:
+        worlds = {}
+        for style in ("bare", "shell hooks", "plugin", "plugin, routed"):
+            worlds[style] = world = World(root / style.replace(" ", ""))
+            world.relay = str(world.bin / "hermes" if style == "bare" else EXECUTABLES["relay"])
+            world.env["NEMO_RELAY_OPENAI_BASE_URL"] = provider.url
+            install_hermes(world, "${NEMO_RELAY_GATEWAY_URL}" if "routed" in style else provider.url)
+            world.export_everything(backend)
+        for style in turns(list(worlds), 8, 900):
+            wrapper = [] if style == "bare" else ["hermes", "--hooks", style.split()[0].strip(","), "--"]
+            began = time.perf_counter()
+            done = worlds[style].run(*wrapper, "-z", "Count.")
+            times[style].append(time.perf_counter() - began)
+            assert "Counted." in done.stdout and (style == "bare" or "40 tool calls" in done.stderr), done.stderr
+    bare = percentile(times.pop("bare")[1:])  # the first run sets Hermes's home up
+    for style in ("shell hooks", "plugin", "plugin, routed"):
+        yield f"{style}, s", percentile(times[style][1:]), bare, 1.05 if style == "plugin" else None
+
+
+async def queries(new_lane, root):
+    """Commands on a store of 2,000 sessions against one of 20 (the median of 15)."""
+    worlds = {size: World(root / f"store-{size}") for size in (20, 2000)}
+    for size, world in worlds.items():
+        with patch.dict(os.environ, world.env, clear=True), Rig() as rig:
+            for number in range(size):
+                history = [user(f"Fix build {number}")]
+                for step in range(4):
+                    rig.call(history, completion(assistant("Looking.", f"c{step}")), session=f"s{number}")
+                    history = [
+                        *history,
+                        assistant("Looking.", f"c{step}"),
+                        result(f"c{step}", prose(2000, number * 4 + step)),
+                    ]
+        assert len(json.loads(world.run("sessions", "--json").stdout)) == size
+    for command in (["sessions"], ["sessions", "--json"], ["show", "last"], ["search", "error"], ["search", "build 7"]):
+        times = defaultdict(list)
+        for size in turns(list(worlds), 15):
+            began = time.perf_counter()
+            subprocess.run([EXECUTABLES["relay"], *command], env=worlds[size].env, capture_output=True, check=True)
+            times[size].append((time.perf_counter() - began) * 1e3)
+        yield f"{' '.join(command)}, ms", percentile(times[2000]), percentile(times[20]), 1.5

@@ -1,0 +1,157 @@
+"""Claude Code and Codex themselves, through the wrapper, each with a hook and a base URL of the user's own."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+
+from relay.wrapper.demo.provider import Answer
+from support.checks import assert_coherent, everyone, said, tool_results
+from support.grading import well_formed
+from support.rig import only_record
+from support.scripts import by_prompt, link_program
+from support.world import ENVS, snapshot, write
+
+pytestmark = pytest.mark.interop
+READ, DELEGATE, COUNT = "Read the notes.", "Have a helper count them.", "Count the lines of notes.txt."
+
+
+@pytest.fixture(autouse=True)
+def set_up(world, backend):
+    for agent in ("claude", "codex"):
+        link_program(world, ENVS / "npm/node_modules/.bin" / agent, "interop")
+    (world.bin / "node").symlink_to(shutil.which("node"))
+    write(world.project / "notes.txt", "one\ntwo\n")
+    world.export_everything(backend)
+    world.env["HTTP_PROXY"] = "http://127.0.0.1:9"  # which loopback must bypass
+
+
+def assert_recorded(world, backend, provider, prompts, subagents):
+    exports = world.exports(backend)
+    assert list(well_formed(exports)) == []
+    (trajectory,) = exports.trajectories
+    assert_coherent(trajectory)
+    assert (said(trajectory, "user"), said(trajectory, "agent")[-1]) == (prompts, "Done.")
+    assert len(exports.spans_of("LLM")) == len(provider.requests)
+    assert len([each for each in everyone(trajectory) if "side_call" not in each["extra"]]) == 1 + subagents
+    assert (world.root / "own-hook-fired").exists()
+    return trajectory
+
+
+@pytest.fixture
+def claude(world, provider):
+    bash = [Answer("", "Look first.", [("Bash", {"command": "cat notes.txt"})]), Answer("Done.")]
+    helper = (
+        "Agent",
+        {"description": "count", "prompt": COUNT, "subagent_type": "general-purpose", "run_in_background": False},
+    )
+    count = [Answer(tools=[("Bash", {"command": "wc -l notes.txt"})]), Answer("Two lines.")]
+    provider.script = by_prompt({READ: bash, DELEGATE: [Answer(tools=[helper, helper]), Answer("Done.")], COUNT: count})
+    own = {"Stop": [{"hooks": [{"type": "command", "command": f"touch {world.root}/own-hook-fired"}]}]}
+    settings = {
+        "env": {"ANTHROPIC_BASE_URL": f"{provider.url}/own"},
+        "permissions": {"allow": ["Bash", "Agent"]},
+        "hooks": own,
+    }
+    world.env |= {"ANTHROPIC_API_KEY": "fake", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+    return write(world.home / ".claude/settings.json", json.dumps(settings))
+
+
+def test_claude_code_with_a_tool_subagents_and_a_resume(world, provider, backend, claude):
+    before = claude.read_bytes()
+    flagged = {"hooks": {"Stop": [{"hooks": [{"type": "command", "command": f"touch {world.root}/flag-hook-fired"}]}]}}
+    assert world.run("claude", "--", "-p", READ, "--settings", json.dumps(flagged)).stdout == "Done.\n"
+    world.run("run", "--", "claude", "--continue", "-p", DELEGATE)
+    trajectory = assert_recorded(world, backend, provider, [READ, DELEGATE], 2)
+    assert "one\ntwo" in tool_results(trajectory).values()
+    assert [list(tool_results(each).values()) for each in trajectory["subagent_trajectories"]] == [["2 notes.txt"]] * 2
+    assert {(path, headers["x-api-key"]) for path, headers, _ in provider.requests} == {
+        ("/own/v1/messages?beta=true", "fake")
+    }
+    assert (trajectory["agent"]["version"], claude.read_bytes(), (world.root / "flag-hook-fired").exists()) == (
+        "2.1.358",
+        before,
+        True,
+    )
+
+
+def test_claude_code_with_hooks_only(world, provider, claude):
+    del world.env["HTTP_PROXY"]
+    world.run("claude", "--hooks-only", "--", "-p", READ)
+    (trajectory,) = world.exports().trajectories
+    assert (said(trajectory, "agent"), list(tool_results(trajectory).values()), only_record().calls) == (
+        ["Done."],
+        ["one\ntwo"],
+        [],
+    )
+
+
+@pytest.fixture
+def codex(world, provider):
+    def run(command):
+        return Answer(tools=[("exec", f"text(await tools.exec_command({json.dumps({'cmd': command})}))")])
+
+    spawn = ("collaboration.spawn_agent", {"task_name": "counter", "message": COUNT, "fork_turns": "none"})
+    wait = ("collaboration.wait_agent", {"timeout_ms": 30_000})
+    delegate = by_prompt(
+        {
+            DELEGATE: [Answer(tools=[spawn]), Answer(tools=[wait]), Answer("Done.")],
+            READ: [run("cat notes.txt missing.txt"), Answer("Done.")],
+            "NEW_TASK": [run("wc -l notes.txt"), Answer("Two lines.")],
+        }
+    )
+    provider.script = delegate
+    world.env["KEY"] = "fake"
+    config = f"""model_provider = "own"
+sandbox_mode = "danger-full-access"
+analytics.enabled = false
+features.plugins = false
+model_providers.own = {{name = "own", base_url = "{provider.url}/own", env_key = "KEY", wire_api = "responses"}}
+[projects."{world.project}"]
+trust_level = "trusted"
+"""
+    return write(world.home / ".codex/config.toml", config)
+
+
+def own_codex_hook(world):
+    """As a user would pass it, with its own trust entry."""
+    command = f"touch {world.root}/own-hook-fired"
+    identity = {"event_name": "stop", "hooks": [{"async": False, "command": command, "timeout": 3, "type": "command"}]}
+    digest = hashlib.sha256(json.dumps(identity, separators=(",", ":")).encode()).hexdigest()
+    state = f'hooks.state={{"/<session-flags>/config.toml:stop:0:0"={{trusted_hash="sha256:{digest}"}}}}'
+    return "-c", f'hooks.Stop=[{{hooks=[{{type="command",command="{command}",timeout=3}}]}}]', "-c", state
+
+
+def test_codex_with_a_tool_a_subagent_and_a_resume(world, provider, backend, codex):
+    before = codex.read_bytes()
+    assert world.run("codex", "--", "exec", "--skip-git-repo-check", *own_codex_hook(world), READ).stdout == "Done.\n"
+    world.run("codex", "--", "exec", "--skip-git-repo-check", "resume", "--last", DELEGATE)
+    trajectory = assert_recorded(world, backend, provider, [READ, DELEGATE], 1)
+    (command,) = next(step for step in trajectory["steps"] if "tool_calls" in step)["tool_calls"][0]["extra"][
+        "inner_calls"
+    ]
+    assert (command["arguments"]["command"], command["extra"]["error"]) == ("cat notes.txt missing.txt", "exit code 1")
+    assert ["2 notes.txt" in each for each in tool_results(trajectory["subagent_trajectories"][0]).values()] == [True]
+    assert {(path, headers["authorization"]) for path, headers, _ in provider.requests} == {
+        ("/own/responses", "Bearer fake")
+    }
+    assert (trajectory["agent"]["version"], codex.read_bytes()) == ("0.177.3", before)
+
+
+def test_codexs_built_in_provider_falls_back_from_websockets(world, provider, codex):
+    codex.write_text(codex.read_text().replace('model_provider = "own"', f'openai_base_url = "{provider.url}/v1"'))
+    world.run("codex", "--", "exec", "--skip-git-repo-check", READ, env={"CODEX_API_KEY": "fake"})
+    assert [call.error for call in only_record().calls] == ["", ""]
+
+
+def test_codex_with_hooks_only(world, provider, codex):
+    before = snapshot(world.project)
+    world.run("codex", "--hooks-only", "--", "exec", "--skip-git-repo-check", READ)
+    record = only_record()
+    assert ([call.seen_by for call in record.calls], record.totals.prompt_tokens, record.turns[0].answer) == (
+        [("hook",)] * 2,
+        2000,
+        "Done.",
+    )
+    assert {path for path in snapshot(world.project) if world.out not in path.parents} == set(before)
