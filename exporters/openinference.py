@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from relay.exporters.shared import role_of, sent, token_details
 from relay.jsonio import Json, as_text, present
 from relay.messages import Message
+from relay.net import host_and_port
 from relay.record import (
     Compaction,
     Event,
@@ -25,7 +26,7 @@ from relay.record import (
 Value = str | int | float | None
 Attributes = Iterator[tuple[str, Value]]
 _PREVIEW = 2000
-_SYSTEMS = {"messages": "anthropic", "chat": "openai", "responses": "openai"}
+_PROVIDERS = {"api.anthropic.com": "anthropic", "api.openai.com": "openai", "chatgpt.com": "openai"}
 
 
 @dataclass(slots=True)
@@ -54,7 +55,8 @@ def span_of(record: Record, scope: Scope, *, full_payloads: bool) -> Span:
         name, attributes = scope.name, _tool(scope)
     else:
         prefix = {Turn: f"{record.agent} ", SideTask: "side call: ", Subagent: "subagent: "}.get(type(scope), "")
-        name, attributes = prefix + scope.name, _task(record, scope)
+        goal = " ".join(scope.prompt.text[:60].split()) if isinstance(scope, Subagent) and scope.prompt else ""
+        name, attributes = prefix + (goal or scope.name), _task(record, scope)
     return Span(
         trace_id=_hash(lineage[-1])[:16],
         span_id=_hash(scope)[16:24],
@@ -113,7 +115,8 @@ def _tool(tool: ToolCall) -> Attributes:
 
 def _call(call: ModelCall, full_payloads: bool) -> Attributes:
     request, reply, usage = call.request, call.reply, call.reply.usage
-    system = _SYSTEMS.get(request.api)
+    # Many providers speak OpenAI's API, so the API alone names none.
+    system = _PROVIDERS.get((host_and_port(call.upstream) or ("",))[0])
     yield "openinference.span.kind", "LLM"
     yield "llm.model_name", call.model
     yield "llm.system", system

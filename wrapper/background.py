@@ -10,6 +10,7 @@ from relay.gateway.guard import Guard
 from relay.gateway.upstreams import Upstreams
 from relay.recording.recorder import Origin
 from relay.wrapper import wiring
+from relay.wrapper.serving import serving
 
 _GRACE_SECONDS = 0.5
 
@@ -29,7 +30,7 @@ class BackgroundGateway:
 
         async def serve() -> None:
             guard = Guard(allowed_hosts=settings.allowed_hosts)
-            async with wiring.serving(settings, upstreams, guard, self.recorder, listener, _GRACE_SECONDS):
+            async with serving(settings, upstreams, guard, self.recorder.inbox, listener, _GRACE_SECONDS):
                 await self._stop.wait()
 
         self._thread = threading.Thread(

@@ -4,14 +4,15 @@ import asyncio
 import logging
 import os
 import signal
+from collections.abc import Callable
 
 from relay.config.settings import DEFAULT_BIND, Settings
 from relay.errors import RelayError
 from relay.gateway.guard import Guard
 from relay.net import is_loopback, listen, url_of
-from relay.recording.recorder import Origin
-from relay.wrapper import summary, wiring
+from relay.recording.inbox import Inbox
 from relay.wrapper.preflight import checked_upstreams
+from relay.wrapper.serving import serving
 
 log = logging.getLogger("relay")
 _GRACE_SECONDS = 2
@@ -29,7 +30,7 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
         )
     listener = listen(bind)
     upstreams = checked_upstreams(settings.upstream, listener)
-    recorder = wiring.recorder_for(settings, Origin(port=listener.getsockname()[1]))
+    inbox = Inbox(settings.limits.max_queue_bytes)
     guard = Guard(token, settings.allowed_hosts, is_remote=is_remote)
     stops = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
 
@@ -37,11 +38,25 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
         stop = asyncio.Event()
         for number in stops:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with wiring.serving(settings, upstreams, guard, recorder, listener, _GRACE_SECONDS):
-            recorder.start()
+        async with serving(settings, upstreams, guard, inbox, listener, _GRACE_SECONDS):
             log.info("listening on %s", url_of(listener))
+            finish = await asyncio.to_thread(_start_recording, settings, inbox, listener.getsockname()[1])
             await stop.wait()
-        recorder.stop()  # inside the loop, whose handlers keep a second signal from cutting the flush short
+        finish()  # inside the loop, whose handlers keep a second signal from cutting the flush short
 
     asyncio.run(run())
-    summary.report(recorder)
+
+
+def _start_recording(settings: Settings, inbox: Inbox, port: int) -> Callable[[], None]:
+    """The gateway already serves while this loads."""
+    from relay.recording.recorder import Origin
+    from relay.wrapper import summary, wiring
+
+    recorder = wiring.recorder_for(settings, Origin(port=port), inbox=inbox)
+    recorder.start()
+
+    def finish() -> None:
+        recorder.stop()
+        summary.report(recorder)
+
+    return finish

@@ -34,7 +34,8 @@ class _Composer(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
         node = super().compose_node(parent, index)
-        return _Alias("", node, event.start_mark, event.end_mark) if isinstance(event, yaml.AliasEvent) else node
+        marks = event.start_mark, event.end_mark
+        return _Alias("", node, *marks) if isinstance(event, yaml.AliasEvent) else node
 
 
 class _Dumper(yaml.SafeDumper):

@@ -16,7 +16,7 @@ from relay.gateway.guard import Guard
 from relay.gateway.proxy import Proxy, drop_default_headers, error_response, read_body
 from relay.gateway.upstreams import Upstreams
 from relay.jsonio import Json, count, dumps, loads
-from relay.recording.recorder import Recorder
+from relay.recording.inbox import Inbox
 
 _HOOKS = "/hooks/"
 # aiohttp's own complaints quote request lines, credentials included, and would print over an agent's screen.
@@ -37,15 +37,15 @@ def parse_hook(body: bytes) -> Json:
 
 class Gateway:
     def __init__(
-        self, settings: Settings, upstreams: Upstreams, guard: Guard, recorder: Recorder, agents: Mapping[str, str]
+        self, settings: Settings, upstreams: Upstreams, guard: Guard, inbox: Inbox, agents: Mapping[str, str]
     ) -> None:
         """`agents` gives the adapter's name for each name that a hook route may have."""
         self._limit = settings.limits.max_hook_payload_bytes
         self._guard = guard
-        self._recorder = recorder
+        self._inbox = inbox
         self._agents = agents
         self._client = Client(settings.upstream.ca_file, settings.limits.connect_timeout_seconds)
-        self._proxy = Proxy(upstreams, self._client, settings.limits, recorder.submit, recorder.health)
+        self._proxy = Proxy(upstreams, self._client, settings.limits, inbox.submit, inbox.health)
         self._handlers: set[asyncio.Task[object] | None] = set()
 
     @contextlib.asynccontextmanager
@@ -79,10 +79,10 @@ class Gateway:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if refusal := self._guard.refusal(request.headers):
-            self._recorder.health.count("requests refused", refusal[1])
+            self._inbox.health.count("requests refused", refusal[1])
             return error_response(*refusal)
         if request.path == "/healthz":
-            return web.Response(body=dumps(self._recorder.status()), content_type="application/json")
+            return web.Response(body=dumps(self._inbox.status()), content_type="application/json")
         self._handlers.add(task := asyncio.current_task())
         try:
             return await (self._hook if request.path.startswith(_HOOKS) else self._proxy.forward)(request)
@@ -104,11 +104,11 @@ class Gateway:
             return self._refuse(400, f"malformed hook payload: {error}")
         dropped = request.headers.get("x-nemo-relay-dropped-hooks", "")
         if number := dropped.isdecimal() and count(int(dropped[:9])):
-            self._recorder.health.count("hooks lost", "the agent could not reach the gateway", number)
+            self._inbox.health.count("hooks lost", "the agent could not reach the gateway", number)
         if payload:
-            self._recorder.submit(RawHook(now(), agent, list(request.headers.items()), payload, len(body)))
+            self._inbox.submit(RawHook(now(), agent, list(request.headers.items()), payload, len(body)))
         return web.Response(body=b"{}", content_type="application/json")
 
     def _refuse(self, status: int, cause: str) -> web.Response:
-        self._recorder.health.count("hooks refused", cause)
+        self._inbox.health.count("hooks refused", cause)
         return error_response(status, cause)

@@ -19,6 +19,7 @@ from relay.net import without_credentials
 from relay.privacy.headers import credentials, recordable_headers, recordable_target
 from relay.privacy.omission import Omitter
 from relay.privacy.secrets import Masker
+from relay.recording.repeats import RepeatParser
 
 _TOO_DEEP = "[cut: nested too deeply]"
 _ENVELOPE_DEPTH = 4  # how far down in a payload a message list can be
@@ -35,13 +36,15 @@ class Intake:
         every = adapters.unknown
         markers = every.injected_prefixes + every.compaction_prefixes + every.side_call_prefixes
         self._omitter = Omitter(salt, markers) if privacy.metadata_only else None
-        self._known: Lru[bytes, Any] = Lru(24 * MIB)
+        self._known: Lru[bytes, Any] = Lru(16 * MIB)
+        self._repeats = RepeatParser(lambda value: self._share(value, _ENVELOPE_DEPTH))
         self._new_bytes = 0
         self._gateway = self._once(gateway)
 
     def learn(self, values: Iterable[str]) -> None:
         if self._masker and sum(map(self._masker.learn, values)):
             self._known.clear()  # it was masked without knowing these
+            self._repeats.forget()
 
     def learn_from(self, raw: Raw) -> None:
         if isinstance(raw, RawRequest):
@@ -73,7 +76,9 @@ class Intake:
             "cut": cut,
         }
         client = [value for name, value in raw.headers if name.lower() in ("user-agent", "authorization", "x-api-key")]
-        return Capture("request", raw.at, present(data) | self._document(body), client=digest(sorted(client)))
+        parsed = None if self._omitter else self._repeats.parse(body)
+        document = self._document(body) if parsed is None else {"body": parsed}
+        return Capture("request", raw.at, present(data) | document, client=digest(sorted(client)))
 
     def _response(self, raw: RawResponse) -> Capture:
         received = b"".join(raw.chunks)

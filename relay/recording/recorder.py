@@ -1,4 +1,4 @@
-"""Runs the recorder beside the gateway, which only ever appends to its queue.
+"""Runs the recorder beside the gateway, which only ever adds to its inbox.
 
 One thread files captures in the store. Another follows them into exports, so that neither a slow export nor a long
 replay keeps a capture from the disk.
@@ -15,15 +15,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from relay.adapter import Adapters
-from relay.captures import Raw, RawResponse, now
+from relay.captures import now
 from relay.config.settings import MIB, Destination, Settings
 from relay.files import make_folder, write_atomically
-from relay.health import Health
 from relay.jsonio import Json, present
 from relay.prices import Prices
 from relay.recording.delivery import Exporter
 from relay.recording.filer import Entry, Filer
 from relay.recording.follower import Follower
+from relay.recording.inbox import Inbox
 from relay.recording.intake import Intake
 from relay.recording.recovery import Recovery
 from relay.store.runs import Run
@@ -55,20 +55,18 @@ class Recorder:
         settings: Settings,
         adapters: Adapters,
         build: Callable[[Destination], Exporter],
-        health: Health,
+        inbox: Inbox,
         origin: Origin,
     ) -> None:
-        self.health = health
+        self.inbox = inbox
+        self.health = health = inbox.health
         self.exporters = [build(destination) for destination in settings.destinations]
         self.undelivered: dict[str, int] = {}
-        self._limit = settings.limits.max_queue_bytes
-        self._queue: deque[Raw] = deque()
         self._entries: deque[Entry] = deque()
-        # Each count has one writer, so none needs a lock.
-        self._bytes_in = self._bytes_out = self._weight_in = self._weight_out = 0
-        self._arrived, self._filed, self._stopping = threading.Event(), threading.Event(), threading.Event()
+        self._weight_in = self._weight_out = 0
+        self._arrived, self._filed, self._stopping = inbox.arrived, threading.Event(), threading.Event()
         self._run = Run(store, f"{int(time.time())}-{os.getpid()}-{os.urandom(3).hex()}")
-        self._writer = Writer(store, health, self._limit)
+        self._writer = Writer(store, health, settings.limits.max_queue_bytes)
         gateway: Json = {"run": self._run.name, "version": origin.version, "project": origin.project}
         gateway = present(gateway | {"metadata": origin.metadata, "port": origin.port})
         salt = _salt(store) if settings.privacy.metadata_only else b""
@@ -86,30 +84,13 @@ class Recorder:
 
     def start(self) -> None:
         self._claim_run()
+        self.inbox.progress = self._progress
         self._filing.start()
         self._following.start()
 
-    def submit(self, raw: Raw) -> bool:
-        """Never waits. False if the capture was dropped."""
-        if (queued := self._bytes_in - self._bytes_out) and queued + raw.size > self._limit:
-            if not isinstance(raw, RawResponse):
-                self.health.count("captures dropped", "the recorder's queue was full; see max_queue_bytes")
-                return False
-            raw.chunks, raw.arrivals, raw.size, raw.cut = [], [], 0, "dropped: the recorder's queue was full"
-        self._bytes_in += raw.size
-        self._queue.append(raw)
-        self._arrived.set()
-        return True
-
-    def status(self) -> Json:
-        problems = self.health.problems()
-        return {
-            "status": "degraded" if any(problem["ongoing"] for problem in problems.values()) else "ok",
-            "problems": problems,
-            "recorded": asdict(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls},
-            "queued_bytes": self._bytes_in - self._bytes_out,
-            "sessions_in_memory": len(self._follower.sessions),
-        }
+    def _progress(self) -> Json:
+        recorded = asdict(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls}
+        return {"recorded": recorded, "sessions_in_memory": len(self._follower.sessions)}
 
     def stop(self) -> None:
         """Closes open scopes and flushes every exporter. Call once nothing more will be submitted."""
@@ -141,16 +122,9 @@ class Recorder:
     def _file_queue(self) -> None:
         self._claim_run()
         while True:
-            self._filer.accept(self._take_slice(), now())
-            if not self._queue:
+            self._filer.accept(self.inbox.take(_SLICE_SECONDS), now())
+            if not self.inbox:
                 return
-
-    def _take_slice(self) -> Iterable[Raw]:
-        deadline = time.monotonic() + _SLICE_SECONDS
-        while self._queue and time.monotonic() < deadline:
-            raw = self._queue.popleft()
-            yield raw
-            self._bytes_out += raw.size
 
     def _pass_on(self, entries: list[Entry]) -> None:
         for entry in entries:

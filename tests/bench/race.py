@@ -51,7 +51,7 @@ async def arena():
 def row(*cells):
     print(
         "|",
-        " | ".join(f"{cell:.3g}" if isinstance(cell, float) and cell < 1000 else str(cell) for cell in cells),
+        " | ".join(f"{cell:.{3 + (cell >= 999)}g}" if isinstance(cell, float) else str(cell) for cell in cells),
         "|",
         flush=True,
     )

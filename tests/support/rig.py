@@ -75,7 +75,7 @@ class Rig:
         return self.at
 
     def hook(self, payload, agent="hermes", headers=None):
-        self.recorder.submit(RawHook(self.tick(), agent, list((headers or {}).items()), payload, 100))
+        self.recorder.inbox.submit(RawHook(self.tick(), agent, list((headers or {}).items()), payload, 100))
 
     def hermes(self, event, session="s", **extra):
         self.hook(hermes_hook(event, session, **extra))
@@ -83,7 +83,7 @@ class Rig:
     def begin(self, body, api="chat", headers=None, upstream="http://127.0.0.1:9"):
         body = {"model": "gpt-4o", CODECS[api].history_field: body} if isinstance(body, list) else body
         exchange = f"exchange-{next(_exchanges)}"
-        self.recorder.submit(
+        self.recorder.inbox.submit(
             RawRequest(self.tick(), exchange, api, "/", upstream, list((headers or {}).items()), encoded(body))
         )
         return exchange, api
@@ -91,7 +91,7 @@ class Rig:
     def end(self, begun, reply, status=200, broken=""):
         chunks = reply if isinstance(reply, list) else [encoded(completion(reply) if isinstance(reply, str) else reply)]
         arrivals = [self.tick() for _ in chunks]
-        self.recorder.submit(
+        self.recorder.inbox.submit(
             RawResponse(*begun, self.tick(), status, [], chunks, arrivals, sum(map(len, chunks)), broken)
         )
 

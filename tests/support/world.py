@@ -128,7 +128,13 @@ class Gateway:
         bases = ("--openai-base-url", f"{upstream}/v1", "--anthropic-base-url", upstream)
         with self.log_path.open("wb") as log:
             self.process = world.spawn("--bind", f"{host}:{self.port}", *bases, *arguments, env=env, stderr=log)
-        eventually(lambda: self.process.poll() is not None or self.request("GET", "/healthz"))
+        eventually(
+            lambda: (
+                self.process.poll() is not None
+                or self.request("GET", "/healthz").status != 200
+                or "recorded" in self.health()
+            )
+        )
         assert self.process.poll() is None, self.log
 
     def __enter__(self):

@@ -1,0 +1,22 @@
+"""Builds a gateway from settings."""
+
+import socket
+import sys
+from contextlib import AbstractAsyncContextManager
+
+from relay.config.settings import Settings
+from relay.gateway.guard import Guard
+from relay.gateway.server import Gateway
+from relay.gateway.upstreams import Upstreams
+from relay.hooks.registry import BY_NAME
+from relay.recording.inbox import Inbox
+
+
+def serving(
+    settings: Settings, upstreams: Upstreams, guard: Guard, inbox: Inbox, listener: socket.socket, grace: float
+) -> AbstractAsyncContextManager[None]:
+    # The event loop gives up the interpreter at every system call. By default it would then wait 5 ms for a busy
+    # recorder thread, many times in each call.
+    sys.setswitchinterval(0.0002)
+    routes = {name: agent.name for name, agent in BY_NAME.items()}
+    return Gateway(settings, upstreams, guard, inbox, routes).serving(listener, grace)
