@@ -35,7 +35,9 @@ class Document:
         root = _Trajectory(self, record.id, options.get("agent_name") or record.agent)
         for run in record.runs:
             root.add_children(run)
-        extra = present({"project": record.project, "metadata": record.metadata}) | options.get("extra", {})
+        extra = present(
+            {"started_at": timestamp(record.runs[0].started), "project": record.project, "metadata": record.metadata}
+        ) | options.get("extra", {})
         self.trajectory = root.finish(record.runs[0].started, extra)
         agent = self.trajectory["agent"]
         agent |= present({"model_name": agent.get("model_name") or record.model or options.get("model_name")})

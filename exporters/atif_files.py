@@ -5,7 +5,7 @@ from pathlib import Path
 
 from relay.exporters.atif import Document
 from relay.files import make_folder, safe_name, write_atomically
-from relay.record import Record, Run, Task
+from relay.record import Record, Run, Task, timestamp
 from relay.recording.delivery import Exporter, Feed
 
 DEFAULT_TEMPLATE = "nemo-relay-atif-{session_id}.json"
@@ -25,11 +25,14 @@ class AtifFiles(Exporter):
     def follow(self, record: Record, delivered: int) -> Feed:
         return _Snapshots(self, record, delivered)
 
-    def write(self, record: Record) -> None:
+    def write(self, record: Record, *, is_first: bool) -> None:
         options, folder = self.destination.options, Path(self.destination.where)
         path = folder / options.get("filename_template", DEFAULT_TEMPLATE).replace("{session_id}", safe_name(record.id))
         make_folder(folder, ignored_by_git=True)
-        make_folder(path.parent)
+        make_folder(path.parent, ignored_by_git=True)
+        if is_first and path.exists() and timestamp(record.runs[0].started).encode() not in path.read_bytes():
+            # The store has lost or deleted the session's earlier part, so this file is the only copy of it.
+            path.rename(path.with_suffix(f".{int(path.stat().st_mtime)}{path.suffix}"))
         write_document(Document(record, options), path)
         self.note_output(str(path))
         self.health.recover(self.destination.key)
@@ -56,7 +59,7 @@ class _Snapshots(Feed):
         self._is_due = bool(self.pending) and (self._is_due or self._is_urgent)
         if self._is_due and (self._is_urgent or time.monotonic() >= self._rest_until):
             began = time.thread_time()
-            self._files.write(self.record)
+            self._files.write(self.record, is_first=not self._rest_until)
             cost = time.thread_time() - began
             self._rest_until = time.monotonic() + _REST_FACTOR * cost * (cost > _FREE_SECONDS)
             self.delivered, self._is_due, self._is_urgent = len(events), False, False

@@ -38,7 +38,7 @@ class AtofFiles(Exporter):
     def open(self, path: Path) -> BinaryIO:
         """Locked, since several relay processes may share a file, and with any line that a crash tore removed."""
         make_folder(Path(self.destination.where), ignored_by_git=True)
-        make_folder(path.parent)
+        make_folder(path.parent, ignored_by_git=True)
         file = open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "r+b", buffering=0)  # noqa: SIM115
         try:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -20,6 +20,7 @@ class Invocation:
     flagged: frozenset[str] = frozenset()  # the upstream's fields that were given on the command line
     hooks_only: bool = False
     hook_style: str | None = None
+    relay_ports: frozenset[int] = frozenset()  # of other gateways that record to our store
 
     def forwarder(self, agent: str, *options: str) -> str:
         return shlex.join([*self.relay, "hook-forward", agent, *options])

@@ -32,9 +32,13 @@ def host_and_port(url: str) -> tuple[str, int] | None:
     return (parts.hostname, port) if parts.hostname and port and parts.scheme in ("http", "https") else None
 
 
+def loopback_port(url: str) -> int | None:
+    host, port = host_and_port(url) or ("", 0)
+    return port if is_loopback(host) else None
+
+
 def is_loopback_url(url: str) -> bool:
-    address = host_and_port(url)
-    return address is not None and is_loopback(address[0])
+    return loopback_port(url) is not None
 
 
 def without_credentials(url: str) -> str:

@@ -176,6 +176,7 @@ class Sighting:
     subagent: str = ""
     turn: str = ""
     side: str = ""
+    in_conversation: bool = False  # the agent says that this is no side call
     side_unless_first: str = ""  # a side call, if the conversation has been offering tools and this call does not
     quotes: str = ""  # how the prompt that this side call is about begins
     model: str = ""

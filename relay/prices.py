@@ -59,6 +59,8 @@ class Prices:
 
 @functools.lru_cache(maxsize=256)
 def _listing(model: str, provider: str, upstream: str) -> "tuple[Provider, ModelInfo] | None":
+    if ":" in model and is_loopback_url(upstream):  # a local model's tag, as in "deepseek-r1:8b"
+        return None
     from genai_prices.data_snapshot import get_snapshot
 
     maker, _, bare = model.rpartition("/")

@@ -21,7 +21,7 @@ from relay.net import bypass_proxy_for_loopback, is_loopback, listen, url_of, wi
 from relay.store.location import store_path
 from relay.wrapper import terminal
 from relay.wrapper.child import Child
-from relay.wrapper.preflight import checked_upstreams, relay_command
+from relay.wrapper.preflight import checked_upstreams, relay_command, relay_ports
 
 log = logging.getLogger("relay")
 
@@ -66,6 +66,7 @@ class Launch:
             self.flagged,
             self.hooks_only,
             self.hook_style,
+            relay_ports(),
         )
         plan = self.agent.plan(invocation) if self.agent else program.plan(invocation)
         plan.environment = (

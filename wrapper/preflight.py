@@ -8,13 +8,18 @@ from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
 from relay.net import tls_context
 from relay.store.location import refuse_newer, store_path
+from relay.store.runs import live_runs
+
+
+def relay_ports() -> frozenset[int]:
+    return frozenset(run["port"] for run in live_runs(store_path()))
 
 
 def checked_upstreams(upstream: Upstream, listener: socket.socket, only: str = "") -> Upstreams:
     refuse_newer(store_path())
     if upstream.ca_file:
         tls_context(upstream.ca_file)
-    upstreams = Upstreams(upstream, only)
+    upstreams = Upstreams(upstream, only, relay_ports())
     upstreams.refuse_loops(listener)
     return upstreams
 

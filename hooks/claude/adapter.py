@@ -62,6 +62,7 @@ class ClaudeCode(LifecycleAdapter):
         side = _side(headers.get(f"{_HEADER}request-class", ""), request)
         sighting = Sighting(agent=self.name, version=version[1] if version else "", session=session, side=side)
         sighting.side_unless_first = "auxiliary"
+        sighting.in_conversation = headers.get(f"{_HEADER}request-class") in ("main", "subagent")
         if (subagent := label(headers.get(f"{_HEADER}agent-id"))) and not side:
             parent, role = (label(headers.get(_HEADER + name)) for name in ("parent-agent-id", "agent-type"))
             sighting.subagent = subagent
@@ -85,7 +86,9 @@ def _side(request_class: str, request: Request) -> str:
         return "title"
     if any(text.startswith(_SUGGESTION) for message in request.history[-2:] for text in message.texts):
         return "suggestion"
-    return "auxiliary" if request_class == "auxiliary" else ""
+    kinds = [string(tool.parameters.get("type")) for tool in request.tools]
+    is_web_search = bool(kinds) and all(kind.startswith("web_search") for kind in kinds)  # made by the WebSearch tool
+    return "auxiliary" if request_class == "auxiliary" or is_web_search else ""
 
 
 def _tool_ended(payload: Json, *, has_failed: bool) -> seen.ToolEnded:

@@ -70,6 +70,7 @@ class Codex(LifecycleAdapter):
             return sighting
         kind = label(turn.get("request_kind"))
         sighting.session, sighting.side = session, "" if kind == "turn" else kind
+        sighting.in_conversation = kind == "turn"
         if thread not in ("", session):
             parent = label(headers.get("x-codex-parent-thread-id"))
             task = label(turn.get("agent_name")).rpartition("/")[2]

@@ -111,6 +111,6 @@ def _tool(fields: Json) -> ToolRequest:
 
 
 def _tool_ended(fields: Json) -> seen.ToolEnded:
-    status, duration = label(fields.get("status")), count(fields.get("duration_ms"))
+    status, duration = label(fields.get("status")).strip().lower(), count(fields.get("duration_ms"))
     error = "" if status in ("", "ok", "success") else as_text(fields.get("error_message"))[:2000] or status
     return seen.ToolEnded(_tool(fields), as_text(fields.get("result")), error, duration and duration * 1000)

@@ -10,7 +10,7 @@ from relay.codecs.base import read_error
 from relay.codecs.chat import read_usage
 from relay.jsonio import Json, count, label, obj, objects, string
 from relay.messages import Reply, Request, Usage
-from relay.net import host_and_port, is_loopback, without_credentials
+from relay.net import loopback_port, without_credentials
 from relay.observations import CallAnnounced, CallReported, ReplyQuoted
 
 _APIS = {"chat_completions": "chat", "anthropic_messages": "messages", "codex_responses": "responses", "": "chat"}
@@ -27,8 +27,7 @@ def _key(fields: Json) -> str:
 
 
 def _is_routed(fields: Json, gateway_port: int) -> bool:
-    host, port = host_and_port(string(fields.get("base_url"))) or ("", 0)
-    return port == gateway_port and is_loopback(host)
+    return loopback_port(string(fields.get("base_url"))) == gateway_port
 
 
 def announced(fields: Json, gateway_port: int) -> CallAnnounced:

@@ -93,9 +93,12 @@ class ConfigFile:
         return [key for each in providers if (key := string(obj(each).get("api_key"))) and "${" not in key]
 
     def base_urls(self) -> list[str]:
-        providers = [self.data.get("model"), *objects(self.data.get("custom_providers"))]
-        providers += obj(self.data.get("providers")).values()
-        return [url for each in providers if (url := string(obj(each).get("base_url")))]
+        """Of the provider in use."""
+        model = obj(self.data.get("model"))
+        name = string(model.get("provider")).removeprefix("custom:")
+        named = [each for each in objects(self.data.get("custom_providers")) if each.get("name") == name]
+        providers = [model, *named, obj(obj(self.data.get("providers")).get(name))]
+        return [url for each in providers if (url := string(each.get("base_url")))]
 
 
 class Allowlist:

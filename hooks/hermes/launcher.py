@@ -10,6 +10,7 @@ from relay.hooks.hermes.home import Allowlist, ConfigFile, find_home, named_prof
 from relay.hooks.hermes.lease import leased
 from relay.hooks.hermes.plugin import EVENTS
 from relay.hooks.launch import Invocation, Plan
+from relay.net import loopback_port
 from relay.privacy.secrets import credentials_in
 
 _RUN_PLUGIN = "relay-run"
@@ -58,6 +59,11 @@ def plan(invocation: Invocation) -> Plan:
         "Hermes opens a session only at the first prompt. If you sent one, its hooks did not fire "
         "(safe mode skips them): run relay doctor hermes."
     )
+    if ports := {loopback_port(url) or 0 for config in configs for url in config.base_urls()} & invocation.relay_ports:
+        # Hooks here and traffic there would make two records of each call.
+        result.environment["NEMO_RELAY_GATEWAY_URL"] = daemon = f"http://127.0.0.1:{min(ports)}"
+        result.notices.append(f"Hermes is routed through the relay at {daemon}, so its hooks go there too.")
+        result.if_silent = ""
 
     @contextlib.contextmanager
     def prepared() -> Iterator[None]:

@@ -84,7 +84,12 @@ class AnthropicMessages(Codec):
                 update_known(usage, body.get("usage"))
             elif kind == "message_delta":
                 update_known(body, event.get("delta"))
-                update_known(usage, event.get("usage"))
+                counts = obj(event.get("usage"))
+                # No prompt is empty, so a delta whose input counts are all zero does not know them.
+                knows_input = any(value for key, value in counts.items() if "input" in key)
+                update_known(
+                    usage, {k: v for k, v in counts.items() if knows_input or not (usage.get(k) and "input" in k)}
+                )
             elif kind == "message_stop":
                 stopped = True
             elif event.get("error"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from relay.codecs.base import Assembly, Codec, read_arguments, read_cost, read_error, schema_fields, update_known
 from relay.codecs.content import Content, has_refusal, read_role
-from relay.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.jsonio import Json, as_text, count, label, obj, objects, parse_object, string
 from relay.messages import Message, Reply, Request, ToolRequest, Usage
 
 
@@ -134,6 +134,7 @@ class _Choice:
             self.content.texts.append(text)
             return
         self.content.add(delta.get("content")).thoughts.append(_reasoning(delta))
+        self.content.add(obj(delta.get("audio")).get("transcript"))
         self.refusal.append(string(delta.get("refusal")))
         self.images += objects(delta.get("images"))
         for fragment in _tool_calls(delta):
@@ -147,6 +148,9 @@ class _Choice:
             # At one index, a new id with a name is a new call; without a name, the same call renamed.
             known = next((each for each in self.calls if each.id == call_id), None)
             call = known or (None if name or index is None else call)
+        elif call and name and call.name and not call_id:  # with no id, only the name or whole arguments can tell
+            is_whole = inner.get("arguments") and parse_object("".join(call.fragments)) is not None
+            call = None if name != call.name or is_whole else call
         if call is None:
             self.calls.append(call := _ToolCall())
         self.by_index[index] = call

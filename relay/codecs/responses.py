@@ -67,7 +67,7 @@ class Responses(Codec):
         messages = [message for item in items for message in self.read_message({"role": "assistant"} | item)]
         reason = label(obj(body.get("incomplete_details")).get("reason")) or status
         return Reply(
-            message=merged("assistant", messages),
+            message=merged("assistant", [message for message in messages if message.role == "assistant"]),
             usage=read_usage(obj(body.get("usage")), body.get("service_tier")),
             model=label(body.get("model")),
             id=label(body.get("id")),

@@ -69,10 +69,10 @@ class Draft:
         if "components" not in self._document:
             self._document["components"] = tomlkit.aot()
         components: Any = self._document["components"]
-        if not any(each.get("kind") == kind for each in components):
+        if not any(each.get("kind", "").strip().lower() == kind for each in components):
             components.append(tomlkit.table() if isinstance(components, AoT) else tomlkit.inline_table())
             self._put(components[-1], "kind", kind)
-        found: Table = next(each for each in components if each.get("kind") == kind)
+        found: Table = next(each for each in components if each.get("kind", "").strip().lower() == kind)
         return found
 
     def remove_marked(self, *key: str) -> None:

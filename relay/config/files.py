@@ -48,6 +48,7 @@ class ConfigFile:
             document = tomllib.loads(self._text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             hint = " Use straight quotes." if re.search("[“”‘’]", self._text) else ""
+            hint += " The file has a no-break space, as text copied from the web does." * ("\xa0" in self._text)
             hint += " In a path, write / for a backslash." if "\\" in str(error) or "hex" in str(error) else ""
             raise RelayError(f"{path} is not valid TOML: {error}.{hint} Mend that line.") from None
         self.values: Json = self._components(document) if is_plugins else self._check(document, schema.CONFIG, ())
@@ -58,8 +59,8 @@ class ConfigFile:
         for component in self._check(document, schema.PLUGINS, ()).get("components", []):
             shape = {"kind": schema.NAME, "enabled": schema.FLAG, "config": schema.TABLE}
             component = self._check(component, shape, ("components",))
-            kind = component.get("kind")
-            if kind is None or kind in components:
+            kind = component.get("kind", "").lower()
+            if not kind or kind in components:
                 fault = (
                     f'lists the component "{kind}" twice. Merge the two.' if kind else 'has a component with no "kind".'
                 )

@@ -1,6 +1,6 @@
 """The settings in force, once every source has been merged."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from relay.jsonio import Json
@@ -55,6 +55,10 @@ class Destination:
     @property
     def key(self) -> str:
         return f"{self.kind} {self.where}"
+
+    def inherited(self) -> "Destination":
+        """The same, as another run has begun to fill it: it must not be emptied."""
+        return replace(self, options=self.options | {"inherited": True})
 
     def storable(self) -> Json:
         return {"kind": self.kind, "where": self.where, "options": self.options, "has_secrets": bool(self.secrets)}

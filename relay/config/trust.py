@@ -13,6 +13,8 @@ from relay.files import data_folder, locked_folder, make_folder, write_atomicall
 from relay.jsonio import Json, dumps, parse_object
 from relay.net import is_loopback_url, without_credentials
 
+_PLACES = ("output_directory", "filename", "filename_template")
+_OTLP_SWITCH = ("observability", "openinference", "enabled")
 _USUAL_COMMANDS = {"hermes": "hermes", "claude": "claude", "claude-code": "claude", "codex": "codex"}
 
 
@@ -45,12 +47,23 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def risks(values: Json, project: Path) -> list[Risk]:
-    found = []
-    for key, value in leaves(values):
-        if key[0] == "observability" and key[-1] == "output_directory":
-            target = Path(os.path.realpath(project / os.path.expanduser(value)))
-            if not target.is_relative_to(project.resolve()) or ".git" in target.parts[len(project.resolve().parts) :]:
+    found, settings = [], dict(leaves(values))
+    for key, value in settings.items():
+        if key[:2] == ("observability", "atif") and key[2:3] in (("extra",), ("tool_definitions",)):
+            continue
+        if key[0] == "observability" and key[-1] in _PLACES and isinstance(value, str):
+            folder = project / os.path.expanduser(settings.get((*key[:-1], "output_directory"), "."))
+            target = Path(os.path.realpath(folder if key[-1] == "output_directory" else folder / value))
+            inside = project.resolve()
+            if not target.is_relative_to(inside) or ".git" in target.relative_to(inside).parts:
                 found.append(Risk(key, value, "writes outside the project", str(target)))
+                continue
+        if key == _OTLP_SWITCH and value and (*key[:-1], "endpoint") not in settings:
+            inherited = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or os.environ.get(
+                "OTEL_EXPORTER_OTLP_ENDPOINT"
+            )
+            if inherited and not is_loopback_url(inherited):
+                found.append(Risk(key, value, "sends the record to the environment's OTLP endpoint"))
         elif reason := _reason(key, value):
             found.append(Risk(key, value, reason))
     return found
@@ -68,8 +81,6 @@ def _reason(key: Key, value: Any) -> str:
             return "changes what the gateway accepts"
         case ("masking", "enabled" | "metadata_only"):
             return "" if value else "weakens masking"
-        case ("observability", "atif", "extra" | "tool_definitions", *_):
-            return ""
         case ("observability", *_, "header_env", _):
             return "sends an environment variable"
         case ("observability", *_, "endpoint" | "url"):

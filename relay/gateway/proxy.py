@@ -30,6 +30,7 @@ _HOP_BY_HOP = frozenset(
         "upgrade",
     )
 )
+_RECORDED = "x-nemo-relay-recorded"  # tells another relay on our store not to count the call again
 _ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
 
 
@@ -98,7 +99,7 @@ class Proxy:
             self._health.count("requests refused", cause)
             return error_response(413, cause, route.provider)
         copy = RawResponse("", route.api)
-        if route.api and request.method == "POST":
+        if route.api and request.method == "POST" and _RECORDED not in request.headers:
             exchange, headers = str(uuid.uuid4()), list(request.headers.items())
             if self._submit(RawRequest(now(), exchange, route.api, target, route.base, headers, body)):
                 copy.exchange = exchange
@@ -115,6 +116,8 @@ class Proxy:
     async def _relay(self, request: web.Request, route: Route, body: bytes, copy: RawResponse) -> web.StreamResponse:
         try:
             headers = _end_to_end(request, "host", "expect")
+            if route.base in self._upstreams.relays:
+                headers[_RECORDED] = "1"
             upstream = await self._client.send(request.method, route, headers, body)
         except (aiohttp.ClientError, OSError, ValueError, RelayError) as error:
             # Never 400 or 403: Claude Code answers those by trying other models.

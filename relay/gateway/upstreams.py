@@ -2,13 +2,13 @@
 
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from relay.config.settings import Upstream
 from relay.errors import RelayError
-from relay.net import host_and_port, is_loopback, without_credentials
+from relay.net import host_and_port, is_loopback, loopback_port, without_credentials
 
 OPENAI = "https://api.openai.com/v1"
 ANTHROPIC = "https://api.anthropic.com"
@@ -55,14 +55,15 @@ def join(provider: str, base: str, target: str) -> str:
 
 
 class Upstreams:
-    def __init__(self, upstream: Upstream, only: str = "") -> None:
-        """`only` is the provider of a wrapped agent that speaks to no other."""
+    def __init__(self, upstream: Upstream, only: str = "", relay_ports: Container[int] = ()) -> None:
+        """`only` is the provider of a wrapped agent that speaks to no other. `relay_ports` record to our store."""
         self._configured = {"openai": upstream.openai_base_url, "anthropic": upstream.anthropic_base_url}
         self._only = only
         self.bases = {
             "openai": upstream.openai_base_url or OPENAI,
             "anthropic": upstream.anthropic_base_url or ANTHROPIC,
         }
+        self.relays = {base for base in self.bases.values() if loopback_port(base) in relay_ports}
 
     def refuse_loops(self, listener: socket.socket) -> None:
         own_host, own_port = listener.getsockname()[:2]

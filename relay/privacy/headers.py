@@ -29,7 +29,7 @@ _HARMLESS = (
 _TRANSPORT = frozenset(("host", "connection", "content-length", "transfer-encoding", "keep-alive", "date"))
 _HARMLESS_PARAMETERS = ("beta", "api-version", "client_version")
 _CREDENTIAL_NAME = re.compile(r"auth|key|token(?!s)|secret|passw|credential|cookie|signature|^sig$|jwt")
-_NOT_CREDENTIALS = ("idempotency-key", "sec-websocket-key")
+_NOT_CREDENTIALS = ("idempotency-key", "cache-key", "sec-websocket-key")
 
 
 def recordable_headers(headers: Headers, agent_prefixes: tuple[str, ...]) -> dict[str, str]:

@@ -9,11 +9,11 @@ STAND_IN = "[omitted "
 _METADATA_KEYS = frozenset(
     "type role id name namespace model response_model provider status child_status finish_reason stop_reason object "  # noqa: SIM905
     "hook_event_name tool_name agent_type child_role api_mode platform source trigger kind service_tier media_type "
-    "ttl effort reason base_url telemetry_schema_version error_type code execution".split()
+    "ttl effort reason base_url telemetry_schema_version error_type execution".split()
 )
 _FREE_FORM_KEYS = frozenset(
     "input arguments args tool_input tool_response result action operation parameters input_schema schema "  # noqa: SIM905
-    "metadata client_metadata variables".split()
+    "metadata client_metadata variables logprobs".split()
 )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 from urllib.parse import quote
 
 from relay.jsonio import dumps_exact, loads
@@ -34,8 +35,9 @@ _TOKEN_SHAPES = (
 )
 _QUOTED_VALUE = r"""[\\"' ]{0,4}[=:][\\"' ]{0,4}"""
 _LABELLED_SHAPES = (  # only the group is the secret
-    r"://[^\s/:@\"'\\]{0,256}:([^\s/@\"'\\]{1,256})@",
-    r"Bearer ((?=[\w.~+/-]{0,64}\d)[\w.~+/-]{20,}=*)",
+    r"://[^\s/:@\"'\\]{0,256}:(?!\d+[?#])([^\s/\"'\\]{1,256})@",
+    *(rf"{word} ((?=[\w.~+/-]{{0,64}}\d)[\w.~+/-]{{20,}}=*)" for word in ("Bearer", "bearer")),
+    rf"uthorization{_QUOTED_VALUE}Basic ([A-Za-z0-9+/]{{8,}}=*)",
     rf"secret_access_key{_QUOTED_VALUE}([A-Za-z0-9/+]{{40}})",
     rf"SECRET_ACCESS_KEY{_QUOTED_VALUE}([A-Za-z0-9/+]{{40}})",
     rf"SecretAccessKey{_QUOTED_VALUE}([A-Za-z0-9/+]{{40}})",
@@ -47,9 +49,13 @@ _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
     r"((?:[\w+/=\s\\:,|.]|-(?!----))*+)(?:-----END [A-Z0-9 ]+-----)?"
 )
-_KEY_MATERIAL = re.compile(r"[A-Za-z0-9+/]{20}")
+_DECORATED_KEY = re.compile(  # with line numbers, comment signs or quotes around its lines
+    r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----((?:[^-]|-(?!----))*+)-----END [A-Z0-9 ]+-----"
+)
+_KEY_MATERIAL = re.compile(r"[A-Za-z0-9+/]{32}")
+_KEY_LINE = re.compile(r"\W{0,16}[A-Za-z0-9+/]{4,80}\W{0,8}")
 _IN_A_WORD = re.compile(r"(?<=[A-Za-z0-9])(?<!\\[nrt])(?<!%[0-9A-F]{2})(?<!\[[0-9]m)(?<![0-9][0-9]m)")
-_VARIABLE = re.compile(r"[$<{%*].*|password|passwd|pass|pwd|secret|token", re.IGNORECASE)
+_VARIABLE = re.compile(r"[$<{*].*|%(?:s|\(\w+\)s|\w+%)|password|passwd|pass|pwd|secret|token", re.IGNORECASE)
 _CREDENTIAL_VARIABLE = re.compile(r"(?:API_?KEY|_TOKEN|_SECRET|ACCESS_KEY|PASSWORD)$")
 _PLACEHOLDERS = ("no-key-required", "sk-no-key-required", "your-api-key", "dummy-api-key")
 _REMEMBERED = 256
@@ -86,7 +92,7 @@ class Masker:
             if spelling in text:
                 text = text.replace(spelling, MASK)
         if len(text) >= 8:
-            text = _PRIVATE_KEY.sub(_mask_private_key, text)
+            text = _PRIVATE_KEY.sub(_mask_private_key, _DECORATED_KEY.sub(_mask_private_key, text))
             for shape in _TOKENS:
                 text = shape.sub(_mask_token, text)
             for shape in _LABELLED:
@@ -94,6 +100,17 @@ class Masker:
         for pattern in self._patterns:
             text = pattern.sub(lambda match: MASK if match[0] else "", text)
         return self._mask_escaped(text) if "\\u00" in text or "\\/" in text else text
+
+    def mask_key_lines(self, items: list[Any]) -> list[Any]:
+        """A private key that is kept as a list of lines, as in a patch."""
+        masked, is_in_key = [], False
+        for item in items:
+            if isinstance(item, str) and "PRIVATE KEY" in item:
+                is_in_key = "-----BEGIN" in item and "-----END" not in item
+            elif is_in_key and isinstance(item, str) and _KEY_LINE.fullmatch(item):
+                item = MASK
+            masked.append(item)
+        return masked
 
     def may_change(self, serialised: str) -> bool:
         """A quick test of a whole JSON document. Users' patterns are written for text, so they always need a look."""

@@ -101,6 +101,7 @@ class Follower:
             live.catch_up((position or 0) + 1)
         elif position is None or not live.has_read(position):
             live.replay.feed(*entry.filed)
+            live.record.replayed += entry.is_bookkeeping and entry.filed.capture.kind != "close"  # from a spool
         if session not in self._inherited:
             self.tally.add(live.record.events[events_before:])
             if is_ours:

@@ -15,7 +15,7 @@ from relay.health import Health
 from relay.jsonio import Json, dumps_exact, nests_deeper, parse_object, present
 from relay.lru import Lru
 from relay.messages import digest
-from relay.net import without_credentials
+from relay.net import host_and_port, without_credentials
 from relay.privacy.headers import credentials, recordable_headers, recordable_target
 from relay.privacy.omission import Omitter
 from relay.privacy.secrets import Masker
@@ -55,7 +55,11 @@ class Intake:
     def admit(self, raw: Raw) -> Capture:
         self._new_bytes = 1000
         if isinstance(raw, RawHook):
-            data = {"agent": raw.agent, "payload": self._share(self._omit(raw.payload)), "gateway": self._gateway}
+            data = {
+                "agent": raw.agent,
+                "payload": self._share(self._omit(self._without_url_credentials(raw.payload))),
+                "gateway": self._gateway,
+            }
             capture = Capture("hook", raw.at, data)
         elif isinstance(raw, RawRequest):
             capture = self._request(raw)
@@ -64,6 +68,17 @@ class Intake:
         capture.data["headers"] = self._once(recordable_headers(raw.headers, self._header_prefixes))
         capture.weight = self._new_bytes
         return capture
+
+    def _without_url_credentials(self, fields: Json, *, is_top: bool = True) -> Json:
+        """Hooks name the provider's URL, whose query or user part may be a key."""
+        safe = dict(fields)
+        for key, value in fields.items():
+            if key.endswith("_url") and isinstance(value, str) and host_and_port(value):
+                self.learn(credentials([], value))
+                safe[key] = without_credentials(value)
+            elif is_top and key == "extra" and isinstance(value, dict):
+                safe[key] = self._without_url_credentials(value, is_top=False)
+        return safe
 
     def _request(self, raw: RawRequest) -> Capture:
         body, cut = self._decode(raw.body, raw.headers)
@@ -126,7 +141,7 @@ class Intake:
 
     def _share(self, value: Any, depth: int = 0) -> Any:
         if isinstance(value, dict) and depth < _ENVELOPE_DEPTH:
-            return {self._once(key): self._share(item, depth + 1) for key, item in value.items()}
+            return {self._once(key): _distinct(key, item, self._share(item, depth + 1)) for key, item in value.items()}
         if isinstance(value, list) and all(isinstance(item, dict) for item in value):
             return [self._once(item) for item in value]
         return self._once(value) if isinstance(value, str | dict | list) else value
@@ -157,5 +172,12 @@ class Intake:
             self._health.count("cut bodies", f"JSON nested deeper than {self._limits.max_nesting} levels")
             return _TOO_DEEP
         if isinstance(value, list):
-            return [self._clean(item, depth_left - 1) for item in value]
-        return {self._mask(key): self._clean(item, depth_left - 1) for key, item in value.items()}
+            items = self._masker.mask_key_lines(value) if self._masker else value
+            return [self._clean(item, depth_left - 1) for item in items]
+        return {self._mask(key): _distinct(key, item, self._clean(item, depth_left - 1)) for key, item in value.items()}
+
+
+def _distinct(key: str, original: Any, masked: Any) -> Any:
+    """Ids that look like secrets must still differ once masked, or their sessions would merge."""
+    is_masked_id = isinstance(original, str) and masked != original and key[-2:].lower() == "id"
+    return f"{masked}{digest(original).hex()[:10]}" if is_masked_id else masked

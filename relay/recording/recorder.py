@@ -26,7 +26,7 @@ from relay.recording.follower import Follower
 from relay.recording.inbox import Inbox
 from relay.recording.intake import Intake
 from relay.recording.recovery import Recovery
-from relay.store.runs import Run
+from relay.store.runs import Run, live_runs
 from relay.store.writer import Writer
 
 log = logging.getLogger("relay")
@@ -60,7 +60,11 @@ class Recorder:
     ) -> None:
         self.inbox = inbox
         self.health = health = inbox.health
-        self.exporters = [build(destination) for destination in settings.destinations]
+        self._port = origin.port
+        in_use = {(each["kind"], each["where"]) for run in live_runs(store) for each in run["destinations"]}
+        self.exporters = [
+            build(each.inherited() if (each.kind, each.where) in in_use else each) for each in settings.destinations
+        ]
         self.undelivered: dict[str, int] = {}
         self._entries: deque[Entry] = deque()
         self._weight_in = self._weight_out = 0
@@ -101,7 +105,9 @@ class Recorder:
 
     def _claim_run(self) -> None:
         if not self._run.is_claimed:
-            self._run.claim([exporter.destination.storable() for exporter in self.exporters])
+            self._run.claim(
+                {"port": self._port, "destinations": [each.destination.storable() for each in self.exporters]}
+            )
 
     def _guarded(self, step: Callable[[], None]) -> None:
         try:

@@ -49,7 +49,7 @@ class Recovery:
         """Credentials are never stored, so a destination that needs them waits for a run that is configured for it."""
         found = {}
         for each in stored:
-            destination = Destination(each["kind"], each["where"], each["options"] | {"inherited": True})
+            destination = Destination(each["kind"], each["where"], each["options"]).inherited()
             if destination.key not in self.exporters and not each["has_secrets"]:
                 self.exporters[destination.key] = self._build(destination)
             if exporter := self.exporters.get(destination.key):

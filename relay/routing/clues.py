@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relay.lru import Lru
-from relay.messages import Message, Reply, after_last_reply, digest, fingerprint, mark_of, merged
+from relay.messages import Message, Reply, Request, after_last_reply, digest, fingerprint, mark_of, merged
+
+_RETRY_WINDOW = 600_000_000
 
 
 class Owner(NamedTuple):
@@ -16,6 +18,7 @@ class Owner(NamedTuple):
 @dataclass(slots=True)
 class _Leads:
     latest: Owner
+    at: int = 0
     unclaimed: list[Owner] = field(default_factory=list)
 
 
@@ -37,28 +40,29 @@ class Clues:
             self._recent.put(key, _Leads(owner))
             self._save(key, *owner)
 
-    def note_history(self, owner: Owner, history: Sequence[Message], reply: Reply) -> None:
+    def note_history(self, owner: Owner, request: Request, reply: Reply, at: int) -> None:
         """A later request that carries this history and reply continues this conversation."""
-        for key in [fingerprint(history)] if reply.error else _continuations(history, reply.mark):
+        history, said = request.history, reply.message
+        if history and history[-1].role == "assistant":  # a prefill, which comes back as the start of the reply
+            history, said = history[:-1], merged("assistant", [history[-1], said])
+        failed = [fingerprint((*request.system, *request.history))]
+        for key in failed if reply.error else _continuations(request, history, mark_of(said)):
             leads = self._recent.get(key) or self._recent.put(key, _Leads(owner))
-            leads.latest = owner
+            leads.latest, leads.at = owner, at
             leads.unclaimed = [*leads.unclaimed[-255:], owner]
             self._save(key, *owner)
 
-    def claim_history(self, history: Sequence[Message]) -> Owner | None:
+    def claim_history(self, request: Request, at: int) -> Owner | None:
         """Conversations that are identical so far each get one continuation, so they never merge."""
-        if not history:
-            return None
-        start = end = after_last_reply(history)
-        while start and history[start - 1].role == "assistant":
-            start -= 1
-        keys = [fingerprint(history)]  # a retry
-        if end:
-            keys += _continuations(history[:start], mark_of(merged("assistant", history[start:end])))
-            keys.append(fingerprint(history[:start]))  # the reply was cut short, and the agent went on
-        for key in keys:
-            if (leads := self._leads(key)) and (leads.unclaimed or (end and key != keys[0])):
-                return leads.unclaimed.pop(0) if leads.unclaimed else leads.latest
+        history = request.history
+        failed = self._recent.get(fingerprint((*request.system, *history)))
+        if history and failed and failed.unclaimed and at - failed.at < _RETRY_WINDOW:
+            return failed.unclaimed.pop(0)
+        may_be_prefilled = bool(history) and history[-1].role == "assistant"
+        for view in (history, history[:-1]) if may_be_prefilled else (history,):
+            for key in _predecessors(request, view):
+                if leads := self._leads(key):
+                    return leads.unclaimed.pop(0) if leads.unclaimed else leads.latest
         return None
 
     def _leads(self, key: bytes) -> _Leads | None:
@@ -68,7 +72,18 @@ class Clues:
         return self._recent.put(key, _Leads(Owner(*stored))) if stored else None
 
 
-def _continuations(history: Sequence[Message], mark: bytes) -> list[bytes]:
-    """Surest first. The weaker two survive a window that slides, and history that was edited or compacted."""
-    views = (history, history[-1:], history[:1])
+def _predecessors(request: Request, history: Sequence[Message]) -> list[bytes]:
+    """The keys that the call before this one would have left."""
+    start = end = after_last_reply(history)
+    while start and history[start - 1].role == "assistant":
+        start -= 1
+    if not end:
+        return []
+    cut_short = fingerprint((*request.system, *history[:start]))  # it failed, and the agent went on with what it had
+    return [*_continuations(request, history[:start], mark_of(merged("assistant", history[start:end]))), cut_short]
+
+
+def _continuations(request: Request, history: Sequence[Message], mark: bytes) -> list[bytes]:
+    """Surest first. The weaker ones survive a new system prompt, a window that slides, and edited history."""
+    views = ((*request.system, *history), history, history[-1:], history[:1])
     return [digest(rank, fingerprint(view).hex(), mark.hex()) for rank, view in enumerate(views)]

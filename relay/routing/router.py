@@ -17,7 +17,7 @@ from relay.observations import (
     SubagentSeen,
     TurnEnded,
 )
-from relay.routing.announcements import Announcement, Announcements, agreement
+from relay.routing.announcements import Announcement, Announcements, agreement, history_of
 from relay.routing.clues import Clues, Owner
 from relay.routing.side_calls import Activity, SideCalls
 
@@ -141,10 +141,11 @@ class Router:
                 subject = self._note_subagent(owner.session, observation)
             elif isinstance(observation, CallAnnounced | CallReported | TurnEnded):
                 report = observation if isinstance(observation, CallReported) else None
-                released += self._settle(
-                    self._announcements.withdraw(owner, sighting.turn), report.reply if report else None
+                announced = self._announcements.withdraw(owner, sighting.turn)
+                released += self._settle(announced, report.reply if report else None)
+                repeats_wire = report is not None and (
+                    self._announcements.repeats_wire(report, capture.at, owner.session) or self._is_in_flight(announced)
                 )
-                repeats_wire = bool(report and self._announcements.repeats_wire(report, capture.at, owner.session))
                 if isinstance(observation, CallAnnounced) and not observation.only_without_wire:
                     self._announcements.announce(owner, sighting.turn, observation, sighting.identifiers)
         self._note_identifiers(subject, sighting.identifiers)
@@ -161,6 +162,12 @@ class Router:
         for alias in seen.aliases:
             self._clues.note(child, "subagent", session, alias)
         return child
+
+    def _is_in_flight(self, late: Announcement | None) -> bool:
+        """Whether the request came before the hook that announces it, and is still being answered."""
+        if late is None or late.taken or not late.call.routed:
+            return False
+        return any(not each.joined and history_of(each.request) == late.history for each in self._exchanges.values())
 
     def _settle(self, announcement: Announcement | None, reported: Reply | None) -> list[Filed]:
         """Identical requests from different agents are told apart by the replies that their hooks report."""
@@ -197,7 +204,7 @@ class Router:
         if candidates:
             self._join(exchange, candidates[0], found_by if candidates[0].owner == known else evidence)
             return [filed]
-        side = sighting.side
+        side = "" if sighting.quotes else sighting.side  # a caller that names its session may quote what it likes
         if owner is None:
             owner, found_by, side = self._unnamed_owner(filed, began)
         self._assign(exchange, owner, found_by, side=side)
@@ -211,7 +218,7 @@ class Router:
             return owner, "previous_response_id", sighting.side
         if found := self._side_calls.find(sighting, request, capture.client, capture.at):
             return Owner(found[0].session), found[2], found[1]
-        if owner := self._clues.claim_history(request.history):
+        if owner := self._clues.claim_history(request, capture.at):
             return Owner(owner.session, sighting.subagent or owner.subagent), "history", sighting.side
         return Owner(began.exchange, sighting.subagent), "none", "" if sighting.quotes else sighting.side
 
@@ -258,4 +265,4 @@ class Router:
         if reply.id and exchange.request.api == "responses":
             self._clues.note(owner, "response", reply.id)
         if placement.found_by not in ("session_id", "subagent_id") and not (exchange.joined and reply.error):
-            self._clues.note_history(owner, exchange.request.history, reply)
+            self._clues.note_history(owner, exchange.request, reply, at)

@@ -1,7 +1,7 @@
 """Tells live relay processes from dead ones, and keeps what a dead one leaves for the next.
 
-Each process locks a file named for its run, which lists its export destinations. Beside it may lie a spool of
-captures that had not reached the store.
+Each process locks a file named for its run, which gives its port and export destinations. Beside it may lie a spool
+of captures that had not reached the store.
 """
 
 import contextlib
@@ -31,6 +31,16 @@ def dead_runs(store: Path, owners: Iterable[str]) -> list[str]:
     return sorted(run for run in named if not is_alive(store, run))
 
 
+def live_runs(store: Path) -> list[Json]:
+    """The `port` and `destinations` of each relay process that is recording to this store."""
+    found = []
+    for path in runs_folder(store).glob("*.lock"):
+        with contextlib.suppress(OSError):
+            about = parse_object(path.read_bytes()) or {}
+            found += [about] if "port" in about and is_alive(store, path.stem) else []
+    return found
+
+
 class Run:
     def __init__(self, store: Path, name: str) -> None:
         self.name = name
@@ -42,7 +52,7 @@ class Run:
     def is_claimed(self) -> bool:
         return self._file is not None
 
-    def claim(self, destinations: list[Json] | None = None) -> bool:
+    def claim(self, about: Json | None = None) -> bool:
         """False if another process has it, or the folder cannot be written."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             make_folder(self._folder)
@@ -50,8 +60,8 @@ class Run:
                 descriptor = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o600)
                 file = undo.enter_context(open(descriptor, "r+b", buffering=0))
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if destinations is not None:
-                file.write(dumps_exact({"pid": os.getpid(), "destinations": destinations}))
+            if about is not None:
+                file.write(dumps_exact(about))
             undo.pop_all()
             self._file = file
         return self.is_claimed

@@ -54,8 +54,12 @@ class Conversations:
             self.end_task(lane, context.at, call.error)
             if call.side == COMPACTION and not call.error:
                 beside.summary, beside.compacting = message.text, False
-        elif not (call.error or lane.hooked or lane.calls or lane.waiting or call.reply.finish_reason == "pause_turn"):
-            self.end_task(lane, context.at)
+            elif call.side == COMPACTION and call.reply.status in range(400, 429):  # no retry will follow
+                beside.compacting = False
+        elif not (call.error or lane.hooked or lane.calls or call.reply.finish_reason == "pause_turn"):
+            awaits_tools = any(lane.task in tool.lineage() for tool in lane.waiting)
+            if lane.task and not awaits_tools:
+                self._scopes.end(lane.task, context.at)
 
     def end_task(self, lane: Lane, at: int, error: str = "") -> None:
         in_flight, lane.calls = lane.calls, []
@@ -80,6 +84,7 @@ class Conversations:
         lane.summary, lane.compacting = None, False
 
     def _side_label(self, context: Context, lane: Lane, request: Request) -> str:
+        lane.compacting &= not context.sighting.in_conversation
         if context.placement.side or lane.compacting:
             return context.placement.side or COMPACTION
         if context.is_hook:
@@ -104,8 +109,8 @@ class Conversations:
         typed = [each for each in tail if each.role == "user" and not each.injected]
         if lane.is_open and (not typed or lane.calls):
             return
-        if lane.is_open:
-            self.end_task(lane, context.at, self.unfinished(lane, "interrupted"))
+        if lane.task and lane.is_open:  # its tools stay open: an unrelated call may have come before their results
+            self._scopes.end(lane.task, context.at, self.unfinished(lane, "interrupted"))
         elif lane.hooked and not tail:  # a straggler of the turn that hooks have just ended
             return
         prompt = merged("user", typed) if typed else next((each for each in reversed(tail) if each.injected), None)

@@ -28,7 +28,10 @@ class History:
     def advance(self, request: Request) -> tuple[Input, list[Message]]:
         """The request's new parts up to the model's last reply, and the new messages after it."""
         history, is_first = request.history, not self.seen
-        cut = after_last_reply(history)
+        has_prefill = (
+            bool(history and history[-1].texts) and history[-1].role == "assistant" and not self._is_echo(history[-1])
+        )
+        cut = after_last_reply(history[:-1] if has_prefill else history)
         is_retry, self.unanswered = self.unanswered == (whole := fingerprint(history)), whole
         head = [each for each in history[:cut] if each.key not in self.seen and not self._is_echo(each)]
         # A person may say the same thing twice, and a tool may give the same result.

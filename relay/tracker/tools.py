@@ -60,7 +60,10 @@ class Tools:
 
     def take_results(self, context: Context, lane: Lane, new: Iterable[Message]) -> None:
         for message in new:
-            tool = lane.tools.get(message.tool_id) if message.role == "tool" else None
+            if message.role != "tool":
+                continue
+            # Where a provider gives no ids, results come in the order of the calls.
+            tool = lane.tools.get(message.tool_id) if message.tool_id else next(iter(lane.waiting), None)
             if tool and tool.ended is None:
                 self._answer(context, lane, tool, message, "")
 

@@ -166,9 +166,12 @@ class Tracker:
         elif not lane.agent_id and lane is self._root:
             from_traffic = lane.task.prompt if lane.task and lane.is_open and not lane.hooked else None
             if not (from_traffic and from_traffic.text.strip() == text.strip()):
-                self._end_task(context, lane, self._conversations.unfinished(lane, "interrupted"))
+                if lane.task and (started.injected or (key and key == self._turn_key)):
+                    self._scopes.end(lane.task, context.at)  # it came while the agent worked, and the work goes on
+                else:
+                    self._end_task(context, lane, self._conversations.unfinished(lane, "interrupted"))
+                    self._subagents.withdraw_offers(lane)
                 lane.task = self._scopes.start_turn(context.at, prompt)
-            self._subagents.withdraw_offers(lane)
             self._turn_key, lane.hooked = key, True
             lane.unsent_prompt = "" if started.injected else text.strip() or None
 

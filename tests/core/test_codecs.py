@@ -166,3 +166,20 @@ def test_usage_keeps_lifetimes_cost_and_unknowns():
     usage = ended("messages", [STREAMS["msg-json-cache-ttl-breakdown"]["response"].encode()]).reply.usage
     assert (usage.cache_write, usage.cache_write_5m, usage.cache_write_1h, usage.reasoning) == (900, 100, 800, None)
     assert CODECS["chat"].read_reply({"choices": [], "usage": {"cost": {"total": 0.5}}}).usage.reported_cost == 0.5
+
+
+def test_whole_calls_with_neither_id_nor_index_stay_apart():
+    deltas = [tool_delta(name="look", arguments=f'{{"n":{number}}}') for number in (1, 2)]
+    tools = ended("chat", [stream(*deltas)]).reply.message.tool_requests
+    assert [tool.arguments for tool in tools] == [{"n": 1}, {"n": 2}]
+
+
+def test_a_delta_of_zeros_does_not_erase_the_prompts_count():
+    start = {"type": "message_start", "message": {"usage": {"input_tokens": 500}}}
+    end = {"type": "message_delta", "usage": {"input_tokens": 0, "output_tokens": 4}}
+    assert ended("messages", [stream(start, end)]).reply.usage.prompt == 500
+
+
+def test_an_item_that_we_do_not_know_is_no_part_of_the_answer():
+    output = [{"type": "mcp_list_tools", "tools": []}, {"type": "message", "content": "Hi"}]
+    assert CODECS["responses"].read_reply({"output": output}).message.text == "Hi"

@@ -179,6 +179,7 @@ opentelemetry.endpoints = [
         ("plugins.toml", OBSERVABILITY + 'atif = {enabled = true, output_directory = "link/evil"}'),
         ("plugins.toml", OBSERVABILITY + 'atif = {enabled = true, output_directory = ".git/evil"}'),
         ("plugins.toml", OBSERVABILITY + 'atof = {enabled = true, filename = "a/../../evil.jsonl"}'),
+        ("plugins.toml", OBSERVABILITY + 'atof = {enabled = true, filename = "link/evil.jsonl"}'),
         ("plugins.toml", '[[components]]\nkind = "masking"\nenabled = false'),
     ],
 )

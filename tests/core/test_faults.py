@@ -103,6 +103,7 @@ def test_a_locked_store_stalls_no_call_and_loses_nothing(world, provider, until_
             gateway.stop()
             assert "captures spooled" in gateway.log
         other.execute("ROLLBACK")
+    world.run("sessions")
     assert_whole(world, ["Hi"])
     assert world.json("sessions")[0]["model_calls"] == 1
 

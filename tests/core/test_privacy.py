@@ -35,6 +35,9 @@ SECRETS = [
     "AKIA" + BODY[:16].upper(),
     f"eyJ{BODY}.eyJ{BODY}.{BODY}",
     f"-----BEGIN RSA PRIVATE KEY-----\n{BODY}\n{BODY}==\n-----END RSA PRIVATE KEY-----",
+    f"  1→-----BEGIN PRIVATE KEY-----\n  2→{BODY}\n  3→-----END PRIVATE KEY-----",
+    f"mysql://admin:%40x@{BODY}@db.example/app",
+    f"authorization: Basic {BODY}",
     f"postgres://admin:{BODY}@db.example/app",
     f"aws_secret_access_key = {BODY}",
     f"Authorization: Bearer {BODY}",
@@ -73,7 +76,7 @@ def test_well_known_shapes_are_masked_plain_and_escaped(secret, wrap):
 def test_ordinary_code_is_left_alone():
     samples = [
         "task-management-dashboard-redesign-2024 disk-encryption-key-rotation-v2 .sk-circle-bounce-delay-animation",
-        'url = f"postgres://{user}:{password}@{host}" or "https://example.com:8080/a@b"',
+        'url = f"postgres://{user}:{password}@{host}" or "https://example.com:8080/a@b http://localhost:80?to=a@b"',
         'if line.startswith("-----BEGIN PRIVATE KEY-----"): token = os.environ["API_KEY"]',
         'headers = {"Authorization": f"Bearer {token}"}  # commit 3f786850e387550fdab836ed7e6dc881de23001b',
         "def task_test_something_rather_long_here(network_live_configuration1234567890): ...",
@@ -190,3 +193,21 @@ def test_files_are_private_and_ignored_by_git_and_no_session_id_steers_a_path(wo
         "out"
         not in subprocess.run(["git", "status", "--porcelain"], env=world.env, capture_output=True, text=True).stdout
     )
+
+
+def test_a_key_as_a_list_of_lines_and_a_hooks_url_are_masked(world):
+    with Rig() as rig:
+        lines = ["+-----BEGIN PRIVATE KEY-----", f"+{BODY}", "+-----END PRIVATE KEY-----", "+kept"]
+        rig.hermes("post_tool_call", tool_name="edit", result={"patch": [{"lines": lines}]})
+        rig.hermes("pre_api_request", base_url="https://me:pw@provider.example/v1?api-key=short")
+    kept = everything_kept(world)
+    assert [each in kept for each in (BODY, "me:pw", "=short", "+kept")] == [False, False, False, True]
+
+
+def test_masked_ids_stay_distinct(world):
+    world.user_config('[[components]]\nkind = "masking"\nconfig.patterns = ["id-[0-9]"]', "plugins.toml")
+    with Rig() as rig:
+        for session in ("id-1", "id-2"):
+            rig.hermes("on_session_start", session)
+            rig.call([user("Hi")], "Hello", session=session)
+    assert [(row["id"].startswith(MASK), row["model_calls"]) for row in world.json("sessions")] == [(True, 1)] * 2

@@ -9,6 +9,7 @@ from relay.hooks.registry import BY_NAME, Agent, inferred
 from relay.wrapper import terminal
 from relay.wrapper.commands.options import AGENT, F, given_flags, report_warnings, settings_for, upstream_options
 
+_SUBCOMMANDS = ("chat", "login", "install", "apply", "mcp", "resume")  # of agents, and also names of system programs
 _PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
@@ -113,9 +114,8 @@ def run(name: str | None, arguments: tuple[str, ...], **options: Any) -> None:
         raise RelayError("say what to run: relay run -- COMMAND, or relay run --agent hermes.")
     agent = BY_NAME[name] if name else inferred(arguments[0])
     # With --agent, what follows may be a whole command or only the agent's arguments, such as "chat".
-    is_command = bool(arguments) and (
-        not name or inferred(arguments[0]) or "/" in arguments[0] or shutil.which(arguments[0])
-    )
+    is_program = bool(arguments) and arguments[0] not in _SUBCOMMANDS and shutil.which(arguments[0])
+    is_command = bool(arguments) and (not name or inferred(arguments[0]) or is_program)
     words = list(arguments)
     split = next(
         (index + 1 for index, word in enumerate(words[:3]) if agent and agent.command in word.rpartition("/")[2]), 1
