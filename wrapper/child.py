@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
@@ -65,9 +66,12 @@ def _is_in_foreground() -> bool:
 
 def exit_like(code: int) -> NoReturn:
     """A shell tells death by a signal from an exit code, and stops a script on the first."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, AttributeError):
+            stream.flush()
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)
         signal.raise_signal(-code)
-    raise SystemExit(code if code >= 0 else 128 - code)
+    os._exit(code if code >= 0 else 128 - code)  # all is saved, and tearing the interpreter down takes 0.1 s

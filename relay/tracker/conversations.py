@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from relay.messages import Message, Request, merged
-from relay.record import Compaction, Input, ModelCall, Scope, SideTask, ToolCall, Turn
+from relay.record import Compaction, Input, ModelCall, Scope, SideTask, Task, ToolCall, Turn
 from relay.tracker.history import as_injected, by_author
 from relay.tracker.scopes import Context, Lane, Scopes
 from relay.tracker.tools import Tools
@@ -57,7 +57,7 @@ class Conversations:
             elif call.side == COMPACTION and call.reply.status in range(400, 429):  # no retry will follow
                 beside.compacting = False
         elif not (call.error or lane.hooked or lane.calls or call.reply.finish_reason == "pause_turn"):
-            awaits_tools = any(lane.task in tool.lineage() for tool in lane.waiting)
+            awaits_tools = any(tool.nearest(Task) is lane.task for tool in lane.waiting)
             if lane.task and not awaits_tools:
                 self._scopes.end(lane.task, context.at)
 

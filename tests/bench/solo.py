@@ -11,11 +11,16 @@ from unittest.mock import patch
 from bench.lane import EXECUTABLES, megabytes_in
 from bench.traffic import answer_texts, prose, tool_round, tools
 from bench.workloads import converse, percentile, turns
+from relay.hooks.hermes.plugin import EVENTS
 from relay.wrapper.demo.provider import Answer, ScriptedProvider
 from support.rig import Rig, assistant, completion, result, user
 from support.scripts import by_prompt, install_hermes
 from support.upstreams import Backend
-from support.world import World
+from support.world import World, write
+
+_IDLE_PLUGIN = (
+    f"def register(context):\n    for event in {EVENTS}:\n        context.register_hook(event, lambda **_: None)"
+)
 
 
 async def growth(new_lane, root):
@@ -73,25 +78,32 @@ async def stall(new_lane, root):
 
 
 async def hermes(new_lane, root):
-    """Real Hermes making 40 tool calls, from spawn to exit (the median of 7), against bare Hermes."""
+    """Real Hermes making 40 tool calls, from spawn to exit (the median of 7), against bare Hermes.
+
+    The idle plugin runs without relay and ignores every hook. It shows what Hermes spends on making the payloads.
+    """
     steps = [Answer(tools=[("terminal", {"command": f"seq {number} {number + 500}"})]) for number in range(40)]
-    times = defaultdict(list)
+    wrappers = {
+        "bare": [],
+        "an idle plugin": [],
+        "shell hooks": ["hermes", "--"],
+        "plugin": ["hermes", "--hooks", "plugin", "--"],
+    }
+    worlds, times = {style: World(root / str(index)) for index, style in enumerate(wrappers)}, defaultdict(list)
     with ScriptedProvider(by_prompt({"Count": [*steps, Answer("Counted.")]})) as provider, Backend() as backend:
-        worlds = {}
-        for style in ("bare", "shell hooks", "plugin", "plugin, routed"):
-            worlds[style] = world = World(root / style.replace(" ", ""))
-            world.relay = str(world.bin / "hermes" if style == "bare" else EXECUTABLES["relay"])
-            world.env["NEMO_RELAY_OPENAI_BASE_URL"] = provider.url
-            install_hermes(world, "${NEMO_RELAY_GATEWAY_URL}" if "routed" in style else provider.url)
+        for style, world in worlds.items():
+            world.relay = str(EXECUTABLES["relay"] if wrappers[style] else world.bin / "hermes")
+            install_hermes(world, provider.url, plugins={"enabled": ["idle"] * (style == "an idle plugin")})
+            write(world.home / ".hermes/plugins/idle/plugin.yaml", "name: idle")
+            write(world.home / ".hermes/plugins/idle/__init__.py", _IDLE_PLUGIN)
             world.export_everything(backend)
         for style in turns(list(worlds), 8, 900):
-            wrapper = [] if style == "bare" else ["hermes", "--hooks", style.split()[0].strip(","), "--"]
             began = time.perf_counter()
-            done = worlds[style].run(*wrapper, "-z", "Count.")
+            done = worlds[style].run(*wrappers[style], "-z", "Count.")
             times[style].append(time.perf_counter() - began)
-            assert "Counted." in done.stdout and (style == "bare" or "40 tool calls" in done.stderr), done.stderr
+            assert "Counted." in done.stdout and (not wrappers[style] or "40 tool calls" in done.stderr), done.stderr
     bare = percentile(times.pop("bare")[1:])  # the first run sets Hermes's home up
-    for style in ("shell hooks", "plugin", "plugin, routed"):
+    for style in list(wrappers)[1:]:
         yield f"{style}, s", percentile(times[style][1:]), bare, 1.05 if style == "plugin" else None
 
 
