@@ -89,7 +89,7 @@ def test_ordinary_code_is_left_alone():
     "unit", ["eyJ", "sk-", "ask-", "://", "://a:", "Bearer ", "-----BEGIN PRIVATE KEY-----", "SG.", "-", "\\u00"]
 )
 def test_masking_finishes_on_text_made_to_slow_it(unit):
-    """Quadratic work on a megabyte would take hours; the benchmark has the figures."""
+    """Quadratic work on a megabyte would take hours."""
     assert Masker().mask(unit * (1_000_000 // len(unit)) + " end").endswith((" end", MASK))
 
 
