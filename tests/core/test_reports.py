@@ -277,7 +277,7 @@ def test_sessions_and_usage_filter_and_group(world):
     for flags, wanted in (
         (("--agent", "claude"), oldest),
         (("--project", "shop"), newest),
-        (("--project", "/work"), newest),
+        (("--project", "/srv"), newest),
         (("--since", "2026-06-01"), newest),
     ):
         assert world.json("sessions", *flags) == [wanted]
@@ -289,7 +289,7 @@ def test_sessions_and_usage_filter_and_group(world):
         "day": {"2025-11-18": 1633, "2026-12-23": 10},
         "model": {"claude-opus-5-6": 1633, "gpt-4o": 10},
         "agent": {"claude-code": 1633, "hermes": 10},
-        "project": {"/home/user/project": 1633, "/work/shop": 10},
+        "project": {"/home/user/project": 1633, "/srv/shop": 10},
     }
     world.run("rebuild")
     assert (world.json("sessions"), len(world.json("search", "Hello"))) == ([newest, oldest], 1)

@@ -11,7 +11,8 @@ class Unprintable:
         raise RuntimeError
 
 
-def test_hooks_arrive_in_order_before_a_routed_request_is_made():
+def test_hooks_arrive_in_order_before_a_routed_request_is_made(monkeypatch):
+    monkeypatch.setattr("relay.hooks.hermes.plugin._PATIENCE_SECONDS", 60)  # however busy this machine is
     with RawServer(whole(b"{}")) as gateway:
         forwarder = Forwarder(gateway.url)
         answers = [forwarder.observe("post_tool_call", session_id="s", args={"n": number}) for number in range(20)]

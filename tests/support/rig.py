@@ -39,7 +39,7 @@ def completion(message, prompt=10, output=2, **usage):
 
 def hermes_hook(event, session="s", **extra):
     top = {key: extra.pop(key) for key in ("tool_name", "tool_input") if key in extra}
-    return {"hook_event_name": event, "session_id": session, "cwd": "/work/shop", "extra": extra} | top
+    return {"hook_event_name": event, "session_id": session, "cwd": "/srv/shop", "extra": extra} | top
 
 
 def encoded(body):

@@ -56,7 +56,8 @@ function conversationView(session, container) {
       parts = {own: h(isNested ? "summary.own" : ".own"), children: h(".children", isNested && prompt(node)), after: h("")};
       parts.whole = h(isNested ? `details.nested.${node.kind}` : `.${node.kind}`, parts.own, parts.children, parts.after);
       elements.set(node.id, parts);
-      (elements.get(node.parent)?.children || column).append(parts.whole);
+      const siblings = elements.get(node.parent)?.children || column;
+      (session.nodes.get(node.parent)?.kind === "turn" ? lastBatch(siblings) : siblings).append(parts.whole);
     }
     parts.whole.classList.toggle("failed", Boolean(node.error));
     show(parts.own, isNested ? nestedSummary(node) : renderers[node.kind](node, parts.own.querySelector("details")?.open));
@@ -85,6 +86,12 @@ function conversationView(session, container) {
 
   update([...session.nodes.values()]);
   return {update, reveal};
+}
+
+/** The browser skips what is off screen, at a cost for each thing skipped. So a long turn is drawn in batches. */
+function lastBatch(container) {
+  const last = container.lastElementChild;
+  return last && last.childElementCount < 25 ? last : container.appendChild(h(".batch"));
 }
 
 /** A flat JSON result reads better as lines. Numbers stay as they were written only while they are exact. */

@@ -1,0 +1,22 @@
+import re
+
+from relay.config.files import ConfigFile
+from support.world import ROOT
+
+PAGES = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+
+
+def test_the_config_examples_load_with_no_warning():
+    examples = [(path, text) for path, page in PAGES.items() for text in re.findall(r"```toml\n(.*?)```", page, re.S)]
+    assert examples
+    for path, text in examples:
+        assert ConfigFile(path, is_plugins="[[components]]" in text, text=text).warnings == []
+
+
+def test_links_lead_somewhere():
+    for path, page in PAGES.items():
+        for name, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page):
+            target = path.parent / name
+            assert target.exists(), (path, name)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
