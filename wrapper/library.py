@@ -19,14 +19,14 @@ def open_library(settings: Settings) -> Library:
     refuse_newer(path)
     try:
         database = Database(path)
-        owners = [row[0] for row in database.execute("SELECT DISTINCT run FROM sessions WHERE run IS NOT NULL")]
+        dead = dead_runs(path, database.execute)
     except sqlite3.Error as error:
         if not is_corruption(error):
             raise
         raise RelayError(
             f"{path} is corrupt: {error}. The next recording sets it aside and starts a new one."
         ) from None
-    if dead_runs(path, owners) and os.access(path, os.W_OK):
+    if dead and os.access(path, os.W_OK):
         _finish_dead_runs(settings)
     return Library(database, Prices(settings.prices), registry.adapters)
 

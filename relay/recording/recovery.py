@@ -57,8 +57,7 @@ class Recovery:
         return list(found.values())
 
     def _recover_runs(self) -> Iterator[None]:
-        owners = [row[0] for row in self._writer.rows("SELECT DISTINCT run FROM sessions WHERE run IS NOT NULL")]
-        for name in runs.dead_runs(self._writer.path, owners):
+        for name in runs.dead_runs(self._writer.path, self._writer.rows):
             run = runs.Run(self._writer.path, name)
             if run.claim():
                 yield from self._recover(run)

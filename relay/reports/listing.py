@@ -15,7 +15,6 @@ from relay.store.database import Database
 from relay.store.derived import QUARTER_HOUR
 from relay.store.runs import is_alive
 
-GROUPINGS = ("day", "model", "agent", "project")
 _NO_SUMMARY = {"title": "", "model": "", "ended": None} | dict.fromkeys(
     ("turns", "tool_calls", "subagents", "failed_calls", "side_calls"), 0
 )

@@ -7,9 +7,9 @@ of captures that had not reached the store.
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from relay.captures import Capture, Placement
 from relay.files import is_held, locked_folder, make_folder, write_atomically
@@ -25,8 +25,9 @@ def is_alive(store: Path, run: str | None) -> bool:
     return bool(run) and is_held(runs_folder(store) / f"{run}.lock")
 
 
-def dead_runs(store: Path, owners: Iterable[str]) -> list[str]:
-    """`owners` are the runs that sessions in the store still belong to."""
+def dead_runs(store: Path, query: Callable[[str], Iterable[Any]]) -> list[str]:
+    """Those that left a file behind, or that sessions still belong to. `query` gives a statement's rows."""
+    owners = (row[0] for row in query("SELECT DISTINCT run FROM sessions WHERE run IS NOT NULL"))
     named = {*owners, *(path.stem for path in runs_folder(store).glob("*.lock"))}
     return sorted(run for run in named if not is_alive(store, run))
 

@@ -99,8 +99,7 @@ def _inspect(path: Path, connection: sqlite3.Connection) -> Iterator[Finding]:
         )
     if not behind:
         yield Finding("pending exports", "ok", "none")
-    owners = [row[0] for row in connection.execute("SELECT DISTINCT run FROM sessions WHERE run IS NOT NULL")]
-    if dead := dead_runs(path, owners):
+    if dead := dead_runs(path, connection.execute):
         yield Finding(
             "killed runs",
             "warn",
