@@ -73,11 +73,10 @@ class Hermes(CommonTools):
                 unfinished = "the turn did not complete" if fields.get("completed") is False else ""
                 return [seen.TurnEnded("interrupted" if fields.get("interrupted") else unfinished)]
             case "pre_api_request":
-                turn = [self._turn(fields, restated=True)] if fields.get("user_message") else []
-                call = [] if fields.get("middleware_follows") else [announced(fields, run)]
-                return [*turn, *quoted(fields), *call]
+                call = [] if fields.get("middleware_follows") else [announced(fields, run)]  # as older plugins say
+                return [*self._restated_turn(fields), *quoted(fields), *call]
             case _ if event == REQUEST_EVENT:
-                return [middleware.requested(fields, run)]
+                return [*self._restated_turn(fields), middleware.requested(fields, run)]
             case _ if event == REPLY_EVENT:
                 return [middleware.replied(fields, run)]
             case _ if event == TOOL_EVENT:
@@ -104,6 +103,9 @@ class Hermes(CommonTools):
         if event in APPROVAL_EVENTS and fields.get("surface") != "smart":  # there, a model decides
             return [noted, seen.PersonAsked(tool_of(fields), has_answered=event == APPROVAL_EVENTS[1])]
         return [noted]
+
+    def _restated_turn(self, fields: Json) -> list[seen.TurnStarted]:
+        return [self._turn(fields, restated=True)] if fields.get("user_message") else []
 
     def _turn(self, fields: Json, *, restated: bool) -> seen.TurnStarted:
         prompt = Content().add(fields.get("user_message", fields.get("prompt"))).message("user").text

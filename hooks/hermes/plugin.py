@@ -46,7 +46,6 @@ TOOLS_VARIABLE = "NEMO_RELAY_TOOLS"  # set in a replay that runs none
 _BEFORE_A_REQUEST = ("pre_api_request", "pre_auxiliary_call", REQUEST_EVENT)
 _MAY_BE_LAST = ("on_session_end", "on_session_finalize", "api_request_error", "post_auxiliary_call")
 _WHOLE_MODES = ("chat_completions", "anthropic_messages", "codex_responses", "bedrock_converse")
-_COPIES_OF_THE_REQUEST = ("request", "request_messages", "conversation_history", "system_prompt")
 _OF_A_CALL = ("session_id", "task_id", "turn_id", "api_request_id", "model", "provider", "base_url", "api_mode")
 _NOT_IN_THE_BODY = ("timeout", "extra_headers", "extra_query", "extra_body", "__bedrock_converse__")
 _TOP_LEVEL = ("tool_name", "args", "session_id", "parent_session_id")
@@ -54,6 +53,7 @@ _PATIENCE_SECONDS = 0.5
 _PATIENCE_FOR_A_DECISION = 10
 _NO_DECISION = "it did not answer, and fail_closed is set. Run relay doctor."
 _MAX_QUEUED_BYTES = 64 << 20
+_REMEMBERED_TURNS = 32
 
 
 def _payload(event: str, fields: dict[str, Any]) -> bytes:
@@ -193,24 +193,42 @@ class Forwarder:
 
 
 class Witness:
-    """Stands in Hermes's middleware, where requests and replies pass whole."""
+    """Stands in Hermes's middleware, where requests and replies pass whole, and in for `pre_api_request`.
 
-    def __init__(self, forwarder: Forwarder, has_auxiliary_hooks: bool) -> None:
+    While that hook has a listener, Hermes 0.19.0 makes a cut copy of each request, which takes it several milliseconds.
+    """
+
+    def __init__(self, forwarder: Forwarder, context: Any, has_auxiliary_hooks: bool) -> None:
         self._observe, self._ask = forwarder.observe, forwarder.ask
+        self._context = context
         self._has_auxiliary_hooks = has_auxiliary_hooks
+        self._has_met_another_mode = False
+        self._prompts: deque[tuple[Any, Any]] = deque(maxlen=_REMEMBERED_TURNS)
 
-    def before_request(self, **fields: Any) -> None:
-        if fields.get("api_mode") in _WHOLE_MODES:
-            fields = {key: value for key, value in fields.items() if key not in _COPIES_OF_THE_REQUEST}
-            fields["middleware_follows"] = True
-        self._observe("pre_api_request", **fields)
+    def before_turn(self, **fields: Any) -> None:
+        """Each request restates its turn's prompt, for a gateway that missed this."""
+        self._prompts.append((fields.get("turn_id"), fields.get("user_message")))
+        self._observe("pre_llm_call", **fields)
+
+    def _before_request(self, **fields: Any) -> None:
+        if fields.get("api_mode") not in _WHOLE_MODES:
+            self._observe("pre_api_request", **fields)
+
+    def _listen_to_other_modes(self, request: Any, about: dict[str, Any]) -> None:
+        """Only the hook has their history in a known form. It has passed for this first call."""
+        self._has_met_another_mode = True
+        self._context.register_hook("pre_api_request", self._before_request)
+        self._before_request(request_messages=request.get("messages") or request.get("input"), **about)
 
     def execute(self, request: Any, next_call: Callable[[Any], Any], **fields: Any) -> Any:
         """A call that fails is left to `api_request_error`."""
-        if fields.get("api_mode") not in _WHOLE_MODES:
-            return next_call(request)
         about = {key: fields.get(key) for key in _OF_A_CALL} | {"has_auxiliary_hooks": self._has_auxiliary_hooks}
-        reply = self._ask(REQUEST_EVENT, request={"body": _body_of(request)}, **about)
+        prompt = dict(self._prompts.copy()).get(about["turn_id"])  # subagents' threads add to it
+        if fields.get("api_mode") not in _WHOLE_MODES:
+            if not self._has_met_another_mode:
+                self._listen_to_other_modes(request, about | {"user_message": prompt})
+            return next_call(request)
+        reply = self._ask(REQUEST_EVENT, request={"body": _body_of(request)}, user_message=prompt, **about)
         if words := f"Stopped by relay: {_NO_DECISION}" if reply is None else reply.get("last_message"):
             return _last_message(words, fields)
         response = next_call(request)
@@ -276,10 +294,11 @@ def _subscribe(context: Any, forwarder: Forwarder) -> None:
     callbacks |= {each: functools.partial(_on_approval, forwarder, each) for each in APPROVAL_EVENTS if each in offered}
     callbacks["pre_tool_call"] = functools.partial(_before_tool, forwarder)
     if hasattr(context, "register_middleware"):
-        witness = Witness(forwarder, bool(auxiliary))
+        witness = Witness(forwarder, context, bool(auxiliary))
         context.register_middleware("llm_execution", witness.execute)
         if os.environ.get(TOOLS_VARIABLE) == "recorded":
             context.register_middleware("tool_execution", functools.partial(_from_the_recording, forwarder))
-        callbacks["pre_api_request"] = witness.before_request
+        callbacks["pre_llm_call"] = witness.before_turn
+        del callbacks["pre_api_request"]
     for event, callback in callbacks.items():
         context.register_hook(event, callback)

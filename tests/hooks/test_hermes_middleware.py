@@ -162,7 +162,50 @@ def test_a_hermes_without_middleware_gets_the_hooks_as_they_come():
 def test_auxiliary_hooks_are_asked_for_where_hermes_has_them(monkeypatch):
     monkeypatch.setitem(sys.modules, "hermes_cli.plugins", SimpleNamespace(VALID_HOOKS=set(plugin.AUXILIARY_EVENTS)))
     subscribed(context := NewerContext())
-    assert set(context.registered) == {*plugin.EVENTS, *plugin.AUXILIARY_EVENTS, "llm_execution"}
+    assert set(context.registered) == {*plugin.EVENTS, *plugin.AUXILIARY_EVENTS, "llm_execution"} - {"pre_api_request"}
+
+
+def call_through(context, mode, turn):
+    about = {"api_mode": mode, "api_request_id": "1", "base_url": ELSEWHERE, "turn_id": turn}
+    context.registered["llm_execution"](request={"messages": [user("Whole")]}, next_call=lambda _: {}, **about)
+
+
+@pytest.mark.parametrize("mode", ["chat_completions", "of_the_future"])
+@pytest.mark.parametrize("keeps_content", [True, False])
+def test_a_gateway_that_missed_a_turns_start_has_its_prompt_from_the_next_request(world, mode, keeps_content):
+    if not keeps_content:
+        world.user_config(METADATA_ONLY, "plugins.toml")
+    sent = subscribed(context := NewerContext())
+    context.registered["pre_llm_call"](turn_id="s:t:1", user_message="Mine")
+    context.registered["pre_llm_call"](turn_id="child:t:1", user_message="A subagent's")
+    call_through(context, mode, "s:t:1")
+    with Rig() as rig:
+        for event, fields in sent[2:]:
+            rig.hermes(event, **{key: value for key, value in fields.items() if value is not None})
+    record = only_record()
+    (turn,), (call,) = record.turns, record.calls
+    texts = [turn.prompt.text, call.request.history[0].text]
+    assert [text[:10] for text in texts] == (["Mine", "Whole"] if keeps_content else ["[omitted 4", "[omitted 5"])
+
+
+def test_hermes_is_asked_for_its_copy_of_requests_only_once_a_mode_is_unknown():
+    sent = subscribed(context := NewerContext())
+    call_through(context, "chat_completions", "s:t:1")
+    assert "pre_api_request" not in context.registered
+    call_through(context, "of_the_future", "s:t:1")
+    sent.clear()
+    for mode in ("of_the_future", "chat_completions"):
+        context.registered["pre_api_request"](api_mode=mode)
+        call_through(context, mode, "s:t:1")
+    assert [event for event, _ in sent] == ["pre_api_request", plugin.REQUEST_EVENT, plugin.REPLY_EVENT]
+
+
+def test_an_older_plugins_hook_before_the_middleware_is_no_call_of_its_own():
+    with Rig() as rig:
+        rig.hermes("pre_api_request", api_request_id="1", middleware_follows=True, user_message="Hi")
+        through_middleware(rig, completion("Hello"))
+    record = only_record()
+    assert (record.title, [call.request.history[0].text for call in record.calls]) == ("Hi", ["Whole"])
 
 
 def test_the_middleware_hands_on_the_very_objects_and_no_header():
