@@ -16,7 +16,8 @@ from relay.errors import RelayError
 from relay.gateway.guard import matches
 from relay.gateway.proxy import Proxy, describe, error_response
 from relay.gateway.proxy_run import ProxyRun
-from relay.gateway.tunnels import BUFFER_BYTES, Dialler, Stream, splice, taken_over
+from relay.gateway.splicing import readable, splice, splice_socket
+from relay.gateway.tunnels import Dialler, taken_over
 from relay.gateway.upstreams import Route, Upstreams
 from relay.health import Health
 from relay.hosts import authority_of, is_among, origin_of
@@ -98,7 +99,7 @@ class Interceptor:
         with contextlib.suppress(RelayError, UnicodeError):
             upstream = await self._dialler.send_plain(method, url.decode("latin-1"), headers)
             with contextlib.closing(upstream.writer):
-                await splice(await _stream_of(client), upstream)
+                await splice_socket(client, upstream)
 
     async def _connect(self, client: socket.socket, server: web.Server) -> None:
         head = await _read_head(client)
@@ -132,7 +133,7 @@ class Interceptor:
         with contextlib.closing(upstream.writer):
             if not is_answered:
                 await _answer(client, "200 Connection established")
-            await splice(await _stream_of(client), upstream)
+            await splice_socket(client, upstream)
 
     async def _open(self, client: socket.socket, server: web.Server, host: str, port: int) -> None:
         await _answer(client, "200 Connection established")
@@ -197,19 +198,10 @@ def _remember(hosts: set[str], host: str) -> None:
         hosts.add(host)
 
 
-async def _stream_of(client: socket.socket) -> Stream:
-    return Stream(*await asyncio.open_connection(sock=client.dup(), limit=BUFFER_BYTES))
-
-
 async def _peek(client: socket.socket) -> bytes:
     """What has come so far, left for the next reader. Empty if the client has hung up."""
-    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(client, is_readable.set)
-    try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            await is_readable.wait()
-    finally:
-        loop.remove_reader(client)
+    async with asyncio.timeout(_PATIENCE_SECONDS):
+        await readable(client)
     return client.recv(_LONGEST_HEAD, socket.MSG_PEEK)
 
 

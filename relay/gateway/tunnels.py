@@ -1,4 +1,4 @@
-"""Raw connections to the outside, by the agent's own proxy if it has one, and bytes passed between two of them."""
+"""Raw connections to the outside, by the agent's own proxy if it has one."""
 
 import asyncio
 import base64
@@ -87,23 +87,3 @@ def taken_over(transport: asyncio.Transport) -> Stream:
     transport.set_protocol(protocol)
     protocol.connection_made(transport)
     return Stream(reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop()))
-
-
-async def splice(one: Stream, other: Stream) -> None:
-    """Until both have finished, or either breaks."""
-    try:
-        with contextlib.suppress(OSError):
-            await asyncio.gather(_pump(one.reader, other.writer), _pump(other.reader, one.writer))
-    finally:
-        one.writer.close()
-        other.writer.close()
-
-
-async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    while data := await reader.read(BUFFER_BYTES):
-        writer.write(data)
-        await writer.drain()
-    if writer.can_write_eof():
-        writer.write_eof()
-    else:
-        writer.close()
