@@ -74,7 +74,8 @@ def clean(text: str) -> str:
     """Join surrogate pairs that a stream split, and replace the lone ones."""
     if text.isascii():
         return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    cleaned = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text if cleaned == text else cleaned  # a copy would be held beside the original
 
 
 def nests_deeper(value: Any, limit: int) -> bool:
