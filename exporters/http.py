@@ -81,7 +81,9 @@ class Poster:
         if "authorization" in headers:  # httpx would replace it with the login in the URL
             url = url.copy_with(userinfo=b"")
         answer = b""
-        with self._client.stream("POST", url, content=body, headers=headers) as response:
+        headers["Content-Length"] = str(len(body))
+        content = iter([body])  # httpx keeps each request in a cycle, which would hold bytes until it is collected
+        with self._client.stream("POST", url, content=content, headers=headers) as response:
             deadline = time.monotonic() + self._timeout  # httpx times each read, so an answer could trickle for ever
             for part in response.iter_bytes():
                 answer += part

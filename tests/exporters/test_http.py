@@ -1,6 +1,8 @@
 import base64
 import contextlib
+import gc
 import ssl
+import sys
 
 import pytest
 import trustme
@@ -30,6 +32,22 @@ def test_posts_share_one_connection_and_load_the_authorities_once(world):
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
             Poster(Destination("any", backend.url)).post(b"", {})
     assert len(connections) == 1
+
+
+def test_a_body_goes_with_its_length_and_is_let_go_at_once():
+    body = b"spans".upper()
+    holders = sys.getrefcount(body)
+    with RawServer(whole(b"")) as backend, contextlib.ExitStack() as stack:
+        gc.disable()
+        stack.callback(gc.enable)
+        Poster(Destination("any", backend.url)).post(body, {})
+        assert sys.getrefcount(body) == holders
+    (request,) = backend.received
+    assert (request.body, request.header("content-length"), not request.header("transfer-encoding")) == (
+        b"SPANS",
+        "5",
+        True,
+    )
 
 
 def test_a_redirect_is_not_followed():
