@@ -20,7 +20,8 @@ from support.scripts import by_prompt, install_hermes
 from support.upstreams import Backend
 from support.world import World, write
 
-_PAIRS = {"an idle plugin": 16, "shell hooks": 4, "plugin": 30}
+_PAIRS = {"an idle plugin": (16, 16), "shell hooks": (4, 4), "plugin": (30, 80)}  # the fewest and the most
+_SURE_ENOUGH = 0.015
 _IDLE_PLUGIN = (
     f"def register(context):\n    for event in {EVENTS}:\n        context.register_hook(event, lambda **_: None)"
 )
@@ -117,12 +118,18 @@ async def hermes(new_lane, root):
 
         for style in worlds:
             seconds_of(style)  # the first run sets Hermes's home up
-        for style, number in _PAIRS.items():
-            pairs = [_paired(seconds_of, style, is_first=index % 2) for index in range(number)]
-            logs = [math.log(seconds / bare) for seconds, bare in pairs]
-            error = 2 * statistics.stdev(logs) / math.sqrt(number)
+        for style, (fewest, most) in _PAIRS.items():
+            pairs = []
+            while len(pairs) < fewest or (len(pairs) < most and _error_of(pairs) > _SURE_ENOUGH):
+                pairs += [_paired(seconds_of, style, is_first=is_first) for is_first in (False, True)]
             means = map(statistics.geometric_mean, zip(*pairs, strict=True))
-            yield f"{style}, s ({number} pairs, ± {error:.3f})", *means, 1.05 if style == "plugin" else None
+            measure = f"{style}, s ({len(pairs)} pairs, ± {_error_of(pairs):.3f})"
+            yield measure, *means, 1.05 if style == "plugin" else None
+
+
+def _error_of(pairs):
+    logs = [math.log(seconds / bare) for seconds, bare in pairs]
+    return 2 * statistics.stdev(logs) / math.sqrt(len(pairs))
 
 
 def _paired(seconds_of, style, *, is_first):
