@@ -54,6 +54,7 @@ _PATIENCE_FOR_A_DECISION = 10
 _NO_DECISION = "it did not answer, and fail_closed is set. Run relay doctor."
 _MAX_QUEUED_BYTES = 64 << 20
 _REMEMBERED_TURNS = 32
+_LONGEST_RESTATED = 20_000
 
 
 def _payload(event: str, fields: dict[str, Any]) -> bytes:
@@ -86,6 +87,13 @@ def _plain(value: Any) -> Any:
 def _body_of(request: dict[str, Any]) -> dict[str, Any]:
     body = {key: value for key, value in request.items() if key not in _NOT_IN_THE_BODY}
     return body | dict(request.get("extra_body") or {})
+
+
+def _words_of(prompt: Any) -> list[dict[str, Any]] | None:
+    """No image and no long text, since a second copy could take a request past the gateway's limit for hooks."""
+    parts = prompt if isinstance(prompt, list) else [{"type": "text", "text": prompt}]
+    words = [part for part in parts if isinstance(part, dict) and part.get("text") and isinstance(part["text"], str)]
+    return words if sum(len(part["text"]) for part in words) <= _LONGEST_RESTATED else None
 
 
 class _Message:
@@ -207,7 +215,7 @@ class Witness:
 
     def before_turn(self, **fields: Any) -> None:
         """Each request restates its turn's prompt, for a gateway that missed this."""
-        self._prompts.append((fields.get("turn_id"), fields.get("user_message")))
+        self._prompts.append((fields.get("turn_id"), _words_of(fields.get("user_message"))))
         self._observe("pre_llm_call", **fields)
 
     def _before_request(self, **fields: Any) -> None:

@@ -188,6 +188,18 @@ def test_a_gateway_that_missed_a_turns_start_has_its_prompt_from_the_next_reques
     assert [text[:10] for text in texts] == (["Mine", "Whole"] if keeps_content else ["[omitted 4", "[omitted 5"])
 
 
+@pytest.mark.parametrize(("text", "titled"), [("Look", "Look"), ("long " * 100_000, "Whole")], ids=["short", "long"])
+def test_restating_a_large_prompt_adds_little_to_a_request(text, titled):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 500_000}}
+    sent = subscribed(context := NewerContext())
+    context.registered["pre_llm_call"](turn_id="s:t:1", user_message=[{"type": "text", "text": text}, image])
+    call_through(context, "chat_completions", "s:t:1")
+    event, fields = sent[1]
+    with Rig() as rig:
+        rig.hermes(event, **{key: value for key, value in fields.items() if value is not None})
+    assert (len(json.dumps(fields)) < 1000, only_record().title) == (True, titled)
+
+
 def test_hermes_is_asked_for_its_copy_of_requests_only_once_a_mode_is_unknown():
     sent = subscribed(context := NewerContext())
     call_through(context, "chat_completions", "s:t:1")
