@@ -7,6 +7,8 @@ from collections.abc import Coroutine
 
 from relay.gateway.tunnels import BUFFER_BYTES, Stream
 
+_LAST_WORDS_SECONDS = 1  # for the other pump to pass on what a side said before it hung up
+
 
 async def splice(one: Stream, other: Stream) -> None:
     """Until both have finished, or either breaks."""
@@ -51,8 +53,9 @@ async def _pump_socket(source: socket.socket, sink: socket.socket, already_read:
     while data:
         try:
             await asyncio.get_running_loop().sock_sendall(sink, data)
-        except ConnectionError:  # the other pump may yet have its last words to pass on
-            return
+        except ConnectionError:
+            await asyncio.sleep(_LAST_WORDS_SECONDS)
+            raise
         data = await _receive(source)
     with contextlib.suppress(OSError):
         sink.shutdown(socket.SHUT_WR)

@@ -33,6 +33,8 @@ async def tunnel(greeting=b""):
         task = asyncio.create_task(splice_socket(near, upstream))
         async with asyncio.timeout(60):
             yield client, server, task
+        task.cancel()
+        await asyncio.wait([task])
 
 
 async def send_and_finish(connection, data):
@@ -79,10 +81,12 @@ def test_a_reset_on_either_side_ends_both_pumps(broken):
     assert asyncio.run(reset()) == 1
 
 
-def test_the_last_words_of_a_server_that_hung_up_on_an_upload_still_arrive():
+def test_the_last_words_of_a_server_that_hung_up_on_an_upload_still_arrive(monkeypatch):
+    monkeypatch.setattr("relay.gateway.splicing._LAST_WORDS_SECONDS", 60)  # however busy this machine is
+
     async def refused():
         loop = asyncio.get_running_loop()
-        async with tunnel(b"Hello") as (client, server, task):
+        async with tunnel(b"Hello") as (client, server, _):
             await loop.sock_recv(client, 5)
             await loop.sock_sendall(client, b"an upload")
             await loop.sock_recv(server, 2)
@@ -90,7 +94,22 @@ def test_the_last_words_of_a_server_that_hung_up_on_an_upload_still_arrive():
             await asyncio.sleep(0)  # so that the tunnel meets the upload first
             server.sendall(b"Too large")
             server.close()
-            await task
             return await loop.sock_recv(client, 100)
 
     assert asyncio.run(refused()) == b"Too large"
+
+
+@pytest.mark.parametrize("broken", [0, 1], ids=["client", "server"])
+def test_a_tunnel_that_is_full_both_ways_ends_when_one_side_dies(broken):
+    async def jam():
+        async with tunnel(b"Hello") as (*ends, task):
+            for _ in range(100):
+                for end in ends:
+                    with contextlib.suppress(BlockingIOError):
+                        end.send(bytes(4 << 20))
+                await asyncio.sleep(0)
+            ends[broken].close()
+            await task
+            return len(asyncio.all_tasks())
+
+    assert asyncio.run(jam()) == 1
