@@ -1,9 +1,8 @@
 """`relay import` on 1 GB of logs, beside ccusage. It yields rows as the workloads of `bench.solo` do."""
 
 import json
-import os
 import subprocess
-import time
+import sys
 from pathlib import Path
 from shutil import which
 from typing import NamedTuple
@@ -13,6 +12,12 @@ from bench.lane import EXECUTABLES
 from support.world import ENVS, World
 
 CCUSAGE = ENVS / "ccusage/node_modules/.bin/ccusage"
+# From a small process, since a child's peak memory starts at that of its parent.
+_MEASURE = """import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stderr=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
 
 
 class Measured(NamedTuple):
@@ -22,16 +27,11 @@ class Measured(NamedTuple):
 
 
 def measured(world, *command):
-    began = time.perf_counter()
     env = world.env | {"PATH": str(Path(which("node")).parent)}
-    with subprocess.Popen(
-        command, env=env, cwd=world.project, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = status
-    assert status == 0, command
-    return Measured(time.perf_counter() - began, usage.ru_maxrss / 1024, json.loads(output))
+    argv = [sys.executable, "-c", _MEASURE, *command]
+    done = subprocess.run(argv, env=env, cwd=world.project, capture_output=True, check=True)
+    seconds, kilobytes = map(float, done.stderr.split())
+    return Measured(seconds, kilobytes / 1024, json.loads(done.stdout))
 
 
 async def imports(new_lane, root):
