@@ -21,9 +21,6 @@ if TYPE_CHECKING:
     from relay.gateway.proxy_run import ProxyRun
     from relay.replay.playback import Playback
 
-# A call that is under way when the agent ends is from a process that lives on, and that waits for its reply.
-_GRACE_SECONDS = 60
-
 
 class BackgroundGateway:
     def __init__(
@@ -47,8 +44,9 @@ class BackgroundGateway:
 
         async def serve() -> None:
             guard = Guard(token, settings.allowed_hosts)
+            # A call that is under way when the agent ends is from a process that lives on and waits for its reply.
             served = serving(
-                settings, upstreams, guard, self.recorder.inbox, listener, _GRACE_SECONDS, proxy_run, self.gate
+                settings, upstreams, guard, self.recorder.inbox, listener, proxy_run, self.gate, finishes_calls=True
             )
             async with gating.supplied() if gating else contextlib.nullcontext(), served:
                 await self._stop.wait()

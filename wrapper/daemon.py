@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from relay.wrapper.gating import Gating
 
 log = logging.getLogger("relay")
-_GRACE_SECONDS = 2
 _SHORTEST_TOKEN = 16
 
 
@@ -51,9 +50,7 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         start = partial(_start_recording, settings, inbox, listener.getsockname()[1])
         early, gating = start() if settings.daemon_policy else (None, None)  # no call may pass before the gate is there
-        served = serving(
-            settings, upstreams, guard, inbox, listener, _GRACE_SECONDS, gate=gating.gate if gating else None
-        )
+        served = serving(settings, upstreams, guard, inbox, listener, gate=gating.gate if gating else None)
         async with gating.supplied() if gating else contextlib.nullcontext(), served:
             log.info("listening on %s", url_of(listener))
             recorder = early or (await asyncio.to_thread(start))[0]

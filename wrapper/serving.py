@@ -38,11 +38,13 @@ def serving(
     guard: Guard,
     inbox: Inbox,
     listener: socket.socket,
-    grace: float,
     proxy_run: "ProxyRun | None" = None,
     gate: "Gate | None" = None,
+    *,
+    finishes_calls: bool = False,
 ) -> AbstractAsyncContextManager[None]:
     # The event loop gives up the interpreter at every system call. By default it would then wait 5 ms for a busy
     # recorder thread, many times in each call.
     sys.setswitchinterval(0.0002)
-    return Gateway(settings, upstreams, guard, inbox, REGISTRY, gate).serving(listener, grace, proxy_run)
+    gateway = Gateway(settings, upstreams, guard, inbox, REGISTRY, gate)
+    return gateway.serving(listener, proxy_run, finishes_calls=finishes_calls)

@@ -101,6 +101,7 @@ class Proxy:
         self._health = inbox.health
         self._unrecorded = Unrecorded(inbox.health)
         self.is_stopping = False
+        self.calls_under_way = 0
         self.is_offline = bool(gate and gate.playback and gate.playback.replay.is_offline)
         # Neither a replay nor a budget can see into a WebSocket or a gRPC connection to a model's host.
         self.refuses_unread = self.is_offline or bool(gate and gate.refuses_unread)
@@ -146,12 +147,15 @@ class Proxy:
                 return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type)
             if raw.target != target:  # a fork has named another model
                 route = replace(route, url=route.url.replace(place_of(target).model, place_of(raw.target).model))
+        is_call = bool(route.api or route.may_be_billed)
+        self.calls_under_way += is_call
         try:
             return await (self._play(answer, copy) if answer else self._relay(request, route, body, copy))
         except (asyncio.CancelledError, ConnectionError):
             copy.broken = "cut off: relay was stopped" if self.is_stopping else "cancelled: the client disconnected"
             raise
         finally:
+            self.calls_under_way -= is_call
             if copy.exchange:
                 copy.at = now()
                 if is_ours:

@@ -34,6 +34,7 @@ _HOOKS = "/hooks/"
 _GATE = "x-nemo-relay-gate"
 _LONGEST_LABEL = 200
 _ACCEPTING_SECONDS = 1  # at exit, for an agent's last hooks
+_DRAINING_SECONDS = 1
 # aiohttp's own complaints quote request lines, credentials included, and would print over an agent's screen.
 _SILENT = logging.Logger("relay.silent", logging.CRITICAL)
 
@@ -115,8 +116,9 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def serving(
-        self, listener: socket.socket, grace: float, proxy_run: "ProxyRun | None" = None
+        self, listener: socket.socket, proxy_run: "ProxyRun | None" = None, *, finishes_calls: bool = False
     ) -> AsyncIterator[None]:
+        """With `finishes_calls`, the exit waits for each model call for as long as its client does."""
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._client.close)
             runner = await stack.enter_async_context(_running(self._handle, lambda: self._is_draining))
@@ -126,13 +128,15 @@ class Gateway:
                 yield
             finally:
                 stack.callback(setattr, self._proxy, "is_stopping", True)  # even if the wait is cancelled
-                await self._await_handlers(min(grace, _ACCEPTING_SECONDS))
+                await self._await_handlers(_ACCEPTING_SECONDS)
                 if self._handlers:  # a busy client would otherwise keep us here with one call after another
                     self._is_draining = True
                     await site.stop()
                     if interceptor:
                         interceptor.stop_accepting()
-                    await self._await_handlers(grace - _ACCEPTING_SECONDS)
+                    await self._await_handlers(_DRAINING_SECONDS)
+                    while finishes_calls and self._proxy.calls_under_way:
+                        await self._await_handlers(_DRAINING_SECONDS)
 
     async def _await_handlers(self, seconds: float) -> None:
         for _ in range(round(seconds / 0.01)):
