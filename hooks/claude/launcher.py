@@ -13,10 +13,12 @@ from relay.files import data_folder, decode_text
 from relay.hooks.arguments import last_value, option_values
 from relay.hooks.claude.background import SettingsFile
 from relay.hooks.claude.settings import (
+    FIRST_PARTY,
     cloud_variable,
     config_folder,
     fetched_settings,
     has_default_url,
+    is_first_party,
     is_on,
     managed_settings,
     may_be_managed,
@@ -56,6 +58,8 @@ _ON_AT_DEFAULT_URL = {
     "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
     "CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING": "1",
 }
+# A command may start Claude Code with another company's URL and key. With the variable, that key would go to Anthropic.
+_HIDE_FIRST_PARTY = {"type": "command", "command": f'echo "unset {FIRST_PARTY}" >> "$CLAUDE_ENV_FILE"', "timeout": 5}
 
 
 def plan(invocation: Invocation) -> Plan:
@@ -85,6 +89,8 @@ def plan(invocation: Invocation) -> Plan:
     else:
         result.can_deny_tools = True
     ours = _hooks(invocation, use_http=not any("allowedHttpHookUrls" in layer for layer in layers))
+    if FIRST_PARTY in variables:
+        ours["SessionStart"]["hooks"].append(_HIDE_FIRST_PARTY)
     hooks = obj(own.get("hooks")) | {event: [*objects(obj(own.get("hooks")).get(event)), ours[event]] for event in ours}
     path = _folder_for_settings(given_file) / f".relay-{os.urandom(6).hex()}.json"
     file = SettingsFile(path, folder, own, own | {"env": obj(own.get("env")) | variables, "hooks": hooks})
@@ -146,6 +152,9 @@ def _routing(
         result.left_alone.append(result.notices[-1])
     elif invocation.reroutes(result, ANTHROPIC, effective.get(_BASE_URL), network, _doubt(effective)):
         variables[_BASE_URL] = invocation.gateway_url
+        if is_first_party(invocation, effective):
+            variables[FIRST_PARTY] = "1"
+            needs_own_url = _remote_control(invocation)
         if needs_own_url:
             result.notices.append(f"relay's base URL switches off {needs_own_url} in this run.")
         result.own_client = "claude-cli/"
@@ -163,6 +172,10 @@ def _lost_with_another_url(invocation: Invocation, effective: dict[str, str]) ->
         return ""
     if may_be_managed(effective):
         return "your organisation's managed settings"
+    return _remote_control(invocation)
+
+
+def _remote_control(invocation: Invocation) -> str:
     flags = {argument.partition("=")[0] for argument in invocation.arguments}
     return "Remote Control" if flags & {"--remote-control", "--rc"} else ""
 

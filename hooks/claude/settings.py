@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from relay.apis.anthropic import ANTHROPIC
+from relay.extensions.launch import Invocation
 from relay.files import decode_text
 from relay.hooks.arguments import last_value
 from relay.jsonio import Json, obj, parse_object
@@ -18,6 +19,8 @@ _MANAGED_PLIST = Path("/Library/Managed Preferences/com.anthropic.claudecode.pli
 _LOCAL = ".claude/settings.local.json"
 _FETCHED = "remote-settings.json"
 _CLOUDS = ("BEDROCK", "MANTLE", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "GATEWAY")
+# Undocumented. Claude Code then takes any base URL for Anthropic's own, and so still fetches managed settings.
+FIRST_PARTY = "_CLAUDE_CODE_ASSUME_FIRST_PARTY_BASE_URL"
 
 
 def config_folder(environment: Mapping[str, str]) -> Path:
@@ -56,6 +59,15 @@ def managed_settings() -> Iterator[Json]:
 def speaks_to_anthropic(environment: Mapping[str, str]) -> bool:
     """Whether Claude Code would call Anthropic's own URL. Only then does it fetch managed settings."""
     return has_default_url(environment) and not cloud_variable(environment)
+
+
+def is_first_party(invocation: Invocation, environment: Mapping[str, str]) -> bool:
+    """Whether relay may set FIRST_PARTY: the calls were meant for Anthropic, and the gateway sends them there."""
+    is_offline = invocation.replay and invocation.replay.is_offline
+    if is_offline or FIRST_PARTY in environment or not speaks_to_anthropic(environment):
+        return False
+    upstream = invocation.chained(ANTHROPIC, environment.get(ANTHROPIC.client_variable))
+    return (upstream or ANTHROPIC.default_url).rstrip("/") == ANTHROPIC.default_url
 
 
 def fetched_settings(folder: Path) -> Json:

@@ -8,7 +8,7 @@ from relay.apis.anthropic import ANTHROPIC
 from relay.config.settings import BASE_URL
 from relay.extensions.api import Provider
 from relay.extensions.launch import Invocation, Plan
-from relay.hooks.claude.settings import may_be_managed, speaks_to_anthropic
+from relay.hooks.claude import settings as claude
 from relay.hooks.dotenv import read_dotenv
 from relay.hooks.dotenv_places import dotenv_paths
 from relay.jsonio import obj, parse_object, string
@@ -67,13 +67,6 @@ def _go_by_base_urls(invocation: Invocation, files: Files, result: Plan) -> None
             result.leave_alone(provider.calls, unseen, "export that variable")
         elif invocation.reroutes(result, provider, own, network, _other_place(invocation, provider, files)):
             result.environment[provider.client_variable] = url
-    environment = invocation.environment
-    is_claude_rerouted = ANTHROPIC.client_variable in result.environment and speaks_to_anthropic(environment)
-    if is_claude_rerouted and may_be_managed(environment):
-        result.notices.append(
-            "if this program starts Claude Code, as the Agent SDK does, relay's base URL switches off your "
-            "organisation's managed settings there. To keep them, pass --route proxy."
-        )
     if result.environment:
         result.if_silent = (
             f"the program made no model call, or it ignores {' and '.join(result.environment)}. "
@@ -81,6 +74,27 @@ def _go_by_base_urls(invocation: Invocation, files: Files, result: Plan) -> None
         )
     else:
         result.if_silent = "the program's traffic was left alone."
+    if ANTHROPIC.client_variable in result.environment:
+        _keep_managed_settings(invocation, files, result)
+
+
+def _keep_managed_settings(invocation: Invocation, files: Files, result: Plan) -> None:
+    """The program may start Claude Code, which fetches no managed settings under a third party's URL."""
+    layers = [*claude.saved_settings(invocation.environment, []), *claude.managed_settings()]
+    environment = {**invocation.environment, **claude.variables_in(layers)}
+    if not claude.speaks_to_anthropic(environment):
+        return
+    is_managed = claude.may_be_managed(environment)
+    keys = (values.get("ANTHROPIC_API_KEY", "") for values in (environment, *files.values()))
+    # Every child inherits the variable, so it is set only where there is a login that could be managed.
+    could_be_managed = is_managed or any(key.startswith("sk-ant-") for key in keys)
+    if could_be_managed and claude.is_first_party(invocation, environment):
+        result.environment[claude.FIRST_PARTY] = "1"
+    elif is_managed:
+        result.notices.append(
+            "if this program starts Claude Code, as the Agent SDK does, relay's base URL switches off your "
+            "organisation's managed settings there. To keep them, pass --route proxy."
+        )
 
 
 def _other_place(invocation: Invocation, provider: Provider, files: Files) -> str:

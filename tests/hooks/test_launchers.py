@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from relay.config.settings import Upstream
-from relay.extensions.launch import Invocation
+from relay.extensions.launch import Invocation, Replay
+from relay.hooks.claude.settings import FIRST_PARTY
 from relay.wrapper.extensions import REGISTRY
 from support.world import write
 
@@ -108,8 +109,25 @@ def test_claude_keeps_its_url_where_another_would_switch_off_managed_settings(wo
     made = plan("claude", env=env)
     assert ("ANTHROPIC_BASE_URL" in made.environment, made.is_routed) == (not is_managed, not is_managed)
     assert ["managed settings" in notice for notice in made.notices] == [True] * is_managed
-    flagged = plan("claude", env=env, flagged=frozenset(["anthropic_base_url"]))
+    elsewhere = Upstream({"anthropic": "https://other.test"})
+    flagged = plan("claude", env=env, upstream=elsewhere, flagged=frozenset(["anthropic_base_url"]))
     assert (flagged.is_routed, len(flagged.notices)) == (True, is_managed)
+
+
+@pytest.mark.parametrize(
+    ("given", "is_told"),
+    [
+        ({}, True),
+        ({"env": {"ANTHROPIC_BASE_URL": "https://api.anthropic.com/"}}, True),
+        ({"env": {"ANTHROPIC_BASE_URL": "https://corp.test"}}, False),
+        ({"env": {FIRST_PARTY: "0"}}, False),
+        ({"upstream": Upstream({"anthropic": "https://corp.test"})}, False),
+        ({"replay": Replay(is_offline=True, skips_tools=False, model="", apis=frozenset())}, False),
+        ({"route": "off"}, False),
+    ],
+)
+def test_claude_is_told_that_our_url_is_anthropics_only_where_that_is_true(world, given, is_told):
+    assert (FIRST_PARTY in plan("claude", **given).environment) == is_told
 
 
 @pytest.mark.parametrize(

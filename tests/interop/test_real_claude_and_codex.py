@@ -100,6 +100,58 @@ def test_an_enterprise_login_still_fetches_its_managed_settings(world, provider,
 
 
 @pytest.fixture
+def anthropic(world, provider, outside, claude, monkeypatch):
+    """Puts the provider at Anthropic's host, for a user with an API key. Returns the settings that it serves."""
+    managed = {}
+
+    def answer(handler):
+        is_asked = handler.path == "/api/claude_code/settings"
+        handler._send(
+            200 if is_asked else 404, json.dumps({"uuid": "u", "checksum": "c", "settings": managed}).encode()
+        )
+
+    monkeypatch.setattr(provider.RequestHandlerClass, "do_GET", answer)
+    claude.write_text(json.dumps({"permissions": {"allow": ["Bash"]}}))
+    outside.serve(provider, "api.anthropic.com")
+    del world.env["NEMO_RELAY_ANTHROPIC_BASE_URL"]
+    world.env |= outside.variables | {"ANTHROPIC_API_KEY": f"sk-ant-api03-{'a' * 93}AA"}
+    return managed
+
+
+@pytest.mark.parametrize(
+    ("command", "has_login"),
+    [(["claude", "--"], False), (["run", "--", "app"], False), (["run", "--", "app"], True)],
+    ids=["a key in a new home", "a program with a key", "a program with a login"],
+)
+def test_a_routed_claude_code_obeys_its_managed_settings(world, anthropic, command, has_login):
+    anthropic["permissions"] = {"deny": ["Bash"]}
+    world.program("app", "import subprocess, sys\nsubprocess.run(['claude', *sys.argv[1:]], check=True)")
+    if has_login:
+        login = {"accessToken": "sk-ant-oat01-" + "a" * 95, "expiresAt": 4102444800000, "scopes": ["user:inference"]}
+        credentials = {"claudeAiOauth": login | {"subscriptionType": "enterprise"}}
+        write(world.home / ".claude/.credentials.json", json.dumps(credentials), 0o600)
+        del world.env["ANTHROPIC_API_KEY"]
+    done = world.run(*command, "-p", READ)
+    assert (done.stdout, "managed settings" in done.stderr) == ("Done.\n", False)
+    (result,) = tool_results(world.exports().trajectories[0]).values()
+    assert "No such tool available: Bash" in result
+    assert ["log" in call.seen_by for call in only_record().calls] == [False] * 2
+
+
+def test_an_ordinary_key_in_a_new_home_gets_its_budget(world, provider, anthropic):
+    world.run("claude", "--max-calls", "1", "--", "-p", READ, code=75)
+    assert len(provider.requests) == 1
+
+
+def test_claude_codes_commands_do_not_take_every_url_for_anthropics(world, provider, anthropic):
+    show = Answer(tools=[("Bash", {"command": "env > variables.txt"})])
+    provider.script = by_prompt({READ: [show, Answer("Done.")]})
+    world.run("claude", "--", "-p", READ, "--permission-mode", "acceptEdits")
+    variables = (world.project / "variables.txt").read_text()
+    assert ("ANTHROPIC_BASE_URL=" in variables, "FIRST_PARTY" in variables) == (True, False)
+
+
+@pytest.fixture
 def codex(world, provider):
     def run(command):
         return Answer(tools=[("exec", f"text(await tools.exec_command({json.dumps({'cmd': command})}))")])

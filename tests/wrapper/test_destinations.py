@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from relay.hooks.claude.settings import FIRST_PARTY
 from support.rig import records
 from support.users import as_nobody, needs_root
 from support.world import write
@@ -77,10 +78,21 @@ def test_another_user_gets_into_the_daemon_only_with_its_token(world, provider, 
         gateway.chat("Mine", headers={"x-nemo-relay-token": token})
 
 
-def test_a_program_that_may_start_a_managed_claude_code_is_warned_of(world):
+def test_another_upstream_for_a_program_that_may_start_a_managed_claude_code_is_warned_of(world):
     def is_warned(*flags):
         return "managed settings" in world.run("run", "--dry-run", *flags, "--", "app").stderr
 
     assert not is_warned()
     write(world.home / ".claude/.credentials.json", '{"claudeAiOauth": {"subscriptionType": "enterprise"}}')
     assert (is_warned(), is_warned("--route", "proxy")) == (True, False)
+
+
+def test_a_program_is_told_that_our_url_is_anthropics_only_for_a_login_that_could_be_managed(world):
+    def is_told(key):
+        return FIRST_PARTY in world.run("run", "--dry-run", "--", "app", env={"ANTHROPIC_API_KEY": key}).stdout
+
+    assert not is_told("sk-ant-fake")
+    del world.env["NEMO_RELAY_ANTHROPIC_BASE_URL"]
+    assert (is_told("sk-ant-fake"), is_told("corp-0123456789")) == (True, False)
+    write(world.home / ".claude/settings.json", '{"env": {"ANTHROPIC_BASE_URL": "https://corp.test"}}')
+    assert not is_told("sk-ant-fake")
