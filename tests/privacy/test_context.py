@@ -79,6 +79,50 @@ def test_a_password_in_a_url_may_hold_any_sign(password):
         assert Masker().mask(form.replace("{}", password)) == form.replace("{}", MASK)
 
 
+@pytest.mark.parametrize("password", ["123/aBc9XyZ2q", "8080/x7k2m9q4", "44#aBc9XyZ2q", "12?Zq8/vR2m", "2024/Summer!"])
+@pytest.mark.parametrize(
+    "form", ["https://u:{}@host", "https://jo.doe:{}@git.example/a.git", "wss://u:{}@10.0.0.5/x", "ftp://u:{}@files"]
+)
+def test_a_password_in_a_url_may_open_like_a_port(form, password):
+    assert Masker().mask(form.format(password)) == form.format(MASK)
+
+
+@pytest.mark.parametrize("form", ["postgresql+asyncpg://app:{}@db/x", "http://me:{}@proxy.example:3128"])
+def test_a_password_that_reads_as_a_port_and_a_path_goes_where_no_path_could_stand(form):
+    assert Masker().mask(form.format("2024/summer")) == form.format(MASK)
+
+
+def test_few_generated_passwords_that_open_like_a_port_pass_for_paths():
+    chance, alphabet = random.Random(1), string.ascii_letters + string.digits + "/+"
+    passwords = [f"{chance.randint(1, 9999)}/" + "".join(chance.choices(alphabet, k=16)) for _ in range(1000)]
+    assert sum(leaks({"text": "https://u:<SECRET>@git.example/x", "secret": each}) for each in passwords) <= 10
+
+
+@pytest.mark.parametrize("origin", ["http://localhost:3000", "http://host:8080", "https://app.example:443"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/users/@me",
+        "/node_modules/@babel/core",
+        "/pkg@1.2.3",
+        "/i18next@latest",
+        "/u/bob@example.com",
+        "/u/JSmith42%2Bnews@example.com",
+        "/api/aB3x9Zk2Qw/bob@example.com",
+        "/aB3x9Zk2Qw@2x.png",
+        "/aB3x9Zk2Qw/@me",
+        "/#/u/bob@example.com",
+        "/?q=bob@example.com",
+        "/u?e=bob@example.com&x=1",
+        "/Patient('bob@example.com')",
+        "/9f86d081-884c-7d65/bob@example.com",
+        ",bob@example.com",
+    ],
+)
+def test_a_port_and_a_path_with_an_at_sign_stay(origin, path):
+    assert Masker().mask(origin + path) == origin + path
+
+
 def test_few_generated_passwords_in_urls_pass_for_paths():
     chance, alphabet = random.Random(1), string.ascii_letters + string.digits + "/+=/@#?:&%"
     passwords = ["".join(chance.choices(alphabet, k=20)) for _ in range(1000)]
@@ -93,6 +137,7 @@ def test_few_generated_passwords_in_urls_pass_for_paths():
         "http://localhost:$PORT/@vite/client http://api:{port}/u/a@b http://host:port/@me http://[::1]:80/a@b",
         "git+ssh://git@example.com:team/repo.git@v1.2 ssh://build:team/repo@main file://C:/Users/me@corp/x",
         "postgres://db:5432/shop?user=me@corp redis://cache:6379/0?id=a1@b ['http://web:80','me@example.com']",
+        "webpack://app:src/node_modules/@babel/x webpack://app:lib/.pnpm/lodash@4.17.21/x app://ui:Main/@types/a",
         'password = os.environ["DB_PASSWORD"]',
         "DB_PASSWORD=${DB_PASSWORD}",
         "connect(password=password, token=self.token)",
