@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Iterator
 
-from relay.privacy.names import STEMS, SUFFIXES, held_by
+from relay.privacy.names import STEMS, SUFFIXES, Holds, held_by
 from relay.privacy.shapes import Span
 from relay.privacy.sighting import Sighting
 from relay.privacy.values import is_expression, is_identifier, is_scrambled, is_secret
@@ -48,15 +48,15 @@ _SECTION = re.compile(r"^\[[\w .:-]{1,64}\]\r?$", re.MULTILINE)
 _LINE_END = re.compile(r"[ \t]*(?:$|\r|\n|\\[rn]|#)")
 
 
-def assigned_secrets(seen: Sighting) -> Iterator[Span]:
+def assigned_secrets(seen: Sighting) -> Iterator[tuple[Span, Holds]]:
     text, lowered = seen.text, seen.lowered
     for stem, pattern in _NAMES.items():
         at = lowered.find(stem) if stem in seen.lowered_gist else -1
         while at >= 0 and (match := pattern.search(lowered, at)):
-            span = _value_of(text, match)
-            if span:
-                yield span
-            at = span[1] if span else match.end()
+            at = match.end()
+            if found := _value_of(text, match):
+                yield found
+                (_, at), _ = found
 
 
 def is_secret_field(name: str, value: str) -> bool:
@@ -75,7 +75,7 @@ def _is_known_to_be_innocent(name: str, value: str) -> bool:
     return False
 
 
-def _value_of(text: str, match: re.Match[str]) -> Span | None:
+def _value_of(text: str, match: re.Match[str]) -> tuple[Span, Holds] | None:
     before = text[max(0, match.start() - 80) : match.start()]
     lead = before.rstrip(_NAME_CHARACTERS)
     name = before[len(lead) :] + text[match.start() : match.end()]
@@ -104,7 +104,7 @@ def _value_of(text: str, match: re.Match[str]) -> Span | None:
     if not is_secret(value, holds, may_be_a_word=may_be_a_word):
         return None
     rest = _REST.match(text, span[1]) if len(value) == _JUDGED and not quoted else None
-    return (span[0], rest.end()) if rest else span
+    return (span[0], rest.end() if rest else span[1]), holds
 
 
 def _bare_value(text: str, match: re.Match[str], lead: str, name: str) -> tuple[Span, bool] | None:

@@ -48,18 +48,19 @@ _PLACES = [
 _BEFORE_A_SOCKET = re.compile(r"\w:(?!//)([^\s:\"'`]{1,256})$")  # user:password@tcp(host), as Go's drivers take it
 
 
-def placed_secrets(seen: Sighting) -> Iterator[Span]:
+def placed_secrets(seen: Sighting) -> Iterator[tuple[Span, Holds]]:
     text, lowered = seen.text, seen.lowered
     for opening, place, holds in _PLACES:
         if opening in seen.lowered_gist:
             for match in place.finditer(lowered):
                 if is_secret(text[match.start(1) : match.end(1)], holds, may_be_a_word=True):
-                    yield match.span(1)
+                    yield match.span(1), holds
     if "://" in seen.gist and "@" in seen.gist:
-        yield from url_passwords(text)
+        for span in url_passwords(text):
+            yield span, Holds.A_PASSWORD
     at = lowered.find("@tcp(")
     while at >= 0:
         found = _BEFORE_A_SOCKET.search(text, max(0, at - 100), at)
         if found and is_secret(found[1], Holds.A_PASSWORD, may_be_a_word=True):
-            yield found.span(1)
+            yield found.span(1), Holds.A_PASSWORD
         at = lowered.find("@tcp(", at + 1)

@@ -13,7 +13,7 @@ from relay.lru import Lru
 from relay.model.messages import MASK, STAND_IN
 from relay.privacy.assignments import assigned_secrets, is_secret_field
 from relay.privacy.learnt import Credentials
-from relay.privacy.names import held_by
+from relay.privacy.names import Holds, held_by
 from relay.privacy.places import placed_secrets
 from relay.privacy.shapes import KeyLines, Span, is_media, shaped_secrets
 from relay.privacy.sighting import Sighting
@@ -69,11 +69,11 @@ class Masker:
 
     def _is_secret(self, name: str, value: Any) -> bool:
         if is_secret := _is_secret_scalar(name, value):
-            self._discover(str(value))
+            self._discover(str(value), held_by(name))
         return is_secret
 
-    def _discover(self, value: str) -> None:
-        if len(value) > _LONGEST_DISCOVERY or MASK in value or self._ids.get(value) or not is_distinctive(value):
+    def _discover(self, value: str, holds: Holds) -> None:
+        if len(value) > _LONGEST_DISCOVERY or MASK in value or self._ids.get(value) or not is_distinctive(value, holds):
             return
         for spelling in (value, unquote(value)):
             if self._discovered.learn(spelling):
@@ -94,8 +94,8 @@ class Masker:
         if len(text) >= 8 and not is_media(text):
             seen = Sighting(text)
             yield from shaped_secrets(seen)
-            for start, end in chain(placed_secrets(seen), assigned_secrets(seen)):
-                self._discover(text[start:end])
+            for (start, end), holds in chain(placed_secrets(seen), assigned_secrets(seen)):
+                self._discover(text[start:end], holds)
                 yield start, end
             yield from self._discovered.find(text)
 

@@ -98,6 +98,16 @@ _SURELY_ELSEWHERE = re.compile(
 )
 _UUID_OR_HEX = re.compile(r"[0-9a-fA-F-]+|[\w.-]+-[0-9a-f]{32,}")
 _SORTS_THAT_FORMS_ASK_FOR = tuple(map(re.compile, ("[a-z]", "[A-Z]", r"\d", "[!@#$%^&*?]")))
+_HOST_OR_VERSION = re.compile(r"[:/]|\.(?:com|net|org|io|dev|test|local|internal|corp)$|(?<!\d)\d[-.]\d")
+_STOCK_WORD = re.compile(
+    r"""
+      \w*(?:passw|secret|token)\w* | pass | pwd | (?:api)?key | auth | test(?:ing)? | fake | mock | demo | sample
+    | dev(?:elopment)? | local(?:host)? | staging | prod(?:uction)? | default | admin | root | user | guest
+    | app | api | web | server | service | database | postgres(?:ql)? | mysql | mariadb | mongo(?:db)? | redis
+    | the | not | for | needed | required
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 _KEY_CHARACTERS = re.compile(r"[\w+/=.~:|-]+", re.ASCII)
 
 
@@ -116,8 +126,7 @@ def is_secret(value: str, holds: Holds, *, may_be_a_word: bool) -> bool:
     if not any(map(str.isalnum, value)):
         return False
     if _is_wording(value):
-        is_label = value.istitle() or not value.isascii() or _names_a_secret(value) or "." in value
-        return may_be_a_word and holds is Holds.A_PASSWORD and not is_label
+        return may_be_a_word and holds is Holds.A_PASSWORD and not _is_label(value)
     if holds is Holds.A_KEY:
         return len(value) >= 8
     return may_be_a_word or (len(value) >= 6 and not value.replace(".", "").isdigit())
@@ -140,9 +149,13 @@ def looks_random(value: str) -> bool:
     return not (_is_wording(value) or _SLUG.fullmatch(value) or value.startswith(("sha256", "sha512")))
 
 
-def is_distinctive(value: str) -> bool:
+def is_distinctive(value: str, holds: Holds) -> bool:
     """Whether a secret would hardly turn up as anything else, as `postgres` and `test-token-1` would."""
-    if " " in value or not any(map(str.isalpha, value)):
+    if not any(map(str.isalpha, value)):
+        return False
+    if _is_chosen_phrase(value, holds):
+        return True
+    if " " in value:
         return False
     if is_scrambled(value) or looks_random(value):
         return True
@@ -150,6 +163,19 @@ def is_distinctive(value: str) -> bool:
         return True
     is_ordinary = _ABOUT_SECRETS.search(value) or _SLUG.fullmatch(value) or _is_wording(value)
     return any(map(str.isdigit, value)) and not is_ordinary
+
+
+def _is_chosen_phrase(value: str, holds: Holds) -> bool:
+    """Whether it has enough words and digits of its own, as `tulip-orange-4821` has.
+
+    A key's name is also given the name of a stored secret, and words with spaces may be a hint. Those need more.
+    """
+    if _HOST_OR_VERSION.search(value):
+        return False
+    words = [run for run in _RUNS.findall(value) if run.isalpha() and len(run) > 2 and not _STOCK_WORD.fullmatch(run)]
+    digits = "".join(filter(str.isdigit, value)).lstrip("0")
+    parts = len(words) + min(len(digits), 2)
+    return parts >= (3 if holds is Holds.A_PASSWORD and " " not in value else 4)
 
 
 def is_identifier(value: str) -> bool:
@@ -168,6 +194,8 @@ def is_expression(value: str) -> bool:
     if (match := _CALL_OR_INDEX.match(value)) is None:
         return False
     names = re.findall(r"\w+", match[0])
+    if len(names[-1]) > 1 and names[-1].isdigit():  # No attribute is a number, and no tuple is so long.
+        return False
     is_lone_word = names == [value]
     return not is_lone_word and all(len(name) < 4 or _CODE_NAME.fullmatch(name) for name in names)
 
@@ -185,6 +213,16 @@ def _is_wording(value: str) -> bool:
     can_be_said = len(re.findall("[aeiouy]", value.lower())) >= len(value) / 5
     is_named = can_be_said and all(map(_CODE_NAME.fullmatch, re.split("[-.:/]", value)))
     return is_named and (not value[-1].isdigit() or _ABOUT_SECRETS.search(value) is not None)
+
+
+def _is_label(value: str) -> bool:
+    """Whether words only name a password, as `Password` and `form.login.hint` do and `Monkey-River-Lamp` does not."""
+    if not value.isascii() or "." in value:
+        return True
+    says_the_word = any(map(_ABOUT_SECRETS.match, _RUNS.findall(value)))
+    if _is_chosen_phrase(value, Holds.A_PASSWORD) and not says_the_word:
+        return False
+    return value.istitle() or _names_a_secret(value)
 
 
 def _names_a_secret(value: str) -> bool:

@@ -38,6 +38,56 @@ def test_a_password_that_a_person_made_up_is_remembered_though_it_says_what_it_i
     assert Masker().mask(f"DB_PASSWORD={value}\nUse {value}") == f"DB_PASSWORD={MASK}\nUse {MASK}"
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        "tulip-orange-4821",
+        "correct-horse-battery-7",
+        "Correct_Horse_Battery",
+        "tulip.orange.42",
+        "monkey-2024",
+        "monkey-river-lamp",
+    ],
+)
+@pytest.mark.parametrize(
+    "form", ["DB_PASSWORD={}", "postgres://app:{}@db/x", '{{"passphrase": "{}"}}', "mysql -u root -p{} shop"]
+)
+def test_a_password_made_of_words_is_remembered(form, value):
+    masker = Masker()
+    masker.mask(form.format(value))
+    assert masker.mask(f"Try {value}.") == f"Try {MASK}."
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("APP_SECRET", "tulip-orange-4821"),
+        ("API_KEY", "correct-horse-battery-7"),
+        ("PASSPHRASE", "correct horse battery staple"),
+    ],
+)
+def test_a_longer_phrase_is_remembered_under_any_sure_name(name, value):
+    assert Masker().mask(f'{name}="{value}"\nUse {value}') == f'{name}="{MASK}"\nUse {MASK}'
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("password", "postgres-dev-2024"),
+        ("password", "minimum 8 characters"),
+        ("password", "shop-eu-west-1.example.com"),
+        ("secret", "billing-worker-01"),
+        ("api_key", "claude-sonnet-4-5"),
+        ("api_key", "not-needed-for-local-1"),
+        ("key", "tulip-orange-4821"),
+    ],
+)
+def test_a_name_a_host_or_a_hint_is_not_remembered(name, value):
+    masker = Masker()
+    masker.mask(json.dumps({name: value}))
+    assert masker.mask(f"Use {value}") == f"Use {value}"
+
+
 def test_a_password_that_a_url_escapes_is_known_unescaped():
     masker = Masker()
     masker.mask("postgres://app:Zk3%2F9qLm2Xv8Rt@db/x")
