@@ -12,6 +12,7 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import BinaryIO
 
 _POLL_SECONDS = 1
 _NO_AGENT = 0
@@ -20,14 +21,14 @@ _NO_AGENT = 0
 class Keeper:
     """The wrapper's handle on the keeper. Make it before any thread starts."""
 
-    def __init__(self, listeners: Sequence[socket.socket], take_over: Callable[[int], None]) -> None:
-        """`take_over` runs in the keeper. It gets the agent's process id, or 0 if the agent has ended."""
+    def __init__(self, kept: Sequence[socket.socket | BinaryIO], take_over: Callable[[int], None]) -> None:
+        """`kept` stay open in the keeper, and `take_over` runs there with the agent's process id, or 0 if it ended."""
         self.has_taken_over = False
         reading, self._writing = os.pipe()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _detach([reading, *(each.fileno() for each in listeners)])
+                _detach([reading, *(each.fileno() for each in kept)])
                 with open(reading, "rb") as pipe:  # which ends when the wrapper does, however that happens
                     *_, agent = _NO_AGENT, *pipe.read().split()
                 take_over(int(agent))
@@ -69,7 +70,7 @@ def serve_while(
 
 
 def _detach(kept: Sequence[int]) -> None:
-    """Let go of the terminal, of pipes whose readers wait for their end, and of the wrapper's locks."""
+    """Let go of the terminal, of pipes whose readers wait for their end, and of the wrapper's other locks."""
     os.setsid()
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):

@@ -67,7 +67,9 @@ class Run:
                 for notice in self._plan.notices:
                     log.warning("%s", notice)
                 # Nothing can answer in a replay's place.
-                keeper = None if self._launch.playback else Keeper(self._listeners, self._take_over)
+                keeper = (
+                    None if self._launch.playback else Keeper([*self._listeners, *self._plan.locks], self._take_over)
+                )
                 started = now()
                 # Before the slow imports: the port is open, so the agent's first requests simply wait in its backlog.
                 agent = child.start(self._plan.argv, self._environment)

@@ -5,27 +5,54 @@ fails if the file is gone. Its process may come from a service that was started 
 """
 
 import contextlib
+import fcntl
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-from relay.files import make_folder, write_atomically
-from relay.jsonio import Json, obj, parse_object
+from relay.files import data_folder, is_held_in_locked_folder, locked_folder, make_folder, write_atomically
+from relay.jsonio import Json, obj, parse_object, string
+
+
+def own_folder() -> Path:
+    return data_folder() / "claude-code"
 
 
 class SettingsFile:
-    """The file that gives one run's hooks and URL to Claude Code."""
+    """The file that gives one run's hooks and URL to Claude Code.
 
-    def __init__(self, path: Path, claude_folder: Path, own: Json, ours: Json) -> None:
-        """`own` is what the user gave with `--settings`, and `ours` is that with relay's entries."""
+    Its lease says how to clean up, and is locked while the run lives. So a later run can clean up after a power cut.
+    """
+
+    def __init__(self, path: Path, claude_folder: Path, own: Json) -> None:
+        """`own` is what the user gave with `--settings`."""
         self._path = path
         self._claude_folder = claude_folder
         self._own = own
-        self._ours = ours
+        self._lease = own_folder() / f"{path.stem.lstrip('.')}.lease"
+        self.locks: list[BinaryIO] = []
 
-    def write(self) -> contextlib.AbstractContextManager[None]:
-        make_folder(self._path.parent)
-        write_atomically(self._path, [json.dumps(self._ours).encode()])
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def written(self, settings: Json) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # the run itself can do without a lease
+                make_folder(own_folder())
+                with locked_folder(own_folder()):
+                    _clean_up_after_dead_runs()
+                    self._take_lease(stack)
+            make_folder(self._path.parent)
+            write_atomically(self._path, [json.dumps(settings).encode()])
+            yield
+
+    def _take_lease(self, stack: contextlib.ExitStack) -> None:
+        about = {"path": str(self._path), "claude_folder": str(self._claude_folder.absolute()), "own": self._own}
+        write_atomically(self._lease, [json.dumps(about).encode()])
+        lock = stack.enter_context(self._lease.open("r+b"))
+        os.fsync(lock.fileno())
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        self.locks.append(lock)
 
     def is_in_use(self) -> bool:
         """Whether a background session that was started with it is running."""
@@ -43,6 +70,19 @@ class SettingsFile:
             write_atomically(self._path, [json.dumps(self._own).encode()])
         else:
             self._path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._lease.unlink()
+
+
+def _clean_up_after_dead_runs() -> None:
+    for lease in own_folder().glob("*.lease"):
+        if is_held_in_locked_folder(lease):
+            continue
+        about = parse_object(_read(lease)) or {}
+        with contextlib.suppress(OSError):  # its disk may be back for the next run
+            if path := string(about.get("path")):
+                SettingsFile(Path(path), Path(string(about.get("claude_folder"))), obj(about.get("own"))).clean_up()
+            lease.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> bytes:

@@ -9,9 +9,9 @@ from relay.apis.anthropic import ANTHROPIC
 from relay.config.settings import OFF, PROXY
 from relay.errors import RelayError
 from relay.extensions.launch import Invocation, Plan
-from relay.files import data_folder, decode_text
+from relay.files import decode_text
 from relay.hooks.arguments import last_value, option_values
-from relay.hooks.claude.background import SettingsFile
+from relay.hooks.claude.background import SettingsFile, own_folder
 from relay.hooks.claude.settings import (
     FIRST_PARTY,
     cloud_variable,
@@ -93,8 +93,9 @@ def plan(invocation: Invocation) -> Plan:
         ours["SessionStart"]["hooks"].append(_HIDE_FIRST_PARTY)
     hooks = obj(own.get("hooks")) | {event: [*objects(obj(own.get("hooks")).get(event)), ours[event]] for event in ours}
     path = _folder_for_settings(given_file) / f".relay-{os.urandom(6).hex()}.json"
-    file = SettingsFile(path, folder, own, own | {"env": obj(own.get("env")) | variables, "hooks": hooks})
-    result.prepared, result.has_detached_clients, result.clean_up = file.write, file.is_in_use, file.clean_up
+    file = SettingsFile(path, folder, own)
+    result.prepared = lambda: file.written(own | {"env": obj(own.get("env")) | variables, "hooks": hooks})
+    result.locks, result.has_detached_clients, result.clean_up = file.locks, file.is_in_use, file.clean_up
     result.outlives_launch = not {"--bg", "--background"}.isdisjoint(arguments)
     result.argv = [*invocation.command, "--settings", str(path), *arguments]
     result.environment = variables
@@ -108,7 +109,7 @@ def _folder_for_settings(given_file: Path | None) -> Path:
     """Permission rules are relative to the file's folder, so a copy of the user's goes beside it."""
     if given_file and os.access(folder := given_file.absolute().parent, os.W_OK):
         return folder
-    return data_folder() / "claude-code"
+    return own_folder()
 
 
 def _switch_of_hooks(layers: list[Json], arguments: list[str], environment: dict[str, str]) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import BinaryIO
 
 from relay.config.policy import NO_POLICY, Policy
 from relay.config.settings import BASE_URL, Upstream
@@ -126,6 +127,7 @@ class Plan:
     hook_obstacle: str = ""  # why it cannot, and the next step, as sentences
     bypasses_proxy: bool = True  # for loopback. Without need, that must not shadow a NO_PROXY of the agent's.
     prepared: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    locks: list[BinaryIO] = field(default_factory=list)  # which `prepared` takes, and the keeper holds too
     has_detached_clients: Callable[[], bool] = lambda: False  # which have relay's URL, though not in their environment
     clean_up: Callable[[], None] = lambda: None  # what must last until no process has relay's URL
     outlives_launch: bool = False  # its work goes on in the background

@@ -9,6 +9,7 @@ import pytest
 
 from relay.config.settings import Upstream
 from relay.extensions.launch import Invocation, Replay
+from relay.hooks.claude.background import own_folder
 from relay.hooks.claude.settings import FIRST_PARTY
 from relay.wrapper.extensions import REGISTRY
 from support.world import write
@@ -69,6 +70,22 @@ def test_the_users_settings_file_is_folded_into_a_private_copy(world):
     assert [event for event, groups in ours["hooks"].items() if groups[-1]["hooks"][0]["type"] != "http"] == [
         "SessionStart"
     ]
+
+
+def test_the_next_launch_cleans_up_the_settings_of_dead_runs_only(world):
+    write(world.project / "mine.json", '{"model": "m"}')
+    saved, unsaved, live, later = (plan("claude", "--settings", "mine.json") for _ in range(4))
+    files = [Path(each.argv[2]) for each in (saved, unsaved, live)]
+    write(world.home / ".claude/jobs/1/state.json", json.dumps({"respawnFlags": saved.argv[1:]}))
+    with live.prepared():
+        with saved.prepared(), unsaved.prepared():
+            damaged = write(own_folder() / "damaged.lease", "{")
+        with later.prepared():
+            assert (json.loads(files[0].read_text()), files[1].exists()) == ({"model": "m"}, False)
+            assert (GATEWAY in files[2].read_text(), damaged.exists()) == (True, False)
+    live.clean_up()
+    later.clean_up()
+    assert list(own_folder().iterdir()) == []
 
 
 def test_claude_gets_command_hooks_where_http_ones_are_restricted():

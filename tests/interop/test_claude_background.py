@@ -62,6 +62,22 @@ def test_a_background_session_is_recorded_and_later_runs_without_relay(world, pr
     assert claude(*flags, "-p", "A last task.") == "Done.\n"
 
 
+def test_the_next_run_repairs_a_background_session_whose_keeper_died(world, provider, claude):
+    done = world.run("claude", "--", "--bg", "--settings", '{"env": {"OWN": "1"}}', "A task.")
+    job, keeper = re.search(r"claude attach (\w+)", done.stdout)[1], re.search(r"in process (\d+)", done.stderr)[1]
+    eventually(lambda: was_asked(provider, "A task."), 120)
+    flags = json.loads((world.home / ".claude/jobs" / job / "state.json").read_text())["respawnFlags"]
+    settings = Path(flags[flags.index("--settings") + 1])
+    world.run("claude", "--", "--version")
+    assert "ANTHROPIC_BASE_URL" in settings.read_text()  # its keeper lives
+    psutil.Process(int(keeper)).kill()
+    eventually(lambda: has_ended(int(keeper)), 120)
+    claude("stop", job)
+    world.run("claude", "--", "--version")
+    assert json.loads(settings.read_text()) == {"env": {"OWN": "1"}}
+    assert claude(*flags, "-p", "A last task.") == "Done.\n"
+
+
 def test_a_runs_budget_is_refused_for_a_background_session(world, provider):
     Claude(world, provider)
     done = world.run("claude", "--max-cost", "5", "--", "--bg", "A task.", code=1)
