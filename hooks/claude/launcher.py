@@ -14,16 +14,14 @@ from relay.hooks.arguments import last_value, option_values
 from relay.hooks.claude.background import SettingsFile, own_folder
 from relay.hooks.claude.settings import (
     FIRST_PARTY,
+    UserFiles,
     cloud_variable,
     config_folder,
-    fetched_settings,
     has_default_url,
     is_first_party,
     is_on,
     managed_settings,
-    may_be_managed,
     network_of,
-    saved_settings,
     speaks_to_anthropic,
     variables_in,
 )
@@ -70,17 +68,18 @@ def plan(invocation: Invocation) -> Plan:
     given_file = Path(given) if given and not given.lstrip().startswith("{") else None
     own = _given_settings(given, given_file)
     folder = config_folder(invocation.environment)
-    layers = [*saved_settings(invocation.environment, invocation.arguments), own]
+    files = UserFiles()
+    layers = [*files.saved(invocation.environment, invocation.arguments), own]
     managed = list(managed_settings())
     before_the_fetch = {**invocation.environment, **variables_in([*layers, *managed])}
     if speaks_to_anthropic(before_the_fetch):
-        managed.append(fetched_settings(folder))
+        managed.append(files.fetched(folder))
     layers += managed
     effective = {**invocation.environment, **variables_in(layers)}
     result = Plan([], invocation.upstream, only_provider=ANTHROPIC.name, credentials=credentials_in(effective))
     named = last_value(arguments, "--model") or effective.get("ANTHROPIC_MODEL", "")
     result.model = named.removesuffix("[1m]")
-    variables = _routing(invocation, effective, variables_in(managed), result)
+    variables = _routing(invocation, files, effective, variables_in(managed), result)
     if not effective.get("ANTHROPIC_API_KEY"):  # a new key would have to be approved, and a token need not
         variables |= invocation.stand_in_keys("ANTHROPIC_AUTH_TOKEN")
     if switch := _switch_of_hooks(layers, arguments, effective):
@@ -132,7 +131,7 @@ def _hooks(invocation: Invocation, *, use_http: bool) -> dict[str, Json]:
 
 
 def _routing(
-    invocation: Invocation, effective: dict[str, str], managed: dict[str, str], result: Plan
+    invocation: Invocation, files: UserFiles, effective: dict[str, str], managed: dict[str, str], result: Plan
 ) -> dict[str, str]:
     network = network_of(effective)
     variables = network.bypass_for_loopback()
@@ -142,7 +141,7 @@ def _routing(
             return variables
         urls = [value for name, value in effective.items() if re.fullmatch(r"ANTHROPIC_\w*BASE_URL", name)]
         return invocation.proxied(result, network, urls)
-    needs_own_url = _lost_with_another_url(invocation, effective) if invocation.route != OFF else ""
+    needs_own_url = _lost_with_another_url(invocation, files, effective) if invocation.route != OFF else ""
     if invocation.route != OFF and (obstacle := _obstacle(effective, managed)):
         result.leave_alone("Model calls", obstacle, "pass --route proxy")
     elif needs_own_url and not (ANTHROPIC.key in invocation.flagged or invocation.replay):
@@ -167,11 +166,11 @@ def _routing(
     return variables
 
 
-def _lost_with_another_url(invocation: Invocation, effective: dict[str, str]) -> str:
+def _lost_with_another_url(invocation: Invocation, files: UserFiles, effective: dict[str, str]) -> str:
     """Return what this run needs, and Claude Code has only at Anthropic's own URL."""
     if not speaks_to_anthropic(effective):
         return ""
-    if may_be_managed(effective):
+    if files.may_be_managed(effective):
         return "your organisation's managed settings"
     return _remote_control(invocation)
 

@@ -1,6 +1,7 @@
 """Claude Code's settings, found as it finds them. Checked against Claude Code 2.1.358."""
 
 import contextlib
+import functools
 import os
 import plistlib
 import sys
@@ -27,18 +28,44 @@ def config_folder(environment: Mapping[str, str]) -> Path:
     return Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
 
 
-def saved_settings(environment: Mapping[str, str], arguments: Sequence[str]) -> list[Json]:
-    """Lowest priority first."""
-    here = Path.cwd()
-    files = {
-        "user": [config_folder(environment) / "settings.json"],
-        "project": [here / ".claude/settings.json"],
-        "local": [here / _LOCAL, _repository_of(here) / _LOCAL],
-    }
-    sources = last_value(arguments, "--setting-sources")
-    paths = (path for name, each in files.items() if sources is None or name in sources.split(",") for path in each)
-    legacy = {"env": _state(environment).get("env")}
-    return [legacy, *map(_read, paths)]
+class UserFiles:
+    """The user's settings and login. One launch parses each file once, since `.claude.json` can be large."""
+
+    def __init__(self) -> None:
+        self._read = functools.cache(_read)
+
+    def saved(self, environment: Mapping[str, str], arguments: Sequence[str]) -> list[Json]:
+        """Lowest priority first."""
+        here = Path.cwd()
+        files = {
+            "user": [config_folder(environment) / "settings.json"],
+            "project": [here / ".claude/settings.json"],
+            "local": [here / _LOCAL, _repository_of(here) / _LOCAL],
+        }
+        sources = last_value(arguments, "--setting-sources")
+        paths = (path for name, each in files.items() if sources is None or name in sources.split(",") for path in each)
+        legacy = {"env": self._state(environment).get("env")}
+        return [legacy, *map(self._read, paths)]
+
+    def fetched(self, folder: Path) -> Json:
+        """Return the managed settings that Claude Code last fetched."""
+        return self._read(folder / _FETCHED)
+
+    def may_be_managed(self, environment: Mapping[str, str]) -> bool:
+        """Whether the login is that of an organisation which can manage Claude Code from Anthropic's servers."""
+        folder = config_folder(environment)
+        restrictions = obj(self._read(folder / "policy-limits.json").get("restrictions")).values()
+        if self.fetched(folder) or any(obj(each).get("allowed") is False for each in restrictions):
+            return True
+        if environment.get("CLAUDE_CODE_OAUTH_TOKEN"):  # it does not tell its plan, so only a fetch can
+            return not (folder / _FETCHED).exists()
+        plan = obj(self._read(folder / ".credentials.json").get("claudeAiOauth")).get("subscriptionType")
+        # On macOS the credentials are in the Keychain, and only the account is in a file.
+        plan = plan or obj(self._state(environment).get("oauthAccount")).get("organizationType")
+        return plan in ("team", "enterprise", "claude_team", "claude_enterprise")
+
+    def _state(self, environment: Mapping[str, str]) -> Json:
+        return self._read(Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home()) / ".claude.json")
 
 
 def variables_near(home: Path, project: Path | None) -> Iterator[dict[str, str]]:
@@ -68,25 +95,6 @@ def is_first_party(invocation: Invocation, environment: Mapping[str, str]) -> bo
         return False
     upstream = invocation.chained(ANTHROPIC, environment.get(ANTHROPIC.client_variable))
     return (upstream or ANTHROPIC.default_url).rstrip("/") == ANTHROPIC.default_url
-
-
-def fetched_settings(folder: Path) -> Json:
-    """Return the managed settings that Claude Code last fetched."""
-    return _read(folder / _FETCHED)
-
-
-def may_be_managed(environment: Mapping[str, str]) -> bool:
-    """Whether the login is that of an organisation which can manage Claude Code from Anthropic's servers."""
-    folder = config_folder(environment)
-    restrictions = obj(_read(folder / "policy-limits.json").get("restrictions")).values()
-    if fetched_settings(folder) or any(obj(each).get("allowed") is False for each in restrictions):
-        return True
-    if environment.get("CLAUDE_CODE_OAUTH_TOKEN"):  # it does not tell its plan, so only a fetch can
-        return not (folder / _FETCHED).exists()
-    plan = obj(_read(folder / ".credentials.json").get("claudeAiOauth")).get("subscriptionType")
-    # On macOS the credentials are in the Keychain, and only the account is in a file.
-    plan = plan or obj(_state(environment).get("oauthAccount")).get("organizationType")
-    return plan in ("team", "enterprise", "claude_team", "claude_enterprise")
 
 
 def has_default_url(environment: Mapping[str, str]) -> bool:
@@ -130,10 +138,6 @@ def _repository_of(folder: Path) -> Path:
         common = (own / (own / "commondir").read_text().strip()).resolve()
         root = common.parent if common.name == ".git" else root
     return folder if root == Path.home() else root
-
-
-def _state(environment: Mapping[str, str]) -> Json:
-    return _read(Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home()) / ".claude.json")
 
 
 def _read(path: Path) -> Json:

@@ -80,11 +80,12 @@ def _go_by_base_urls(invocation: Invocation, files: Files, result: Plan) -> None
 
 def _keep_managed_settings(invocation: Invocation, files: Files, result: Plan) -> None:
     """The program may start Claude Code, which fetches no managed settings under a third party's URL."""
-    layers = [*claude.saved_settings(invocation.environment, []), *claude.managed_settings()]
+    user_files = claude.UserFiles()
+    layers = [*user_files.saved(invocation.environment, []), *claude.managed_settings()]
     environment = {**invocation.environment, **claude.variables_in(layers)}
     if not claude.speaks_to_anthropic(environment):
         return
-    is_managed = claude.may_be_managed(environment)
+    is_managed = user_files.may_be_managed(environment)
     keys = (values.get("ANTHROPIC_API_KEY", "") for values in (environment, *files.values()))
     # Every child inherits the variable, so it is set only where there is a login that could be managed.
     could_be_managed = is_managed or any(key.startswith("sk-ant-") for key in keys)
