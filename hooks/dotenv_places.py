@@ -13,7 +13,15 @@ _NOT_ITS_CODE = ("node_modules", "venv", "vendor", "__pycache__", "examples", "t
 _FOLDERS_BELOW = 500
 
 
-def dotenv_paths(argv: list[str]) -> Iterator[Path]:
+Dotenvs = dict[Path, dict[str, str]]
+
+
+def read_dotenvs(argv: Sequence[str] = ()) -> Dotenvs:
+    """Return the variables at each place where this command, or one that it starts, may look."""
+    return {path: read_dotenv(path) for path in _paths(list(argv))}
+
+
+def _paths(argv: list[str]) -> Iterator[Path]:
     """Loaders look in the current folder or beside the code, and in each folder above."""
     yield from (Path(value).absolute() for _, value in option_values(argv, "--env-file", "--env-file-if-exists"))
     here = Path.cwd()
@@ -25,12 +33,16 @@ def dotenv_paths(argv: list[str]) -> Iterator[Path]:
     yield from (folder / ".env" for folder in _folders_below(here))
 
 
-def shadowed_for_tools(variable: str, names: Sequence[str] = (".env",), *, only_below: bool = False) -> str:
+def shadowed_for_tools(
+    variable: str, known: Dotenvs, names: Sequence[str] = (".env",), *, only_below: bool = False
+) -> str:
     """An agent's tools inherit its variables. Why this one of ours could send their calls astray, if it could."""
     here = Path.cwd()
     folders = [*([] if only_below else [here]), *_folders_below(here)]
-    found = next((path for each in folders for name in names if variable in read_dotenv(path := each / name)), None)
-    return f"{found} sets {variable}, and the programs that the agent runs would get relay's instead" if found else ""
+    for path in (folder / name for folder in folders for name in names):
+        if variable in (known[path] if path in known else read_dotenv(path)):
+            return f"{path} sets {variable}, and the programs that the agent runs would get relay's instead"
+    return ""
 
 
 def _folder_of_code(word: str) -> Path | None:

@@ -25,8 +25,7 @@ from relay.hooks.claude.settings import (
     speaks_to_anthropic,
     variables_in,
 )
-from relay.hooks.dotenv import read_dotenv
-from relay.hooks.dotenv_places import dotenv_paths, shadowed_for_tools
+from relay.hooks.dotenv_places import read_dotenvs, shadowed_for_tools
 from relay.hooks.tool_guard import GUARD_SECONDS, guard_command
 from relay.jsonio import Json, obj, objects
 from relay.network import BYPASS_VARIABLES, PROXY_VARIABLES, Network
@@ -158,8 +157,9 @@ def _routing(
         if needs_own_url:
             result.notices.append(f"relay's base URL switches off {needs_own_url} in this run.")
         result.own_client = "claude-cli/"
-        result.dotenvs = list(map(read_dotenv, dotenv_paths([])))
-        if _BASE_URL not in effective and (shadowed := shadowed_for_tools(_BASE_URL)):
+        dotenvs = read_dotenvs()
+        result.dotenvs = list(dotenvs.values())
+        if _BASE_URL not in effective and (shadowed := shadowed_for_tools(_BASE_URL, dotenvs)):
             result.notices.append(f"{shadowed}. relay refuses their calls, unless you pass --route proxy.")
         if has_default_url(effective):
             variables |= {name: value for name, value in _ON_AT_DEFAULT_URL.items() if name not in effective}

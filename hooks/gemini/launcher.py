@@ -8,8 +8,7 @@ from relay.apis.google import GEMINI
 from relay.config.settings import BASE_URL, OFF
 from relay.extensions.launch import Invocation, Plan
 from relay.hooks.arguments import option_values
-from relay.hooks.dotenv import read_dotenv
-from relay.hooks.dotenv_places import dotenv_paths, shadowed_for_tools
+from relay.hooks.dotenv_places import read_dotenvs, shadowed_for_tools
 from relay.hooks.gemini import SESSION_REMINDER, extension
 from relay.hooks.gemini.settings import Settings
 from relay.hooks.tool_guard import GUARD_SECONDS, guard_command
@@ -148,12 +147,13 @@ def _routing(invocation: Invocation, settings: Settings, network: Network, resul
         result.leave_alone("Model calls", sign_in, _MEND)
         return {}
     own, doubt = settings.environment.get(GEMINI.client_variable), settings.doubt_about([GEMINI.client_variable])
+    dotenvs = read_dotenvs()
     if not (own or doubt):
-        doubt = shadowed_for_tools(GEMINI.client_variable, (".env", ".gemini/.env"), only_below=True)
+        doubt = shadowed_for_tools(GEMINI.client_variable, dotenvs, (".env", ".gemini/.env"), only_below=True)
     if not invocation.reroutes(result, GEMINI, own, network, doubt):
         return {}
     result.own_client = _user_agents(settings)  # its tools inherit the variable
-    result.dotenvs = [*settings.dotenvs.values(), *map(read_dotenv, dotenv_paths([]))]
+    result.dotenvs = [*settings.dotenvs.values(), *dotenvs.values()]
     return sign_in | {GEMINI.client_variable: invocation.gateway_url}
 
 

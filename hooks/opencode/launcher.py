@@ -11,8 +11,7 @@ from pathlib import Path
 from relay.config.settings import BASE_URL
 from relay.extensions.launch import Invocation, Plan
 from relay.hooks.arguments import option_values
-from relay.hooks.dotenv import read_dotenv
-from relay.hooks.dotenv_places import dotenv_paths, shadowed_for_tools
+from relay.hooks.dotenv_places import Dotenvs, read_dotenvs, shadowed_for_tools
 from relay.hooks.opencode.config import INLINE_CONFIG, Config
 from relay.hooks.opencode.endpoints import VENDORS, Endpoint, endpoint_of, named_urls
 from relay.jsonio import Json
@@ -63,10 +62,11 @@ def _do_without_plugin(
     invocation: Invocation, config: Config, result: Plan, endpoints: list[Endpoint], network: Network
 ) -> None:
     result.own_client = "opencode/"  # its tools inherit the variables
-    result.dotenvs = list(map(read_dotenv, dotenv_paths([])))
+    dotenvs = read_dotenvs()
+    result.dotenvs = list(dotenvs.values())
     for endpoint in endpoints:
         if endpoint.dialect.variable and not endpoint.is_configured:
-            result.environment |= _variable_for(invocation, result, endpoint, network)
+            result.environment |= _variable_for(invocation, result, endpoint, network, dotenvs)
         elif endpoint.is_configured or endpoint.name == config.model[0]:
             cause = "without the plugin, relay cannot change their URL, even by a flag"
             result.leave_alone(f"Calls to {endpoint.name}", cause, _MEND)
@@ -115,9 +115,12 @@ def _routes_for(invocation: Invocation, result: Plan, endpoint: Endpoint, networ
     return {theirs + ending: ours + ending for ending in endpoint.dialect.endings}
 
 
-def _variable_for(invocation: Invocation, result: Plan, endpoint: Endpoint, network: Network) -> dict[str, str]:
+def _variable_for(
+    invocation: Invocation, result: Plan, endpoint: Endpoint, network: Network, dotenvs: Dotenvs
+) -> dict[str, str]:
     variable = endpoint.dialect.variable
-    ours = _our_url(invocation, result, endpoint, network, "" if endpoint.url else shadowed_for_tools(variable))
+    doubt = "" if endpoint.url else shadowed_for_tools(variable, dotenvs)
+    ours = _our_url(invocation, result, endpoint, network, doubt)
     return {variable: ours} if ours else {}
 
 

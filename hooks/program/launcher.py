@@ -9,8 +9,7 @@ from relay.config.settings import BASE_URL
 from relay.extensions.api import Provider
 from relay.extensions.launch import Invocation, Plan
 from relay.hooks.claude import settings as claude
-from relay.hooks.dotenv import read_dotenv
-from relay.hooks.dotenv_places import dotenv_paths
+from relay.hooks.dotenv_places import read_dotenvs
 from relay.jsonio import obj, parse_object, string
 from relay.network import BYPASS_VARIABLES, CA_VARIABLES, PROXY_VARIABLES, Network
 from relay.privacy.learnt import credentials_in
@@ -23,7 +22,7 @@ _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 def plan(invocation: Invocation) -> Plan:
     result = Plan([*invocation.command, *invocation.arguments], invocation.upstream)
     result.hooks = "none: this program is recorded from its traffic"
-    files = {path: values for path in dotenv_paths(result.argv) if (values := read_dotenv(path))}
+    files = {path: values for path, values in read_dotenvs(result.argv).items() if values}
     result.dotenvs = list(files.values())
     result.credentials = [each for values in files.values() for each in credentials_in(values)]
     if invocation.proxy:
