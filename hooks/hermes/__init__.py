@@ -65,9 +65,9 @@ class HermesAgent(AgentSpec):
         return HermesLogs()
 
     def installed_version(self, executable: str) -> str:
-        from relay.hooks.hermes.installation import installed_version
+        from relay.hooks.hermes.installation import Installation
 
-        return installed_version(executable)
+        return Installation(executable).version()
 
     def set_up(self, relay: list[str]) -> SetUp:
         from relay.hooks.hermes.install import set_up

@@ -12,7 +12,7 @@ from relay.extensions.checks import Checkup, Finding
 from relay.hooks.forward import DEFAULT_URL
 from relay.hooks.hermes import install, lease
 from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home
-from relay.hooks.hermes.installation import has_auxiliary_hooks, installed_middleware
+from relay.hooks.hermes.installation import Installation
 from relay.hooks.hermes.launcher import MIDDLEWARE_STATES, default_style
 from relay.hooks.hermes.plugin import EVENTS
 from relay.net import host_and_port, is_loopback_url
@@ -48,15 +48,15 @@ def checks(checkup: Checkup) -> Iterator[Finding]:
     yield from _check_hooks(config, lasting)
     if lasting or install.has_plugin(config):
         yield _check_daemon(checkup)
-    command = checkup.settings.get("command", "hermes")
-    has_middleware = installed_middleware(command)
+    installed = Installation(checkup.settings.get("command", "hermes"))
+    has_middleware = installed.has_middleware()
     mend = "upgrade Hermes, or pass --route proxy" if has_middleware is False else ""
     yield Finding("hermes middleware", "warn" if mend else "ok", MIDDLEWARE_STATES[has_middleware], mend)
     if any(_is_routed(url, checkup) for url in config.base_urls()):
         yield Finding("hermes traffic", "ok", "routed through the gateway")
     else:
-        is_whole = (checkup.settings.get("hooks") or default_style(command, [config])) == "plugin"
-        missed = "some side calls" if has_auxiliary_hooks(command) else "side calls"
+        is_whole = (checkup.settings.get("hooks") or default_style(installed, [config])) == "plugin"
+        missed = "some side calls" if installed.has_auxiliary_hooks() else "side calls"
         detail = f"not routed through the gateway, so {missed} are missed"
         detail += "" if is_whole else " and long requests are cut"
         yield Finding("hermes traffic", "warn", detail, "optional: see Choosing a path in docs/hermes.md")

@@ -26,36 +26,37 @@ _BASE_URL = re.compile(r"""base_url\w*\s*=\s*\(?\s*["'](https://[\w.:-]+)""", re
 _NAMING_PROVIDERS = (f"{_PACKAGE}/auth*.py", f"{_PACKAGE}/providers.py", "plugins/model-providers/*/*.py")
 
 
-def installed_middleware(executable: str) -> bool | None:
-    """Tell whether this Hermes has middleware. The answer is None if its code cannot be found."""
-    root = _code_of(executable)
-    return (root / _PACKAGE / "middleware.py").exists() if root else None
+class Installation:
+    """The Hermes that a command starts."""
 
+    def __init__(self, executable: str) -> None:
+        self._root = _code_of(executable)
 
-def has_auxiliary_hooks(executable: str) -> bool:
-    """Tell whether this Hermes fires hooks around its side calls."""
-    root = _code_of(executable)
-    return root is not None and (root / "agent/auxiliary_hooks.py").exists()
+    def has_middleware(self) -> bool | None:
+        """Tell whether this Hermes has middleware. The answer is None if its code cannot be found."""
+        return (self._root / _PACKAGE / "middleware.py").exists() if self._root else None
 
+    def has_auxiliary_hooks(self) -> bool:
+        """Tell whether this Hermes fires hooks around its side calls."""
+        return self._root is not None and (self._root / "agent/auxiliary_hooks.py").exists()
 
-def installed_version(executable: str) -> str:
-    """Read the version from the code, since an editable install's metadata is not renewed when the checkout moves."""
-    if (root := _code_of(executable)) is None:
-        return ""
-    if written := _VERSION.search(_text_of(root / _PACKAGE / "__init__.py")):
-        return written[1]
-    stamp = parse_object(_text_of(root / "install-stamp.json").lstrip("\ufeff")) or {}
-    if stamped := label(stamp.get("baseVersion")):  # the newest source has its version only here
-        return stamped
-    found = next(_in_environments(root, "hermes_agent-*.dist-info"), None)
-    return found.name.removeprefix("hermes_agent-").removesuffix(".dist-info") if found else ""
+    def version(self) -> str:
+        """Read the version from the code, since an editable install's metadata lags behind its checkout."""
+        if self._root is None:
+            return ""
+        if written := _VERSION.search(_text_of(self._root / _PACKAGE / "__init__.py")):
+            return written[1]
+        stamp = parse_object(_text_of(self._root / "install-stamp.json").lstrip("\ufeff")) or {}
+        if stamped := label(stamp.get("baseVersion")):  # the newest source has its version only here
+            return stamped
+        found = next(_in_environments(self._root, "hermes_agent-*.dist-info"), None)
+        return found.name.removeprefix("hermes_agent-").removesuffix(".dist-info") if found else ""
 
-
-def provider_urls(executable: str, home: Path) -> list[str]:
-    """List the base URLs of this Hermes's built-in providers, and of those that the user has added as plugins."""
-    folders = filter(None, (_code_of(executable), home))
-    files = (file for folder in folders for pattern in _NAMING_PROVIDERS for file in folder.glob(pattern))
-    return sorted({url for file in files for url in _BASE_URL.findall(_text_of(file))})
+    def provider_urls(self, home: Path) -> list[str]:
+        """List the base URLs of this Hermes's built-in providers, and of those that the user has added as plugins."""
+        folders = filter(None, (self._root, home))
+        files = (file for folder in folders for pattern in _NAMING_PROVIDERS for file in folder.glob(pattern))
+        return sorted({url for file in files for url in _BASE_URL.findall(_text_of(file))})
 
 
 def _code_of(executable: str) -> Path | None:

@@ -12,7 +12,7 @@ from relay.hooks.arguments import last_value
 from relay.hooks.dotenv import read_dotenv
 from relay.hooks.hermes import install, yaml_edit
 from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home, named_profile
-from relay.hooks.hermes.installation import has_auxiliary_hooks, installed_middleware, installed_version, provider_urls
+from relay.hooks.hermes.installation import Installation
 from relay.hooks.hermes.lease import leased
 from relay.hooks.hermes.plugin import EVENTS, TOOLS_VARIABLE
 from relay.hooks.hermes.side_calls import AUXILIARY_EVENTS, MIXTURE
@@ -42,23 +42,20 @@ def config_paths(invocation: Invocation) -> list[Path]:
     return [named, usual] if named.resolve() != usual.resolve() and usual.exists() else [named]
 
 
-def default_style(command: str, configs: list[HermesConfig]) -> str:
+def default_style(installed: Installation, configs: list[HermesConfig]) -> str:
     """Shell hooks cut long requests and miss some calls, so they serve only where the plugin might not work."""
-    has_middleware = installed_middleware(command) and not any(each.isolates_plugins for each in configs)
+    has_middleware = installed.has_middleware() and not any(each.isolates_plugins for each in configs)
     return "plugin" if has_middleware or any(map(install.has_plugin, configs)) else "shell"
 
 
 def plan(invocation: Invocation) -> Plan:
-    result = Plan(
-        [*invocation.command, *invocation.arguments],
-        invocation.upstream,
-        version=installed_version(invocation.command[0]),
-    )
+    installed = Installation(invocation.command[0])
+    result = Plan([*invocation.command, *invocation.arguments], invocation.upstream, version=installed.version())
     configs = [HermesConfig(path) for path in config_paths(invocation)]
-    events = (*EVENTS, *AUXILIARY_EVENTS) if has_auxiliary_hooks(invocation.command[0]) else EVENTS
+    events = (*EVENTS, *AUXILIARY_EVENTS) if installed.has_auxiliary_hooks() else EVENTS
     commands = dict.fromkeys(events, invocation.forwarder("hermes"))
     is_tui = any(_is_tui(invocation, config) for config in configs)
-    usual = invocation.settings.get("hooks") or default_style(invocation.command[0], configs)
+    usual = invocation.settings.get("hooks") or default_style(installed, configs)
     has_guards = invocation.policy.may_stop or invocation.policy.tool_rules
     needs_plugin = is_tui or invocation.replay or (has_guards and not any(each.isolates_plugins for each in configs))
     style = invocation.hook_style or ("plugin" if needs_plugin else usual)
@@ -98,10 +95,10 @@ def plan(invocation: Invocation) -> Plan:
         result.notices.append(f"Hermes is routed through the relay at {daemon}, so its hooks go there too.")
         result.if_silent = ""
     elif invocation.proxy:
-        _go_by_proxy(invocation, configs, dotenv, result)
+        _go_by_proxy(invocation, installed, configs, dotenv, result)
 
     has_hooks = (style == "plugin" or not is_tui) and not _is_safe_mode(invocation, environment)
-    _apply_policy(invocation, configs, style, result, has_hooks=has_hooks)
+    _apply_policy(invocation, installed, configs, style, result, has_hooks=has_hooks)
     _check_codex_runtime(invocation, configs, result)
     if invocation.policy.limits and result.is_routed and not (result.asks_the_gate or invocation.proxy):
         _check_side_calls(invocation, configs, result)
@@ -129,9 +126,15 @@ def plan(invocation: Invocation) -> Plan:
 
 
 def _apply_policy(
-    invocation: Invocation, configs: list[HermesConfig], style: str, result: Plan, *, has_hooks: bool
+    invocation: Invocation,
+    installed: Installation,
+    configs: list[HermesConfig],
+    style: str,
+    result: Plan,
+    *,
+    has_hooks: bool,
 ) -> None:
-    policy, has_middleware = invocation.policy, installed_middleware(invocation.command[0])
+    policy, has_middleware = invocation.policy, installed.has_middleware()
     is_outdated = any(install.has_plugin(each) and not install.is_plugin_current(each) for each in configs)
     if daemon := result.environment.get("NEMO_RELAY_GATEWAY_URL"):
         result.hook_obstacle = f"Hermes's hooks go to the relay at {daemon}. Start plain hermes, under its policy."
@@ -257,7 +260,9 @@ def _is_tui(invocation: Invocation, config: HermesConfig) -> bool:
     return "--tui" in invocation.arguments or (is_default and "--cli" not in invocation.arguments)
 
 
-def _go_by_proxy(invocation: Invocation, configs: list[HermesConfig], dotenv: dict[str, str], result: Plan) -> None:
+def _go_by_proxy(
+    invocation: Invocation, installed: Installation, configs: list[HermesConfig], dotenv: dict[str, str], result: Plan
+) -> None:
     own_cas = [config.path for config in configs if "ssl_ca_cert" in config.text]
     if fixed := [name for name in (*PROXY_VARIABLES[:2], _CA_VARIABLE, "SSL_CERT_FILE") if name in dotenv]:
         result.notices.append(f"only hooks are recorded: Hermes's .env sets {fixed[0]}. Export it instead.")
@@ -268,5 +273,5 @@ def _go_by_proxy(invocation: Invocation, configs: list[HermesConfig], dotenv: di
         urls += [value for name, value in dotenv.items() if name.endswith("_BASE_URL")]
         if invocation.replay and invocation.replay.is_offline:  # a side call may fall back on any of these
             urls += [value for name, value in invocation.environment.items() if name.endswith("_BASE_URL")]
-            urls += provider_urls(invocation.command[0], configs[0].path.parent)
+            urls += installed.provider_urls(configs[0].path.parent)
         result.environment |= invocation.proxied(result, result.upstream.network, urls)

@@ -2,14 +2,15 @@
 
 import pytest
 
-from relay.hooks.hermes.installation import installed_middleware, installed_version, provider_urls
+from relay.hooks.hermes.installation import Installation
 from support.newer_hermes import LAYOUTS, VERSION, install_newer_hermes
 from support.rig import only_record
 from support.world import ENVS, write
 
 
 def found(path):
-    return installed_version(str(path)), installed_middleware(str(path))
+    installed = Installation(str(path))
+    return installed.version(), installed.has_middleware()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -38,7 +39,7 @@ def test_a_hermes_from_pip_is_found():
 @pytest.mark.slow
 def test_the_providers_that_an_offline_replay_must_intercept_are_found(world):
     write(world.home / "plugins/model-providers/own/__init__.py", 'Profile(base_url="https://own.test/v1")')
-    urls = provider_urls(str(ENVS / "hermes/agent/hermes"), world.home)
+    urls = Installation(str(ENVS / "hermes/agent/hermes")).provider_urls(world.home)
     assert {"https://own.test", "https://openrouter.ai", "https://api.anthropic.com"} <= set(urls)
 
 
