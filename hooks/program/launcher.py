@@ -74,23 +74,20 @@ def _go_by_base_urls(invocation: Invocation, files: Files, result: Plan) -> None
     else:
         result.if_silent = "the program's traffic was left alone."
     if ANTHROPIC.client_variable in result.environment:
-        _keep_managed_settings(invocation, files, result)
+        _keep_managed_settings(invocation, result)
 
 
-def _keep_managed_settings(invocation: Invocation, files: Files, result: Plan) -> None:
+def _keep_managed_settings(invocation: Invocation, result: Plan) -> None:
     """The program may start Claude Code, which fetches no managed settings under a third party's URL."""
     user_files = claude.UserFiles()
     layers = [*user_files.saved(invocation.environment, []), *claude.managed_settings()]
     environment = {**invocation.environment, **claude.variables_in(layers)}
-    if not claude.speaks_to_anthropic(environment):
+    # Every child inherits the variable, so it is set only for a login that is known to be managed.
+    if not (claude.speaks_to_anthropic(environment) and user_files.may_be_managed(environment)):
         return
-    is_managed = user_files.may_be_managed(environment)
-    keys = (values.get("ANTHROPIC_API_KEY", "") for values in (environment, *files.values()))
-    # Every child inherits the variable, so it is set only where there is a login that could be managed.
-    could_be_managed = is_managed or any(key.startswith("sk-ant-") for key in keys)
-    if could_be_managed and claude.is_first_party(invocation, environment):
+    if claude.is_first_party(invocation, environment):
         result.environment[claude.FIRST_PARTY] = "1"
-    elif is_managed:
+    else:
         result.notices.append(
             "if this program starts Claude Code, as the Agent SDK does, relay's base URL switches off your "
             "organisation's managed settings there. To keep them, pass --route proxy."

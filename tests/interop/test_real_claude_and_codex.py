@@ -120,8 +120,8 @@ def anthropic(world, provider, outside, claude, monkeypatch):
 
 @pytest.mark.parametrize(
     ("command", "has_login"),
-    [(["claude", "--"], False), (["run", "--", "app"], False), (["run", "--", "app"], True)],
-    ids=["a key in a new home", "a program with a key", "a program with a login"],
+    [(["claude", "--"], False), (["run", "--", "app"], True)],
+    ids=["a key in a new home", "a program with a login"],
 )
 def test_a_routed_claude_code_obeys_its_managed_settings(world, anthropic, command, has_login):
     anthropic["permissions"] = {"deny": ["Bash"]}

@@ -87,12 +87,14 @@ def test_another_upstream_for_a_program_that_may_start_a_managed_claude_code_is_
     assert (is_warned(), is_warned("--route", "proxy")) == (True, False)
 
 
-def test_a_program_is_told_that_our_url_is_anthropics_only_for_a_login_that_could_be_managed(world):
-    def is_told(key):
-        return FIRST_PARTY in world.run("run", "--dry-run", "--", "app", env={"ANTHROPIC_API_KEY": key}).stdout
+def test_a_program_is_told_that_our_url_is_anthropics_only_for_a_managed_login(world):
+    def is_told():
+        return FIRST_PARTY in world.run("run", "--dry-run", "--", "app").stdout
 
-    assert not is_told("sk-ant-fake")
     del world.env["NEMO_RELAY_ANTHROPIC_BASE_URL"]
-    assert (is_told("sk-ant-fake"), is_told("corp-0123456789")) == (True, False)
+    world.env["ANTHROPIC_API_KEY"] = "sk-ant-fake"
+    assert not is_told()
+    write(world.home / ".claude/remote-settings.json", '{"permissions": {"deny": ["Bash"]}}')
+    assert is_told()
     write(world.home / ".claude/settings.json", '{"env": {"ANTHROPIC_BASE_URL": "https://corp.test"}}')
-    assert not is_told("sk-ant-fake")
+    assert not is_told()
