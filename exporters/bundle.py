@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from relay.bundles import SUFFIX
-from relay.extensions.output import Export, FormatSpec
+from relay.sources.bundles import SUFFIX
+from relay.spec.output import Export, FormatSpec
 
 
 class Bundle(FormatSpec):
@@ -13,7 +13,7 @@ class Bundle(FormatSpec):
     is_text = False
 
     def render(self, export: Export) -> Iterable[bytes]:
-        from relay.bundles.writing import bundle_of
+        from relay.sources.bundles.writer import bundle_of
 
         return bundle_of(export.reader.database, [export.record.id, *export.others])
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from relay.config.rules import COUNT, NAME, PATH, TEXT, URL, Danger, Use, harmless, judged, risky
 from relay.config.settings import Destination
-from relay.errors import RelayError
-from relay.extensions.checks import Finding
-from relay.extensions.output import Surroundings
-from relay.jsonio import Json
-from relay.net import is_loopback_url
+from relay.net.addresses import is_loopback_url
+from relay.spec.checks import Finding
+from relay.spec.output import Surroundings
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json
 
 
 def _outside(use: Use, place: str = "") -> Danger | None:

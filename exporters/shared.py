@@ -1,9 +1,9 @@
 """What the exporters say in the same way."""
 
-from relay.jsonio import Json, as_text, present
 from relay.model.messages import Message, Request, ToolSchema
-from relay.model.scopes import Input
+from relay.model.spans import Input
 from relay.model.usage import Usage
+from relay.util.jsonio import Json, as_text, present
 
 
 def sent(request: Request, new: Input, *, full: bool) -> tuple[tuple[Message, ...], tuple[ToolSchema, ...]]:

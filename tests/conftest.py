@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from relay.wrapper.demo.provider import Answer, ScriptedProvider
+from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
 from support.outside import Outside
 from support.upstreams import Backend
 from support.world import World

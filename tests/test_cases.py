@@ -6,7 +6,7 @@ import pytest
 
 from relay.config.load import load
 from relay.wrapper import exporting
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.checks import assert_coherent, converted, said, tool_results
 from support.grading import Exports, grade_session, grade_stream
 from support.playback import SESSIONS, STREAMS, play, rows_of, stream_row

@@ -1,7 +1,7 @@
 import re
 
 from relay.config.files import ConfigFile
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.reference import PAGE, reference
 from support.world import ROOT
 

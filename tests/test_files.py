@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relay.files import decode_text, encode_like, is_held, temporary_folder
+from relay.util.files import decode_text, encode_like, is_held, temporary_folder
 from support.world import write
 
 
@@ -37,7 +37,7 @@ def test_text_is_read_and_saved_again_as_it_was(encoding):
 def killed_in(world, source):
     folder = world.root / "tmp"
     folder.mkdir()
-    source = f"import os, pathlib, relay.files as files\ndie = lambda: os.kill(os.getpid(), 9)\n{source}"
+    source = f"import os, pathlib, relay.util.files as files\ndie = lambda: os.kill(os.getpid(), 9)\n{source}"
     done = subprocess.run([sys.executable, "-P", "-c", source], cwd=folder, env=world.env | {"TMPDIR": str(folder)})
     assert done.returncode == -signal.SIGKILL
     return folder

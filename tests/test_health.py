@@ -1,4 +1,4 @@
-from relay.health import Health
+from relay.util.health import Health
 
 
 def test_an_outage_counts_once_and_shows_its_latest_cause(caplog):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.jsonio import clean, dumps_exact, parse_object, parse_objects
+from relay.util.jsonio import clean, dumps_exact, parse_object, parse_objects
 from support.values import VALUES
 
 ODD = st.sampled_from(

@@ -1,4 +1,4 @@
-from relay.lru import Lru
+from relay.util.lru import Lru
 
 
 def test_the_least_recently_used_goes_once_the_weight_is_passed():

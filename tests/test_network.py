@@ -5,9 +5,9 @@ import pytest
 import trustme
 import wassima
 
-from relay.extensions.proxying import Bundle
 from relay.gateway.authority import Authority
-from relay.network import Network
+from relay.net.outbound import Network
+from relay.spec.proxying import Bundle
 
 PROXY = "http://proxy.test:3128"
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relay.shell import parse
+from relay.util.shell import parse
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=300)
 PIECES = [*" \n\t;&|()<>'\"\\$`#=a1", "<<", "$(", "$((", "sh -c ", "eval ", "sudo ", "find -exec ", "git -C "]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.world import ROOT, write
 
 FORBIDDEN = {
@@ -13,20 +13,7 @@ FORBIDDEN = {
     "hooks": ("relay.exporters", "relay.wrapper"),
     "exporters": ("relay.hooks", "relay.wrapper"),
 }
-NEUTRAL = (
-    "tracker",
-    "attribution",
-    "ingest",
-    "privacy",
-    "gateway",
-    "reports",
-    "delivery",
-    "store",
-    "model",
-    "importing",
-    "bundles",
-    "gate",
-)
+NEUTRAL = ("tracker", "indexer", "recorder", "masking", "gateway", "query", "store", "model", "sources", "policy")
 # relay's own output and headers, which happen to be spelled like somebody's field.
 OUR_OWN = (
     r"(session|subagent|request|previous_response|response)_id|finish_reason"
@@ -38,7 +25,7 @@ PURE = (
     *(f"datetime.{name}." for name in ("UTC", "datetime", "timedelta")),
     *(
         f"relay.{name}."
-        for name in ("model", "tracker", "attribution", "extensions", "decoding", "jsonio", "lru", "hosts", "net")
+        for name in ("model", "tracker", "spec", "util.jsonio", "util.lru", "net.hosts", "net.addresses")
     ),
 )
 
@@ -69,7 +56,7 @@ def strings_in(*folders):
     return found
 
 
-@pytest.mark.parametrize("folder", ["relay/model", "relay/tracker", "relay/attribution"])
+@pytest.mark.parametrize("folder", ["relay/model", "relay/tracker", "relay/tracker/attribution"])
 def test_the_pure_packages_import_nothing_that_could_read_a_clock_or_do_io(folder):
     imports = {name for path in (ROOT / folder).glob("*.py") for name in imports_of(path)}
     assert imports
@@ -97,11 +84,9 @@ def test_reading_a_store_starts_no_recorder(world):
     write(world.data / "runs/dead.lock", "{}")
     argv = [sys.executable, "-X", "importtime", world.relay, "sessions"]
     report = subprocess.run(argv, env=world.env, capture_output=True, text=True).stderr
-    assert ("relay.delivery.recovery" in report, "relay.recorder" in report, "relay.ingest" in report) == (
-        True,
-        False,
-        False,
-    )
+    assert "relay.recorder.recovery" in report
+    assert "relay.recorder.recorder" not in report
+    assert "relay.recorder.ingest" not in report
 
 
 def test_the_plugin_needs_only_the_standard_reader():

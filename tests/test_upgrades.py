@@ -14,18 +14,18 @@ import sqlite3
 
 import pytest
 
-from relay.delivery import deriving
+from relay.indexer import reindex
 from relay.model.money import Pricing
-from relay.model.scopes import AgentTotal
+from relay.model.spans import AgentTotal
 from relay.prices import catalogue
-from relay.reports.listing import session_rows
-from relay.reports.outline import nodes
-from relay.reports.search import search
+from relay.query.listing import session_rows
+from relay.query.outline import nodes
+from relay.query.search import search
 from relay.store import schema
 from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
-from relay.tracker.flights import Flights
 from relay.tracker.ids import ScopeKey
+from relay.tracker.pending_calls import Flights
 from support.checks import said
 from support.faults import spans_received
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out
@@ -58,7 +58,7 @@ def upgrade_the_tracker(monkeypatch):
         end(self, decoded, flight, reply)
 
     monkeypatch.setattr(Flights, "end", end_with_a_mark)
-    monkeypatch.setattr(deriving, "TRACKER_VERSION", TRACKER_VERSION + 1)
+    monkeypatch.setattr(reindex, "TRACKER_VERSION", TRACKER_VERSION + 1)
 
 
 def list_every_model_as(monkeypatch, model):

@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from relay import __version__
-from relay.errors import RelayError
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.options import policy_options, upstream_options
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {  # each command, by the module that defines it
     "Record": {"launch": (*(agent.command for agent in REGISTRY.agents), "run", "demo"), "importing": ("import",)},
@@ -123,6 +123,6 @@ def cli(ctx: click.Context, /, log_level: str, allow_remote: bool, **options: st
         click.echo(ctx.get_help())
         return
     from relay.wrapper.commands.options import settings_for
-    from relay.wrapper.daemon import serve
+    from relay.wrapper.run.daemon import serve
 
     serve(settings_for(), ctx.obj.get("bind") or os.environ.get("NEMO_RELAY_GATEWAY_BIND"), allow_remote=allow_remote)

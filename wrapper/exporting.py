@@ -9,16 +9,16 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from relay.config.settings import Destination, Settings
-from relay.errors import RelayError
-from relay.extensions.output import Export, FormatSpec
-from relay.files import keep_aside, make_folder, safe_name, write_atomically
-from relay.ingest.remasking import remasker_for
-from relay.jsonio import dumps
-from relay.net import host_and_port, without_credentials
-from relay.reports.reader import Reader
+from relay.net.addresses import host_and_port, without_credentials
+from relay.query.reader import Reader
+from relay.recorder.remasker import remasker_for
+from relay.spec.output import Export, FormatSpec
 from relay.store.database import Database
-from relay.wrapper import terminal
-from relay.wrapper.extensions import REGISTRY
+from relay.util.errors import RelayError
+from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
+from relay.util.jsonio import dumps
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 
 def _destination(spec: FormatSpec, settings: Settings, endpoint: str | None = None) -> Destination:

@@ -8,29 +8,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from relay.bundles import SUFFIX, opening
-from relay.clock import now
 from relay.config.settings import Settings
-from relay.errors import RelayError
-from relay.extensions.agent import AgentSpec
-from relay.extensions.logs import Skipped
-from relay.files import locked_file
-from relay.health import Health
-from relay.importing import finding
-from relay.importing.finding import Found
-from relay.importing.importer import Importer
-from relay.importing.merging import Merger
-from relay.importing.outcome import Outcome
-from relay.ingest.capturer import Capturer, capturer_for
-from relay.ingest.remasking import remasker_for
+from relay.masking.known_secrets import credentials_in
 from relay.model.captures import RunInfo
-from relay.privacy.learnt import credentials_in
-from relay.store import deliveries, sessions
+from relay.recorder.capturer import Capturer, capturer_for
+from relay.recorder.remasker import remasker_for
+from relay.sources.bundles import SUFFIX
+from relay.sources.bundles import reader as opening
+from relay.sources.bundles.importer import Merger
+from relay.sources.logs import discovery
+from relay.sources.logs.discovery import Found
+from relay.sources.logs.importer import Importer
+from relay.sources.outcome import Outcome
+from relay.spec.agent import AgentSpec
+from relay.spec.logs import Skipped
+from relay.store import cursors, sessions
 from relay.store.database import Database
 from relay.store.location import store_path
 from relay.store.sessions import Filter
-from relay.wrapper import reading, terminal
-from relay.wrapper.extensions import REGISTRY
+from relay.util.clock import now
+from relay.util.errors import RelayError
+from relay.util.files import locked_file
+from relay.util.health import Health
+from relay.wrapper import reading
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 
 class Wanted(NamedTuple):
@@ -113,7 +115,9 @@ class Import:
                 f"relay reads no logs of {wanted.agent.title}. Record it with: relay {wanted.agent.command}"
             )
         found = (
-            finding.logs_at(paths, agents, skipped) if wanted.names else finding.usual_logs(agents, os.environ, skipped)
+            discovery.logs_at(paths, agents, skipped)
+            if wanted.names
+            else discovery.usual_logs(agents, os.environ, skipped)
         )
         for path in paths:
             if path.is_dir() or any(path in each.log.files for each in found):
@@ -122,8 +126,8 @@ class Import:
                 self._result.errors.append(f"{path}: {skipped.files.pop(path)}.")
             elif not path.stat().st_size:
                 self._result.errors.append(f"{path}: it is empty.")
-        usual = finding.usual_logs(agents, os.environ, Skipped()) if ids else []
-        return found + [finding.named(name, usual) for name in ids]
+        usual = discovery.usual_logs(agents, os.environ, Skipped()) if ids else []
+        return found + [discovery.named(name, usual) for name in ids]
 
     def _take_logs(self, database: Database, logs: list[Found]) -> None:
         capturer, since = self._capturer(database), self._wanted.since
@@ -165,6 +169,6 @@ class Import:
         with database.transaction():
             for session in self._result.outcome.changed:
                 for destination in self._settings.destinations:
-                    deliveries.owe(database, session, destination.storable())
+                    cursors.owe(database, session, destination.storable())
         if not self._result.is_stopped:
             reading.recover(database, self._settings, math.inf)

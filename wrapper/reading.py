@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING
 import click
 
 from relay.config.settings import Settings
-from relay.delivery.deriving import derive_anew, sessions_to_derive
-from relay.errors import RelayError
+from relay.indexer.reindex import derive_anew, sessions_to_derive
 from relay.prices.pricing import Prices
-from relay.reports.reader import Reader
+from relay.query.reader import Reader
 from relay.store import liveness, ownership
 from relay.store.database import Database
 from relay.store.location import is_corruption, refuse_unusable, store_path
-from relay.wrapper import terminal
-from relay.wrapper.extensions import REGISTRY
+from relay.util.errors import RelayError
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
-    from relay.delivery.outlet import Outlet
+    from relay.recorder.export_runner import Outlet
 
 _SILENT_CAPTURES = 50
 _SILENT_SESSIONS = 20  # so few are brought up to date before anyone wonders
@@ -59,15 +59,15 @@ def open_store() -> Database:
 def recover_dead_runs(database: Database, settings: Settings) -> None:
     """For a moment only, since the user is waiting for something else."""
     if ownership.dead_runs(database):
-        from relay.delivery.outlet import EXIT_SECONDS
+        from relay.recorder.export_runner import EXIT_SECONDS
 
         if not recover(database, settings, EXIT_SECONDS).is_unfinished and ownership.dead_runs(database):
             terminal.warn("recovery is unfinished: the store could not take what a run left, so totals may be too low.")
 
 
 def recover(database: Database, settings: Settings, patience: float) -> "Outlet":
-    from relay.delivery.outlet import recovery_outlet
-    from relay.wrapper import summary
+    from relay.recorder.export_runner import recovery_outlet
+    from relay.wrapper.render import summary
 
     outlet = recovery_outlet(database.path, settings, REGISTRY)
     outlet.deadline = time.monotonic() + patience

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from relay.config.rules import NAME, TABLE, Rule, Unsupported, harmless
 from relay.config.settings import Destination
 from relay.exporters.settings import FILE_NAME, OUTPUT_DIRECTORY, picked
-from relay.extensions.output import Export, FormatSpec, Offer, Surroundings
-from relay.jsonio import Json
+from relay.spec.output import Export, FormatSpec, Offer, Surroundings
+from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.delivery.exporter import Exporter
-    from relay.health import Health
-    from relay.model.record import Record
+    from relay.model.trace import Record
+    from relay.spec.exporter import Exporter
+    from relay.util.health import Health
 
 _TEMPLATE = Rule(
     "a file name that contains {session_id}",
@@ -58,7 +58,7 @@ class Atif(FormatSpec):
 
     def send(self, record: "Record", destination: Destination) -> str:
         from relay.exporters.atif.document import Document
-        from relay.exporters.http import Poster
+        from relay.exporters.transport.http import Poster
 
         body = b"".join(Document(record, destination.options).chunks())
         Poster(destination).post(body, {"Content-Type": "application/json"})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from relay.jsonio import Json, obj, objects, parse_object
+from relay.util.jsonio import Json, obj, objects, parse_object
 
 
 def holds_all_of(new: Json, old_file: bytes) -> bool:

@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 
 from relay.exporters.shared import chat_message, token_details
-from relay.jsonio import Json, as_text, dumps, present
 from relay.model.messages import Media, Message, ToolSchema, merged
-from relay.model.record import Record, Totals
-from relay.model.scopes import (
+from relay.model.spans import (
     AgentTotal,
     Compaction,
     Mark,
@@ -22,6 +20,8 @@ from relay.model.scopes import (
     ToolCall,
 )
 from relay.model.times import timestamp
+from relay.model.trace import Record, Totals
+from relay.util.jsonio import Json, as_text, dumps, present
 
 _IMAGE_SUFFIXES = {"image/jpeg": "jpg", "image/png": "png", "image/gif": "gif", "image/webp": "webp"}
 _HAVE_OWN_FIELDS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")

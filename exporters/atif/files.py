@@ -3,12 +3,12 @@
 import time
 from pathlib import Path
 
-from relay.delivery.exporter import Exporter, Feed
 from relay.exporters.atif.comparing import holds_all_of
 from relay.exporters.atif.document import Document
-from relay.files import keep_aside, make_folder, safe_name, write_atomically
-from relay.model.record import Record
-from relay.model.scopes import Scope, Segment, Task
+from relay.model.spans import Scope, Segment, Task
+from relay.model.trace import Record
+from relay.spec.exporter import Exporter, Feed
+from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 
 DEFAULT_TEMPLATE = "nemo-relay-atif-{session_id}.json"
 _FREE_SECONDS = 0.002

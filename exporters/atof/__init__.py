@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from relay.config.rules import TEXT, Choice, harmless
 from relay.config.settings import Destination
-from relay.errors import RelayError
 from relay.exporters.settings import (
     ENDPOINT,
     FILE_NAME,
@@ -16,15 +15,16 @@ from relay.exporters.settings import (
     headers_of,
     picked,
 )
-from relay.extensions.checks import Finding
-from relay.extensions.output import Export, FormatSpec, Offer, Surroundings
-from relay.jsonio import Json, dumps
-from relay.net import host_and_port
+from relay.net.addresses import host_and_port
+from relay.spec.checks import Finding
+from relay.spec.output import Export, FormatSpec, Offer, Surroundings
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json, dumps
 
 if TYPE_CHECKING:
-    from relay.delivery.exporter import Exporter
-    from relay.health import Health
-    from relay.model.record import Record
+    from relay.model.trace import Record
+    from relay.spec.exporter import Exporter
+    from relay.util.health import Health
 
 _FILE = {
     "output_directory": OUTPUT_DIRECTORY,
@@ -78,7 +78,7 @@ class Atof(FormatSpec):
 
     def send(self, record: "Record", destination: Destination) -> str:
         from relay.exporters.atof.sinks import AtofEndpoint
-        from relay.health import Health
+        from relay.util.health import Health
 
         return AtofEndpoint(destination, Health()).send_whole(record)
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from relay.exporters.shared import chat_message, role_of, sent, token_details
-from relay.jsonio import Json, present
 from relay.model.messages import Message
-from relay.model.record import Event, Record
-from relay.model.scopes import Compaction, Mark, ModelCall, Scope, Segment, SideTask, Subagent, Task, ToolCall
+from relay.model.spans import Compaction, Mark, ModelCall, Scope, Segment, SideTask, Subagent, Task, ToolCall
 from relay.model.times import timestamp
+from relay.model.trace import Event, Record
+from relay.util.jsonio import Json, present
 
 _CHAT = {"name": "openai/chat-completions", "version": "1"}
 _NOTICEABLE = 1000

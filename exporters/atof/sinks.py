@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from relay.config.settings import Destination
-from relay.delivery.exporter import Exporter, Feed
 from relay.exporters.atof.events import Stream
-from relay.exporters.failures import BrokenError, BusyError
-from relay.exporters.remote import Remote
-from relay.files import make_folder, safe_name
-from relay.health import Health
-from relay.jsonio import Json, dumps, parse_object
-from relay.model.record import Event, Record
+from relay.exporters.transport.failures import BrokenError, BusyError
+from relay.exporters.transport.remote import Remote
+from relay.model.trace import Event, Record
+from relay.spec.exporter import Exporter, Feed
+from relay.util.files import make_folder, safe_name
+from relay.util.health import Health
+from relay.util.jsonio import Json, dumps, parse_object
 
 DEFAULT_FILENAME = "nemo-relay-events-{session_id}.jsonl"
 _EVENTS_A_WRITE = 200

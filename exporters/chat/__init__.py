@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from relay.extensions.output import Export, FormatSpec
+from relay.spec.output import Export, FormatSpec
 
 
 class Chat(FormatSpec):

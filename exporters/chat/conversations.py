@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from relay.model.decisions import OWN_WORDS
 from relay.model.messages import STAND_IN, Message, merged
-from relay.model.record import Record
-from relay.model.scopes import ModelCall
-from relay.reports.requests import conversation_of
+from relay.model.spans import ModelCall
+from relay.model.trace import Record
+from relay.query.requests import conversation_of
 
 NO_CONTENT = "without content"
 

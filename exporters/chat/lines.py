@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from relay.errors import RelayError
 from relay.exporters.chat.conversations import NO_CONTENT, Conversation, conversations_of
-from relay.extensions.output import Export
-from relay.jsonio import Json, as_text, dumps
 from relay.model.messages import Message, ToolSchema
+from relay.spec.output import Export
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json, as_text, dumps
 
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}}
 

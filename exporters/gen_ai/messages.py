@@ -1,7 +1,7 @@
 """Messages as the GenAI conventions' schemas have them: a role, and typed parts."""
 
-from relay.jsonio import Json, present
 from relay.model.messages import Media, Message, Reply
+from relay.util.jsonio import Json, present
 
 
 def message_of(message: Message, role: str) -> Json:

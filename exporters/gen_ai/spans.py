@@ -6,11 +6,11 @@ from relay.exporters.gen_ai.messages import finish_reason_of, message_of, parts_
 from relay.exporters.openinference.spans import Attributes, Span, assembled, call_metadata, task_metadata, task_name
 from relay.exporters.openinference.vendors import gen_ai_provider
 from relay.exporters.shared import role_of, sent
-from relay.jsonio import Json, as_text, count, obj
 from relay.model.messages import text_message
-from relay.model.record import Record
-from relay.model.scopes import Compaction, ModelCall, Scope, Subagent, Task, ToolCall, Turn
-from relay.net import host_and_port
+from relay.model.spans import Compaction, ModelCall, Scope, Subagent, Task, ToolCall, Turn
+from relay.model.trace import Record
+from relay.net.addresses import host_and_port
+from relay.util.jsonio import Json, as_text, count, obj
 
 _OPERATIONS = {  # by API; any other is a chat
     "completions": "text_completion",

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from relay.config.rules import FLAG, NAME, SCALAR, URL, Choice, Danger, Unsupported, Use, harmless, judged
 from relay.config.settings import Destination
-from relay.errors import RelayError
 from relay.exporters.openinference.endpoints import DISABLED, is_disabled, otlp_destination
 from relay.exporters.settings import ENDPOINT, HTTP_KEYS, backend_finding
-from relay.extensions.checks import Finding
-from relay.extensions.output import Export, FormatSpec, Offer, Surroundings
-from relay.health import Health
-from relay.jsonio import Json
-from relay.net import is_loopback_url
+from relay.net.addresses import is_loopback_url
+from relay.spec.checks import Finding
+from relay.spec.output import Export, FormatSpec, Offer, Surroundings
+from relay.util.errors import RelayError
+from relay.util.health import Health
+from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.delivery.exporter import Exporter
     from relay.exporters.openinference.otlp import Convention, OtlpEndpoint
-    from relay.model.record import Record
+    from relay.model.trace import Record
+    from relay.spec.exporter import Exporter
 
 
 def _judge_switch(use: Use) -> Danger | None:

@@ -6,9 +6,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from relay.config.settings import Destination
-from relay.exporters.failures import BrokenError, BusyError, RefusedError, RejectedError, SlowError, TooLargeError
-from relay.exporters.http import USER_AGENT, timeout_of
-from relay.exporters.reasons import explained
+from relay.exporters.transport.failures import (
+    BrokenError,
+    BusyError,
+    RefusedError,
+    RejectedError,
+    SlowError,
+    TooLargeError,
+)
+from relay.exporters.transport.http import USER_AGENT, timeout_of
+from relay.exporters.transport.reasons import explained
 
 _METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from relay import __version__
 from relay.exporters.openinference.limits import Limits
 from relay.exporters.openinference.spans import Span, Value
-from relay.jsonio import Json, as_text, clean, dumps, obj, parse_object, string
+from relay.util.jsonio import Json, as_text, clean, dumps, obj, parse_object, string
 
 if TYPE_CHECKING:
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest

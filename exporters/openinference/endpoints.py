@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
 
 from relay.config.settings import Destination
-from relay.errors import RelayError
 from relay.exporters.settings import headers_of
-from relay.extensions.output import Surroundings
-from relay.jsonio import Json, present
-from relay.net import host_and_port, without_credentials
+from relay.net.addresses import host_and_port, without_credentials
+from relay.spec.output import Surroundings
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json, present
 
 _RESOURCE_KEYS = {
     "project_name": "openinference.project.name",

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from relay.jsonio import Json, as_text, present
-from relay.model.scopes import ModelCall
+from relay.model.spans import ModelCall
 from relay.model.times import timestamp
 from relay.model.usage import Usage
+from relay.util.jsonio import Json, as_text, present
 
 
 def attributes_of(call: ModelCall) -> Iterator[tuple[str, str]]:

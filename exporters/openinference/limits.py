@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from relay.config.settings import MIB
 from relay.exporters.openinference.spans import Span, Value
-from relay.jsonio import Json
+from relay.util.jsonio import Json
 
 _LONGEST_VALUE = 8 * MIB
 _NOTICE = "… [cut; relay's store has the rest]"

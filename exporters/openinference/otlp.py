@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from relay.config.settings import Destination
-from relay.exporters.failures import BrokenError, RejectedError
 from relay.exporters.openinference.channel import Channel
 from relay.exporters.openinference.encoding import as_json, partial_success_in, request_of
 from relay.exporters.openinference.limits import Limits
 from relay.exporters.openinference.spans import Span, is_span
-from relay.exporters.reasons import shown
-from relay.exporters.remote import Remote
-from relay.health import Health
-from relay.model.record import Event, Record
-from relay.model.scopes import Scope
+from relay.exporters.transport.failures import BrokenError, RejectedError
+from relay.exporters.transport.reasons import shown
+from relay.exporters.transport.remote import Remote
+from relay.model.spans import Scope
+from relay.model.trace import Event, Record
+from relay.util.health import Health
 
 
 class Convention(Protocol):

@@ -8,10 +8,8 @@ from typing import TypeGuard
 from relay.exporters.openinference import langfuse
 from relay.exporters.openinference.vendors import llm_system, named_provider
 from relay.exporters.shared import chat_message, role_of, sent, token_details
-from relay.jsonio import Json, as_text, present
 from relay.model.messages import Message
-from relay.model.record import Event, Record
-from relay.model.scopes import (
+from relay.model.spans import (
     Compaction,
     Loss,
     Mark,
@@ -25,6 +23,8 @@ from relay.model.scopes import (
     ToolCall,
     Turn,
 )
+from relay.model.trace import Event, Record
+from relay.util.jsonio import Json, as_text, present
 
 Value = str | int | float | list[str]
 Attributes = Iterator[tuple[str, Value | None]]

@@ -1,7 +1,7 @@
 """Whose API a model call used, by the names that the two span conventions have for it."""
 
-from relay.model.scopes import ModelCall
-from relay.net import host_and_port
+from relay.model.spans import ModelCall
+from relay.net.addresses import host_and_port
 
 _API_MAKERS = {
     **dict.fromkeys(("chat", "responses", "completions", "embeddings", "images"), "openai"),

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from relay.apis.content import tool_result
-from relay.extensions.adapter import Spawn, Targets, Volatile
-from relay.hooks.conventions import MCP_TOOL_NAME
-from relay.hooks.lifecycle import LifecycleAdapter, tool_request
-from relay.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.hooks.common.conventions import MCP_TOOL_NAME
+from relay.hooks.common.lifecycle import LifecycleAdapter, tool_request
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
+from relay.spec.adapter import Spawn, Targets, Volatile
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
 
 _HEADER = "x-claude-code-"
 _SPAWNING_TOOLS = ("Agent", "Task")

@@ -1,6 +1,6 @@
 """How Claude Code is stopped."""
 
-from relay.hooks.answers import LifecycleAnswers
+from relay.hooks.common.answers import LifecycleAnswers
 
 
 class ClaudeAnswers(LifecycleAnswers):

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from relay.files import data_folder, is_held_in_locked_folder, locked_folder, make_folder, write_atomically
-from relay.jsonio import Json, obj, parse_object, string
+from relay.util.files import data_folder, is_held_in_locked_folder, locked_folder, make_folder, write_atomically
+from relay.util.jsonio import Json, obj, parse_object, string
 
 
 def own_folder() -> Path:

@@ -10,8 +10,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from relay.hooks.logfiles import CUT_HISTORY, LONGEST_HISTORY, recurring
-from relay.jsonio import Json, count, label, obj, objects
+from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, recurring
+from relay.util.jsonio import Json, count, label, obj, objects
 
 _NO_REQUEST = "this version's log has no system prompt or tool schemas"
 _KEPT_BY_COMPACTION = 100  # at most

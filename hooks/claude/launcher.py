@@ -7,10 +7,6 @@ from pathlib import Path
 
 from relay.apis.anthropic import ANTHROPIC
 from relay.config.settings import OFF, PROXY
-from relay.errors import RelayError
-from relay.extensions.launch import Invocation, Plan
-from relay.files import decode_text
-from relay.hooks.arguments import last_value, option_values
 from relay.hooks.claude.background import SettingsFile, own_folder
 from relay.hooks.claude.settings import (
     FIRST_PARTY,
@@ -25,11 +21,15 @@ from relay.hooks.claude.settings import (
     speaks_to_anthropic,
     variables_in,
 )
-from relay.hooks.dotenv_places import read_dotenvs, shadowed_for_tools
-from relay.hooks.tool_guard import GUARD_SECONDS, guard_command
-from relay.jsonio import Json, obj, objects
-from relay.network import BYPASS_VARIABLES, PROXY_VARIABLES, Network
-from relay.privacy.learnt import credentials_in
+from relay.hooks.common.arguments import last_value, option_values
+from relay.hooks.common.dotenv_places import read_dotenvs, shadowed_for_tools
+from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
+from relay.masking.known_secrets import credentials_in
+from relay.net.outbound import BYPASS_VARIABLES, PROXY_VARIABLES, Network
+from relay.spec.launch import Invocation, Plan
+from relay.util.errors import RelayError
+from relay.util.files import decode_text
+from relay.util.jsonio import Json, obj, objects
 
 EVENTS = (
     "SessionStart",

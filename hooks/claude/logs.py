@@ -7,18 +7,18 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from relay.extensions.logs import Log, Logs, Skipped
 from relay.hooks.claude.rows import SideCallRows, TranscriptRows, totals_in
 from relay.hooks.claude.settings import variables_near
 from relay.hooks.claude.transcript import Transcript
-from relay.hooks.conventions import UUID
-from relay.hooks.jsonl import first_rows, is_within, last_rows, time_of
-from relay.hooks.lifecycle import logs_named_by
-from relay.hooks.logfiles import FileLog, Rows
-from relay.jsonio import Json, label, string
+from relay.hooks.common.conventions import UUID
+from relay.hooks.common.jsonl import first_rows, is_within, last_rows, time_of
+from relay.hooks.common.lifecycle import logs_named_by
+from relay.hooks.common.logfiles import FileLog, Rows
+from relay.masking.known_secrets import credentials_in
 from relay.model.entries import Entry, Total
 from relay.model.observations import COMPACTION
-from relay.privacy.learnt import credentials_in
+from relay.spec.logs import Log, Logs, Skipped
+from relay.util.jsonio import Json, label, string
 
 _CHILD = "agent-"
 _RECORD = ".jsonl.record"

@@ -6,10 +6,10 @@ from itertools import chain
 
 from relay.hooks.claude.history import blocks_of
 from relay.hooks.claude.transcript import UNSEEN, Transcript
-from relay.hooks.logfiles import Rows, key_of
-from relay.jsonio import Json, count, label, obj
+from relay.hooks.common.logfiles import Rows, key_of
 from relay.model.entries import Call, Entry, Total
 from relay.model.observations import COMPACTION
+from relay.util.jsonio import Json, count, label, obj
 
 _OF_THE_CONVERSATION = ("user", "assistant", "system", "api-request", "api-request-blob", "api-request-shape")
 _PASSED_OVER = (

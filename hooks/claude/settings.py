@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from relay.apis.anthropic import ANTHROPIC
-from relay.extensions.launch import Invocation
-from relay.files import decode_text
-from relay.hooks.arguments import last_value
-from relay.jsonio import Json, obj, parse_object
-from relay.network import PROXY_VARIABLES, ClientCertificate, Network
+from relay.hooks.common.arguments import last_value
+from relay.net.outbound import PROXY_VARIABLES, ClientCertificate, Network
+from relay.spec.launch import Invocation
+from relay.util.files import decode_text
+from relay.util.jsonio import Json, obj, parse_object
 
 _MANAGED = Path("/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code")
 _MANAGED_PLIST = Path("/Library/Managed Preferences/com.anthropic.claudecode.plist")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from relay.apis.content import tool_result
 from relay.hooks.claude.history import History, Sent, blocks_of
-from relay.hooks.logfiles import key_of
-from relay.jsonio import Json, count, label, obj, string
+from relay.hooks.common.logfiles import key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Ending, Entry, Prompt, Spawned, ToolResult
 from relay.model.observations import FAILED_ATTEMPTS
+from relay.util.jsonio import Json, count, label, obj, string
 
 UNSEEN = ("titles", "suggestions", "other side calls")
 _UNSEEN_BY_OLDER = (*UNSEEN, "compactions", FAILED_ATTEMPTS)

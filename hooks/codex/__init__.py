@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from relay.extensions.agent import AgentSpec
-from relay.hooks.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
+from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
+from relay.spec.agent import AgentSpec
 
 if TYPE_CHECKING:
-    from relay.extensions.adapter import Adapter
-    from relay.extensions.answers import Answers
-    from relay.extensions.launch import Invocation, Plan
-    from relay.extensions.logs import Logs
+    from relay.spec.adapter import Adapter
+    from relay.spec.answers import Answers
+    from relay.spec.launch import Invocation, Plan
+    from relay.spec.logs import Logs
 
 
 class CodexAgent(AgentSpec):

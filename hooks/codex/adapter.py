@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from relay.extensions.adapter import Spawn, Volatile
-from relay.hooks.conventions import MCP_TOOL_NAME, exit_code_failure
-from relay.hooks.lifecycle import LifecycleAdapter, tool_request
-from relay.jsonio import Json, as_text, count, label, obj, parse_object, string
+from relay.hooks.common.conventions import MCP_TOOL_NAME, exit_code_failure
+from relay.hooks.common.lifecycle import LifecycleAdapter, tool_request
 from relay.model import observations as seen
 from relay.model.messages import Message, Reply, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.model.usage import Usage
+from relay.spec.adapter import Spawn, Volatile
+from relay.util.jsonio import Json, as_text, count, label, obj, parse_object, string
 
 _SIDE_THREADS = {"thread_title": "title", "memory_consolidation": "memory"}
 _EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)$", re.MULTILINE)

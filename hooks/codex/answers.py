@@ -1,9 +1,9 @@
 """How Codex is stopped."""
 
-from relay.extensions.answers import Answer
-from relay.extensions.api import Provider
-from relay.hooks.answers import LifecycleAnswers
+from relay.hooks.common.answers import LifecycleAnswers
 from relay.model.raw import RawRequest
+from relay.spec.answers import Answer
+from relay.spec.api import Provider
 
 
 class CodexAnswers(LifecycleAnswers):

@@ -6,10 +6,10 @@ A call's request is the history when its first output came. Its usage follows it
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from relay.hooks.logfiles import CUT_HISTORY, LONGEST_HISTORY, recurring
-from relay.jsonio import Json, label, objects, string
+from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, recurring
 from relay.model.entries import Call, Entry
 from relay.model.observations import COMPACTION, FAILED_ATTEMPTS
+from relay.util.jsonio import Json, label, objects, string
 
 _UNSEEN = ("titles", FAILED_ATTEMPTS)
 _BOOKKEEPING = "internal_chat_message_metadata_passthrough"

@@ -7,12 +7,12 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from relay.extensions.launch import Invocation
-from relay.files import decode_text
-from relay.hooks.arguments import last_value, option_values
-from relay.hooks.dotenv import read_dotenv
-from relay.jsonio import Json, obj, parse_object, string
-from relay.privacy.learnt import credentials_in
+from relay.hooks.common.arguments import last_value, option_values
+from relay.hooks.common.dotenv import read_dotenv
+from relay.masking.known_secrets import credentials_in
+from relay.spec.launch import Invocation
+from relay.util.files import decode_text
+from relay.util.jsonio import Json, obj, parse_object, string
 
 _SYSTEM = Path("/etc/codex")
 _HOOKS_FEATURE = ("hooks", "codex_hooks")  # the second is its former name

@@ -8,8 +8,6 @@ from typing import Any
 
 from relay.apis.openai import OPENAI
 from relay.config.settings import OFF, PROXY
-from relay.extensions.launch import Invocation, Plan
-from relay.hooks.arguments import last_value, option_values
 from relay.hooks.codex.config import (
     apply_override,
     dotenv_of,
@@ -18,10 +16,12 @@ from relay.hooks.codex.config import (
     managed_config,
     obstacle_to_hooks,
 )
-from relay.hooks.tool_guard import GUARD_SECONDS, guard_command
-from relay.jsonio import Json, obj, objects, string
-from relay.network import PROXY_VARIABLES, Network
-from relay.privacy.learnt import credentials_in
+from relay.hooks.common.arguments import last_value, option_values
+from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
+from relay.masking.known_secrets import credentials_in
+from relay.net.outbound import PROXY_VARIABLES, Network
+from relay.spec.launch import Invocation, Plan
+from relay.util.jsonio import Json, obj, objects, string
 
 EVENTS = (
     "SessionStart",

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from relay.extensions.logs import Log, Logs, Skipped
 from relay.hooks.codex.config import credentials_of
 from relay.hooks.codex.rollout import Rollout
 from relay.hooks.codex.threads import Thread, thread_of
-from relay.hooks.jsonl import first_rows, is_within
-from relay.hooks.lifecycle import logs_named_by
-from relay.hooks.logfiles import FileLog, Rows
-from relay.jsonio import Json, obj
+from relay.hooks.common.jsonl import first_rows, is_within
+from relay.hooks.common.lifecycle import logs_named_by
+from relay.hooks.common.logfiles import FileLog, Rows
+from relay.spec.logs import Log, Logs, Skipped
+from relay.util.jsonio import Json, obj
 
 _FOLDERS = ("sessions", "archived_sessions")
 _ROLLOUTS = "rollout-*.jsonl*"

@@ -7,10 +7,10 @@ from relay.apis.content import tool_result
 from relay.apis.fields import read_arguments
 from relay.hooks.codex.calls import Calls, is_output
 from relay.hooks.codex.threads import Thread, thread_of
-from relay.hooks.logfiles import Rows, key_of
-from relay.jsonio import Json, as_text, count, label, obj, objects, parse_object, present, string
+from relay.hooks.common.logfiles import Rows, key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Ending, Entry, Prompt, Spawned, ToolResult
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, present, string
 
 _PASSED_OVER = ("world_state", "inter_agent_communication_metadata", "retained_context", "session_state")
 _MOST_FORKS_DEEP = 50

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from relay.jsonio import Json, count, label, obj, string
+from relay.util.jsonio import Json, count, label, obj, string
 
 
 class Thread(NamedTuple):

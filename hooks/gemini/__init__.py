@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from relay.extensions.agent import AgentSpec
-from relay.hooks.conventions import HOOK_FIELDS
+from relay.hooks.common.conventions import HOOK_FIELDS
+from relay.spec.agent import AgentSpec
 
 if TYPE_CHECKING:
-    from relay.extensions.adapter import Adapter
-    from relay.extensions.answers import Answers
-    from relay.extensions.launch import Invocation, Plan
+    from relay.spec.adapter import Adapter
+    from relay.spec.answers import Answers
+    from relay.spec.launch import Invocation, Plan
 
 SESSION_REMINDER = "SessionReminder"  # an event of relay's own, which only names the session
 

@@ -8,18 +8,18 @@ import re
 from collections.abc import Callable, Mapping
 
 from relay.apis.fields import read_arguments
-from relay.extensions.adapter import Spawn
-from relay.extensions.kept import contents, labels
-from relay.hooks.common_tools import CommonTools
-from relay.hooks.conventions import HOOK_SHAPE
+from relay.hooks.common.conventions import HOOK_SHAPE
+from relay.hooks.common.openings import outline_with_opening, side_by_opening
+from relay.hooks.common.tools import CommonTools
 from relay.hooks.gemini import SESSION_REMINDER
-from relay.hooks.openings import outline_with_opening, side_by_opening
-from relay.jsonio import Json, as_text, label, obj, parse_object, string
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import DENIED
 from relay.model.messages import Message, Request, ToolRequest, history_key
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
+from relay.spec.adapter import Spawn
+from relay.spec.kept import contents, labels
+from relay.util.jsonio import Json, as_text, label, obj, parse_object, string
 
 _USER_AGENT = re.compile(r"GeminiCLI[\w-]*/([\w.-]+)|CloudCodeVSCode/([\w.-]+).*proxy_client=geminicli")
 _SIDES = {

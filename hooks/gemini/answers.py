@@ -1,7 +1,7 @@
 """How Gemini CLI is denied a tool."""
 
-from relay.extensions.answers import Answers
-from relay.jsonio import Json
+from relay.spec.answers import Answers
+from relay.util.jsonio import Json
 
 
 class GeminiAnswers(Answers):

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from relay import __version__
-from relay.errors import RelayError
-from relay.files import write_atomically
-from relay.jsonio import Json
+from relay.util.errors import RelayError
+from relay.util.files import write_atomically
+from relay.util.jsonio import Json
 
 RUN_VARIABLE = "GEMINI_CLI_RELAY_RUN"  # by its prefix, it survives the redaction of a hook's environment
 _PREFIX = "relay-run-"

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 
 from relay.apis.google import GEMINI
 from relay.config.settings import BASE_URL, OFF
-from relay.extensions.launch import Invocation, Plan
-from relay.hooks.arguments import option_values
-from relay.hooks.dotenv_places import read_dotenvs, shadowed_for_tools
+from relay.hooks.common.arguments import option_values
+from relay.hooks.common.dotenv_places import read_dotenvs, shadowed_for_tools
+from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
 from relay.hooks.gemini import SESSION_REMINDER, extension
 from relay.hooks.gemini.settings import Settings
-from relay.hooks.tool_guard import GUARD_SECONDS, guard_command
-from relay.jsonio import Json
-from relay.network import BYPASS_VARIABLES, PROXY_VARIABLES, Network
-from relay.privacy.learnt import credentials_in
+from relay.masking.known_secrets import credentials_in
+from relay.net.outbound import BYPASS_VARIABLES, PROXY_VARIABLES, Network
+from relay.spec.launch import Invocation, Plan
+from relay.util.jsonio import Json
 
 _TURN_EVENTS = ("SessionStart", "SessionEnd", "BeforeAgent", "AfterAgent")
 _TOOL_EVENTS = ("BeforeTool", "AfterTool")  # which name neither the call nor the subagent, so traffic is better

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from relay.hooks.dotenv import read_dotenv
-from relay.hooks.jsonc import merged, read_jsonc, value_at
-from relay.jsonio import Json
+from relay.hooks.common.dotenv import read_dotenv
+from relay.hooks.common.jsonc import merged, read_jsonc, value_at
+from relay.util.jsonio import Json
 
 _SYSTEM = Path("/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli")
 _OWN = ".gemini"

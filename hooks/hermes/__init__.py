@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 from relay.config.rules import PATH, TABLE, Choice, Rule, harmless, risky
 from relay.config.settings import DEFAULT_BIND
-from relay.extensions.agent import AgentSpec, BetterHooks, Change, SetUp
-from relay.extensions.checks import Checkup, Finding
-from relay.hooks.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
-from relay.jsonio import Json
+from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
+from relay.spec.agent import AgentSpec, BetterHooks, Change, SetUp
+from relay.spec.checks import Checkup, Finding
+from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.extensions.adapter import Adapter
-    from relay.extensions.answers import Answers
-    from relay.extensions.launch import Invocation, Plan
-    from relay.extensions.logs import Logs
+    from relay.spec.adapter import Adapter
+    from relay.spec.answers import Answers
+    from relay.spec.launch import Invocation, Plan
+    from relay.spec.logs import Logs
 
 
 class HermesAgent(AgentSpec):

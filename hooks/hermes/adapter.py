@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping
 
 from relay.apis.content import Content
 from relay.apis.fields import read_arguments
-from relay.extensions.adapter import Spawn, Volatile
-from relay.hooks.common_tools import CommonTools
-from relay.hooks.conventions import MCP_TOOL_NAME, UUID, exit_code_failure
+from relay.hooks.common.conventions import MCP_TOOL_NAME, UUID, exit_code_failure
+from relay.hooks.common.tools import CommonTools
 from relay.hooks.hermes import auxiliary, middleware
 from relay.hooks.hermes.calls import announced, failed, is_routed, quoted, succeeded
 from relay.hooks.hermes.plugin import APPROVAL_EVENTS, REPLY_EVENT, REQUEST_EVENT, TOOL_EVENT
 from relay.hooks.hermes.shape import HERMES_SHAPE
 from relay.hooks.hermes.side_calls import AUXILIARY_EVENTS, BLIND_EVENT, CODEX_EVENT, SUMMARY_EVENT
-from relay.jsonio import Json, as_text, count, label, obj, objects, string
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
+from relay.spec.adapter import Spawn, Volatile
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
 
 REVIEW = "Review the conversation above"
 _TITLE_REQUEST = re.compile(r"User: (.*?)\n\nAssistant: ", re.DOTALL)

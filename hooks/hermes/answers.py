@@ -2,14 +2,14 @@
 
 import uuid
 
-from relay.apis.saying import Words, can_say, streamed_reply, whole_reply
-from relay.extensions.answers import Answer, Answers
-from relay.extensions.api import Provider
+from relay.apis.replies import Words, can_say, streamed_reply, whole_reply
 from relay.hooks.hermes.adapter import REVIEW, tool_of
 from relay.hooks.hermes.plugin import TOOL_EVENT
-from relay.jsonio import Json, dumps, label, obj, parse_object
 from relay.model.messages import Request, ToolRequest
 from relay.model.raw import RawRequest
+from relay.spec.answers import Answer, Answers
+from relay.spec.api import Provider
+from relay.util.jsonio import Json, dumps, label, obj, parse_object
 
 _COMPACTION = b"You are a summarization agent"
 

@@ -2,10 +2,10 @@
 
 from relay.hooks.hermes.calls import announced, failed, is_routed, succeeded
 from relay.hooks.hermes.side_calls import AGGREGATOR, SUMMARY
-from relay.jsonio import Json, label, obj
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.observations import COMPACTION, Observation
+from relay.util.jsonio import Json, label, obj
 
 _PURPOSES = {"title_generation": "title", "compression": COMPACTION}
 

@@ -11,13 +11,13 @@ from relay.apis.content import Content
 from relay.apis.fields import read_error
 from relay.apis.messages.codec import MESSAGES
 from relay.apis.responses.codec import RESPONSES
-from relay.jsonio import Json, count, label, obj, objects, string
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Reply, Request
 from relay.model.observations import CallAnnounced, CallReported, ReplyQuoted
 from relay.model.sharing import once
 from relay.model.usage import Usage
-from relay.net import without_credentials
+from relay.net.addresses import without_credentials
+from relay.util.jsonio import Json, count, label, obj, objects, string
 
 CODECS: dict[str, Codec] = {
     "chat_completions": CHAT,

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from relay.config.settings import DEFAULT_BIND
-from relay.errors import RelayError
-from relay.extensions.checks import Checkup, Finding
 from relay.hooks.forward import DEFAULT_URL
 from relay.hooks.hermes import install, lease
 from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home
 from relay.hooks.hermes.installation import Installation
 from relay.hooks.hermes.launcher import MIDDLEWARE_STATES, default_style
 from relay.hooks.hermes.plugin import EVENTS
-from relay.net import host_and_port, is_loopback_url
+from relay.net.addresses import host_and_port, is_loopback_url
+from relay.spec.checks import Checkup, Finding
+from relay.util.errors import RelayError
 
 _SET_UP = "run: relay config hermes"
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from relay.extensions.logs import Skipped
+from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
 from relay.hooks.hermes.messages import Row, stretches
-from relay.hooks.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
-from relay.jsonio import Json, as_text, count, label, objects
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Ending, Entry, Prompt, Spawned, ToolResult, Total
 from relay.model.observations import FAILED_ATTEMPTS
+from relay.spec.logs import Skipped
+from relay.util.jsonio import Json, as_text, count, label, objects
 
 _LACKING = "Hermes keeps no tool schemas, and tokens only for the whole session"
 _UNSEEN_BY_OLDER = ("titles", "compactions", "other side calls", FAILED_ATTEMPTS)

@@ -11,11 +11,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from relay.errors import RelayError
-from relay.files import decode_text, encode_like, write_atomically
-from relay.hooks.arguments import option_values
+from relay.hooks.common.arguments import option_values
 from relay.hooks.hermes import yaml_edit
-from relay.jsonio import Json, label, obj, objects, parse_object, string
+from relay.util.errors import RelayError
+from relay.util.files import decode_text, encode_like, write_atomically
+from relay.util.jsonio import Json, label, obj, objects, parse_object, string
 
 Hook = tuple[str, str]  # an event and a command
 

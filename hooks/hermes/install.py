@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from relay import __version__
-from relay.errors import RelayError
-from relay.extensions.agent import SetUp
-from relay.files import locked_folder, make_folder, write_atomically
 from relay.hooks.forward import DEFAULT_URL
 from relay.hooks.hermes import yaml_edit
 from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home, forwarder_program
 from relay.hooks.hermes.lease import clear_leftovers
 from relay.hooks.hermes.plugin import EVENTS
-from relay.jsonio import Json, obj
+from relay.spec.agent import SetUp
+from relay.util.errors import RelayError
+from relay.util.files import locked_folder, make_folder, write_atomically
+from relay.util.jsonio import Json, obj
 
 PLUGIN = "relay"
 ENABLED = ("plugins", "enabled")

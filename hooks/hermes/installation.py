@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from relay.hooks.jsonl import open_regular
-from relay.jsonio import label, parse_object
+from relay.hooks.common.jsonl import open_regular
+from relay.util.jsonio import label, parse_object
 
 _PACKAGE = "hermes_cli"
 _MOST_WRAPPERS = 4

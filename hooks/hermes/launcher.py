@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from relay.errors import RelayError
-from relay.extensions.launch import Invocation, Plan, Replay
-from relay.hooks.arguments import last_value
-from relay.hooks.dotenv import read_dotenv
+from relay.hooks.common.arguments import last_value
+from relay.hooks.common.dotenv import read_dotenv
 from relay.hooks.hermes import install, yaml_edit
 from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home, named_profile
 from relay.hooks.hermes.installation import Installation
 from relay.hooks.hermes.lease import leased
 from relay.hooks.hermes.plugin import EVENTS, TOOLS_VARIABLE
 from relay.hooks.hermes.side_calls import AUXILIARY_EVENTS, MIXTURE
-from relay.jsonio import obj, string
-from relay.net import loopback_port
-from relay.network import PROXY_VARIABLES, Network
-from relay.privacy.learnt import credentials_in
+from relay.masking.known_secrets import credentials_in
+from relay.net.addresses import loopback_port
+from relay.net.outbound import PROXY_VARIABLES, Network
+from relay.spec.launch import Invocation, Plan, Replay
+from relay.util.errors import RelayError
+from relay.util.jsonio import obj, string
 
 _RUN_PLUGIN = "relay-run"
 _CA_VARIABLE = "HERMES_CA_BUNDLE"

@@ -17,11 +17,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from relay.files import is_held, is_held_in_locked_folder, locked_folder, make_folder
 from relay.hooks.hermes import yaml_edit
 from relay.hooks.hermes.home import HermesConfig
 from relay.hooks.hermes.yaml_edit import Additions, Edit
-from relay.jsonio import Json, parse_object
+from relay.util.files import is_held, is_held_in_locked_folder, locked_folder, make_folder
+from relay.util.jsonio import Json, parse_object
 
 
 def note_path(config: Path) -> Path:

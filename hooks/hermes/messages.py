@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from relay.hooks.common.logfiles import recurring
 from relay.hooks.hermes.adapter import Hermes
-from relay.hooks.logfiles import recurring
-from relay.jsonio import Json, as_text, label, loads, objects, present, string
+from relay.util.jsonio import Json, as_text, label, loads, objects, present, string
 
 _STRUCTURED = "\0json:"
 _LONGEST_HEAD = 20  # of the first messages, which a compaction keeps

@@ -4,10 +4,10 @@ from relay.apis.chat.codec import CHAT
 from relay.apis.converse.codec import CONVERSE
 from relay.hooks.hermes.calls import CODECS, announcement, is_routed, key_of
 from relay.hooks.hermes.side_calls import MIXTURE
-from relay.jsonio import Json, label, obj
 from relay.model.captures import RunInfo
 from relay.model.messages import Reply, Request
 from relay.model.observations import MIDDLEWARE, CallAnnounced, CallReported
+from relay.util.jsonio import Json, label, obj
 
 _BEDROCK = "bedrock_converse"
 _MADE_UP_ID = "stream-"  # Hermes's own, for a Chat Completions stream

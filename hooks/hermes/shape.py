@@ -5,8 +5,8 @@ from relay.apis.converse.shape import CONVERSE_SHAPE
 from relay.apis.messages.shape import MESSAGES_SHAPE
 from relay.apis.responses.shape import ITEM, RESPONSES_SHAPE
 from relay.apis.shapes import PART
-from relay.extensions.kept import ERROR, Fields, contents, counts, either, labels
-from relay.hooks.conventions import HOOK_SHAPE
+from relay.hooks.common.conventions import HOOK_SHAPE
+from relay.spec.kept import ERROR, Fields, contents, counts, either, labels
 
 _BODY = either(CHAT_SHAPE, MESSAGES_SHAPE, RESPONSES_SHAPE, CONVERSE_SHAPE, labels("modelId __bedrock_region__"))
 _ANY_MESSAGE = _BODY["messages"]

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from relay.errors import RelayError
-from relay.extensions.logs import Log, Logs, Skipped
-from relay.hooks.dotenv import read_dotenv
+from relay.hooks.common.dotenv import read_dotenv
+from relay.hooks.common.jsonl import open_regular
+from relay.hooks.common.logfiles import key_of
 from relay.hooks.hermes.conversation import Conversation, Thread, microseconds
 from relay.hooks.hermes.home import HermesConfig, find_home
-from relay.hooks.jsonl import open_regular
-from relay.hooks.logfiles import key_of
-from relay.jsonio import Json, label, parse_object, string
+from relay.masking.known_secrets import credentials_in
 from relay.model.entries import Entry
-from relay.privacy.learnt import credentials_in
+from relay.spec.logs import Log, Logs, Skipped
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json, label, parse_object, string
 
 _NAME = "state.db"
 _MARKERS = {"_branched_from": "branched", "_delegate_from": "delegated", "_reset_from": "reset"}

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from relay.extensions.agent import AgentSpec
-from relay.extensions.kept import Kept
-from relay.hooks.conventions import HOOK_FIELDS
+from relay.hooks.common.conventions import HOOK_FIELDS
+from relay.spec.agent import AgentSpec
+from relay.spec.kept import Kept
 
 if TYPE_CHECKING:
-    from relay.extensions.adapter import Adapter
-    from relay.extensions.answers import Answers
-    from relay.extensions.launch import Invocation, Plan
+    from relay.spec.adapter import Adapter
+    from relay.spec.answers import Answers
+    from relay.spec.launch import Invocation, Plan
 
 SESSION_HEADER = "x-opencode-session-id"
 PARENT_HEADER = "x-opencode-parent-session-id"

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from relay.extensions.adapter import Spawn, Targets
-from relay.extensions.kept import labels
-from relay.hooks.lifecycle import LifecycleAdapter, tool_request
+from relay.hooks.common.lifecycle import LifecycleAdapter, tool_request
+from relay.hooks.common.openings import outline_with_opening, side_by_opening
 from relay.hooks.opencode import PARENT_HEADER, SESSION_HEADER
-from relay.hooks.openings import outline_with_opening, side_by_opening
-from relay.jsonio import Json, as_text, count, label, string
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
+from relay.spec.adapter import Spawn, Targets
+from relay.spec.kept import labels
+from relay.util.jsonio import Json, as_text, count, label, string
 
 _SIDES = {"You are a title generator": "title", "You are a context summarization agent": COMPACTION}
 _OWN_TOOL = re.compile(r"apply_patch|plan_(enter|exit)|(list|read)_mcp_resource\w*")

@@ -2,10 +2,10 @@
 
 import re
 
-from relay.extensions.answers import Answer, Answers
-from relay.extensions.api import Provider
-from relay.jsonio import Json
 from relay.model.raw import RawRequest
+from relay.spec.answers import Answer, Answers
+from relay.spec.api import Provider
+from relay.util.jsonio import Json
 
 # Whatever an error's status, OpenCode retries if its text holds one of these, and compacts if it seems to say that the
 # context is full. A refusal may hold any figure, and a replay's may quote a prompt.

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from relay.hooks.arguments import last_value
-from relay.hooks.jsonc import merged, parse_jsonc, read_jsonc, value_at
-from relay.jsonio import Json, obj, objects, string
+from relay.hooks.common.arguments import last_value
+from relay.hooks.common.jsonc import merged, parse_jsonc, read_jsonc, value_at
+from relay.util.jsonio import Json, obj, objects, string
 
 INLINE_CONFIG = "OPENCODE_CONFIG_CONTENT"
 _MANAGED = Path("/Library/Application Support/opencode" if sys.platform == "darwin" else "/etc/opencode")

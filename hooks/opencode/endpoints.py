@@ -5,10 +5,10 @@ from typing import NamedTuple
 from relay.apis.anthropic import ANTHROPIC
 from relay.apis.google import GEMINI
 from relay.apis.openai import OPENAI
-from relay.extensions.api import Provider
-from relay.hooks.jsonc import value_at
+from relay.hooks.common.jsonc import value_at
 from relay.hooks.opencode.config import Config
-from relay.jsonio import obj, string
+from relay.spec.api import Provider
+from relay.util.jsonio import obj, string
 
 
 class Dialect(NamedTuple):

@@ -9,14 +9,14 @@ import json
 from pathlib import Path
 
 from relay.config.settings import BASE_URL
-from relay.extensions.launch import Invocation, Plan
-from relay.hooks.arguments import option_values
-from relay.hooks.dotenv_places import Dotenvs, read_dotenvs, shadowed_for_tools
+from relay.hooks.common.arguments import option_values
+from relay.hooks.common.dotenv_places import Dotenvs, read_dotenvs, shadowed_for_tools
 from relay.hooks.opencode.config import INLINE_CONFIG, Config
 from relay.hooks.opencode.endpoints import VENDORS, Endpoint, endpoint_of, named_urls
-from relay.jsonio import Json
-from relay.net import host_and_port
-from relay.network import Network
+from relay.net.addresses import host_and_port
+from relay.net.outbound import Network
+from relay.spec.launch import Invocation, Plan
+from relay.util.jsonio import Json
 
 _PLUGIN = Path(__file__).resolve().with_name("plugin.js").as_uri()
 _OWN_SERVICE = "https://opencode.ai"  # whose models it uses until it is given others

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from relay.extensions.agent import PROGRAM, AgentSpec
-from relay.extensions.kept import Kept
+from relay.spec.agent import PROGRAM, AgentSpec
+from relay.spec.kept import Kept
 
 if TYPE_CHECKING:
-    from relay.extensions.adapter import Adapter
-    from relay.extensions.launch import Invocation, Plan
+    from relay.spec.adapter import Adapter
+    from relay.spec.launch import Invocation, Plan
 
 # The surest first. OpenCode and Crush send the first, pi the second.
 SESSION_HEADERS = ("x-session-id", "session_id", "session-id", "x-litellm-session-id", "helicone-session-id")

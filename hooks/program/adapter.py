@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from relay.extensions.agent import PROGRAM
-from relay.hooks.common_tools import CommonTools
+from relay.hooks.common.tools import CommonTools
 from relay.hooks.program import PARENT_HEADER, SESSION_HEADERS
 from relay.hooks.program.failures import failure_in
-from relay.jsonio import label, obj
 from relay.model.messages import MASK, Message, Request, ToolRequest
 from relay.model.observations import Origin, Reading
+from relay.spec.agent import PROGRAM
+from relay.util.jsonio import label, obj
 
 _ANSWER_TOOL = "final_result"  # pydantic-ai 2.82 takes structured output so, with a suffix if there are several types
 

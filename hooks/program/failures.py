@@ -8,7 +8,7 @@ import re
 import warnings
 
 from relay.hooks.program import EXIT_CODES, FAILED_FLAGS
-from relay.jsonio import Json, parse_object
+from relay.util.jsonio import Json, parse_object
 
 _SUCCEEDED_FLAGS = ("success", "ok")
 # What may stand beside an error. With more than these, the error is a field of some record that the tool found.

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from relay.apis.anthropic import ANTHROPIC
 from relay.config.settings import BASE_URL
-from relay.extensions.api import Provider
-from relay.extensions.launch import Invocation, Plan
 from relay.hooks.claude import settings as claude
-from relay.hooks.dotenv_places import read_dotenvs
-from relay.jsonio import obj, parse_object, string
-from relay.network import BYPASS_VARIABLES, CA_VARIABLES, PROXY_VARIABLES, Network
-from relay.privacy.learnt import credentials_in
+from relay.hooks.common.dotenv_places import read_dotenvs
+from relay.masking.known_secrets import credentials_in
+from relay.net.outbound import BYPASS_VARIABLES, CA_VARIABLES, PROXY_VARIABLES, Network
+from relay.spec.api import Provider
+from relay.spec.launch import Invocation, Plan
+from relay.util.jsonio import obj, parse_object, string
 
 Files = dict[Path, dict[str, str]]
 _KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "AZURE_OPENAI_API_KEY", "OPENROUTER_API_KEY")

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from relay.extensions.api import Provider
-from relay.jsonio import Json
+from relay.spec.api import Provider
+from relay.util.jsonio import Json
 
 _ERROR_TYPES = {402: "billing_error", 413: "request_too_large", 502: "api_error", 504: "timeout_error"}
 

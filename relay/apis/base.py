@@ -13,11 +13,11 @@ from relay.apis.fields import read_error, read_tools
 from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
 from relay.apis.urls import place_of
-from relay.extensions.kept import Fields
-from relay.jsonio import Json, as_text, label, obj, objects, string
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Caching, Message, Reply, Request
 from relay.model.sharing import once
+from relay.spec.kept import Fields
+from relay.util.jsonio import Json, as_text, label, obj, objects, string
 
 _UNREADABLE = "the body could not be read; the store has it"
 _LAST_EVENT = re.compile(rb'"usage\w*":\s*\{|\[DONE\]|"message_stop"')

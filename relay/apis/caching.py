@@ -3,8 +3,8 @@
 import re
 
 from relay.apis.fields import first_string
-from relay.jsonio import Json, label, obj, objects
 from relay.model.sharing import once
+from relay.util.jsonio import Json, label, obj, objects
 
 _USUAL_MINIMUM = 1024
 _MINIMUMS = (

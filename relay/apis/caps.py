@@ -1,6 +1,6 @@
 """Reads the cap that a request puts on its output, in any API."""
 
-from relay.jsonio import Json, count, obj
+from relay.util.jsonio import Json, count, obj
 
 _TABLES = ("generationConfig", "generation_config", "inferenceConfig")  # where some APIs keep their settings
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relay.apis.fields import first_string
-from relay.jsonio import Json, as_text, clean, label, obj, objects, string
 from relay.model.messages import NO_EXTRAS, Block, Citation, Extras, Media, Message, Role, ToolRequest, digest
+from relay.util.jsonio import Json, as_text, clean, label, obj, objects, string
 
 _MEDIA_KINDS = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),

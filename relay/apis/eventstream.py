@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from relay.apis.sse import Events
-from relay.jsonio import Json, dumps, parse_object, string
+from relay.util.jsonio import Json, dumps, parse_object, string
 
 _PRELUDE = struct.Struct(">III")  # the whole length, the headers' length, and the CRC of those two
 _CRC_BYTES = 4

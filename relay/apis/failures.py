@@ -7,8 +7,8 @@ finish reason or token counts.
 import re
 
 from relay.apis.fields import first_string
-from relay.jsonio import Json, as_text, label, obj, objects
 from relay.model.messages import Reply
+from relay.util.jsonio import Json, as_text, label, obj, objects
 
 _CODES = ("code", "status_code", "error_code", "__type")  # AWS answers a path that it does not know with the last
 _GOOD_CODES = ("", "0", "200", "ok", "success")

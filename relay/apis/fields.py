@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from relay.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, parse_object, string
 from relay.model.messages import ToolSchema
 from relay.model.sharing import once
+from relay.util.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, parse_object, string
 
 _ARGUMENT_DEPTH = 64
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from relay.extensions.api import Provider
-from relay.jsonio import Json
+from relay.spec.api import Provider
+from relay.util.jsonio import Json
 
 _OWN_PATH = re.compile(r"^/upload/v1|^/v1(?:alpha|beta)\d*/|/(?:models|tunedModels|endpoints)/[^:]+:[a-z]\w+$")
 _STATUSES = {502: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from relay.apis.urls import has_version, join
 from relay.apis.vendors import PROVIDERS, issuer_of
-from relay.extensions.api import Provider
-from relay.extensions.kept import Kept
-from relay.jsonio import Json
+from relay.spec.api import Provider
+from relay.spec.kept import Kept
+from relay.util.jsonio import Json
 
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
 _USER_AGENTS = ("OpenAI/", "AsyncOpenAI/", "Agents/")  # of its SDKs

@@ -1,6 +1,6 @@
 """What `metadata_only` keeps of the places that several APIs have in common."""
 
-from relay.extensions.kept import ERROR, IDENTIFIERS, Fields, contents, counts, labels, one_of
+from relay.spec.kept import ERROR, IDENTIFIERS, Fields, contents, counts, labels, one_of
 
 # A tool's result may be any JSON, so within content a key such as `type` or `name` can be the user's own.
 _PART_TYPES = one_of(

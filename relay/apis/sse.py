@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from relay.jsonio import Json, dumps, label, parse_objects
+from relay.util.jsonio import Json, dumps, label, parse_objects
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import re
 
 from relay.apis.urls import path_of
-from relay.jsonio import parse_object
+from relay.util.jsonio import parse_object
 
 _BILLED_PATH = re.compile(
     r"/(?:audio|batches|videos|realtime|fine_tuning|interactions|rerank|ocr|cachedContents|async-invoke)(?:/|$)"

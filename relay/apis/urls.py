@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from relay.jsonio import label
+from relay.util.jsonio import label
 
 _VERSION = re.compile(r"/v\d+(?:(?:alpha|beta)\d*)?(?=/|$)")
 _V1 = re.compile(r"/v1(?=[/?]|$)")

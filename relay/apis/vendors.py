@@ -4,8 +4,8 @@ import base64
 import re
 from typing import NamedTuple
 
-from relay.jsonio import parse_object
-from relay.net import host_and_port
+from relay.net.addresses import host_and_port
+from relay.util.jsonio import parse_object
 
 _NEVER = r"(?!)"
 

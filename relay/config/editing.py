@@ -9,8 +9,8 @@ import tomlkit
 from tomlkit.items import AoT, InlineTable, Item
 
 from relay.config.files import PLUGINS, ConfigFile, read_text
-from relay.extensions.registry import Registry
-from relay.files import encode_like, make_folder, write_atomically
+from relay.spec.registry import Registry
+from relay.util.files import encode_like, make_folder, write_atomically
 
 Table = MutableMapping[str, Any]
 _NEEDED = ("kind", "version")  # as long as anything stands beside them

@@ -11,10 +11,10 @@ from relay.config.policy import POLICY_SHAPE
 from relay.config.rules import FLAG, NAME, TABLE, Choice, Rule, Unsupported
 from relay.config.schema import PLUGINS_FILE, components_shape, config_shape
 from relay.config.tool_rules import likely_meant, selectors_of
-from relay.errors import RelayError
-from relay.extensions.registry import Registry
-from relay.files import decode_text
-from relay.jsonio import Json, obj
+from relay.spec.registry import Registry
+from relay.util.errors import RelayError
+from relay.util.files import decode_text
+from relay.util.jsonio import Json, obj
 
 CONFIG, PLUGINS = "config.toml", "plugins.toml"
 Key = tuple[str | int, ...]

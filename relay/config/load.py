@@ -13,11 +13,11 @@ from relay.config.files import CONFIG, PLUGINS, ConfigFile, dotted, leaves
 from relay.config.policy import DAEMON, DOLLARS, LIMIT_RULES, REPEATS, RUN, policy_of
 from relay.config.rules import COUNT, URL, Rule
 from relay.config.settings import BASE_URL, Destination, Limits, Privacy, Settings, Upstream
-from relay.errors import RelayError
-from relay.extensions.output import Surroundings
-from relay.extensions.registry import Registry
-from relay.files import data_folder
-from relay.jsonio import Json, present
+from relay.spec.output import Surroundings
+from relay.spec.registry import Registry
+from relay.util.errors import RelayError
+from relay.util.files import data_folder
+from relay.util.jsonio import Json, present
 
 PROJECT_FOLDER = ".nemo-relay"
 SYSTEM_FOLDER = Path("/etc/nemo-relay")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from relay.config.rules import COUNT, FLAG, NAME, PATTERN, Choice, Danger, Rule, Use, harmless, judged
 from relay.config.tool_rules import Selector, selectors_of
-from relay.jsonio import Json, obj
+from relay.util.jsonio import Json, obj
 
 RUN, DAEMON, SESSION, DAY = SCOPES = ("run", "daemon", "session", "day")
 COST, TOKENS, CALLS = MEASURES = ("cost", "tokens", "calls")

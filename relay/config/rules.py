@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from relay.hosts import pattern_of
-from relay.jsonio import Json
-from relay.net import host_and_port
+from relay.net.addresses import host_and_port
+from relay.net.hosts import pattern_of
+from relay.util.jsonio import Json
 
 Shape = Any
 

@@ -21,9 +21,9 @@ from relay.config.rules import (
     risky,
 )
 from relay.config.settings import PROXY, ROUTES, Limits
-from relay.extensions.agent import AgentSpec
-from relay.extensions.registry import Registry
-from relay.jsonio import Json
+from relay.spec.agent import AgentSpec
+from relay.spec.registry import Registry
+from relay.util.jsonio import Json
 
 _NESTING = Rule("a whole number from 10 to 150", lambda value: type(value) is int and 10 <= value <= 150)
 _RATES = dict.fromkeys(

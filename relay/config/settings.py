@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from relay.config.policy import NO_POLICY, Policy
-from relay.jsonio import Json, present
-from relay.net import without_credentials
-from relay.network import Network
+from relay.net.addresses import without_credentials
+from relay.net.outbound import Network
+from relay.util.jsonio import Json, present
 
 MIB = 1 << 20
 DEFAULT_BIND = "127.0.0.1:4040"

@@ -9,9 +9,9 @@ from typing import Any
 
 from relay.config.files import ConfigFile, Key, dotted
 from relay.config.rules import Use
-from relay.files import data_folder, locked_folder, make_folder, write_atomically
-from relay.jsonio import Json, dumps, parse_object
-from relay.net import without_credentials
+from relay.net.addresses import without_credentials
+from relay.util.files import data_folder, locked_folder, make_folder, write_atomically
+from relay.util.jsonio import Json, dumps, parse_object
 
 
 @dataclass(frozen=True)

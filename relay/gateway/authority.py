@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from relay.ca_files import keychain_roots
-from relay.extensions.proxying import Bundle
-from relay.files import write_atomically
+from relay.net.ca_files import keychain_roots
+from relay.spec.proxying import Bundle
+from relay.util.files import write_atomically
 
 _PEM = serialization.Encoding.PEM
 _CERTIFICATE = re.compile(rb"-----BEGIN (?:TRUSTED )?CERTIFICATE-----[^-]+-----END [A-Z ]+-----")

@@ -12,17 +12,17 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from relay.errors import RelayError
-from relay.extensions.proxying import INNER_USER, USER
-from relay.gateway.guard import matches
 from relay.gateway.proxy import Proxy, describe, error_response
 from relay.gateway.proxy_run import ProxyRun
 from relay.gateway.splicing import readable, splice, splice_socket
 from relay.gateway.tunnels import Dialler, taken_over
 from relay.gateway.upstreams import Route, Upstreams
-from relay.health import Health
-from relay.hosts import authority_of, is_among, origin_of
-from relay.net import host_and_port
+from relay.net.addresses import host_and_port
+from relay.net.guard import matches
+from relay.net.hosts import authority_of, is_among, origin_of
+from relay.spec.proxying import INNER_USER, USER
+from relay.util.errors import RelayError
+from relay.util.health import Health
 
 _LONGEST_HEAD = 16_384
 _PATIENCE_SECONDS = 60  # for a client that has connected and says nothing

@@ -11,9 +11,9 @@ from urllib.parse import parse_qs
 
 from relay.apis.urls import place_of
 from relay.apis.vendors import PROVIDERS, Vendor, is_named_in, is_served_by_others, issuer_of, owner_of_variable
-from relay.extensions.api import Provider
-from relay.jsonio import parse_object
-from relay.net import host_and_port
+from relay.net.addresses import host_and_port
+from relay.spec.api import Provider
+from relay.util.jsonio import parse_object
 
 _KEY_HEADER = re.compile(r"(?!proxy-)(?:.*-)?(?:api-?key|auth|authorization)", re.IGNORECASE)
 _MODEL_FIELD = re.compile(rb'"model"\s{0,64}:\s{0,64}"([^"]{1,256})"')

@@ -13,21 +13,21 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from relay.apis.urls import place_of
-from relay.clock import now
 from relay.config.settings import Limits
-from relay.errors import RelayError
-from relay.extensions.answers import Answer
-from relay.extensions.api import Provider
 from relay.gateway.client import Client
 from relay.gateway.unrecorded import Unrecorded
 from relay.gateway.upstreams import Route, Upstreams
-from relay.ingest.inbox import Inbox
-from relay.jsonio import dumps
 from relay.model.raw import RawRequest, RawResponse
-from relay.net import without_credentials
+from relay.net.addresses import without_credentials
+from relay.recorder.ingest_queue import Inbox
+from relay.spec.answers import Answer
+from relay.spec.api import Provider
+from relay.util.clock import now
+from relay.util.errors import RelayError
+from relay.util.jsonio import dumps
 
 if TYPE_CHECKING:
-    from relay.gate.gate import Gate
+    from relay.policy.enforcer import Gate
 
 _HOP_BY_HOP = frozenset(
     (

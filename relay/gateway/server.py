@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from relay.clock import now
 from relay.config.settings import Settings
-from relay.extensions.agent import AgentSpec
-from relay.extensions.registry import Registry
-from relay.files import decode_text
 from relay.gateway.client import MAX_HEADER_BYTES, Client
-from relay.gateway.guard import Guard
 from relay.gateway.proxy import Proxy, drop_default_headers, error_response, read_body
 from relay.gateway.upstreams import Upstreams
-from relay.ingest.inbox import Inbox
-from relay.jsonio import Json, count, dumps, loads
 from relay.model.raw import RawHook, loss_of
+from relay.net.guard import Guard
+from relay.recorder.ingest_queue import Inbox
+from relay.spec.agent import AgentSpec
+from relay.spec.registry import Registry
+from relay.util.clock import now
+from relay.util.files import decode_text
+from relay.util.jsonio import Json, count, dumps, loads
 
 if TYPE_CHECKING:
-    from relay.gate.gate import Gate
     from relay.gateway.interception import Interceptor
     from relay.gateway.proxy_run import ProxyRun
+    from relay.policy.enforcer import Gate
 
 _HOOKS = "/hooks/"
 _GATE = "x-nemo-relay-gate"

@@ -8,9 +8,9 @@ from ssl import SSLContext
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from relay.hosts import authority_of
-from relay.net import host_and_port, without_credentials
-from relay.network import Network
+from relay.net.addresses import host_and_port, without_credentials
+from relay.net.hosts import authority_of
+from relay.net.outbound import Network
 
 BUFFER_BYTES = 1 << 20
 

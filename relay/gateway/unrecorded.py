@@ -1,7 +1,7 @@
 """Names the POSTs that succeeded and may have been billed, though no API reads them."""
 
 from relay.apis.unread import path_without_ids
-from relay.health import Health
+from relay.util.health import Health
 
 _NAMED_PATHS = 20
 _CAUSE = "relay does not read this API, so any tokens and cost are in no total"

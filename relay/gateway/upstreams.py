@@ -10,11 +10,11 @@ from urllib.parse import urljoin
 
 from relay.apis.urls import path_of
 from relay.config.settings import Upstream
-from relay.errors import RelayError
-from relay.extensions.api import Provider
-from relay.extensions.registry import Registry
 from relay.gateway.keys import KeyCheck
-from relay.net import host_and_port, is_loopback, loopback_port, without_credentials
+from relay.net.addresses import host_and_port, is_loopback, loopback_port, without_credentials
+from relay.spec.api import Provider
+from relay.spec.registry import Registry
+from relay.util.errors import RelayError
 
 _NEVER_BILLED = re.compile(r"/(?:oauth2?|token|login|telemetry|analytics(?:-events)?)(?:/|$)")
 _LONGEST_ENDING = 2500  # Bedrock's ids of models run to 2,048

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from relay.hosts import is_among
-from relay.jsonio import Json
 from relay.model.entries import Entry
-from relay.net import host_and_port, loopback_port
+from relay.net.addresses import host_and_port, loopback_port
+from relay.net.hosts import is_among
+from relay.util.jsonio import Json
 
 CAPTURE_VERSION = 2
 NOT_STORED = {"stored": False}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from relay.model.record import Record
+from relay.model.trace import Record
 
 
 class Cursor(NamedTuple):

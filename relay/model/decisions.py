@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from relay.jsonio import Json, label, string
+from relay.util.jsonio import Json, label, string
 
 STOP, DENY, WARN, REWRITE = "stop", "deny", "warn", "rewrite"
 OWN_WORDS = "Stopped by relay: "  # opens all that relay says in a model's place

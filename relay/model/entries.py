@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from relay.jsonio import Json
+from relay.util.jsonio import Json
 
 
 @dataclass(kw_only=True, slots=True)

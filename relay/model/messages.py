@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from relay.jsonio import Json, dumps_exact, present
 from relay.model.usage import NO_USAGE, Bill, Usage, with_tokens_of
+from relay.util.jsonio import Json, dumps_exact, present
 
 Role = Literal["system", "user", "assistant", "tool"]
 MASK = "[masked]"  # stands where a secret was

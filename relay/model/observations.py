@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from relay.jsonio import Json
 from relay.model.captures import Capture, HookCapture, LogCapture, Placement, RequestCapture, RunInfo
 from relay.model.decisions import Decision
 from relay.model.entries import Total
 from relay.model.messages import Message, Reply, Request, ToolRequest
+from relay.util.jsonio import Json
 
 COMPACTION = "compaction"  # the label of a side call that compacts the history
 HOOK, MIDDLEWARE, LOG, WIRE = "hook", "middleware", "log", "wire"  # the sources that may see a call

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from relay.jsonio import Json
 from relay.model.decisions import Decision
 from relay.model.entries import Entry
+from relay.util.jsonio import Json
 
 Headers = list[tuple[str, str]]
 

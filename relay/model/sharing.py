@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from relay.jsonio import Json
+from relay.util.jsonio import Json
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from genai_prices import data_snapshot, data_units, types, units
 
-from relay.jsonio import loads
 from relay.prices.source import Update, kept_update, package_version, stamp_with, update_path
+from relay.util.jsonio import loads
 
 log = logging.getLogger("relay")
 # A resource's path, Bedrock's ARN of a model, and Claude Code's mark of a long context.

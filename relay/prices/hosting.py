@@ -4,8 +4,8 @@ import ipaddress
 import re
 from functools import lru_cache
 
-from relay.model.scopes import ModelCall
-from relay.net import host_and_port
+from relay.model.spans import ModelCall
+from relay.net.addresses import host_and_port
 
 _LOCAL_SUFFIXES = (".localhost", ".local", ".lan", ".internal", ".home", ".home.arpa", ".localdomain", ".ts.net")
 # Names that only a vendor's API serves. Any other stays unpriced, which is said, rather than be priced wrongly.

@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from relay.model.money import Charge, Cost, Pricing
-from relay.model.scopes import ModelCall
+from relay.model.spans import ModelCall
 from relay.model.times import moment
 from relay.model.usage import Bill, Usage
-from relay.prices.cards import Cards
 from relay.prices.hosting import is_local, is_self_hosted, names_one_model
 from relay.prices.plain import Wanted, is_plain, plain_charge
+from relay.prices.rate_cache import Cards
 from relay.prices.source import price_stamp
 
 Rates = Mapping[str, float]  # dollars a million tokens

@@ -5,8 +5,8 @@ import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
-from relay.files import data_folder
-from relay.jsonio import parse_object, string
+from relay.util.files import data_folder
+from relay.util.jsonio import parse_object, string
 
 
 class Update(NamedTuple):

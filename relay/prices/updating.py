@@ -10,14 +10,14 @@ from genai_prices import data_snapshot
 from genai_prices.update_prices import DEFAULT_UPDATE_URL
 
 from relay import __version__
-from relay.clock import now
-from relay.errors import RelayError
-from relay.files import decode_text, make_folder, write_atomically
-from relay.jsonio import dumps
-from relay.net import without_credentials
-from relay.network import Network
+from relay.net.addresses import without_credentials
+from relay.net.outbound import Network
 from relay.prices.catalogue import parse_prices
 from relay.prices.source import Update, package_version, update_path
+from relay.util.clock import now
+from relay.util.errors import RelayError
+from relay.util.files import decode_text, make_folder, write_atomically
+from relay.util.jsonio import dumps
 
 _LARGEST = 32 << 20  # about twenty times what genai-prices holds
 

@@ -5,9 +5,9 @@ from functools import partial
 
 from relay.model.captures import Capture, CloseCapture, LogCapture
 from relay.store import imports
+from relay.store.blobs import Unpacker
 from relay.store.database import Database
 from relay.store.documents import capture_from, document_of
-from relay.store.packing import Unpacker
 
 
 def append(database: Database, capture: Capture, run: str | None) -> int:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from relay.files import make_folder
 from relay.store import schema
+from relay.store.blobs import Packer
 from relay.store.location import check_version
-from relay.store.packing import Packer
 from relay.store.platform import network_disk_of
+from relay.util.files import make_folder
 
 
 class Database:

@@ -1,11 +1,11 @@
 """Keeps the tables that lists and search read in step with the captures, from which all of it can be made anew."""
 
-from relay.jsonio import dumps
-from relay.model.record import Record
-from relay.model.scopes import AgentTotal, ModelCall
+from relay.model.spans import AgentTotal, ModelCall
+from relay.model.trace import Record
 from relay.store import passages, spend
 from relay.store.database import Database
 from relay.store.sessions import Summary
+from relay.util.jsonio import dumps
 
 
 class Update:

@@ -4,7 +4,6 @@ import functools
 from dataclasses import fields
 from typing import Any
 
-from relay.jsonio import Json
 from relay.model.captures import (
     NOT_STORED,
     Capture,
@@ -20,6 +19,7 @@ from relay.model.captures import (
 from relay.model.entries import ENTRY_KINDS, Entry
 from relay.model.messages import digest
 from relay.model.sharing import Shared, once
+from relay.util.jsonio import Json
 
 _KINDS: dict[str, type[Capture]] = {
     each.kind: each for each in (HookCapture, LogCapture, RequestCapture, ResponseCapture, CloseCapture, GapCapture)

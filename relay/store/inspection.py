@@ -5,7 +5,7 @@ import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
-from relay.store import deliveries, ownership, problems, schema, sessions
+from relay.store import cursors, ownership, problems, schema, sessions
 from relay.store.database import Database
 from relay.store.problems import Problem
 from relay.store.sessions import Filter
@@ -29,6 +29,6 @@ def inspect(path: Path, problems_since: int) -> Inspection | None:
         return Inspection(
             sessions.total(database, Filter()),
             problems.since(database, problems_since),
-            deliveries.pending(database),
+            cursors.pending(database),
             ownership.dead_runs(database),
         )

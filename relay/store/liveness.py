@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from relay.files import is_held
-from relay.jsonio import Json, parse_object
+from relay.util.files import is_held
+from relay.util.jsonio import Json, parse_object
 
 
 def runs_folder(store: Path) -> Path:

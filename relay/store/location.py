@@ -6,10 +6,10 @@ import sqlite3
 import time
 from pathlib import Path
 
-from relay.errors import RelayError
-from relay.files import data_folder, locked_folder
 from relay.store import schema
 from relay.store.platform import check_sqlite
+from relay.util.errors import RelayError
+from relay.util.files import data_folder, locked_folder
 
 
 def store_path() -> Path:

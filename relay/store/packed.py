@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from relay.compression import zstd
+from relay.store.blobs import DamagedError, decompress
 from relay.store.database import Database
-from relay.store.packing import DamagedError, decompress
+from relay.util.compression import zstd
 
 
 class Row(NamedTuple):

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from relay.jsonio import clean
-from relay.model.record import Event
-from relay.model.scopes import Compaction, ModelCall, Scope, Subagent, Task, ToolCall, Turn
-from relay.readable import readable
+from relay.model.spans import Compaction, ModelCall, Scope, Subagent, Task, ToolCall, Turn
+from relay.model.trace import Event
+from relay.store.blobs import Unpacker
 from relay.store.database import Database
-from relay.store.packing import Unpacker
+from relay.util.jsonio import clean
+from relay.util.text import readable
 
 # Scripts that put no spaces between words: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
 _UNSPACED = re.compile(

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from relay.errors import RelayError
+from relay.util.errors import RelayError
 
 _OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
 _LEAST_ROOM = 1 << 18

@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from relay.files import locked_folder, make_folder, write_atomically
-from relay.jsonio import Json, dumps_exact, loads, objects, parse_object
 from relay.model.captures import Capture
 from relay.store.documents import capture_from, document_of
 from relay.store.liveness import runs_folder
+from relay.util.files import locked_folder, make_folder, write_atomically
+from relay.util.jsonio import Json, dumps_exact, loads, objects, parse_object
 
 _NOTES_BYTES = 4096  # taken at the start, so that a full disk still has room for them
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from relay.jsonio import clean, loads
 from relay.store.database import Database
+from relay.util.jsonio import clean, loads
 
 # A summary's last field, as text: an older SQLite may have no JSON functions.
 _RUNS = """substr(summary, instr(summary, '"runs":'))"""

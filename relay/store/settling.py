@@ -3,7 +3,7 @@
 from collections import Counter
 
 from relay.model.captures import Capture, CloseCapture, GapCapture, Placement
-from relay.store import captures, deliveries, ownership, sessions
+from relay.store import captures, cursors, ownership, sessions
 from relay.store.database import Database
 from relay.store.runs import Run
 from relay.store.sessions import Filter
@@ -73,5 +73,5 @@ def close_sessions(database: Database, run: Run, limit: int) -> list[bool]:
         close = CloseCapture(at=stored.updated_at, reason=reason, placement=Placement(session))
         ownership.release(database, session, run.name, captures.append(database, close, None) + 1)
         for destination in run.destinations():
-            deliveries.owe(database, session, destination)
+            cursors.owe(database, session, destination)
     return were_cut_short

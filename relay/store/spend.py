@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from relay.jsonio import dumps, loads
 from relay.model.money import Charge, Pricing
 from relay.model.usage import Usage
 from relay.store.database import Database
 from relay.store.sessions import Filter
+from relay.util.jsonio import dumps, loads
 
 QUARTER_HOUR = 900_000_000  # every time zone's midnight falls on one
 _SUMMED = ("calls", "prompt", "completion", "cache_read", "cache_write", "cache_write_1h", "cost")

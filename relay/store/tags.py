@@ -5,9 +5,9 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from relay.errors import RelayError
-from relay.jsonio import clean
 from relay.store.database import Database
+from relay.util.errors import RelayError
+from relay.util.jsonio import clean
 
 _TAG = re.compile(r"[^\s,]+( [^\s,]+)*")
 _LONGEST = 64

@@ -10,14 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from relay.clock import now
-from relay.errors import RelayError
-from relay.health import Health
 from relay.model.captures import Capture, GapCapture, Placement
 from relay.store import captures, sessions
 from relay.store.database import Database
 from relay.store.location import is_corruption, set_aside
 from relay.store.platform import advice_for
+from relay.util.clock import now
+from relay.util.errors import RelayError
+from relay.util.health import Health
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -5,13 +5,13 @@ The wire's account wins, then the middleware's. Each stands in where a better so
 
 from dataclasses import dataclass, field, replace
 
-from relay.jsonio import Json
 from relay.model.messages import Message, Reply, Request, fingerprint_of, merged
 from relay.model.observations import HOOK, MIDDLEWARE, WIRE, CallAnnounced, CallBegan, CallEnded, CallReported, Decoded
-from relay.model.scopes import Segment
-from relay.tracker.flights import Flight, Flights
+from relay.model.spans import Segment
 from relay.tracker.ids import ScopeKey
-from relay.tracker.scopes import Lane, Scopes
+from relay.tracker.pending_calls import Flight, Flights
+from relay.tracker.spans import Lane, Scopes
+from relay.util.jsonio import Json
 
 _NO_REPORT = "no hook reported how this call ended"
 

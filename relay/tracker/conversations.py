@@ -5,10 +5,10 @@ from dataclasses import replace
 from relay.model.captures import LogCapture
 from relay.model.messages import Message, Request, after_last_reply, merged
 from relay.model.observations import COMPACTION, Decoded
-from relay.model.scopes import Compaction, Input, ModelCall, Scope, SideTask, Task, ToolCall, Turn
+from relay.model.spans import Compaction, Input, ModelCall, Scope, SideTask, Task, ToolCall, Turn
 from relay.tracker.history import as_injected, by_author
 from relay.tracker.ids import ScopeKey
-from relay.tracker.scopes import AdapterOf, Lane, Scopes
+from relay.tracker.spans import AdapterOf, Lane, Scopes
 from relay.tracker.tools import Tools
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from relay.model.decisions import OWN_WORDS
 from relay.model.messages import Message, Request, after_last_reply, history_key
-from relay.model.scopes import Input
+from relay.model.spans import Input
 
 
 @dataclass(slots=True)

@@ -10,8 +10,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from relay.model.messages import digest
-from relay.model.record import Record
-from relay.model.scopes import Scope
+from relay.model.spans import Scope
+from relay.model.trace import Record
 
 # Never add to these. Whatever the tracker newly emits, even a scope of an old class, takes a kind of its own.
 _FORMAT_1_KINDS = frozenset(

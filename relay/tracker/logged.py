@@ -5,8 +5,8 @@ from typing import NamedTuple
 from relay.model.messages import Reply, Request
 from relay.model.observations import HOOK, LOG, CallLogged, Decoded
 from relay.tracker.calls import Calls
-from relay.tracker.flights import Flights
-from relay.tracker.scopes import Lane
+from relay.tracker.pending_calls import Flights
+from relay.tracker.spans import Lane
 
 
 class _Report(NamedTuple):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from relay.jsonio import as_text
 from relay.model.messages import MASK, digest
-from relay.model.record import Event
-from relay.model.scopes import ModelCall, Task, ToolCall
+from relay.model.spans import ModelCall, Task, ToolCall
+from relay.model.trace import Event
+from relay.util.jsonio import as_text
 
 
 class Masks:

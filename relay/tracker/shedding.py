@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from relay.model.messages import Message
-from relay.model.scopes import Compaction, Input, ModelCall, Scope, ToolCall
+from relay.model.spans import Compaction, Input, ModelCall, Scope, ToolCall
 
 _NO_RESULT = Message("tool")
 

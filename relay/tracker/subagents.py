@@ -6,12 +6,12 @@ until its own request or the call's result settles the matter. For a program's s
 
 from dataclasses import dataclass, field
 
-from relay.extensions.adapter import Spawn
 from relay.model.messages import Message, text_message
 from relay.model.observations import CallBegan, CallLogged, Decoded, Observation, SubagentSeen
-from relay.model.scopes import Scope, Subagent, ToolCall
+from relay.model.spans import Scope, Subagent, ToolCall
+from relay.spec.adapter import Spawn
 from relay.tracker.ids import ScopeKey
-from relay.tracker.scopes import AdapterOf, Lane, Pending, Scopes
+from relay.tracker.spans import AdapterOf, Lane, Pending, Scopes
 from relay.tracker.tools import Tools
 
 

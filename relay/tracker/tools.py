@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from relay.model.messages import Message, Reply, Request, ToolRequest, text_message
 from relay.model.observations import Decoded, PersonAsked, ToolEnded, ToolStarted
-from relay.model.scopes import ModelCall, Scope, ToolCall
+from relay.model.spans import ModelCall, Scope, ToolCall
 from relay.tracker.ids import ScopeKey
-from relay.tracker.scopes import AdapterOf, Lane, Scopes
+from relay.tracker.spans import AdapterOf, Lane, Scopes
 
 _UNSEEN = "tool call that was not seen"
 

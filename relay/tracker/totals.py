@@ -7,17 +7,17 @@ that it stands for, so that each day gets its part, and no sum is priced as one 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
-from relay.jsonio import Json, present
 from relay.model.entries import Total
 from relay.model.messages import Reply, Request
 from relay.model.money import Pricing
 from relay.model.observations import LOG, Decoded
-from relay.model.record import Totals
-from relay.model.scopes import AgentTotal, Correction, Input, ModelCall
+from relay.model.spans import AgentTotal, Correction, Input, ModelCall
+from relay.model.trace import Totals
 from relay.model.usage import Usage
-from relay.tracker.flights import Pricer
 from relay.tracker.ids import ScopeKey
-from relay.tracker.scopes import Lane, Scopes
+from relay.tracker.pending_calls import Pricer
+from relay.tracker.spans import Lane, Scopes
+from relay.util.jsonio import Json, present
 
 # Roughly what each kind of token costs, against a fresh one. They only ever split a figure among calls.
 _WEIGHTS = {"fresh": 1, "read": 0.1, "written": 1.25, "completion": 5}

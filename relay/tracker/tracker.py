@@ -14,25 +14,25 @@ Each observation goes to a lane, which is one conversation:
 Any observation may be missing, repeated or late. A scope may outlive its parent, and `RecordingStopped` ends them all.
 """
 
-from relay.extensions.adapter import Adapter, Adapters
-from relay.extensions.agent import PROGRAM
-from relay.jsonio import label
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import Decision
 from relay.model.messages import text_message
 from relay.model.observations import Decoded
-from relay.model.record import Record
-from relay.model.scopes import Ruling, Turn
+from relay.model.spans import Ruling, Turn
+from relay.model.trace import Record
+from relay.spec.adapter import Adapter, Adapters
+from relay.spec.agent import PROGRAM
 from relay.tracker.calls import Calls
 from relay.tracker.conversations import Conversations
-from relay.tracker.flights import Flights, Pricer
 from relay.tracker.ids import ScopeKey
 from relay.tracker.logged import LoggedCalls
-from relay.tracker.scopes import Lane, Scopes
+from relay.tracker.pending_calls import Flights, Pricer
+from relay.tracker.spans import Lane, Scopes
 from relay.tracker.subagents import Subagents
 from relay.tracker.tools import Tools
 from relay.tracker.totals import AgentTotals
+from relay.util.jsonio import label
 
 _WORK = (seen.TurnStarted, seen.CallAnnounced, seen.CallBegan, seen.CallLogged, seen.ToolStarted)
 _LONGEST_UNSEEN_WORK = 10_000_000

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from difflib import SequenceMatcher
 from itertools import accumulate, groupby
 
-from relay.jsonio import Json
-from relay.model.record import Record
-from relay.reports.comparison import Comparisons, ShownPart
-from relay.reports.requests import common_length, with_predecessors
+from relay.model.trace import Record
+from relay.query.comparison import Comparisons, ShownPart
+from relay.query.requests import common_length, with_predecessors
+from relay.util.jsonio import Json
 
 _SHORTEST_WORTH_IT = 1000
 _PHRASE = re.compile(r".{1,200}?(?:[\n.,;]|$)|.{1,200}", re.DOTALL)

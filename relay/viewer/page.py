@@ -5,11 +5,11 @@ import functools
 import hashlib
 from pathlib import Path
 
-from relay.jsonio import Json, dumps
-from relay.model.record import Record
-from relay.reports import outline
-from relay.reports.explanation import explanation_of
-from relay.reports.reader import Reader
+from relay.model.trace import Record
+from relay.query import outline
+from relay.query.explanation import explanation_of
+from relay.query.reader import Reader
+from relay.util.jsonio import Json, dumps
 from relay.viewer.packing import packed_requests
 
 _STATIC = Path(__file__).with_name("static")

@@ -4,20 +4,20 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from relay.jsonio import Json
-from relay.model.record import Record
-from relay.reports import listing, requests
-from relay.reports.choosing import Choice
-from relay.reports.comparison import Comparisons
-from relay.reports.diff import Diff, diff_of
-from relay.reports.explanation import explanation_of
-from relay.reports.overview import overview_of
-from relay.reports.reader import Reader
-from relay.reports.savings import Adviser, Savings
-from relay.reports.search import search
+from relay.model.trace import Record
+from relay.query import listing, requests
+from relay.query.comparison import Comparisons
+from relay.query.diff import Diff, diff_of
+from relay.query.explanation import explanation_of
+from relay.query.filters import Choice
+from relay.query.overview import overview_of
+from relay.query.reader import Reader
+from relay.query.savings import Adviser, Savings
+from relay.query.search import search
 from relay.store import sessions, tags
 from relay.store.database import Database
 from relay.store.sessions import Filter
+from relay.util.jsonio import Json
 from relay.viewer.page import session_view
 
 Query = Mapping[str, str]

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 
-from relay.errors import RelayError
-from relay.gateway.guard import TOKEN_HEADER, Guard, matches
-from relay.jsonio import dumps
-from relay.net import url_of
-from relay.reports.reader import Reader
+from relay.net.addresses import url_of
+from relay.net.guard import TOKEN_HEADER, Guard, matches
+from relay.query.reader import Reader
+from relay.util.errors import RelayError
+from relay.util.jsonio import dumps
 from relay.viewer.page import page, policy
 from relay.viewer.queries import Answerer, Queries, SlowQueries
 

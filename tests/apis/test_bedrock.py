@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay.apis import eventstream
-from relay.privacy.headers import credentials
+from relay.masking.headers import credentials
 from support.clouds import as_event_stream, as_json, bedrock, frame, in_turn, model_chunk
 from support.rig import Rig, claude_reply, only_record, tools_of, user
 from support.upstreams import RawServer

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from relay.apis import sse
 from relay.config.settings import Limits, Privacy
-from relay.decoding import decode_capture
-from relay.health import Health
-from relay.ingest.capturer import Capturer
 from relay.model.captures import RunInfo
 from relay.model.raw import RawResponse
-from relay.wrapper.extensions import REGISTRY
+from relay.recorder.capturer import Capturer
+from relay.tracker.decode import decode_capture
+from relay.util.health import Health
+from relay.wrapper.registry import REGISTRY
 from support.playback import STREAMS, api_of
 
 KEYS = (

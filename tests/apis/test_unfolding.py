@@ -2,7 +2,7 @@
 
 import pytest
 
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.playback import SESSIONS, api_of, rows_of
 
 

@@ -15,18 +15,18 @@ from support.playback import api_of
 
 with atheris.instrument_imports(include=["relay"]):
     from relay.config.settings import Limits, Privacy
-    from relay.decoding import decode_capture
     from relay.exporters.atif.document import Document
     from relay.exporters.atof.events import Stream
     from relay.exporters.openinference.spans import is_span, span_of
     from relay.gateway.server import parse_hook
-    from relay.health import Health
-    from relay.ingest.capturer import Capturer
-    from relay.jsonio import dumps
     from relay.model.captures import Placement, RunInfo
     from relay.model.raw import RawClose, RawHook, RawRequest, RawResponse
+    from relay.recorder.capturer import Capturer
+    from relay.tracker.decode import decode_capture
     from relay.tracker.tracker import Tracker
-    from relay.wrapper.extensions import REGISTRY
+    from relay.util.health import Health
+    from relay.util.jsonio import dumps
+    from relay.wrapper.registry import REGISTRY
 
     ADAPTERS, CODECS = REGISTRY.adapters, REGISTRY.codecs
 

@@ -14,7 +14,7 @@ from bench.lane import EXECUTABLES, megabytes_in
 from bench.traffic import answer_texts, prose, tool_round, tools
 from bench.workloads import converse, percentile, turns
 from relay.hooks.hermes.plugin import EVENTS
-from relay.wrapper.demo.provider import Answer, ScriptedProvider
+from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
 from support.rig import Rig, assistant, completion, result, user
 from support.scripts import by_prompt, install_hermes
 from support.upstreams import Backend

@@ -5,8 +5,8 @@ import pytest
 
 from relay.config import load as loading
 from relay.config.load import load
-from relay.errors import RelayError
-from relay.wrapper.extensions import REGISTRY
+from relay.util.errors import RelayError
+from relay.wrapper.registry import REGISTRY
 from support.world import write
 
 GUIDE_PLUGINS = """version = 1

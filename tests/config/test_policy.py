@@ -2,8 +2,8 @@ import pytest
 
 from relay.config.load import load
 from relay.config.policy import NO_POLICY
-from relay.errors import RelayError
-from relay.wrapper.extensions import REGISTRY
+from relay.util.errors import RelayError
+from relay.wrapper.registry import REGISTRY
 
 OWN = '[policy]\nmax_repeats = 5\nrun.max_cost = 2\ndeny = [{tool = "Bash"}]\n'
 

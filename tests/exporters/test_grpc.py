@@ -7,8 +7,15 @@ from google.rpc.error_details_pb2 import BadRequest, RetryInfo
 from google.rpc.status_pb2 import Status
 
 from relay.config.settings import Destination
-from relay.exporters.failures import BrokenError, BusyError, RefusedError, RejectedError, SlowError, TooLargeError
 from relay.exporters.openinference.channel import Channel
+from relay.exporters.transport.failures import (
+    BrokenError,
+    BusyError,
+    RefusedError,
+    RejectedError,
+    SlowError,
+    TooLargeError,
+)
 from support.otlp import cause_of, send_to
 from support.rig import Rig, user
 from support.world import eventually, free_port

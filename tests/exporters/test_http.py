@@ -9,8 +9,15 @@ import trustme
 from google.rpc.status_pb2 import Status
 
 from relay.config.settings import Destination
-from relay.exporters.failures import BrokenError, BusyError, RefusedError, RejectedError, SlowError, TooLargeError
-from relay.exporters.http import Poster, timeout_of
+from relay.exporters.transport.failures import (
+    BrokenError,
+    BusyError,
+    RefusedError,
+    RejectedError,
+    SlowError,
+    TooLargeError,
+)
+from relay.exporters.transport.http import Poster, timeout_of
 from support.upstreams import RawServer, whole
 from support.world import write
 

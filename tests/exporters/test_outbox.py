@@ -2,9 +2,16 @@ from functools import partial
 
 import pytest
 
-from relay.exporters.failures import BrokenError, BusyError, RefusedError, RejectedError, SlowError, TooLargeError
-from relay.exporters.outbox import Outbox, Parcel
-from relay.exporters.pacing import BatchLimit
+from relay.exporters.transport.failures import (
+    BrokenError,
+    BusyError,
+    RefusedError,
+    RejectedError,
+    SlowError,
+    TooLargeError,
+)
+from relay.exporters.transport.outbox import Outbox, Parcel
+from relay.exporters.transport.pacing import BatchLimit
 
 
 class Bench:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from relay.config.load import load
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.otlp import pending, record_calls, send_to, spans_in
 
 

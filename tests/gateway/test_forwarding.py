@@ -11,7 +11,7 @@ import brotli
 import openai
 import pytest
 
-from relay.compression import zstd
+from relay.util.compression import zstd
 from support.exchange import ASK, CHAT
 from support.rig import only_record, records, user
 from support.upstreams import STREAM_HEAD, RawServer, chunk, whole

@@ -8,7 +8,7 @@ import pytest
 from relay.config.settings import Upstream
 from relay.gateway.keys import KeyCheck
 from relay.gateway.upstreams import Upstreams
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.exchange import CHAT
 from support.rig import user
 

@@ -8,7 +8,7 @@ import pytest
 
 from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.clouds import as_json, in_turn
 from support.rig import completion, only_record, output_text, records, response, user
 from support.upstreams import RawServer, whole

@@ -3,7 +3,7 @@
 import contextlib
 import http.client
 
-from relay.compression import zstd
+from relay.util.compression import zstd
 from support.exchange import ASK, CHAT, FINE
 from support.rig import only_record, records
 from support.upstreams import RawServer

@@ -4,7 +4,7 @@ import pytest
 
 from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.exchange import FINE
 from support.upstreams import RawServer, whole
 from support.world import free_port

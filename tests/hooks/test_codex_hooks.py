@@ -4,8 +4,8 @@ import pytest
 
 from relay.config.policy import policy_of
 from relay.config.settings import Settings
-from relay.errors import RelayError
-from relay.wrapper.policy_checks import check_policy
+from relay.util.errors import RelayError
+from relay.wrapper.run.policy_checks import check_policy
 from support.agents import plan
 from support.world import write
 

@@ -7,9 +7,9 @@ import pytest
 
 from relay.config.policy import policy_of
 from relay.config.settings import Upstream
-from relay.errors import RelayError
 from relay.hooks.gemini.extension import RUN_VARIABLE, hook_entry
-from relay.model.scopes import Subagent
+from relay.model.spans import Subagent
+from relay.util.errors import RelayError
 from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, side_calls, subagents
 from support.checks import scopes_of
 from support.rig import Rig, only_record, records

@@ -9,10 +9,10 @@ import subprocess
 import pytest
 import yaml
 
-from relay.errors import RelayError
 from relay.hooks.hermes.home import find_home
 from relay.hooks.hermes.lease import leased
 from relay.hooks.hermes.plugin import EVENTS
+from relay.util.errors import RelayError
 from support.world import snapshot, write
 
 OURS = {"command": "'/my tools/relay' hook-forward hermes"}

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from relay.hooks.hermes import plugin
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.agents import METADATA_ONLY
 from support.clouds import as_event_stream, as_sse, frame
 from support.rig import ORIGIN, Rig, announce_call, assistant, completion, only_record, report_call, user

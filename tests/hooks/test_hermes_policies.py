@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from relay.model.scopes import Ruling
-from relay.wrapper.demo.provider import Answer
+from relay.model.spans import Ruling
+from relay.wrapper.setup.demo.provider import Answer
 from support.checks import scopes_of
 from support.newer_hermes import install_newer_hermes
 from support.rig import completion, hermes_hook, only_record, user

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from relay.config.settings import Upstream
-from relay.extensions.launch import Invocation, Replay
 from relay.hooks.claude.background import own_folder
 from relay.hooks.claude.settings import FIRST_PARTY
-from relay.wrapper.extensions import REGISTRY
+from relay.spec.launch import Invocation, Replay
+from relay.wrapper.registry import REGISTRY
 from support.world import write
 
 GATEWAY = "http://127.0.0.1:5000"

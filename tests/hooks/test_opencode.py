@@ -8,7 +8,7 @@ import pytest
 from relay.apis.openai import OPENAI
 from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, side_calls, turns
 from support.rig import Rig, only_record, user
 from support.world import write

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.clouds import as_event_stream, as_json, model_chunk
 from support.rig import only_record, tools_of
 from support.scripts import by_prompt, install_hermes, link_program

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.drivers import Claude
 from support.rig import records
 from support.world import eventually, write

@@ -3,8 +3,8 @@
 import pytest
 
 from relay.model.decisions import STOP
-from relay.model.scopes import Ruling, ToolCall
-from relay.wrapper.demo.provider import Answer
+from relay.model.spans import Ruling, ToolCall
+from relay.wrapper.setup.demo.provider import Answer
 from support.checks import scopes_of
 from support.drivers import driver
 from support.rig import only_record

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.rig import only_record
 from support.scripts import link_program
 from support.upstreams import RawServer, whole

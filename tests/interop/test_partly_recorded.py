@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support import conversations as talk
 from support.drivers import driver
 from support.rig import only_record, records

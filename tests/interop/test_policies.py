@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from relay.model.scopes import Ruling, Subagent, ToolCall
-from relay.wrapper.demo.provider import Answer
+from relay.model.spans import Ruling, Subagent, ToolCall
+from relay.wrapper.setup.demo.provider import Answer
 from support.checks import everyone, said, scopes_of
 from support.drivers import Hermes, driver
 from support.grading import well_formed

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.checks import assert_coherent, everyone, said, tool_results
 from support.grading import well_formed
 from support.rig import only_record

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from relay.model.scopes import Subagent
-from relay.wrapper.demo.provider import Answer
+from relay.model.spans import Subagent
+from relay.wrapper.setup.demo.provider import Answer
 from support.checks import assert_coherent, everyone, said, scopes_of
 from support.grading import well_formed
 from support.rig import only_record, tools_of

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from relay.model.scopes import Ruling, Subagent
-from relay.wrapper.demo.provider import Answer
+from relay.model.spans import Ruling, Subagent
+from relay.wrapper.setup.demo.provider import Answer
 from support.agents import SMALL_HOOKS_ONLY, assert_exported, install, outcomes, side_calls, subagents, turns
 from support.checks import scopes_of
 from support.gemini_provider import ScriptedGemini

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from relay.model.scopes import Compaction, Mark, Ruling
-from relay.wrapper.demo.provider import Answer, ScriptedProvider
+from relay.model.spans import Compaction, Mark, Ruling
+from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
 from support.agents import SMALL_HOOKS_ONLY, assert_exported, install, outcomes, side_calls, subagents, turns
 from support.checks import scopes_of
 from support.gemini_provider import ScriptedGemini

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.drivers import driver
 from support.rig import only_record
 from support.scripts import by_prompt, install_hermes, link_program

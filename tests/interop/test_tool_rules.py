@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.agents import SMALL_HOOKS_ONLY
 from support.drivers import driver
 from support.scripts import by_prompt

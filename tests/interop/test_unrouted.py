@@ -2,7 +2,7 @@
 
 import pytest
 
-from relay.reports.requests import parts_of
+from relay.query.requests import parts_of
 from support import conversations as talk
 from support.rig import only_record
 from support.world import ENVS, World, snapshot

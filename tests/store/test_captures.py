@@ -4,16 +4,16 @@ from dataclasses import asdict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.health import Health
-from relay.jsonio import dumps_exact
 from relay.model.captures import CloseCapture, HookCapture, Placement, RunInfo
-from relay.model.scopes import Mark
 from relay.model.sharing import Shared
+from relay.model.spans import Mark
 from relay.store import captures, keys
 from relay.store.database import Database
 from relay.store.documents import capture_from
 from relay.store.sessions import captures_in
 from relay.store.writer import Writer
+from relay.util.health import Health
+from relay.util.jsonio import dumps_exact
 from support.checks import scopes_of
 from support.rig import Rig, only_record
 from support.values import TEXT, VALUES

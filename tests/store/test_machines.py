@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from relay.errors import RelayError
 from relay.store import platform
 from relay.store.database import Database
+from relay.util.errors import RelayError
 from support.rig import Rig, only_record, user
 
 OWN_MOUNTS = ["unshare", "--mount", "--map-root-user", "sh", "-c"]

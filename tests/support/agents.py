@@ -2,9 +2,9 @@
 
 import shutil
 
-from relay.extensions.launch import Invocation
-from relay.model.scopes import SideTask, Subagent, ToolCall
-from relay.wrapper.extensions import REGISTRY
+from relay.model.spans import SideTask, Subagent, ToolCall
+from relay.spec.launch import Invocation
+from relay.wrapper.registry import REGISTRY
 from support.checks import assert_coherent, scopes_of
 from support.grading import well_formed
 from support.scripts import link_program

@@ -4,8 +4,8 @@ import json
 import shutil
 from typing import NamedTuple
 
-from relay.model.scopes import Compaction, Subagent, ToolCall
-from relay.wrapper.demo.provider import Answer
+from relay.model.spans import Compaction, Subagent, ToolCall
+from relay.wrapper.setup.demo.provider import Answer
 from support.checks import scopes_of
 from support.scripts import by_prompt, install_hermes, link_program
 from support.world import write

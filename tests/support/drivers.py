@@ -2,7 +2,7 @@
 
 import json
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support import conversations as talk
 from support.scripts import install_hermes
 from support.world import ENVS

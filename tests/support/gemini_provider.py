@@ -5,7 +5,7 @@ from itertools import count
 
 from google.genai import types
 
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.upstreams import RawServer, whole
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from relay.config.load import load
 from relay.wrapper import importing
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.world import ROOT, write
 
 LOGS = ROOT / "fixtures/logs"

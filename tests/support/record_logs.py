@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from relay.wrapper.demo.provider import ScriptedProvider
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.setup.demo.provider import ScriptedProvider
 from support import conversations as talk
 from support.logs import LOGS
 from support.world import World

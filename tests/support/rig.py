@@ -8,11 +8,11 @@ import math
 from relay.config.load import load
 from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
-from relay.model.scopes import ToolCall
-from relay.recorder import Launched
-from relay.wrapper.extensions import REGISTRY
+from relay.model.spans import ToolCall
+from relay.recorder.recorder import Launched
 from relay.wrapper.reading import open_reader
-from relay.wrapper.wiring import recorder_for
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.run.wiring import recorder_for
 from support.playback import RECORDED_ORIGIN, api_of, hook_payload, timeline
 
 PORT = 4040

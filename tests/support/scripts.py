@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.world import ENVS, write
 
 

@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from relay.compression import zstd
+from relay.util.compression import zstd
 
 
 def everything_kept(world, backend=None):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from relay.model.scopes import Compaction, Mark, Subagent, ToolCall
+from relay.model.spans import Compaction, Mark, Subagent, ToolCall
 from support.checks import assert_coherent, converted, said, scopes_of
 from support.playback import SESSIONS, rows_of
 from support.rig import (

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from relay.reports.comparison import Comparisons
-from relay.reports.explanation import explanation_of
+from relay.query.comparison import Comparisons
+from relay.query.explanation import explanation_of
 from support.agents import METADATA_ONLY
 from support.rig import Rig, claude_reply, only_record, output_text, reader, response, user
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from relay.model.scopes import Mark
+from relay.model.spans import Mark
 from support.checks import assert_coherent, scopes_of
 from support.grading import well_formed
 from support.playback import SESSIONS, rows_of, timeline

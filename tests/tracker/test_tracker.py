@@ -3,14 +3,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.extensions.adapter import Adapter, Adapters, Spawn
 from relay.model import observations as seen
 from relay.model.captures import Placement
 from relay.model.cursor import Cursor
 from relay.model.decisions import STOP, Decision
 from relay.model.messages import Message, ToolRequest
 from relay.model.money import Pricing
-from relay.model.scopes import Mark, Subagent
+from relay.model.spans import Mark, Subagent
+from relay.spec.adapter import Adapter, Adapters, Spawn
 from relay.tracker.tracker import Tracker
 from support.checks import scopes_of
 from support.observed import asking, from_hook, from_wire, saying

@@ -12,7 +12,7 @@ import time
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.rig import records
 from support.world import eventually, free_port
 

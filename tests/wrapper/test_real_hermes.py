@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from relay.wrapper.demo.provider import Answer
+from relay.wrapper.setup.demo.provider import Answer
 from support.checks import converted, said, tool_results
 from support.grading import well_formed
 from support.rig import only_record

@@ -5,7 +5,7 @@ import yaml
 
 from relay.config.load import load
 from relay.hooks.hermes.plugin import EVENTS
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 from support.terminal import Terminal
 from support.world import snapshot, write
 

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from relay.wrapper import summary
+from relay.wrapper.render import summary
 from support.rig import Rig, assistant, user
 
 

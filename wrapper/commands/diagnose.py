@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING
 
 import click
 
-from relay.errors import RelayError
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.options import AGENT, json_option, settings_for
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
     from relay.config.policy import Policy
     from relay.config.settings import Settings
-    from relay.extensions.checks import Finding
+    from relay.spec.checks import Finding
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
 def _check_config() -> "tuple[Settings, list[Finding]]":
     from relay.config.settings import Settings
-    from relay.extensions.checks import Finding
-    from relay.wrapper.policy_view import policy_lines
+    from relay.spec.checks import Finding
+    from relay.wrapper.render.policy import policy_lines
 
     try:
         settings = settings_for(quiet=True)
@@ -51,7 +51,7 @@ def doctor(name: str | None, as_json: bool) -> None:
 
     Run this when nothing is recorded. AGENT limits the checks of agents to that one. Exits 1 if a check fails.
     """
-    from relay.wrapper.doctor import agents, store
+    from relay.wrapper.setup.doctor import agents, store
 
     settings, findings = _check_config()
     for agent in [REGISTRY.agents_by_name[name]] if name else REGISTRY.agents:
@@ -81,7 +81,7 @@ def doctor(name: str | None, as_json: bool) -> None:
 @json_option
 def list_agents(as_json: bool) -> None:
     """List the supported agents and their installed versions."""
-    from relay.wrapper.doctor.agents import describe
+    from relay.wrapper.setup.doctor.agents import describe
 
     settings = settings_for()
     rows = [describe(agent, settings) for agent in REGISTRY.agents]

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from relay.extensions.agent import PROGRAM
-from relay.wrapper import terminal
+from relay.spec.agent import PROGRAM
 from relay.wrapper.commands.options import F, agent_commands, with_options
+from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
-    from relay.reports.reader import Reader
+    from relay.query.reader import Reader
     from relay.store.sessions import Filter
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -55,7 +55,7 @@ def is_any_given(chosen: dict[str, Any]) -> bool:
 
 
 def filter_of(store: "Reader", chosen: dict[str, Any]) -> "Filter":
-    from relay.reports.choosing import Choice
+    from relay.query.filters import Choice
 
     found = Choice(**chosen).as_filter(store)
     if chosen["run"] == "last" and sys.stderr.isatty():

@@ -2,11 +2,11 @@
 
 import click
 
-from relay.errors import RelayError
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.filters import Moment
 from relay.wrapper.commands.options import AGENT, json_option, settings_for
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 
 @click.command("import")
@@ -24,7 +24,8 @@ def import_(
     With no PATH, relay looks where each agent keeps its logs. It never changes them. PATH is a log, a folder of logs,
     a bundle (a .relay file from relay export), or the id of a logged session. Importing again adds only what is new.
     """
-    from relay.wrapper import import_view, importing
+    from relay.wrapper import importing
+    from relay.wrapper.render import imports
 
     settings = settings_for(quiet=not exports)
     if exports and not settings.destinations:
@@ -32,7 +33,7 @@ def import_(
     wanted = importing.Wanted(names, REGISTRY.agents_by_name[agent] if agent else None, since)
     result = importing.Import(settings, wanted, writes=not dry_run).run(exports=exports)
     if as_json:
-        terminal.print_json(import_view.as_json(result))
-    import_view.report(result)
+        terminal.print_json(imports.as_json(result))
+    imports.report(result)
     if result.has_failed:
         raise click.exceptions.Exit(1)

@@ -9,9 +9,8 @@ import click
 
 from relay.config.rules import HOST
 from relay.config.settings import OFF, PROXY, ROUTES
-from relay.errors import RelayError
-from relay.extensions.agent import AgentSpec
-from relay.wrapper import terminal
+from relay.spec.agent import AgentSpec
+from relay.util.errors import RelayError
 from relay.wrapper.commands.options import (
     AGENT,
     F,
@@ -23,7 +22,8 @@ from relay.wrapper.commands.options import (
     upstream_options,
     with_options,
 )
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 _PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 _ROUTE_HELP = (
@@ -71,9 +71,9 @@ def _launch(
     agent: AgentSpec | None, command: list[str], arguments: list[str], *, may_set_up: bool, **options: Any
 ) -> None:
     from relay.config.load import first_run_mark
-    from relay.jsonio import parse_object
-    from relay.wrapper.child import exit_like
-    from relay.wrapper.launch import Launch
+    from relay.util.jsonio import parse_object
+    from relay.wrapper.run.child import exit_like
+    from relay.wrapper.run.launch import Launch
 
     flags = given_flags(**options)
     if (metadata := parse_object(flags.get("session_metadata", "{}"))) is None:
@@ -82,7 +82,7 @@ def _launch(
     settings = settings_for(quiet=True, **options)
     is_first = may_set_up and not (settings.files or first_run_mark().exists())
     if not flags["dry_run"] and terminal.can_ask() and (settings.untrusted or is_first):
-        from relay.wrapper import wizard
+        from relay.wrapper.setup import wizard
 
         if settings.untrusted:
             wizard.ask_for_trust()
@@ -194,6 +194,6 @@ def _command_length(words: list[str], agent: AgentSpec | None) -> int:
 @click.command()
 def demo() -> None:
     """Record Hermes against a scripted model; needs no API key."""
-    from relay.wrapper.demo.tour import run_demo
+    from relay.wrapper.setup.demo.tour import run_demo
 
     run_demo()

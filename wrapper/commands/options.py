@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
 
 if TYPE_CHECKING:
     from relay.config.settings import Settings

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from relay.errors import RelayError
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.options import json_option, settings_for
-from relay.wrapper.terminal import one_line, plural
+from relay.wrapper.render import terminal
+from relay.wrapper.render.terminal import one_line, plural
 
 if TYPE_CHECKING:
     from relay.prices.quotes import Quote
@@ -44,10 +44,10 @@ def prices(model: str | None, origin: str | None, as_json: bool) -> None:
 
 def _update(origin: str | None) -> None:
     from relay.prices.updating import update_prices
-    from relay.reports.listing import usage_rows
+    from relay.query.listing import usage_rows
     from relay.store.sessions import Filter
-    from relay.wrapper.costs import gap_lines
     from relay.wrapper.reading import open_reader
+    from relay.wrapper.render.costs import gap_lines
 
     settings = settings_for(quiet=True)
     terminal.say(f"saved the prices of {plural(update_prices(origin), 'model')}.")
@@ -79,10 +79,10 @@ def _show_one(model: str, *, as_json: bool) -> None:
 
 def _show_recorded(*, as_json: bool) -> None:
     from relay.prices.quotes import Quote, quote, sources
-    from relay.reports.listing import usage_rows
+    from relay.query.listing import usage_rows
     from relay.store.sessions import Filter
-    from relay.wrapper.costs import gap_lines
     from relay.wrapper.reading import open_reader
+    from relay.wrapper.render.costs import gap_lines
 
     store, today = open_reader(settings_for(quiet=True), needs_totals=True), datetime.now(UTC)
     used, total = usage_rows(store.database, store.prices, "model", Filter())

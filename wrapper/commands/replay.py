@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 from relay.config.settings import BASE_URL, PROXY
-from relay.errors import RelayError
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.launch import split_command
 from relay.wrapper.commands.options import (
     given_flags,
@@ -17,7 +16,8 @@ from relay.wrapper.commands.options import (
     yes_option,
 )
 from relay.wrapper.commands.reports import reader
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 _WISHES = ("yes", "tools", "scratch", "no_backup", "strict", "force", "fork_at", "model", "route")
 
@@ -56,20 +56,20 @@ def replay(source: str, words: tuple[str, ...], **options: Any) -> None:
 
     SESSION is an id, a unique prefix of one, or "last". BUNDLE is a .relay file from relay export.
     """
-    from relay.wrapper import replaying
-    from relay.wrapper.child import exit_like
+    from relay.wrapper.run import replayer
+    from relay.wrapper.run.child import exit_like
 
     own = {name: options.pop(name) for name in _WISHES}
-    wishes = replaying.Wishes(**own, flagged=frozenset(given_flags(**options)))
+    wishes = replayer.Wishes(**own, flagged=frozenset(given_flags(**options)))
     if wishes.model is not None and not wishes.fork_at:
         raise RelayError("--model is for the live calls of a fork. Add --fork-at N.")
     settings = settings_for(**options)
-    recording, given = replaying.read_recording(source, settings), None
+    recording, given = replayer.read_recording(source, settings), None
     if words:
         recorded = REGISTRY.agents_by_name.get(recording.record.agent)
-        is_its_own = recorded and (words[0].startswith("-") or replaying.agent_in(words[:3], recorded))
-        given = replaying.Command(*split_command(recorded.name if recorded and is_its_own else None, list(words)))
-    exit_like(replaying.replay(recording, given, settings, wishes))
+        is_its_own = recorded and (words[0].startswith("-") or replayer.agent_in(words[:3], recorded))
+        given = replayer.Command(*split_command(recorded.name if recorded and is_its_own else None, list(words)))
+    exit_like(replayer.replay(recording, given, settings, wishes))
 
 
 @click.command()
@@ -81,8 +81,8 @@ def diff(first: str, second: str, as_json: bool) -> None:
 
     A and B are each an id, a unique prefix of one, or "last".
     """
-    from relay.reports.diff import diff_of
-    from relay.wrapper.diff_view import diff_lines
+    from relay.query.diff import diff_of
+    from relay.wrapper.render.diff import diff_lines
 
     store = reader()
     found = diff_of(store.named(first), store.named(second), store.registry.adapters)

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from relay.errors import RelayError
 from relay.model.money import Sums
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.filters import filter_of, filter_options, is_any_given, no_match
 from relay.wrapper.commands.options import json_option, settings_for
-from relay.wrapper.costs import caveats, total_cost
-from relay.wrapper.terminal import one_line, tokens
+from relay.wrapper.render import terminal
+from relay.wrapper.render.costs import caveats, total_cost
+from relay.wrapper.render.terminal import one_line, tokens
 
 if TYPE_CHECKING:
-    from relay.reports.listing import SessionRow
-    from relay.reports.reader import Reader
+    from relay.query.listing import SessionRow
+    from relay.query.reader import Reader
     from relay.store.sessions import StoredSession
 
 _USAGE_HEADINGS = (">CALLS", ">TOKENS IN", ">CACHED", ">OUT", ">COST")
@@ -83,9 +83,9 @@ def _width() -> int:
 @json_option
 def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None:
     """List sessions, the most recently active first."""
-    from relay.reports import listing
+    from relay.query import listing
     from relay.store.sessions import total as total_of
-    from relay.wrapper.tree_view import local_time
+    from relay.wrapper.render.tree import local_time
 
     store = reader(needs_totals=True)
     wanted = filter_of(store, chosen)
@@ -127,9 +127,9 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
 
     SESSION is an id, a unique prefix of one, or "last", which is the default.
     """
-    from relay.reports import outline, requests
-    from relay.wrapper import tree_view
-    from relay.wrapper.following import follow_session
+    from relay.query import outline, requests
+    from relay.wrapper.render import tree
+    from relay.wrapper.render.follow import follow_session
 
     store = reader()
     rebuild = store.rebuild(store.resolve(session))
@@ -146,7 +146,7 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
             outline.header(record).as_json() | {"tree": [node.as_json() for node in outline.tree(record)]}
         )
     else:
-        lines = [*tree_view.header_lines(outline.header(record)), *tree_view.tree_lines(outline.tree(record), _width())]
+        lines = [*tree.header_lines(outline.header(record)), *tree.tree_lines(outline.tree(record), _width())]
         click.echo("\n".join(lines))
 
 
@@ -161,8 +161,8 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
 
     Finds the passages that contain every word, ignoring case. Words match from their start: "fail" finds "failed".
     """
-    from relay.reports.search import search as find
-    from relay.wrapper.tree_view import local_time
+    from relay.query.search import search as find
+    from relay.wrapper.render.tree import local_time
 
     store = reader(needs_totals=True)
     hits = find(store.database, " ".join(text), limit + 1)
@@ -191,7 +191,7 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
 @json_option
 def usage(by: str, as_json: bool, **chosen: Any) -> None:
     """Sum tokens and cost by day, model, agent, project or run."""
-    from relay.reports import listing
+    from relay.query import listing
 
     store = reader(needs_totals=True)
     wanted = filter_of(store, chosen)
@@ -223,8 +223,8 @@ def explain(session: str | None, as_json: bool, **chosen: Any) -> None:
 
     SESSION is an id, a unique prefix of one, or "last", which is the default.
     """
-    from relay.reports.explanation import explanation_of
-    from relay.wrapper.explanation_view import explanation_lines
+    from relay.query.explanation import explanation_of
+    from relay.wrapper.render.explanation import explanation_lines
 
     if is_any_given(chosen):
         if session:
@@ -240,8 +240,8 @@ def explain(session: str | None, as_json: bool, **chosen: Any) -> None:
 
 
 def _explain_many(chosen: dict[str, Any], *, as_json: bool) -> None:
-    from relay.reports.savings import Adviser
-    from relay.wrapper.savings_view import savings_lines
+    from relay.query.savings import Adviser
+    from relay.wrapper.render.savings import savings_lines
 
     store = reader(needs_totals=True)
     savings = Adviser(store).savings(filter_of(store, chosen))
@@ -273,7 +273,7 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
     import webbrowser
     from urllib.parse import quote
 
-    from relay.net import listen
+    from relay.net.addresses import listen
     from relay.viewer.server import Viewer
 
     store = reader(needs_totals=True)

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from relay.config.settings import ROUTES
-from relay.errors import RelayError
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.options import AGENT, F, agent_commands, flag_of, with_options, yes_option
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing.")
 
@@ -70,7 +70,7 @@ AGENT is {agent_commands()}; with none, those on PATH are suggested.
 def config(
     names: tuple[str, ...], more_names: tuple[str, ...], reset: bool, yes: bool, dry_run: bool, **flags: Any
 ) -> None:
-    from relay.wrapper import wizard
+    from relay.wrapper.setup import wizard
 
     agents = list(dict.fromkeys(REGISTRY.agents_by_name[name] for name in (*names, *more_names)))
     is_told = yes or ((reset or dry_run) and not terminal.can_ask())
@@ -94,7 +94,7 @@ def edit(scope: str | None, yes: bool, dry_run: bool, **flags: Any) -> None:
     With any flag that answers a question, nothing is asked and the rest stays as it is.
     """
     from relay.config.load import nearest_project
-    from relay.wrapper import wizard
+    from relay.wrapper.setup import wizard
 
     interview = wizard.Interview(flags, asks=_asks(is_told=yes or any(value is not None for value in flags.values())))
     wizard.edit_plugins(scope or ("project" if nearest_project() else "user"), interview, dry_run=dry_run)
@@ -111,7 +111,7 @@ def trust(revoke: bool, yes: bool) -> None:
     """
     from relay.config.load import folder_of
     from relay.config.trust import record_trust
-    from relay.wrapper import wizard
+    from relay.wrapper.setup import wizard
 
     if revoke:
         record_trust(folder_of("project").parent, [])
@@ -128,7 +128,7 @@ def _plugin_command(name: str, text: str, *, is_wanted: bool) -> click.Command:
     @click.option("-p", "--profile", metavar="NAME", help="The agent's profile to change. [default: the active one]")
     @_dry_run
     def command(agent: str, profile: str | None, dry_run: bool) -> None:
-        from relay.wrapper.changes import carry_out, daemon_advice
+        from relay.wrapper.setup.changes import carry_out, daemon_advice
 
         change = agents[agent].plugin_change(profile, is_wanted=is_wanted)
         if carry_out([], [change], ask=False, dry_run=dry_run):

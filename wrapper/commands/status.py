@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from relay.wrapper import terminal
 from relay.wrapper.commands.options import json_option, settings_for
-from relay.wrapper.costs import total_cost
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
+from relay.wrapper.render.costs import total_cost
 
 if TYPE_CHECKING:
-    from relay.jsonio import Json
-    from relay.reports.status import Status
+    from relay.query.status import Status
+    from relay.util.jsonio import Json
 
 _OF_A_SESSION = (
     "agent",
@@ -36,10 +36,10 @@ def status(session: str | None, as_json: bool) -> None:
     SESSION is an id, a unique prefix of one, or "last". When an agent that relay launched runs this, as for its
     status line, the default is that agent's session.
     """
-    from relay.net import loopback_port
+    from relay.net.addresses import loopback_port
     from relay.prices.pricing import Prices
-    from relay.reports.reader import Reader
-    from relay.reports.status import status_of
+    from relay.query.reader import Reader
+    from relay.query.status import status_of
     from relay.wrapper.reading import open_store
 
     with contextlib.closing(open_store()) as database:  # a status line cannot wait for recovery

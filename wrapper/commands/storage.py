@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from relay.errors import RelayError
-from relay.wrapper import terminal
+from relay.util.errors import RelayError
 from relay.wrapper.commands.filters import Moment, filter_of, filter_options, is_any_given, no_match
 from relay.wrapper.commands.options import json_option, settings_for, yes_option
 from relay.wrapper.commands.reports import reader
-from relay.wrapper.extensions import REGISTRY
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
-    from relay.reports.listing import SessionRow
+    from relay.query.listing import SessionRow
 
 
 @click.command()
@@ -105,7 +105,7 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
 
     SESSION is an id, a unique prefix of one, or "last". Exported files stay.
     """
-    from relay.reports import listing
+    from relay.query import listing
     from relay.store import ownership
     from relay.store.sessions import Filter
 
@@ -131,7 +131,7 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
 @json_option
 def prune(before: int, yes: bool, as_json: bool) -> None:
     """Delete old sessions from the store, and free their space."""
-    from relay.reports import listing
+    from relay.query import listing
     from relay.store import ownership
     from relay.store.sessions import Filter
 
@@ -178,7 +178,7 @@ def rebuild() -> None:
 
     After an upgrade, relay does this by itself.
     """
-    from relay.delivery.deriving import sessions_to_derive
+    from relay.indexer.reindex import sessions_to_derive
     from relay.wrapper.reading import derive, open_store, recover_dead_runs
 
     database = open_store()
@@ -195,8 +195,8 @@ def recover() -> None:
     relay does some of this each time it starts. This command goes on until it is done, and exits 1 if any export
     is still pending.
     """
-    from relay.delivery.deriving import sessions_to_derive
-    from relay.store import deliveries, liveness, ownership
+    from relay.indexer.reindex import sessions_to_derive
+    from relay.store import cursors, liveness, ownership
     from relay.wrapper import reading
 
     database = reading.open_store()
@@ -206,7 +206,7 @@ def recover() -> None:
     if liveness.sessions_being_recovered(database.path) or liveness.is_any_being_settled(database.path):
         raise RelayError("another relay is already finishing these exports. Try again when it is done.")
     reading.derive(database, sessions_to_derive(database, REGISTRY))
-    if pending := deliveries.pending(database):
+    if pending := cursors.pending(database):
         places = ", ".join(f"{number:,} for {destination}" for destination, number in pending.items())
         raise RelayError(f"some exports are still pending: {places}. Run relay doctor.")
     terminal.say("nothing is left to finish.")

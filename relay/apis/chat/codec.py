@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from relay.apis.base import Codec
+from relay.apis.cache_control import marked
 from relay.apis.caching import diagnosis_of, openai_seconds
 from relay.apis.chat.parts import inner_of, reasoning_of, tool_calls_of
 from relay.apis.chat.shape import CHAT_SHAPE
@@ -12,10 +13,9 @@ from relay.apis.chat.unfolding import LAST_EVENT, chunks_of
 from relay.apis.chat.usage import read_usage, with_timings
 from relay.apis.content import Content, has_refusal, read_role
 from relay.apis.fields import read_arguments, read_error, schema_fields
-from relay.apis.marking import marked
-from relay.jsonio import Json, as_text, label, obj, objects
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
+from relay.util.jsonio import Json, as_text, label, obj, objects
 
 
 class ChatCompletions(Codec):

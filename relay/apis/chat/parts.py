@@ -1,7 +1,7 @@
 """Parts of a chat message that are read alike whole and streamed."""
 
 from relay.apis.fields import first_string
-from relay.jsonio import Json, obj, objects
+from relay.util.jsonio import Json, obj, objects
 
 
 def reasoning_of(item: Json) -> str:

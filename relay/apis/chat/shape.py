@@ -1,7 +1,7 @@
 """What `metadata_only` keeps of a Chat Completions request or reply."""
 
 from relay.apis.shapes import COMMON, MARKER, OPENAI_CACHING, PART, TOOL
-from relay.extensions.kept import ERROR, Fields, contents, counts, labels
+from relay.spec.kept import ERROR, Fields, contents, counts, labels
 
 _FUNCTION = labels("name") | contents("arguments input")
 MESSAGE: Fields = {

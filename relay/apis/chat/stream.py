@@ -8,8 +8,8 @@ from typing import Any
 from relay.apis.chat.parts import inner_of, reasoning_of, tool_calls_of
 from relay.apis.content import Content
 from relay.apis.fields import joined_arguments, update_known
-from relay.jsonio import Json, as_text, count, label, obj, objects, parse_object, string
 from relay.model.captures import Assembly
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string
 
 _LATEST = (
     "id",

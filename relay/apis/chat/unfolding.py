@@ -1,6 +1,6 @@
 """A completion, as chunks again."""
 
-from relay.jsonio import Json, obj, objects
+from relay.util.jsonio import Json, obj, objects
 
 LAST_EVENT = b"data: [DONE]\n\n"
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from relay.apis.fields import counted, first_count, reported_cost
-from relay.jsonio import Json, count, label, obj
 from relay.model.usage import Usage
+from relay.util.jsonio import Json, count, label, obj
 
 _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cache_read_input_tokens")
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from relay.extensions.api import ApiSpec
+from relay.spec.api import ApiSpec
 
 if TYPE_CHECKING:
     from relay.apis.base import Codec

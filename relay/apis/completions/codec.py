@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from relay.apis.base import Codec, plain_request
 from relay.apis.chat.codec import CHAT
 from relay.apis.fields import first_count, first_string, read_error, update_known
-from relay.extensions.kept import contents, labels
-from relay.jsonio import Json, label, obj, objects
 from relay.model.captures import Assembly
 from relay.model.messages import Reply, Request, text_message
 from relay.model.usage import Usage
+from relay.spec.kept import contents, labels
+from relay.util.jsonio import Json, label, obj, objects
 
 _PROMPTS = ("prompt", "inputText", "message")
 _TEXTS = ("completion", "generation", "outputText", "text")

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from relay.extensions.api import ApiSpec
-from relay.extensions.kept import Kept
+from relay.spec.api import ApiSpec
+from relay.spec.kept import Kept
 
 if TYPE_CHECKING:
     from relay.apis.base import Codec

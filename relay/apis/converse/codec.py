@@ -12,11 +12,11 @@ from relay.apis.converse.stream import fold_events
 from relay.apis.converse.unfolding import events_of
 from relay.apis.fields import first_count, read_arguments, read_error
 from relay.apis.sse import Events
-from relay.jsonio import Json, as_text, count, dumps, label, obj, objects, string
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Citation, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once
 from relay.model.usage import Usage
+from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, string
 
 _MEDIA = ("image", "document", "video", "audio")
 

@@ -1,7 +1,7 @@
 """What `metadata_only` keeps of a Converse request or reply."""
 
 from relay.apis.shapes import COMMON
-from relay.extensions.kept import Fields, contents, labels
+from relay.spec.kept import Fields, contents, labels
 
 _POINT: Fields = {"cachePoint": labels("type ttl")}
 _PLAIN: Fields = contents("text json") | dict.fromkeys(("image", "document", "video", "audio"), labels("format"))

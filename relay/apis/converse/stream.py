@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from relay.apis.fields import joined_arguments, read_arguments, update_known
-from relay.jsonio import Json, as_text, count, obj, objects, string
 from relay.model.captures import Assembly
+from relay.util.jsonio import Json, as_text, count, obj, objects, string
 
 
 def fold_events(events: Iterable[Json]) -> Assembly:

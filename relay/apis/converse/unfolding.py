@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from relay.jsonio import Json, as_text, obj, objects
+from relay.util.jsonio import Json, as_text, obj, objects
 
 _OF_THE_END = ("stopReason", "additionalModelResponseFields")
 

@@ -7,11 +7,11 @@ from relay.apis.base import Codec, plain_request
 from relay.apis.fields import first_count, read_error, reported_cost
 from relay.apis.gemini.parts import read_parts
 from relay.apis.shapes import COMMON
-from relay.extensions.kept import contents, counts
-from relay.jsonio import Json, count, label, obj, objects
 from relay.model.captures import Assembly
 from relay.model.messages import Reply, Request
 from relay.model.usage import Usage
+from relay.spec.kept import contents, counts
+from relay.util.jsonio import Json, count, label, obj, objects
 
 _INPUTS = ("input", "inputText", "texts", "singleEmbeddingParams", "requests", "content", "instances")
 _OUTPUTS = ("data", "embedding", "embeddings", "predictions")

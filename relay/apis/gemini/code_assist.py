@@ -2,7 +2,7 @@
 
 import re
 
-from relay.jsonio import Json, obj, present
+from relay.util.jsonio import Json, obj, present
 
 CODE_ASSIST_PATH = re.compile(r"/v1internal:(\w+)$")
 

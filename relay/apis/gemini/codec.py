@@ -13,10 +13,10 @@ from relay.apis.gemini.stream import ARRAY_OPENING, fold_chunks, read_array
 from relay.apis.gemini.usage import usage_of
 from relay.apis.sse import Events
 from relay.apis.urls import path_of
-from relay.jsonio import Json, dumps, label, obj, objects, string
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Message, Reply, Request, ToolSchema
 from relay.model.sharing import once
+from relay.util.jsonio import Json, dumps, label, obj, objects, string
 
 _REASONS = {"1": "STOP", "2": "MAX_TOKENS", "3": "SAFETY", "4": "RECITATION"}  # older SDKs ask for enums as numbers
 _REFUSALS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")

@@ -6,8 +6,8 @@ from typing import Any
 
 from relay.apis.content import Content, media_kind
 from relay.apis.fields import read_arguments
-from relay.jsonio import Json, as_text, label, obj, objects, string
 from relay.model.messages import Media, Message, ToolRequest
+from relay.util.jsonio import Json, as_text, label, obj, objects, string
 
 _BESIDE_A_PART = ("thought", "thoughtSignature", "videoMetadata", "mediaResolution", "partMetadata")
 

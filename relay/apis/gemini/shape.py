@@ -1,7 +1,7 @@
 """What `metadata_only` keeps of a Gemini request or reply."""
 
 from relay.apis.shapes import COMMON
-from relay.extensions.kept import Fields, contents, counts, labels
+from relay.spec.kept import Fields, contents, counts, labels
 
 _CALL = labels("id name toolType") | contents("args response code output")
 _PART: Fields = {

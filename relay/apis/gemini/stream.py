@@ -9,8 +9,8 @@ from typing import Any
 
 from relay.apis.fields import update_known
 from relay.apis.sse import Events
-from relay.jsonio import Json, count, obj, objects, parse_object, string
 from relay.model.captures import Assembly
+from relay.util.jsonio import Json, count, obj, objects, parse_object, string
 
 ARRAY_OPENING = re.compile(rb"\s*\[\s*\{")
 _BETWEEN_ITEMS = re.compile(r"[\s,\[]*")

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from relay.apis.fields import counted
-from relay.jsonio import Json, count, label, obj, objects
 from relay.model.usage import NO_USAGE, Usage, known_sum
+from relay.util.jsonio import Json, count, label, obj, objects
 
 _MODALITIES = {"IMAGE": "image", "VIDEO": "video", "AUDIO": "audio", "2": "image", "3": "video", "4": "audio"}
 _DETAILS = {

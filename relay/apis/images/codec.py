@@ -10,10 +10,10 @@ from relay.apis.base import Codec, plain_request
 from relay.apis.chat.usage import read_usage
 from relay.apis.fields import counted, first_string, read_error
 from relay.apis.shapes import COMMON
-from relay.extensions.kept import contents, labels
-from relay.jsonio import Json, label, obj, objects, string
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Media, Message, Reply, Request
+from relay.spec.kept import contents, labels
+from relay.util.jsonio import Json, label, obj, objects, string
 
 
 class Images(Codec):

@@ -12,10 +12,10 @@ from relay.apis.converse.codec import CONVERSE, BedrockCodec
 from relay.apis.embeddings.codec import EMBEDDINGS
 from relay.apis.failures import is_only_words
 from relay.apis.messages.codec import MESSAGES
-from relay.extensions.kept import counts, either
-from relay.jsonio import Json, count, obj, objects, string
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Reply, Request
+from relay.spec.kept import counts, either
+from relay.util.jsonio import Json, count, obj, objects, string
 
 _METRICS = "amazon-bedrock-invocationMetrics"  # in a stream's last event. An unstreamed reply has them as headers.
 _COUNTS = {

@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterable
 
 from relay.apis.base import Codec
+from relay.apis.cache_control import marked
 from relay.apis.caching import diagnosis_of, marked_seconds
 from relay.apis.content import Content, read_role, tool_result
 from relay.apis.fields import read_arguments, read_error, schema_fields
-from relay.apis.marking import marked
 from relay.apis.messages.shape import MESSAGES_SHAPE
 from relay.apis.messages.stream import MessageStream
 from relay.apis.messages.unfolding import events_of
 from relay.apis.messages.usage import bills_of, usage_of
-from relay.jsonio import Json, as_text, label, obj, objects, string
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
+from relay.util.jsonio import Json, as_text, label, obj, objects, string
 
 
 class AnthropicMessages(Codec):

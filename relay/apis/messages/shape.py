@@ -1,7 +1,7 @@
 """What `metadata_only` keeps of a Messages request or reply."""
 
 from relay.apis.shapes import COMMON, MARKER, PART, TOOL
-from relay.extensions.kept import Fields, contents, labels
+from relay.spec.kept import Fields, contents, labels
 
 _BLOCK: Fields = {
     **PART,

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from relay.apis.fields import joined_arguments, read_arguments, update_known
-from relay.jsonio import Json, count, obj, objects, string
 from relay.model.captures import Assembly
+from relay.util.jsonio import Json, count, obj, objects, string
 
 _DELTA_FIELDS = ("text", "thinking", "partial_json", "signature", "content", "encrypted_content")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from relay.jsonio import Json, as_text, obj, objects, string
+from relay.util.jsonio import Json, as_text, obj, objects, string
 
 _OF_THE_END = ("stop_reason", "stop_sequence")
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from relay.apis.fields import counted, reported_cost
-from relay.jsonio import Json, count, label, obj, objects
 from relay.model.usage import Bill, Usage, with_tokens_of
+from relay.util.jsonio import Json, count, label, obj, objects
 
 # A refusal that comes before any output is free, unless it is in one of these.
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")

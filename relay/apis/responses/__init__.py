@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from relay.apis.openai import KEPT_BY_OPENAI, OPENAI
-from relay.extensions.api import ApiSpec
+from relay.spec.api import ApiSpec
 
 if TYPE_CHECKING:
     from relay.apis.base import Codec

@@ -14,10 +14,10 @@ from relay.apis.responses.stream import fold_response
 from relay.apis.responses.unfolding import events_of
 from relay.apis.responses.usage import image_bills, usage_with_tools
 from relay.apis.urls import path_of
-from relay.jsonio import Json, as_text, label, obj, objects, string
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once
+from relay.util.jsonio import Json, as_text, label, obj, objects, string
 
 _RUN_BY_CLIENT = (
     "function_call",

@@ -1,7 +1,7 @@
 """What `metadata_only` keeps of a Responses request or reply."""
 
 from relay.apis.shapes import COMMON, OPENAI_CACHING, PART, TOOL
-from relay.extensions.kept import Fields, Keep, contents, counts, labels
+from relay.spec.kept import Fields, Keep, contents, counts, labels
 
 ITEM: Fields = {
     **labels("type id call_id role name namespace status execution"),

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from relay.apis.fields import update_known
-from relay.jsonio import Json, count, label, obj, objects, string
 from relay.model.captures import Assembly
+from relay.util.jsonio import Json, count, label, obj, objects, string
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _DELTAS = {  # event: the item's type, its field, and the type of the part that the field lists

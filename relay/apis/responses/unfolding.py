@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from relay.jsonio import Json, objects, string
+from relay.util.jsonio import Json, objects, string
 
 _TEXT_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from relay.apis.chat.usage import read_usage, with_timings
 from relay.apis.fields import counted
-from relay.jsonio import Json, count, label, obj, objects, string
 from relay.model.usage import Bill, Usage
+from relay.util.jsonio import Json, count, label, obj, objects, string
 
 _BILLED_BY_TIME = ("code_interpreter_call",)
 

@@ -1,0 +1,1 @@
+"""How exporters reach a backend: HTTP, batches, pacing and retries."""

@@ -1,0 +1,132 @@
+"""Posts to one backend, over connections that are kept."""
+
+import re
+import time
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from functools import cached_property
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from relay import __version__
+from relay.config.settings import Destination
+from relay.exporters.transport.failures import (
+    BrokenError,
+    BusyError,
+    RefusedError,
+    RejectedError,
+    SlowError,
+    TooLargeError,
+)
+from relay.exporters.transport.reasons import explained, is_page, is_refusal, reason_in, shown
+from relay.net.addresses import without_credentials
+from relay.net.outbound import Network
+
+if TYPE_CHECKING:
+    import ssl
+
+    import httpx
+
+USER_AGENT = f"relay/{__version__}"
+_TIMEOUT_MILLIS = 10_000
+_LONGEST_ANSWER = 1 << 16
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_RETRYABLE = {429: BusyError, 502: BusyError, 503: BusyError, 504: SlowError}  # OTLP allows no others
+_ABOUT_CONTENT = {400: RejectedError, 413: TooLargeError, 422: RejectedError, 500: BrokenError}
+
+
+def timeout_of(destination: Destination) -> float:
+    return float(destination.options.get("timeout_millis") or _TIMEOUT_MILLIS) / 1000
+
+
+class Poster:
+    """Follows no redirect, since the headers may be credentials. httpx is imported with the first post."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._timeout = timeout_of(destination)
+        self._url = destination.url
+        self._headers: dict[str, str] = destination.secrets.get("headers", {})
+        self._options = destination.options
+
+    @cached_property
+    def _client(self) -> "httpx.Client":
+        import httpx
+
+        return httpx.Client(
+            headers={"User-Agent": USER_AGENT},
+            verify=self._tls() if self._url.startswith("https:") else False,
+            proxy=Network().proxy_for(self._url),
+            trust_env=False,
+            timeout=self._timeout,
+        )
+
+    def _tls(self) -> "ssl.SSLContext":
+        context = Network().tls_context(self._options.get("certificate"))
+        if certificate := self._options.get("client_certificate"):
+            context.load_cert_chain(certificate, self._options.get("client_key"))
+        return context
+
+    def post(self, body: bytes, headers: dict[str, str]) -> bytes:
+        """Returns the start of the answer. Raises OSError, of a kind in `failures` if the backend was reached."""
+        import httpx
+
+        try:
+            response, answer = self._exchange(body, httpx.Headers(self._headers | headers, encoding="utf-8"))
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            raise SlowError(f"no answer within {self._timeout:g} s") from None
+        except (httpx.HTTPError, httpx.InvalidURL, ImportError) as error:  # a SOCKS proxy needs an extra of httpx
+            raise OSError(shown(str(error), self._destination) or type(error).__name__) from None
+        if failure := self._failure_in(response, answer):
+            raise failure
+        return answer
+
+    def _exchange(self, body: bytes, headers: "httpx.Headers") -> "tuple[httpx.Response, bytes]":
+        import httpx
+
+        url = httpx.URL(self._url)
+        if "authorization" in headers:  # httpx would replace it with the login in the URL
+            url = url.copy_with(userinfo=b"")
+        answer = b""
+        headers["Content-Length"] = str(len(body))
+        content = iter([body])  # httpx keeps each request in a cycle, which would hold bytes until it is collected
+        with self._client.stream("POST", url, content=content, headers=headers) as response:
+            deadline = time.monotonic() + self._timeout  # httpx times each read, so an answer could trickle for ever
+            for part in response.iter_bytes():
+                answer += part
+                if len(answer) > _LONGEST_ANSWER or time.monotonic() > deadline:
+                    break
+        return response, answer[:_LONGEST_ANSWER]
+
+    def _failure_in(self, response: "httpx.Response", answer: bytes) -> OSError | None:
+        status, content_type = response.status_code, response.headers.get("content-type", "").lower()
+        if response.is_success and not (is_page(answer, content_type) or is_refusal(answer)):
+            return None
+        failure, reason = f"HTTP {status} {_PHRASES.get(status, '')}".strip(), reason_in(answer, content_type)
+        if response.is_success:
+            failure += ", but with a web page, perhaps to sign in" if is_page(answer, content_type) else ", but refused"
+        elif response.is_redirect:
+            failure += ", a redirect that is not followed"
+            reason = without_credentials(response.headers.get("location", ""))
+        message = explained(failure, reason, self._destination)
+        if status in _RETRYABLE:
+            return _RETRYABLE[status](message, _asked_wait(response.headers))
+        return _ABOUT_CONTENT.get(status, RefusedError)(message)
+
+
+def _asked_wait(headers: "httpx.Headers") -> float | None:
+    """Retry-After, in seconds. A date is held against the backend's own clock, which may differ from ours."""
+    value = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    if (until := _moment(value)) is None:
+        return None
+    return max(0.0, until - (_moment(headers.get("date", "")) or time.time()))
+
+
+def _moment(date: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

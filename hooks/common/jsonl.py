@@ -1,0 +1,111 @@
+"""Reads a file of JSON lines that another program may be writing, and never changes it."""
+
+import errno
+import io
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from relay.config.settings import MIB
+from relay.model.times import EPOCH
+from relay.util.compression import zstd
+from relay.util.jsonio import Json, parse_object, string
+
+LONGEST_LINE = 32 * MIB
+READ_FAULTS = (OSError, EOFError, zstd.ZstdError)
+_BYTES_AT_ONCE = 1 << 16  # a session may have hundreds of files, so none stays open, or is read far ahead
+_LAST_BYTES = MIB
+
+
+def time_of(stamp: Any) -> int | None:
+    try:
+        moment = datetime.fromisoformat(string(stamp))
+    except ValueError:
+        return None
+    at = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1)
+    return at if at > 0 and moment.year < 9000 else None
+
+
+def is_within(path: Path, folders: Sequence[Path]) -> bool:
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(os.path.realpath(folder)) for folder in folders)
+
+
+def open_regular(path: Path) -> io.BufferedReader:
+    """Opening a pipe in the usual way would wait for its writer."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "it is no regular file")
+    return open(descriptor, "rb")
+
+
+class Lines:
+    """Owns a place in one file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.number = 0  # of the last row that was given
+        self.is_torn = False  # its last line is not whole, or not yet
+        self._offset = 0
+
+    def rows(self) -> Iterator[Json | None]:
+        """Those that are new, with None for a line that is no JSON object."""
+        for line in self._packed_lines() if self.path.suffix == ".zst" else self._plain_lines():
+            row = parse_object(line) if len(line) <= LONGEST_LINE else None
+            self.is_torn = row is None and not line.endswith(b"\n") and bool(line.strip())
+            if self.is_torn:
+                self._offset -= len(line)
+                return
+            if line.strip():
+                self.number += 1
+                yield row
+
+    def _plain_lines(self) -> Iterator[bytes]:
+        while True:
+            with open_regular(self.path) as file:
+                file.seek(self._offset)
+                lines = [_next_line(file)]
+                while lines[-1] and file.tell() < self._offset + _BYTES_AT_ONCE:
+                    lines.append(_next_line(file))
+                self._offset = file.tell()
+            yield from filter(None, lines)
+            if not lines[-1]:
+                return
+
+    def _packed_lines(self) -> Iterator[bytes]:
+        """Such a file no longer grows."""
+        if not self.number:
+            with open_regular(self.path) as file, zstd.open(file) as unpacked:
+                yield from iter(lambda: _next_line(unpacked), b"")
+
+
+def _next_line(file: "BinaryIO | zstd.ZstdFile") -> bytes:
+    line = rest = file.readline(LONGEST_LINE)
+    if len(line) < LONGEST_LINE or line.endswith(b"\n"):
+        return line
+    while rest and not rest.endswith(b"\n"):
+        rest = file.readline(MIB)
+    return b"too long\n"
+
+
+def first_rows(path: Path) -> Iterator[Json]:
+    """As many as can be read."""
+    try:
+        yield from filter(None, Lines(path).rows())
+    except READ_FAULTS:
+        return
+
+
+def last_rows(path: Path) -> Iterator[Json]:
+    """The latest first, and only the last few."""
+    try:
+        with open_regular(path) as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _LAST_BYTES))
+            lines = file.read(_LAST_BYTES).splitlines()
+    except OSError:
+        return
+    yield from filter(None, map(parse_object, reversed(lines)))

@@ -1,0 +1,171 @@
+"""A session that its agent logs in files of JSON lines, one for each conversation."""
+
+import contextlib
+import heapq
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from relay.hooks.common.jsonl import READ_FAULTS, Lines, first_rows, is_within, last_rows, time_of
+from relay.model.entries import Call, Damage, Entry
+from relay.model.messages import digest
+from relay.model.sharing import Shared
+from relay.spec.logs import GrowingLog, Skipped
+from relay.util.jsonio import Json, label
+
+# No model takes so many messages, so a history that never compacts has lost some that its log does not tell of.
+LONGEST_HISTORY = 4000
+CUT_HISTORY = "the log's history is too long to be what was sent, so its start is left out"
+
+
+def recurring(item: Json) -> Shared:
+    """For a message that later requests will hold too, so that it is masked once."""
+    return Shared(item, b"")
+
+
+def key_of(*parts: object) -> str:
+    return digest(*parts).hex()
+
+
+class Rows(ABC):
+    """Reads one file's rows in order. It must cope with any field being absent or of any type."""
+
+    def __init__(self) -> None:
+        self.at = 0  # of the latest row that had a time
+
+    @abstractmethod
+    def read(self, row: Json) -> Iterable[Entry] | None:
+        """None for a kind of row that it does not know."""
+
+    @abstractmethod
+    def pause(self, *, is_over: bool) -> Iterable[Entry]:
+        """The file has nothing more, for now or for good."""
+
+    @property
+    def partial_call(self) -> Call | None:
+        return None
+
+    @property
+    def may_ask_for_more(self) -> bool:
+        """Whether another tool of the last reply may yet be logged. Only an import can afford to wait for that."""
+        return False
+
+
+@dataclass(kw_only=True, slots=True)
+class _Halt(Entry):
+    """Where a reply is kept back. Other files may hold its subagents, which must not come before it."""
+
+
+@dataclass(slots=True)
+class _File:
+    lines: Lines
+    rows: Rows | None = None
+
+
+class FileLog(GrowingLog):
+    """Owns its place in each of the session's files."""
+
+    def __init__(
+        self, session: str, files: Sequence[Path], skipped: Skipped, within: Sequence[Path] = (), since: int = 0
+    ) -> None:
+        """With folders to stay `within`, it is being followed."""
+        self.session, self.files = session, list(files)
+        self._skipped = skipped
+        self._within = within
+        self._since = since
+        self._open: dict[Path, _File] = {}
+
+    @abstractmethod
+    def rows_of(self, path: Path) -> Rows: ...
+
+    @abstractmethod
+    def is_said(self, row: Json) -> bool:
+        """Whether the row is part of a conversation."""
+
+    def add(self, path: Path) -> bool:
+        """The agent may have yet to make it."""
+        path = Path(os.path.realpath(path))
+        if not is_within(path, self._within) or (path.exists() and not path.is_file()):
+            return False
+        if path not in self.files:
+            self.files.append(path)
+        return True
+
+    def stamp(self) -> str:
+        states = []
+        for path in self.files:
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                states.append((path.name, status.st_size, status.st_mtime_ns))
+        return key_of(sorted(states))
+
+    def opened_at(self) -> int | None:
+        opened = None
+        for row in (row for path in self.files for row in first_rows(path)):
+            opened = opened or time_of(row.get("timestamp"))
+            if opened and self.is_said(row):
+                return opened
+        return None
+
+    def active_at(self) -> int:
+        return max(map(_active_at, self.files))
+
+    def entries(self, *, is_over: bool) -> Iterator[Entry]:
+        streams = [self._entries_in(path, is_over) for path in self.files if self._may_have_news(path)]
+        merged = heapq.merge(*streams, key=lambda entry: entry.order)
+        return takewhile(lambda entry: not isinstance(entry, _Halt), merged)
+
+    def _may_have_news(self, path: Path) -> bool:
+        return not self._within or (_changed_at(path) >= self._since and is_within(path, self._within))
+
+    def _entries_in(self, path: Path, is_over: bool) -> Iterator[Entry]:
+        file = self._open.pop(path, None) or _File(Lines(path))
+        if self._within:
+            self._open[path] = file
+        rows = file.rows = file.rows or self.rows_of(path)
+        try:
+            yield from self._read(file.lines, rows)
+        except READ_FAULTS as error:
+            self._skipped.files[path] = getattr(error, "strerror", None) or "its compressed data is damaged"
+        if file.lines.is_torn and (is_over or not self._within):
+            self._skipped.torn_lines += 1
+        may_go_on = file.lines.is_torn or (rows.may_ask_for_more and not self._within)
+        if is_over or not may_go_on:
+            yield from rows.pause(is_over=is_over)
+        if (call := rows.partial_call) and not self._within:  # in a log that is followed, hooks place the subagents
+            self.has_kept_back = True
+            if call.first_output_at:
+                yield _Halt(at=call.order, key="")
+
+    def _read(self, lines: Lines, rows: Rows) -> Iterator[Entry]:
+        damaged = 0
+        for row in lines.rows():
+            if row is None:
+                damaged += 1
+                self._skipped.damaged_rows += 1
+                continue
+            rows.at = time_of(row.get("timestamp")) or rows.at
+            if damaged and rows.at:
+                yield Damage(at=rows.at, key=key_of(self.session, lines.path.name, lines.number), rows=damaged)
+                damaged = 0
+            if (entries := rows.read(row)) is None:
+                self._skipped.unknown_rows[label(row.get("type"))[:40] or "untyped"] += 1
+            else:
+                yield from entries
+
+
+def _changed_at(path: Path) -> int:
+    """A file system's clock may be a second or two coarser than ours, so it errs late."""
+    try:
+        return path.stat().st_mtime_ns // 1000 + 2_000_000
+    except OSError:
+        return -1
+
+
+def _active_at(path: Path) -> int:
+    """A file that was copied has a new time of its own."""
+    times = (time_of(row.get("timestamp")) for row in last_rows(path))
+    return next(filter(None, times), None) or _changed_at(path)

@@ -1,1 +1,0 @@
-"""From stored captures to the derived tables and the exporters."""

@@ -1,1 +1,0 @@
-"""Brings sessions into the store, from agents' own logs and from bundles."""

@@ -1,0 +1,1 @@
+"""Turns a session's captures into the rows that queries read."""

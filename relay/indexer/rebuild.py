@@ -1,0 +1,47 @@
+"""Makes a session's record from its captures. Live recording, resume, recovery, export and reports all use this."""
+
+import logging
+from collections.abc import Callable
+
+from relay.model.captures import Capture
+from relay.model.observations import Decoded
+from relay.spec.registry import Registry
+from relay.tracker.decode import decode_capture
+from relay.tracker.pending_calls import Pricer
+from relay.tracker.tracker import Tracker
+
+log = logging.getLogger("relay")
+_PAGE = 50
+_NO_END = 1 << 62
+
+Pages = Callable[[int, int], list[Capture] | None]  # the stored captures from one position up to another
+
+
+class Rebuild:
+    """Owns a session's tracker, and the faults met in feeding it."""
+
+    def __init__(self, session: str, registry: Registry, price: Pricer) -> None:
+        self.tracker = Tracker(session, registry.adapters, price)
+        self.record = self.tracker.record
+        self.faults: list[str] = []
+        self.read_up_to = 0  # of the stored captures
+        self._registry = registry
+
+    def catch_up(self, pages: Pages, stop: int | None = None) -> None:
+        """A page at a time, so that writing can go on."""
+        record, stop = self.record, _NO_END if stop is None else stop
+        while record.captures < stop and (page := pages(record.captures, min(record.captures + _PAGE, stop))):
+            for capture in page:
+                self.feed(capture)
+            self.read_up_to = record.captures
+            record.read_back += len(page)
+
+    def feed(self, capture: Capture, decoded: Decoded | None = None) -> None:
+        """A capture that we stumble over must not cost the rest of the session."""
+        capture.position = max(capture.position or 0, self.record.captures)  # it may not have reached the store
+        self.record.captures = capture.position + 1
+        try:
+            self.tracker.feed(decoded or decode_capture(capture, self._registry))
+        except Exception as error:
+            log.debug("cannot interpret a capture", exc_info=True)
+            self.faults.append(f"capture {capture.position} of session {self.record.id}: {error!r}")

@@ -1,1 +1,0 @@
-"""From what a producer saw to stored captures."""

@@ -1,0 +1,174 @@
+"""Masks secrets in text, in time linear in its length: by shape, by the name or place they have, and by memory."""
+
+import functools
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+from urllib.parse import unquote
+
+from relay.masking.assignments import assigned_secrets, is_secret_field
+from relay.masking.known_secrets import Credentials
+from relay.masking.names import Holds, held_by
+from relay.masking.places import placed_secrets
+from relay.masking.prefilter import Sighting
+from relay.masking.shapes import KeyLines, Span, is_media, shaped_secrets
+from relay.masking.values import is_distinctive
+from relay.model.messages import MASK, STAND_IN
+from relay.util.jsonio import Json, dumps_exact, loads
+from relay.util.lru import Lru
+
+_SHORT = 64
+_LONGEST_DISCOVERY = 4096
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[mK]")
+_JSON_SCALAR = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*+)(\s*+[:,])?')
+_NO_SCALAR = re.compile(r"\s*[\[{tfn]")
+_NAMING_KEYS = ("name", "key", "parameterkey")
+_VALUE_KEYS = ("value", "parametervalue")
+
+
+class Masker:
+    """Owns the user's patterns, the credentials that it was told of, and the values that it has masked."""
+
+    def __init__(self, patterns: Iterable[str] = ()) -> None:
+        self._patterns = [re.compile(pattern) for pattern in patterns]
+        self.discoveries = 0  # how many values it has begun to mask since it found them by a name or a place
+        self._credentials = Credentials(256)
+        self._discovered = Credentials(4096)  # apart, so that a dump of passwords cannot push out the run's own key
+        self._ids: Lru[str, bool] = Lru(4096)
+        self._mask_short = functools.lru_cache(maxsize=4096)(self._mask_text)  # keys, roles and types recur
+
+    def learn(self, credential: str) -> bool:
+        """Mask this value from now on. Returns whether it is new."""
+        if is_new := self._credentials.learn(credential):
+            self._mask_short.cache_clear()
+        return is_new
+
+    def note_id(self, value: str) -> None:
+        """A session's id may be given to a name like SESSION_KEY. Masking it everywhere would split the session."""
+        self._ids.put(value, True)
+
+    def mask(self, text: str) -> str:
+        return self._mask_short(text) if len(text) <= _SHORT else self._mask_text(text)
+
+    def mask_fields(self, fields: Json) -> Json:
+        """Only the values that their keys give away. What is within them is left to `mask`."""
+        secret = [key for key, value in fields.items() if self._is_secret(_name_of(key, fields), value)]
+        return fields | dict.fromkeys(secret, MASK) if secret else fields
+
+    def mask_items(self, items: list[Any]) -> list[Any]:
+        """Only the items that earlier ones give away: an option's value, or the lines of a private key."""
+        masked, key_lines, option = [], KeyLines(), ""
+        for item in items:
+            text = item if isinstance(item, str) else ""
+            is_secret = text and (key_lines.is_key_line(text) or self._is_secret(option, text))
+            masked.append(MASK if is_secret else item)
+            option = text if text.startswith("--") else ""
+        return masked
+
+    def _is_secret(self, name: str, value: Any) -> bool:
+        if is_secret := _is_secret_scalar(name, value):
+            self._discover(str(value), held_by(name))
+        return is_secret
+
+    def _discover(self, value: str, holds: Holds) -> None:
+        if len(value) > _LONGEST_DISCOVERY or MASK in value or self._ids.get(value) or not is_distinctive(value, holds):
+            return
+        for spelling in (value, unquote(value)):
+            if self._discovered.learn(spelling):
+                self.discoveries += 1
+                self._mask_short.cache_clear()
+
+    def _mask_text(self, text: str) -> str:
+        if _is_json(text):
+            text = self._mask_json(text)
+        else:
+            text = _replace(text, self._find_beside_colours(text) if "\x1b[" in text else self._find(text))
+        for pattern in self._patterns:
+            text = _mask_matches(pattern, text)
+        return text
+
+    def _find(self, text: str) -> Iterator[Span]:
+        yield from self._credentials.find(text)
+        if len(text) >= 8 and not is_media(text):
+            seen = Sighting(text)
+            yield from shaped_secrets(seen)
+            for (start, end), holds in chain(placed_secrets(seen), assigned_secrets(seen)):
+                self._discover(text[start:end], holds)
+                yield start, end
+            yield from self._discovered.find(text)
+
+    def _find_beside_colours(self, text: str) -> Iterator[Span]:
+        """grep --color puts its codes in the middle of a secret, or between a name and its value."""
+        offsets, removed = [0], [0]
+        for code in _COLOUR.finditer(text):
+            offsets.append(code.start() - removed[-1])
+            removed.append(removed[-1] + len(code[0]))
+        for start, end in self._find(_COLOUR.sub("", text)):
+            yield start + removed[bisect_right(offsets, start) - 1], end + removed[bisect_right(offsets, end - 1) - 1]
+        yield from shaped_secrets(Sighting(text))
+
+    def _mask_json(self, text: str) -> str:
+        """Such as a tool's arguments. Escapes hide nothing, it stays valid, and its layout is kept."""
+        key_lines = KeyLines()
+        key = option = named = ""
+
+        def mask_scalar(match: re.Match[str]) -> str:
+            nonlocal key, option, named
+            literal, sign = match[1], match[2] or ""
+            value = loads(literal) if "\\" in literal else literal.strip('"')
+            is_key = sign.endswith(":")
+            name = "" if is_key else option or (named if key.lower() in _VALUE_KEYS else key)
+            masked = MASK if key_lines.is_key_line(value) or self._is_secret(name, value) else self.mask(value)
+            if not is_key:
+                named = value if key.lower() in _NAMING_KEYS else named
+            is_given_directly = is_key and not _NO_SCALAR.match(text, match.end())
+            key, option = value if is_given_directly else "", value if sign and value.startswith("--") else ""
+            return match[0] if masked == value else dumps_exact(masked).decode() + sign
+
+        return _JSON_SCALAR.sub(mask_scalar, text)
+
+
+def _mask_matches(pattern: re.Pattern[str], text: str) -> str:
+    """A stand-in stays whole, though a user's pattern may fit its digits."""
+    pieces = [pattern.sub(_mask_match, piece) for piece in STAND_IN.split(text)]
+    return "".join(chain.from_iterable(zip(pieces, [*STAND_IN.findall(text), ""], strict=True)))
+
+
+def _mask_match(match: re.Match[str]) -> str:
+    """A text may be masked again on its way out, and a user's pattern may fit the mask itself."""
+    is_in_a_mask = MASK in match.string[max(0, match.end() - len(MASK)) : match.start() + len(MASK)]
+    return MASK if match[0] and not is_in_a_mask else match[0]
+
+
+def _is_json(text: str) -> bool:
+    if not text.startswith(("{", "[")):
+        return False
+    try:
+        loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _name_of(key: str, fields: Json) -> str:
+    """In {"name": "DB_PASSWORD", "value": ...}, a neighbour has it."""
+    if key.lower() not in _VALUE_KEYS:
+        return key
+    names = (value for each, value in fields.items() if each.lower() in _NAMING_KEYS and isinstance(value, str))
+    return next(names, key)
+
+
+def _is_secret_scalar(name: str, value: Any) -> bool:
+    is_scalar = type(value) in (str, int)
+    return is_scalar and len(name) <= _SHORT and bool(held_by(name)) and is_secret_field(name, str(value))
+
+
+def _replace(text: str, spans: Iterable[Span]) -> str:
+    parts, at = [], 0
+    for start, end in sorted(spans):
+        if start >= at:
+            parts += [text[at:start], MASK]
+        at = max(at, end)
+    return "".join([*parts, text[at:]]) if parts else text

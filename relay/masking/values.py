@@ -1,0 +1,236 @@
+"""Whether what a secret-like name is given is the secret itself, or only says where it is or what it is like."""
+
+import re
+
+from relay.masking.names import Holds
+
+_REFERENCE = re.compile(
+    r"""
+      .*(?:\$\{|\$\(|\{\{|\#\{|<%|%\(\w+\)s).*
+    | .*\{[\w.\[\]]*\}.*
+    | \$(?:env:)?(?:[A-Z_][A-Z0-9_]*|[A-Za-z_]+\d?|\d)(?:[/:.[-].*)?
+    | %[A-Za-z_]+%?
+    | [<\[(].*[>\])]
+    | [*&!@:][A-Za-z_-]+
+    | (?:vault|env|file|arn|secretsmanager|ssm|ref|keyring|os\.environ|projects)[:/+].*
+    | [\^~]?\d+\.\d+\.\d+\S*
+    | ENC[(\[].*
+    | [a-z][a-z0-9+]*://.*
+    | [A-Z]+[0-9]?(?:_[A-Z]+[0-9]{0,2})+
+    | (?:os\.getenv|process\.env)\b.*
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_PATH = re.compile(
+    r"""
+      (?:~|\.{1,2})/.* | [A-Za-z]:[\\/].*
+    | /(?:etc|run|var|home|tmp|usr|opt|srv|root|mnt|app|Users)/.*
+    | (?:/[A-Za-z][a-z_.-]+\d{0,2})+/?
+    | [a-z0-9_.-]*(?:/[a-z0-9_.-]+)+/?
+    | [\w./-]+\.(?:pem|key|json|txt|ya?ml|p12|pfx|crt|pub|env|gpg|jks|py|[jt]sx?|html|md|go|rs|rb|java)(?::\d+)*
+    """,
+    re.VERBOSE,
+)
+_PLACEHOLDER = re.compile(
+    r"your|placeholder|redacted|masked|changeme|(?:change|replace|insert|paste)[_-]|example(?![a-z])|dummy|[_-]here$"
+    r"|x{4}|\*{3}|\.{3}|[•…]",
+    re.IGNORECASE,
+)
+_ABOUT_SECRETS = re.compile(r"pass|pwd|secret|key|token|auth|cred", re.IGNORECASE)
+_KEYWORDS = frozenset(
+    [
+        "true",
+        "false",
+        "none",
+        "null",
+        "nil",
+        "undefined",
+        "yes",
+        "off",
+        "required",
+        "optional",
+        "string",
+        "str",
+        "text",
+        "bytes",
+        "bool",
+        "boolean",
+        "int",
+        "number",
+        "any",
+        "object",
+        "hidden",
+        "unknown",
+        "empty",
+        "unset",
+        "default",
+        "disabled",
+        "enabled",
+        "prompt",
+        "stdin",
+        "include",
+        "omit",
+        "failed",
+        "incorrect",
+        "invalid",
+        "expired",
+        "missing",
+        "changed",
+        "updated",
+        "varchar",
+        "inherit",
+        "hash",
+        "hashed",
+    ]
+)
+_WORDS = re.compile(r"[^\W\d]+(?:[-.:/][^\W\d]+)*[.:!?]?")
+_NAME_PART = (
+    r"(?:[A-Za-z][a-z]{0,6}(?:25519|256|512|32|64|2|3)(?!\d)|PKCS\d+|[vV]\d"  # numbers that belong to a word
+    r"|[A-Za-z][a-z]+|[A-Z]{2,12}(?![a-z])|[A-Za-z](?=[A-Z][a-z]{3})|_[a-z](?![a-z])|_)"
+)
+_CODE_NAME = re.compile(rf"{_NAME_PART}++\d?")
+_SLUG = re.compile(r"[a-z]+\d{0,3}(?:[-_.:/](?:[a-z]+\d{0,3}|\d{1,8}))+")
+_CALL_OR_INDEX = re.compile(r"[!&*@$(]*[A-Za-z_][\w$]*+(?:(?:\??\.|->|::)[\w$]++)*+!?(?:[(\[<{})]|$)")
+_PROSE = re.compile(r"\b(?:is|be|not|must|the|too|at|to|of|for)\b|[,|(]")
+_RUNS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+|[\W_]+")
+_SURELY_ELSEWHERE = re.compile(
+    r"\$[{(].*[})]$|\{\{|<.*>$|\w+://|arn:|ENC[(\[]|~/|\.\.?/|\$[A-Z_0-9]+$|[\^~]?\d+\.\d+\.\d"
+)
+_UUID_OR_HEX = re.compile(r"[0-9a-fA-F-]+|[\w.-]+-[0-9a-f]{32,}")
+_SORTS_THAT_FORMS_ASK_FOR = tuple(map(re.compile, ("[a-z]", "[A-Z]", r"\d", "[!@#$%^&*?]")))
+_HOST_OR_VERSION = re.compile(r"[:/]|\.(?:com|net|org|io|dev|test|local|internal|corp)$|(?<!\d)\d[-.]\d")
+_STOCK_WORD = re.compile(
+    r"""
+      \w*(?:passw|secret|token)\w* | pass | pwd | (?:api)?key | auth | test(?:ing)? | fake | mock | demo | sample
+    | dev(?:elopment)? | local(?:host)? | staging | prod(?:uction)? | default | admin | root | user | guest
+    | app | api | web | server | service | database | postgres(?:ql)? | mysql | mariadb | mongo(?:db)? | redis
+    | the | not | for | needed | required
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_KEY_CHARACTERS = re.compile(r"[\w+/=.~:|-]+", re.ASCII)
+
+
+def is_secret(value: str, holds: Holds, *, may_be_a_word: bool) -> bool:
+    """`may_be_a_word` is for places where nothing but the secret itself could stand."""
+    if not holds or len(value) < 4:
+        return False
+    if is_scrambled(value) and holds is not Holds.PERHAPS_A_KEY:
+        return True
+    if _stands_in(value):
+        return False
+    if holds is Holds.PERHAPS_A_KEY:
+        return looks_random(value)
+    if " " in value:
+        return may_be_a_word and holds is Holds.A_PASSWORD and _is_passphrase(value)
+    if not any(map(str.isalnum, value)):
+        return False
+    if _is_wording(value):
+        return may_be_a_word and holds is Holds.A_PASSWORD and not _is_label(value)
+    if holds is Holds.A_KEY:
+        return len(value) >= 8
+    return may_be_a_word or (len(value) >= 6 and not value.replace(".", "").isdigit())
+
+
+def is_scrambled(value: str) -> bool:
+    """As a generator makes it. By chance it may then open like a reference, a call or a path."""
+    if len(value) < 10 or not value.isascii() or " " in value or _SURELY_ELSEWHERE.match(value):
+        return False
+    runs = _RUNS.findall(value)
+    has_all_sorts = any(map(str.isdigit, runs)) or sum(map(str.isupper, runs)) > 2
+    in_words = sum(len(run) for run in runs if len(run) > 3 and run.isalpha())
+    is_wordy = in_words >= len(value) / 2
+    return has_all_sorts and any(map(str.islower, runs)) and not is_wordy and len(runs) > 0.45 * len(value)
+
+
+def looks_random(value: str) -> bool:
+    if len(value) < 16 or not _KEY_CHARACTERS.fullmatch(value) or value.isdigit():
+        return False
+    return not (_is_wording(value) or _SLUG.fullmatch(value) or value.startswith(("sha256", "sha512")))
+
+
+def is_distinctive(value: str, holds: Holds) -> bool:
+    """Whether a secret would hardly turn up as anything else, as `postgres` and `test-token-1` would."""
+    if not any(map(str.isalpha, value)):
+        return False
+    if _is_chosen_phrase(value, holds):
+        return True
+    if " " in value:
+        return False
+    if is_scrambled(value) or looks_random(value):
+        return True
+    if all(sort.search(value) for sort in _SORTS_THAT_FORMS_ASK_FOR):
+        return True
+    is_ordinary = _ABOUT_SECRETS.search(value) or _SLUG.fullmatch(value) or _is_wording(value)
+    return any(map(str.isdigit, value)) and not is_ordinary
+
+
+def _is_chosen_phrase(value: str, holds: Holds) -> bool:
+    """Whether it has enough words and digits of its own, as `tulip-orange-4821` has.
+
+    A key's name is also given the name of a stored secret, and words with spaces may be a hint. Those need more.
+    """
+    if _HOST_OR_VERSION.search(value):
+        return False
+    words = [run for run in _RUNS.findall(value) if run.isalpha() and len(run) > 2 and not _STOCK_WORD.fullmatch(run)]
+    digits = "".join(filter(str.isdigit, value)).lstrip("0")
+    parts = len(words) + min(len(digits), 2)
+    return parts >= (3 if holds is Holds.A_PASSWORD and " " not in value else 4)
+
+
+def is_identifier(value: str) -> bool:
+    """A hash or a UUID, which is what a plain `key` mostly is."""
+    return _UUID_OR_HEX.fullmatch(value) is not None
+
+
+def is_expression(value: str) -> bool:
+    """For what has no quotes around it, in a place that could be source code."""
+    if is_scrambled(value):
+        return False
+    if value.endswith(("(", "[")):
+        return True
+    if value[0] in "([{" or (_CODE_NAME.fullmatch(value) and _names_a_secret(value)):
+        return True
+    if (match := _CALL_OR_INDEX.match(value)) is None:
+        return False
+    names = re.findall(r"\w+", match[0])
+    if len(names[-1]) > 1 and names[-1].isdigit():  # No attribute is a number, and no tuple is so long.
+        return False
+    is_lone_word = names == [value]
+    return not is_lone_word and all(len(name) < 4 or _CODE_NAME.fullmatch(name) for name in names)
+
+
+def _stands_in(value: str) -> bool:
+    if value.lower().rstrip(".") in _KEYWORDS or value != value.strip() or value[0] in ",)}]^\\":
+        return True
+    return bool(_REFERENCE.fullmatch(value) or _PATH.fullmatch(value) or _PLACEHOLDER.search(value))
+
+
+def _is_wording(value: str) -> bool:
+    """Words, or a name in code. A long run of letters in no order is neither."""
+    if _WORDS.fullmatch(value) and (len(value) < 16 or not value.isascii()):
+        return True
+    can_be_said = len(re.findall("[aeiouy]", value.lower())) >= len(value) / 5
+    is_named = can_be_said and all(map(_CODE_NAME.fullmatch, re.split("[-.:/]", value)))
+    return is_named and (not value[-1].isdigit() or _ABOUT_SECRETS.search(value) is not None)
+
+
+def _is_label(value: str) -> bool:
+    """Whether words only name a password, as `Password` and `form.login.hint` do and `Monkey-River-Lamp` does not."""
+    if not value.isascii() or "." in value:
+        return True
+    says_the_word = any(map(_ABOUT_SECRETS.match, _RUNS.findall(value)))
+    if _is_chosen_phrase(value, Holds.A_PASSWORD) and not says_the_word:
+        return False
+    return value.istitle() or _names_a_secret(value)
+
+
+def _names_a_secret(value: str) -> bool:
+    """As `password` and `dbPassword` do, and `mysecretpassword` does not."""
+    is_one_long_word = value.isalpha() and value.islower() and len(value) > len("credentials")
+    return _ABOUT_SECRETS.search(value) is not None and not is_one_long_word
+
+
+def _is_passphrase(value: str) -> bool:
+    """Not a sentence about one, which has a capital, or says the word."""
+    return value.isascii() and value[0].islower() and not (_ABOUT_SECRETS.search(value) or _PROSE.search(value))

@@ -1,0 +1,264 @@
+"""The steps that a session is made of.
+
+Exporters may read an event long after it happened, and must write the same thing then. So what a scope says at its
+start never changes, nor what it says at its end; the few fields that are learned later say so.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from relay.model.edits import Edit
+from relay.model.messages import Message, Reply, Request, ToolRequest, ToolSchema
+from relay.model.money import Cost, Pricing
+from relay.model.observations import HOOK
+from relay.model.usage import Bill
+from relay.util.jsonio import Json, present
+
+S = TypeVar("S", bound="Scope")
+INTERRUPTED = "interrupted"
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Scope:
+    name: str
+    started: int
+    parent: "Scope | None" = field(default=None, repr=False)
+    id: str = ""  # empty until the scope has started
+    ended: int | None = None
+    error: str = ""
+    children: list["Scope"] = field(default_factory=list, repr=False)
+
+    def lineage(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def nearest(self, kind: type[S]) -> S | None:
+        return next((scope for scope in self.lineage() if isinstance(scope, kind)), None)
+
+    @property
+    def speaker(self) -> "Subagent | SideTask | None":
+        """Whose conversation this scope is part of; None for the root agent's."""
+        return next((scope for scope in self.lineage() if isinstance(scope, Subagent | SideTask)), None)
+
+    @property
+    def last_sign(self) -> int:
+        """When its own work was last seen to go on."""
+        work = (each for each in self.children if not isinstance(each, Mark | SideTask | Compaction))
+        return max([self.ended or self.started, *(each.last_sign for each in work)])
+
+    @property
+    def side(self) -> str:
+        task = self.nearest(SideTask)
+        return task.name if task else ""
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Segment(Scope):
+    """A session from a start or a resume to the next end."""
+
+    version: str
+    metadata: Json
+    reason: str = ""
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Task(Scope):
+    """Something that an agent is asked, and works on."""
+
+    prompt: Message | None = None
+    answer: str = ""
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Turn(Task):
+    number: int
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Subagent(Task):
+    """One stretch of a subagent's work. One that is woken again gets another, with the same `agent_id`."""
+
+    agent_id: str
+    found_by: str
+    title: str = ""  # of its task, as its parent gave it
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class SideTask(Task):
+    """Work that is no part of the conversation, named by its purpose."""
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """What a request added to its conversation."""
+
+    system: tuple[Message, ...] = ()
+    tools: tuple[ToolSchema, ...] | None = None  # None when unchanged
+    earlier: tuple[Message, ...] = ()  # conversation from before the recording began
+    messages: tuple[Message, ...] = ()
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class ModelCall(Scope):
+    number: int
+    request: Request
+    input: Input
+    opening: tuple[Request, Input]  # as known at the start, before the wire's copy could replace a hook's
+    found_by: str
+    seen_by: tuple[str, ...]
+    unseen: tuple[str, ...] = ()  # the kinds of call that its best source cannot see
+    run: str = ""  # that it was made in
+    provider: str = ""
+    upstream: str = ""
+    vendor: str = ""  # whose own host the upstream is. Many speak one API, so the API alone names none.
+    identifiers: dict[str, str] = field(default_factory=dict)
+    reply: Reply = field(default_factory=Reply)
+    pricing: Pricing = field(default_factory=Pricing)
+    first_token_at: int | None = None
+    tools: list["ToolCall"] = field(default_factory=list, repr=False)
+    request_capture: int = 0  # positions among the session's captures
+    reply_capture: int | None = None
+    completes: "ModelCall | None" = field(default=None, repr=False)  # a background call that an earlier run left
+    agent_cost: float | None = None  # its share of an `AgentTotal`, which is billed there
+    later_reasoning: str = ""  # learned after the end, from the history that a later hook gives
+
+    @property
+    def model(self) -> str:
+        return self.reply.model or self.request.model or "unknown"
+
+    @property
+    def cost(self) -> Cost | None:
+        return self.pricing.cost
+
+    @property
+    def incomplete(self) -> str:
+        return "; ".join(filter(None, (self.request.incomplete, self.reply.incomplete)))
+
+    @property
+    def has_providers_counts(self) -> bool:
+        """A hook gives the agent's own summary of them, in which 0 may stand for "not said"."""
+        return self.seen_by != (HOOK,)
+
+    @property
+    def is_refused(self) -> bool:
+        return (self.reply.status or 0) >= 400 or self.reply.was_turned_down
+
+    @property
+    def typed_within_its_task(self) -> str:
+        """What the user added, where the task has no prompt to show it."""
+        if not isinstance(self.parent, Task) or self.parent.prompt:
+            return ""
+        return "\n\n".join(each.text for each in self.input.messages if each.role == "user" and not each.injected)
+
+    @property
+    def reasoning(self) -> str:
+        return self.reply.message.reasoning or self.later_reasoning
+
+    @property
+    def metadata(self) -> Json:
+        """What no format has a field for."""
+        waited = None if self.first_token_at is None else round((self.first_token_at - self.started) / 1000, 3)
+        cost, gaps = self.cost, self.pricing.gaps
+        return present(
+            {
+                "call": self.number,
+                "api": self.request.api,
+                "seen_by": list(self.seen_by),
+                "owner_found_by": self.found_by,
+                "side_call": self.side,
+                "error": self.error,
+                "incomplete": self.incomplete,
+                "http_status": self.reply.status,
+                "finish_reason": self.reply.finish_reason,
+                "refusal": self.reply.refused or None,
+                "replayed": self.reply.is_replayed or None,
+                "response_id": self.reply.id,
+                "time_to_first_token_ms": waited,
+                "cost_basis": cost and cost.basis,
+                "cost_is_floor": True if cost and gaps else None,
+                "cost_leaves_out": [f"{gap.model}: {gap.cause}" for gap in gaps if cost],
+                "bills": [_bill_metadata(bill) for bill in self.reply.bills],
+                **self.reply.message.extras.metadata,
+                **self.identifiers,
+            }
+        )
+
+
+def _bill_metadata(bill: Bill) -> Json:
+    tokens = {"prompt_tokens": bill.usage.prompt, "completion_tokens": bill.usage.completion}
+    return present({"purpose": bill.purpose, "model": bill.model} | tokens)
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class ToolCall(Scope):
+    request: ToolRequest
+    first_seen: int
+    result: Message | None = None
+    asked_by: ModelCall | None = field(default=None, repr=False)  # may be learned after the end
+    subject: str = ""
+    edits: tuple[Edit, ...] = ()
+    person_asked_at: int | None = None
+    waited: int = 0  # the part of its time in which a person had yet to allow it
+    is_run_untimed: bool = False  # its end was not seen, or cannot be told from the wait
+
+    @property
+    def has_failed(self) -> bool:
+        """A script's failure is that of the tool within it."""
+        has_failed_part = any(isinstance(child, ToolCall) and child.has_failed for child in self.children)
+        return self.error not in ("", INTERRUPTED) and not has_failed_part
+
+    @property
+    def metadata(self) -> Json:
+        return present(
+            {
+                "run_by_provider": self.request.run_by_provider or None,
+                "side_call": self.side,
+                "error": self.error,
+                "incomplete": "no result was seen" if self.result is None else None,
+                "waited_seconds": self.waited / 1e6 or None,
+            }
+        )
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Compaction(Scope):
+    summary: str
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Mark(Scope):
+    """A point in time: it has a start event and no end."""
+
+    data: Json
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Loss(Mark):
+    """Something happened here that the record lacks. Its `error` says what, and why."""
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Ruling(Mark):
+    """A decision of the gate's."""
+
+    reason: str
+    refused: Request | ToolRequest | None = field(default=None, repr=False)  # what it stopped or denied, if known
+
+
+class Correction(NamedTuple):
+    """To the bill of one call, at that call's time."""
+
+    at: int
+    run: str
+    pricing: Pricing
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class AgentTotal(Mark):
+    """Tokens or dollars that the agent gives only for many calls together. They are spread over those calls."""
+
+    corrections: list[Correction]
+    side_calls: int = 0  # that the record knows of by this alone

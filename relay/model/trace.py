@@ -1,0 +1,108 @@
+"""A session's record: a tree of scopes, and the order in which they started and ended."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from relay.model.money import Sums
+from relay.model.spans import (
+    AgentTotal,
+    ModelCall,
+    Scope,
+    Segment,
+    Turn,
+)
+from relay.util.jsonio import Json, label
+
+S = TypeVar("S", bound=Scope)
+REPLAY_OF, FORKED_AT = "replay_of", "forked_at"  # in a session's metadata
+
+
+class Event(NamedTuple):
+    scope: Scope
+    is_end: bool
+    capture: int  # the position of the capture that brought it about
+
+    @property
+    def key(self) -> str:
+        return f"{self.scope.id} {'end' if self.is_end else 'start'}"
+
+
+@dataclass(kw_only=True)
+class Totals(Sums):
+    failed_calls: int = 0
+    side_calls: int = 0
+
+    def add(self, call: ModelCall) -> None:
+        if call.error:
+            self.failed_calls += 1
+        if call.side:
+            self.side_calls += 1
+        self.note_unseen(call.unseen)
+        for charge in call.pricing.charges:
+            self.add_charge(charge)
+
+    def add_total(self, total: AgentTotal) -> None:
+        self.side_calls += total.side_calls
+        for correction in total.corrections:
+            for charge in correction.pricing.charges:
+                self.add_charge(charge)
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    id: str
+    agent: str = ""
+    version: str = ""
+    model: str = ""
+    project: str = ""  # its repository's root, or else `folder`
+    folder: str = ""
+    git: Json = field(default_factory=dict)  # as its first launch found it
+    metadata: Json = field(default_factory=dict)
+    runs: list[str] = field(default_factory=list)  # the one that it was last active in comes last
+    segments: list[Segment] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    calls: list[ModelCall] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+    tool_calls: int = 0
+    failed_tool_calls: int = 0
+    subagents: int = 0
+    lost_captures: int = 0
+    context_tokens: int | None = None  # of the root agent's latest call
+    masked_values: int = 0
+    open_scopes: int = 0
+    updated: int = 0
+    captures: int = 0  # how many it has been built from
+    events_at_turn_end: int = 0  # how many it had when the agent last said that a turn was over
+    format_1_events: list[int] = field(default_factory=list)  # the places in `events` of those that format 1 had
+    shed_captures: int = 0  # what these first ones said has been dropped, to save memory
+    read_back: int = 0  # how many of its captures were read back from the store
+
+    def events_before(self, capture: int) -> int:
+        """How many events the captures before this position brought about."""
+        return bisect_left(self.events, capture, key=lambda event: event.capture)
+
+    def scopes(self, kind: type[S]) -> list[S]:
+        """In the order of their starts."""
+        return [event.scope for event in self.events if isinstance(event.scope, kind) and not event.is_end]
+
+    @property
+    def replay_of(self) -> str:
+        return label(self.metadata.get(REPLAY_OF))
+
+    @property
+    def run(self) -> str:
+        return self.runs[-1] if self.runs else ""
+
+    @property
+    def end_reason(self) -> str | None:
+        """None while the session goes on."""
+        if not self.segments or self.segments[-1].ended is None:
+            return None
+        return self.segments[-1].reason
+
+    @property
+    def title(self) -> str:
+        typed = (turn.prompt for turn in self.turns if turn.prompt and not turn.prompt.injected)
+        return next((" ".join(prompt.captioned[:400].split())[:200] for prompt in typed), "")

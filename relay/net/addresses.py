@@ -1,0 +1,62 @@
+"""Addresses: loopback, listening, and URLs fit to show."""
+
+import ipaddress
+import os
+import socket
+from urllib.parse import urlsplit
+
+from relay.util.errors import RelayError
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return (host or "").lower().rstrip(".") == "localhost"
+
+
+def host_and_port(url: str) -> tuple[str, int] | None:
+    """None unless `url` is a well-formed HTTP or HTTPS URL."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+    except ValueError:
+        return None
+    return (parts.hostname, port) if parts.hostname and port and parts.scheme in ("http", "https") else None
+
+
+def loopback_port(url: str) -> int | None:
+    host, port = host_and_port(url) or ("", 0)
+    return port if is_loopback(host) else None
+
+
+def is_loopback_url(url: str) -> bool:
+    return loopback_port(url) is not None
+
+
+def without_credentials(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return "(a malformed URL)"
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
+
+
+def listen(address: str) -> socket.socket:
+    host, colon, port = address.rpartition(":")
+    host = host.strip("[]")
+    if not (colon and host and port.isdecimal() and int(port) < 65536):
+        raise RelayError(f"cannot listen on {address!r}: write HOST:PORT, such as 127.0.0.1:4040.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, int(port)), family=family, backlog=512)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise RelayError(
+            f"cannot listen on {address}: {cause}. Stop what uses that port, or choose another address."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,146 @@
+"""How a program reaches the outside: its proxy, its certificate authorities, and its own certificate."""
+
+import contextlib
+import ipaddress
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
+
+from relay.net.addresses import host_and_port, is_loopback
+from relay.net.ca_files import aws_ca_files, files_at, keychain_roots
+from relay.util.errors import RelayError
+
+if TYPE_CHECKING:
+    import ssl
+
+PROXY_VARIABLES = ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")
+BYPASS_VARIABLES = ("NO_PROXY", "no_proxy")
+CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "AWS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+)
+_CA_VARIABLES_IF_SET = ("GIT_SSL_CAINFO", "PIP_CERT", "DENO_CERT")  # else their tools' own settings decide
+_ENTRY = re.compile(r"(?:\w+://)?(?:\[(?P<address>.*)\]|(?P<host>[^:]*))(?::(?P<port>\d+))?")
+
+
+class ClientCertificate(NamedTuple):
+    file: str
+    key_file: str | None = None
+    passphrase: str | None = None
+
+
+@dataclass(frozen=True)
+class Network:
+    """By default, as relay's own environment has it."""
+
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+    ca_variables: tuple[str, ...] = ()  # an agent's own, besides the usual ones
+    client_certificate: ClientCertificate | None = field(default=None, repr=False)
+    of_tools: "Network | None" = None  # where the programs that an agent runs read the same variables otherwise
+
+    def proxy_for(self, url: str) -> str | None:
+        """Raises RelayError for a proxy that relay cannot speak to."""
+        scheme, (host, port) = urlsplit(url).scheme, host_and_port(url) or ("", 0)
+        names = (f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
+        name = next((each for each in names if self.environment.get(each, "").strip()), None)
+        if name is None or is_loopback(host) or any(covers(entry, host, port) for entry in self.bypassed):
+            return None
+        proxy = self.environment[name].strip()
+        if proxy.lower().startswith("socks"):
+            raise RelayError(f"{name} names a SOCKS proxy, which relay cannot use. Name an HTTP proxy in HTTPS_PROXY.")
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        if not host_and_port(proxy):
+            raise RelayError(f"{name} is no HTTP proxy's address. Write it as http://HOST:PORT.")
+        return proxy
+
+    @property
+    def bypassed(self) -> list[str]:
+        """The entries of NO_PROXY, which commas or spaces may part."""
+        listed = " ".join(self.environment.get(name, "") for name in BYPASS_VARIABLES)
+        return list(dict.fromkeys(re.findall(r"[^\s,;]+", listed)))
+
+    @property
+    def bypasses_loopback(self) -> bool:
+        return any(covers(entry, "127.0.0.1", 0) for entry in self.bypassed)
+
+    def bypass_for_loopback(self) -> dict[str, str]:
+        """The variables that keep an agent's calls to the gateway away from the user's proxy."""
+        return bypass_variables([*self.bypassed, "127.0.0.1", "localhost"])
+
+    @property
+    def ca_variables_in_use(self) -> list[str]:
+        return [*CA_VARIABLES, *filter(self.environment.get, (*_CA_VARIABLES_IF_SET, *self.ca_variables))]
+
+    def ca_files(self) -> list[str]:
+        """Those that its calls to models may rely on."""
+        named = [self.environment.get(name, "") for name in (*CA_VARIABLES, *self.ca_variables)]
+        return list(
+            dict.fromkeys(file for path in (*named, *aws_ca_files(self.environment)) for file in files_at(path))
+        )
+
+    def tls_context(self, ca_file: str | None = None) -> "ssl.SSLContext":
+        """The system's authorities, plus those that the program's own runtime would have trusted."""
+        import ssl
+
+        context = ssl.create_default_context()
+        # Python 3.13 is strict, and refuses a company CA with no key usage, which Node, Go and curl accept.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if roots := keychain_roots():
+            context.load_verify_locations(cadata=roots)
+        if not (context.cert_store_stats()["x509"] or ssl.get_default_verify_paths().capath):
+            import certifi  # a slim container may have no authorities
+
+            context.load_verify_locations(certifi.where())
+        for path in [*self.ca_files(), *filter(None, [ca_file])]:
+            try:
+                context.load_verify_locations(path)
+            except OSError as error:
+                raise RelayError(f"cannot load the certificates in {path}: {error}. Name a PEM file.") from None
+        if own := self.client_certificate:
+            try:
+                context.load_cert_chain(own.file, own.key_file, own.passphrase or "")
+            except OSError as error:
+                raise RelayError(f"cannot load the client certificate {own.file}: {error}. Check its key.") from None
+        return context
+
+
+def bypass_variables(entries: list[str]) -> dict[str, str]:
+    return dict.fromkeys(BYPASS_VARIABLES, "*" if "*" in entries else ",".join(dict.fromkeys(entries)))
+
+
+def covers(entry: str, host: str, port: int) -> bool:
+    """Whether an entry of NO_PROXY takes in a host: `*`, a domain in any spelling, an address or a range."""
+    parts = _ENTRY.fullmatch(entry.lower().rstrip("/"))
+    if parts and parts["port"] and port and int(parts["port"]) != port:
+        return False
+    name = (parts["address"] or parts["host"]) if parts else entry
+    try:
+        addresses = ipaddress.ip_network(name, strict=False)
+    except ValueError:
+        domain, host = name.lstrip("*").strip("."), host.lower().rstrip(".")
+        is_below = host.endswith(f".{domain}") and not host.replace(".", "").isdigit()
+        return name == "*" or (bool(domain) and (host == domain or is_below))
+    try:
+        return ipaddress.ip_address(host) in addresses
+    except ValueError:
+        return False
+
+
+@contextlib.contextmanager
+def without_system_certificates() -> Iterator[None]:
+    """A default TLS context that is made meanwhile trusts no file. No other thread may be reading the environment."""
+    chosen = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    try:
+        yield
+    finally:
+        if chosen is None:
+            del os.environ["SSL_CERT_FILE"]
+        else:
+            os.environ["SSL_CERT_FILE"] = chosen

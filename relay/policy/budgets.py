@@ -1,0 +1,270 @@
+"""How much of each limit is used, and how much is reserved for the calls in flight."""
+
+import contextlib
+import sqlite3
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from datetime import date
+from typing import NamedTuple
+
+from relay.config.policy import CALLS, COST, DAEMON, DAY, RUN, SESSION, TOKENS, Limit, Policy
+from relay.policy.amounts import Amount, used
+from relay.policy.callers import Caller
+from relay.policy.ledgers import Ledger, Ledgers
+from relay.policy.stored_spend import Spent, StoredSpend
+from relay.policy.uncounted import Uncounted, UncountedCalls
+from relay.util.clock import Clock
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json
+from relay.util.lru import Lru
+
+_NEARLY = 0.8
+_NEGLIGIBLE = 0.01
+_UNNAMED = "the calls that name no session have"
+_SUBJECTS = {RUN: "this run has", DAEMON: "this daemon has", SESSION: "this session has", DAY: "today's runs have"}
+_USES = {COST: "cost {}", TOKENS: "used {} tokens", CALLS: "made {} model calls"}
+
+
+class Standing(NamedTuple):
+    limit: Limit
+    used: float
+    period: str  # the session or the day
+
+    @property
+    def is_reached(self) -> bool:
+        return self.used >= self.limit.most
+
+    @property
+    def left(self) -> float:
+        return self.limit.most - self.used
+
+    @property
+    def is_near(self) -> bool:
+        return self.used >= _NEARLY * self.limit.most and not self.is_reached
+
+    def before_a_counted_call(self) -> "Standing":
+        """Leave out the call that is being judged, which another relay has counted for its day and its session."""
+        is_shared = self.limit.measure == CALLS and self.limit.scope in (DAY, SESSION)
+        return self._replace(used=self.used - 1) if is_shared and self.used else self
+
+    def as_json(self) -> Json:
+        limit = self.limit
+        return {"scope": limit.scope, "measure": limit.measure, "limit": limit.most, "used": self.used}
+
+    def __str__(self) -> str:
+        limit = self.limit
+        use = _USES[limit.measure].format(limit.spelled(self.used)).replace("made 1 model calls", "made 1 model call")
+        subject = _UNNAMED if self._is_of_unnamed_calls else _SUBJECTS[limit.scope]
+        return f"{subject} {use}, and the limit is {limit.spelled(limit.most)}."
+
+    @property
+    def way_on(self) -> str:
+        key, flag = self.limit.key, f"--max-{self.limit.measure}"
+        if self._is_of_unnamed_calls:
+            return f"send a session's name in the header x-nemo-relay-session-id, or raise {key} in config.toml"
+        return {
+            RUN: f"resume the session in a new run, whose budget {flag} sets",
+            DAEMON: f"restart the daemon, whose budget {flag} sets",
+            SESSION: f"start a new session, or raise {key} in config.toml and resume",
+            DAY: f"wait for tomorrow, or raise {key} in config.toml and resume",
+        }[self.limit.scope]
+
+    @property
+    def _is_of_unnamed_calls(self) -> bool:
+        return self.limit.scope == SESSION and not self.period
+
+
+class Budgets:
+    """Owns this run's spend. Another run's is the more of what the store and a ledger have of it."""
+
+    def __init__(
+        self, policy: Policy, run: str, stored: StoredSpend, ledgers: Ledgers, uncounted: UncountedCalls, clock: Clock
+    ) -> None:
+        self.doubts: dict[str, str] = {}  # why a figure may be short, by its source
+        self.limits_spend = policy.has_limit_on(COST, TOKENS)
+        self._limits = limits = policy.limits
+        self._only_observes = policy.only_observes
+        self._scopes = {limit.scope for limit in limits}
+        self._scopes_of_spend = {limit.scope for limit in limits if limit.measure != CALLS}
+        self._scopes_of_cost = {limit.scope for limit in limits if limit.measure == COST}
+        self._run = run
+        self._stored = stored
+        self._ledgers = ledgers
+        self._uncounted = uncounted
+        self._clock = clock
+        self._in_run = Amount()
+        self._in_sessions: Lru[str, Amount] = Lru(10_000)
+        self._before_run: Lru[str, Spent] = Lru(10_000)  # by session
+        self._own_day: tuple[date | None, Amount] = None, Amount()
+        self._stored_day: tuple[date | None, Spent] = None, Spent()
+        self._reservations: dict[Hashable, tuple[Caller, Amount]] = {}
+        self._reserved: defaultdict[tuple[str, str], Amount] = defaultdict(Amount)  # their sums, by `_pools_of`
+
+    def add(self, caller: Caller, amount: Amount) -> None:
+        self._in_run.update(amount)
+        if caller.is_recorded_elsewhere:
+            return
+        session = caller.session
+        (self._in_sessions.get(session) or self._in_sessions.put(session, Amount())).update(amount)
+        day = self._today()
+        self._own_day = day, self._own_on(day) + amount
+        limited = {limit.scope for limit in self._limits if amount[limit.measure]}
+        for scope, ledger in self._ledgers_of(caller, limited).items():
+            with self._noting_doubt(f"the {scope}'s ledger cannot be written"):
+                ledger.add(amount)
+
+    def standings(self, session: str | None) -> list[Standing]:
+        """The calls that name no session count as one. With None, no limit on a session applies."""
+        periods = {RUN: ("", self._in_run), DAEMON: ("", self._in_run)}
+        if DAY in self._scopes:
+            periods[DAY] = str(day := self._today()), self._of_day(day)
+        if SESSION in self._scopes and session is not None:
+            periods[SESSION] = session, self._of_session(session)
+        limits = ((limit, *periods[limit.scope]) for limit in self._limits if limit.scope in periods)
+        return [Standing(limit, used(amount, limit.measure), period) for limit, period, amount in limits]
+
+    def has_room(self, caller: Caller, besides: Hashable = None) -> bool:
+        """Whether the calls in flight leave some of each limit, so that one more would also be let go after them."""
+        if self._only_observes:
+            return True
+        own = self.reservation(besides)
+        ledgers = self._ledgers_of(caller, self._scopes_of_spend)
+        for standing in self._standings_on_spend(caller):
+            scope = standing.limit.scope
+            reserved = self._reserved.get(_pools_of(caller)[scope], Amount()) - own
+            reserved += ledgers[scope].reserved() if scope in ledgers else Amount()
+            if not standing.is_reached and used(reserved, standing.limit.measure) >= standing.left:
+                if scope in ledgers:
+                    ledgers[scope].drop_stale_reservations(self._clock())
+                return False
+        return True
+
+    def is_negligible(self, caller: Caller, amount: Amount) -> bool:
+        """Whether so much is left of each limit that an error in `amount` does not matter."""
+        standings = self._standings_on_spend(caller)
+        return all(used(amount, each.limit.measure) < _NEGLIGIBLE * each.left for each in standings)
+
+    def reserve(self, key: Hashable, caller: Caller, amount: Amount) -> bool:
+        """It writes and then looks, so that of two processes which reserve at once, at least one sees the other."""
+        self.set_reservation(key, caller, amount)
+        if self._ledgers_of(caller, self._scopes_of_spend) and not self.has_room(caller, besides=key):
+            self.release(key)
+        return key in self._reservations
+
+    def reservation(self, key: Hashable) -> Amount:
+        return self._reservations[key][1] if key in self._reservations else Amount()
+
+    def set_reservation(self, key: Hashable, caller: Caller, amount: Amount) -> None:
+        former, self._reservations[key] = self.reservation(key), (caller, amount)
+        for pool in set(_pools_of(caller).values()):
+            self._reserved[pool] = self._reserved[pool] + amount - former
+            if not self._reserved[pool]:
+                del self._reserved[pool]
+        if amount == former:
+            return
+        for scope, ledger in self._ledgers_of(caller, self._scopes_of_spend).items():
+            with self._noting_doubt(f"the {scope}'s ledger cannot be written"):
+                ledger.note_reserved(self._reserved.get(_pools_of(caller)[scope], Amount()), self._clock())
+
+    def release(self, key: Hashable) -> None:
+        if key in self._reservations:
+            self.set_reservation(key, self._reservations[key][0], Amount())
+            del self._reservations[key]
+
+    def note_uncounted(self, session: str, calls: Uncounted) -> None:
+        for period in self._lasting_periods(session).values():
+            with self._noting_doubt("an uncounted call cannot be noted"):
+                self._uncounted.add(period, calls)
+
+    def uncounted(self, session: str) -> list[tuple[str, Uncounted]]:
+        """Return the calls of other runs that a limit could not count, each after that limit's scope."""
+        found: list[tuple[str, Uncounted]] = []
+        for scope, period in self._lasting_periods(session).items():
+            stored = self._stored_today() if scope == DAY else self._stored_of(session)
+            found += ((scope, each) for each in stored.unpriced)
+            with self._noting_doubt("the uncounted calls cannot be read"):
+                found += ((scope, each) for each in self._uncounted.during(period))
+        return [(scope, each) for scope, each in found if scope in self._scopes_of_cost or not each.unpriced_model]
+
+    def refresh(self) -> None:
+        """Read the spend of runs that keep no ledger. Another thread may call it, so that no call waits."""
+        self._ledgers.remove_old(self._today())
+        if DAY in self._scopes:
+            with self._noting_doubt("the day's spend cannot be read"):
+                self._stored_day = (day := self._today()), self._stored.of_day(day)
+
+    def close(self) -> None:
+        self._stored.close()
+        self._ledgers.close()
+        self._uncounted.close()
+
+    def _standings_on_spend(self, caller: Caller) -> list[Standing]:
+        pools = _pools_of(caller)
+        standings = self.standings(caller.session if SESSION in pools else None)
+        return [each for each in standings if each.limit.measure != CALLS and each.limit.scope in pools]
+
+    def _ledgers_of(self, caller: Caller, scopes: set[str]) -> dict[str, Ledger]:
+        """Return the ledgers in which other processes see a caller's calls, for those of `scopes` that have one."""
+        ledgers = {}
+        if DAY in scopes and not caller.is_recorded_elsewhere:
+            ledgers[DAY] = self._ledgers.of_day(self._today())
+        if SESSION in scopes and caller.session and not caller.is_recorded_elsewhere:
+            ledgers[SESSION] = self._ledgers.of_session(caller.session)
+        return ledgers
+
+    def _lasting_periods(self, session: str) -> dict[str, str]:
+        """Return the day and the session, where a limit on their spend outlasts this run."""
+        periods = {DAY: str(self._today()), SESSION: session}
+        return {scope: f"{scope} {name}" for scope, name in periods.items() if name and scope in self._scopes_of_spend}
+
+    def _today(self) -> date:
+        return date.fromtimestamp(self._clock() / 1e6)
+
+    def _own_on(self, day: date) -> Amount:
+        return self._own_day[1] if self._own_day[0] == day else Amount()
+
+    def _stored_today(self) -> Spent:
+        day, spent = self._stored_day
+        return spent if day == self._today() else Spent()
+
+    def _of_day(self, day: date) -> Amount:
+        return self._own_on(day) + self._of_other_runs(DAY, self._stored_today(), self._ledgers.of_day(day))
+
+    def _of_session(self, session: str) -> Amount:
+        own = self._in_sessions.get(session) or Amount()
+        if not session:
+            return own
+        return own + self._of_other_runs(SESSION, self._stored_of(session), self._ledgers.of_session(session))
+
+    def _of_other_runs(self, scope: str, stored: Spent, ledger: Ledger) -> Amount:
+        """The ledger is ahead of the store and has the estimates, but lacks the runs that had no such limit."""
+        booked: dict[str, Amount] = {}
+        with self._noting_doubt(f"the {scope}'s ledger cannot be read"):
+            booked = ledger.by_run()
+        total, nothing = Amount(), Amount()
+        for run in (stored.by_run.keys() | booked.keys()) - {self._run}:
+            for measure in (COST, TOKENS, CALLS):
+                total[measure] += max(stored.by_run.get(run, nothing)[measure], booked.get(run, nothing)[measure])
+        return total
+
+    def _stored_of(self, session: str) -> Spent:
+        if session and self._before_run.get(session) is None:
+            with self._noting_doubt("the session's earlier spend cannot be read"):
+                self._before_run.put(session, self._stored.of_session(session))
+        return self._before_run.get(session) or Spent()
+
+    @contextlib.contextmanager
+    def _noting_doubt(self, fault: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error, RelayError) as error:
+            self.doubts = self.doubts | {fault: f"{fault}: {error}"}
+        else:
+            if fault in self.doubts:
+                self.doubts = {key: cause for key, cause in self.doubts.items() if key != fault}
+
+
+def _pools_of(caller: Caller) -> dict[str, tuple[str, str]]:
+    """Return where a call's reservation counts, by scope. A relay that records the call has its own for it."""
+    pools = {RUN: (RUN, ""), DAEMON: (RUN, "")}
+    return pools if caller.is_recorded_elsewhere else pools | {SESSION: (SESSION, caller.session), DAY: (DAY, "")}

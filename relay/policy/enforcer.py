@@ -1,0 +1,316 @@
+"""Answers the gateway's two questions: may this model call go ahead, and what is the reply to this hook?"""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from relay.apis import unread
+from relay.config.policy import Policy
+from relay.model import observations as seen
+from relay.model.captures import RunInfo
+from relay.model.decisions import OWN_WORDS, Decision
+from relay.model.messages import Request
+from relay.model.raw import RawHook, RawRequest, RawResponse
+from relay.model.spans import ModelCall
+from relay.policy.budgets import Budgets, Standing
+from relay.policy.cache_control import add_markers
+from relay.policy.callers import Caller, Callers
+from relay.policy.hooks import Hearing, HookJudge
+from relay.policy.loops import Loops
+from relay.policy.meter import Meter
+from relay.policy.outcome import Outcome
+from relay.policy.stops import CANNOT_HOLD, Stops
+from relay.policy.traffic import lowered, request_in
+from relay.prices.pricing import Prices
+from relay.spec.answers import Answer, Answers
+from relay.spec.api import Provider
+from relay.spec.registry import Registry
+from relay.util.clock import now
+from relay.util.health import Health
+from relay.util.jsonio import Json, label
+from relay.util.lru import Lru
+
+if TYPE_CHECKING:
+    from relay.policy.replay.playback import Playback
+
+log = logging.getLogger("relay")
+_FAIL_CLOSED = "policy.fail_closed"
+_UNDECIDED = "policy not applied"
+_NO_HOOKS = (
+    "tool rules do not hold, since the agent has run none of relay's hooks. "
+    "Have its hooks switched on, or set fail_closed = false under [policy]."
+)
+_SENDING_SECONDS = 0.01  # By then a call is on its way, and making its estimate does not delay it.
+_WAIT_SECONDS = 0.05  # A waiting call must poll, since no event tells of room that another process makes.
+
+
+class Gate:
+    """Owns one run's decisions. It writes each into the request or hook that it answers."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        registry: Registry,
+        run: RunInfo,
+        agent: str,
+        budgets: Budgets,
+        prices: Prices,
+        health: Health,
+        playback: "Playback | None" = None,
+    ) -> None:
+        """`agent` is the one that the run wraps, if any."""
+        self.policy = policy
+        self.playback = playback
+        self.manner = "closed" if playback else policy.manner
+        self.outcome = Outcome()
+        self.latest_session = ""
+        self._registry = registry
+        self._run = run
+        self._agent = agent
+        # An agent's hooks tell of its loops, whatever its calls travel by.
+        self.refuses_unread = bool(policy.limits or (policy.max_repeats and not agent)) and not policy.only_observes
+        self.awaits_first_hook = policy.guards_tools and bool(agent)  # A gate that takes over a run clears it.
+        self._budgets = budgets
+        self._health = health
+        self._answers = {each.name: each.answers() for each in registry.agents}
+        self._callers = Callers(registry, agent)
+        self._stops = Stops(policy, budgets, is_daemon=not run.wraps_a_program)
+        self._meter = Meter(registry.codecs, prices, budgets, self._note_call, now)
+        self._loops = Loops(policy.max_repeats, registry.adapters.unknown.injected_prefixes)
+        self._hooks = HookJudge(policy, self._callers, self._stops, self._meter, self._loops, self._end_agent)
+        self._unshown: Lru[str, list[Decision]] = Lru(256)  # each session's warnings, until a hook can show them
+        self._fault = ""  # in counting, since the last decision
+
+    async def on_request(
+        self, raw: RawRequest, response: RawResponse, provider: Provider, *, is_ours: bool
+    ) -> Answer | None:
+        """None lets it go, perhaps with another body, and perhaps after a wait. `response` is filled as it comes."""
+        if self.playback and (played := self.playback.on_request(raw, provider)):
+            return played
+        caller, rewrites = Caller(), raw.decisions
+        try:
+            caller = self._callers.of_request(raw)._replace(is_recorded_elsewhere=not is_ours)
+            decisions = self._against_missing_hooks(raw, caller)
+            if self.policy.may_stop and not decisions:
+                decisions = await self._judge(raw, caller)
+        except Exception as error:
+            decisions = self._undecided(_described(error))
+        stop = next((each for each in decisions if each.stops), None)
+        if stop:
+            self._meter.release(raw.exchange)
+        raw.decisions = decisions if stop else [*decisions, *self._admit(raw, response, caller)]
+        self.outcome.has_stopped_work |= bool(stop) and self._ends_work(raw, caller)
+        self.outcome.note(raw.decisions)
+        raw.decisions = [*rewrites, *raw.decisions]
+        return self._answers_of(caller.agent).refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
+
+    def on_unread_request(self, raw: RawRequest, provider: Provider, *, is_ours: bool) -> Answer | None:
+        """Judge a request that may be billed, in an API that relay cannot read. None lets it go."""
+        caller = Caller()
+        try:
+            caller = self._caller_of_unread(raw)._replace(is_recorded_elsewhere=not is_ours)
+            decisions = self._judge_unread(raw, caller) if self.policy.may_stop else []
+        except Exception as error:
+            decisions = self._undecided(_described(error))
+        stop = next((each for each in decisions if each.stops), None)
+        self.outcome.has_stopped_work |= bool(stop) and not caller.agent
+        self.outcome.note(decisions)
+        return self._answers_of(caller.agent).refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
+
+    def on_response(self, response: RawResponse) -> None:
+        self._meter.ended(response)
+
+    def on_hook(self, raw: RawHook) -> Json:
+        self.awaits_first_hook = False
+        hearing = Hearing(raw, seen.Origin(), "", self._answers_of(raw.agent), self._registry.adapters[raw.agent])
+        observations: list[seen.Observation] = []
+        try:
+            observations, hearing.origin = hearing.adapter.read_hook(raw.payload, self._run)
+            hearing.session = self.latest_session = self._callers.session_of_hook(hearing.origin, observations)
+            self.settle()
+            for observation in observations:
+                self._hooks.hear(hearing, observation)
+            self._warn(hearing)
+            doubt = self._take_doubt() if any(map(_asks_about_a_call, observations)) else ""
+        except Exception as error:
+            doubt = _described(error)
+        for stop in self._undecided(doubt) if doubt else ():
+            _fail_closed(hearing, observations, stop)
+        raw.decisions = hearing.decisions
+        self.outcome.has_stopped_work |= any(each.stops for each in raw.decisions)
+        self.outcome.note(raw.decisions)
+        return (self.playback and self.playback.on_hook(raw, observations, hearing.origin)) or hearing.reply
+
+    def stop_run(self, cause: str) -> None:
+        """Have a budget or loop guard refuse every further model call. `cause` is whole sentences, with the way on."""
+        self._stops.stop_run(cause)
+
+    def close(self) -> None:
+        self.settle()
+        self._meter.count_unfetched()
+
+    def settle(self) -> None:
+        """Counts what has ended, so that the next call need not wait for that."""
+        try:
+            self._meter.catch_up()
+        except Exception as error:
+            self._fault = _described(error)
+
+    def standings(self) -> list[Standing]:
+        return self._budgets.standings(self.latest_session)
+
+    def pending_stop(self) -> Decision | None:
+        """One that the next call would have met."""
+        self.settle()
+        return self._stops.held(self.latest_session)
+
+    async def _judge(self, raw: RawRequest, caller: Caller) -> list[Decision]:
+        """An estimate stops no call. It only has the call wait until the true figures can judge it."""
+        session = self.latest_session = caller.session
+        while True:
+            self.settle()
+            has_room = self._meter.reserve_request(caller, raw)
+            standings = self._standings_of(caller)
+            stop = self._stops.against(session, standings) or self._barred_model(raw, session)
+            if stop or has_room:
+                break
+            await asyncio.sleep(_WAIT_SECONDS)
+        stop = stop or self._loop_in(raw, caller)
+        if stop and not self._must_pass(raw, caller):
+            return [stop]
+        warnings = self._stops.new_warnings(standings)
+        self._keep_to_show(session, warnings)
+        return [*warnings, *(self._undecided(doubt) if (doubt := self._take_doubt()) else ())]
+
+    def _against_missing_hooks(self, raw: RawRequest, caller: Caller) -> list[Decision]:
+        """An agent runs a hook for its prompt before any work, unless settings that no launcher sees forbid it."""
+        if not self.awaits_first_hook or self._is_side_call(raw, caller):
+            return []
+        return [self._stops.stop(CANNOT_HOLD, _NO_HOOKS)]
+
+    def _judge_unread(self, raw: RawRequest, caller: Caller) -> list[Decision]:
+        """Most of what an agent posts besides its model calls is its own bookkeeping, and always passes."""
+        if unread.cancels_work(raw.target) or (caller.agent and not unread.asks_a_model(raw.target, raw.body)):
+            return []
+        self.settle()
+        stop = self._stops.against(caller.session, self._standings_of(caller)) or self._against_unread(raw, caller)
+        if not (stop and stop.stops):
+            self._meter.began(caller)
+        return [stop] if stop else []
+
+    def _standings_of(self, caller: Caller) -> list[Standing]:
+        """A call that names no session here may well have one at the relay that records it."""
+        if not caller.is_recorded_elsewhere:
+            return self._budgets.standings(caller.session)
+        return [each.before_a_counted_call() for each in self._budgets.standings(caller.session or None)]
+
+    def _caller_of_unread(self, raw: RawRequest) -> Caller:
+        """`Callers.of_request` would take it for the model call that a hook has announced."""
+        headers = lowered(raw.headers)
+        readings = (adapter.read_traffic(headers, Request()) for adapter in self._registry.adapters.known)
+        _, origin = next(filter(None, readings), ([], seen.Origin()))
+        session = label(headers.get("x-nemo-relay-session-id")) or origin.session
+        return Caller(origin.agent or self._agent, session or (self.latest_session if self._agent else ""))
+
+    def _against_unread(self, raw: RawRequest, caller: Caller) -> Decision | None:
+        if self._budgets.limits_spend:
+            harm = "count what it uses. To let it through, limit only --max-calls"
+        elif self.policy.max_repeats and not caller.agent and unread.involves_tools(raw.body):
+            harm = "see its tool calls. To let it through, set --max-calls in place of --max-repeats"
+        else:
+            return None
+        path = unread.path_without_ids(raw.target)
+        return self._stops.stop(CANNOT_HOLD, f"relay does not read the API at {path}, so it cannot {harm}.")
+
+    def _must_pass(self, raw: RawRequest, caller: Caller) -> bool:
+        candidates = [self._answers_of(caller.agent)] if caller.agent else self._answers.values()
+        return any(each.must_pass(raw) for each in candidates)
+
+    def _is_side_call(self, raw: RawRequest, caller: Caller) -> bool:
+        """An agent offers tools in all of its work, unless the provider keeps them. A program need not."""
+        request = request_in(raw, self._registry.codecs[raw.api], with_history=True)
+        return bool(caller.agent) and not (request.tools or request.is_partial)
+
+    def _ends_work(self, raw: RawRequest, caller: Caller) -> bool:
+        """An agent goes on without a title, but not without the compaction that it needs."""
+        if not self._is_side_call(raw, caller):
+            return True
+        request = request_in(raw, self._registry.codecs[raw.api], with_history=True)
+        reading = self._registry.adapters[caller.agent].read_traffic(lowered(raw.headers), request)
+        return reading is not None and reading[1].side == seen.COMPACTION
+
+    def _barred_model(self, raw: RawRequest, session: str) -> Decision | None:
+        if not self._stops.bars_models(session):
+            return None
+        return self._stops.against_model(request_in(raw, self._registry.codecs[raw.api], with_history=False), session)
+
+    def _loop_in(self, raw: RawRequest, caller: Caller) -> Decision | None:
+        if not self._loops.has_suspects:
+            return None
+        request = request_in(raw, self._registry.codecs[raw.api], with_history=True)
+        tool = self._loops.loop_in(request, self._registry.adapters[caller.agent])
+        return self._stops.note_loop(caller.session, tool, is_hooked=False) if tool else None
+
+    def _admit(self, raw: RawRequest, response: RawResponse, caller: Caller) -> list[Decision]:
+        try:
+            if self.policy.may_stop:
+                self._meter.began(caller, raw, response)
+            if self._budgets.limits_spend:
+                asyncio.get_running_loop().call_later(_SENDING_SECONDS, self.settle)
+            rewrite = None
+            if self.policy.adds_cache_markers and not caller.is_recorded_elsewhere:
+                rewrite = add_markers(raw, self._registry.codecs[raw.api], only_observes=self.policy.only_observes)
+        except Exception as error:
+            self._health.count(_UNDECIDED, _described(error))
+            return []
+        return [rewrite] if rewrite else []
+
+    def _note_call(self, caller: Caller, call: ModelCall) -> None:
+        self._stops.note_call(caller.session, call)
+        self._loops.note_call(call.request, call.reply, self._registry.adapters[caller.agent])
+
+    def _warn(self, hearing: Hearing) -> None:
+        hearing.decisions += (new := self._stops.new_warnings(self._stops.standings(hearing.session)))
+        self._keep_to_show(hearing.session, new)
+        if (unshown := self._unshown.get(hearing.session)) and not hearing.reply:
+            text = "relay: " + " ".join(each.reason for each in unshown)
+            if notice := hearing.answers.notice(hearing.raw.payload, text):
+                hearing.reply = notice
+                self._unshown.pop(hearing.session)
+
+    def _keep_to_show(self, session: str, warnings: list[Decision]) -> None:
+        if warnings:
+            self._unshown.put(session, [*(self._unshown.get(session) or ()), *warnings])
+
+    def _take_doubt(self) -> str:
+        fault, self._fault = self._fault, ""
+        return fault or next(iter(self._budgets.doubts.values()), "")
+
+    def _undecided(self, cause: str) -> list[Decision]:
+        self._health.count(_UNDECIDED, cause)
+        reason = f"it cannot decide: {cause}. Run relay doctor, or set fail_closed = false under [policy]."
+        return [self._stops.stop(_FAIL_CLOSED, reason)] if self.policy.fails_closed else []
+
+    def _end_agent(self) -> None:
+        if not self.policy.only_observes:
+            self.outcome.end_agent()
+
+    def _answers_of(self, agent: str) -> Answers:
+        return self._answers.get(agent) or Answers()
+
+
+def _asks_about_a_call(observation: seen.Observation) -> bool:
+    return isinstance(observation, seen.CallAnnounced) and observation.source == seen.MIDDLEWARE
+
+
+def _fail_closed(hearing: Hearing, observations: list[seen.Observation], stop: Decision) -> None:
+    for each in observations:
+        if isinstance(each, seen.ToolStarted):
+            hearing.deny(stop.rule, each.request, stop.reason, observed=stop.observed)
+        elif _asks_about_a_call(each):
+            hearing.stop(stop)
+
+
+def _described(error: Exception) -> str:
+    log.debug("the gate stumbled", exc_info=error)
+    return f"a fault in relay: {type(error).__name__}"

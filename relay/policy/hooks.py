@@ -1,0 +1,192 @@
+"""The gate's part in hooks: tool rules, repeats, and the model calls that an agent asks about."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from relay.config.policy import Policy
+from relay.model import observations as seen
+from relay.model.decisions import DENY, OWN_WORDS, Decision
+from relay.model.messages import Reply, ToolRequest
+from relay.model.raw import RawHook
+from relay.policy.callers import Caller, Callers
+from relay.policy.loops import Loops
+from relay.policy.meter import Meter
+from relay.policy.stops import CANNOT_HOLD, Stops
+from relay.policy.tool_rules import rule_against
+from relay.spec.adapter import Adapter
+from relay.spec.answers import Answers
+from relay.util.jsonio import Json
+from relay.util.lru import Lru
+
+_UNASKED = (
+    "A model call was made that relay could not have stopped. Install the agent's plugin (relay install), "
+    "or launch it under relay with --route proxy."
+)
+_HANDED_OVER = (
+    "the policy cannot hold. This turn would go to another program, whose calls and tools relay cannot stop. "
+    "Switch the agent back to its own runtime."
+)
+_SIDE_CALLS_UNSEEN = "This version of the agent hides its side calls from relay. Launch it with --route proxy."
+
+
+@dataclass
+class Hearing:
+    """One hook, and what comes of it."""
+
+    raw: RawHook
+    origin: seen.Origin
+    session: str
+    answers: Answers
+    adapter: Adapter
+    decisions: list[Decision] = field(default_factory=list)
+    reply: Json = field(default_factory=dict)
+
+    @property
+    def conversation(self) -> tuple[str, str]:
+        return self.origin.session, self.origin.subagent
+
+    @property
+    def turn(self) -> tuple[str, str]:
+        return self.session, self.origin.turn
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.raw.agent, self.session)
+
+    def stop(self, decision: Decision) -> None:
+        self.decisions.append(decision)
+        if decision.stops:
+            self.reply = self.answers.stop(OWN_WORDS + decision.reason) or {}
+
+    def deny(self, rule: str, tool: ToolRequest, reason: str, *, observed: bool) -> None:
+        if reply := self.answers.denial(f"Denied by relay: {reason}"):
+            self.decisions.append(Decision(DENY, rule, f"{tool.name[:80]}: {reason}", observed))
+            self.reply = {} if observed else reply
+
+
+class _Unrouted(NamedTuple):
+    call: seen.CallAnnounced
+    was_asked_about: bool
+
+    @property
+    def counts_at_once(self) -> bool:
+        """A call that the agent answers with other calls may yet turn out to be routed."""
+        return self.was_asked_about and not self.call.makes_other_calls
+
+
+class HookJudge:
+    """Owns the calls that hooks have announced, and that the gateway will not see."""
+
+    def __init__(
+        self, policy: Policy, callers: Callers, stops: Stops, meter: Meter, loops: Loops, end_agent: Callable[[], None]
+    ) -> None:
+        self._policy = policy
+        self._callers = callers
+        self._stops = stops
+        self._meter = meter
+        self._loops = loops
+        self._end_agent = end_agent
+        self._unrouted: Lru[tuple[str, str], _Unrouted] = Lru(256)
+        self._under_way: Lru[tuple[str, str], str] = Lru(256)  # the key of each turn's latest call
+        self._side_tasks: Lru[str, bool] = Lru(256)
+
+    def hear(self, hearing: Hearing, observation: seen.Observation) -> None:
+        match observation:
+            case seen.ToolStarted():
+                self._tool_started(hearing, observation.request, observation.folder or hearing.origin.project)
+            case seen.Noted(name=seen.HANDED_OVER) if self._policy.manner:
+                hearing.stop(self._stops.stop(CANNOT_HOLD, _HANDED_OVER))
+            case _ if not self._policy.may_stop:
+                pass
+            case seen.TurnStarted() if observation.side:
+                self._side_tasks.put(hearing.origin.turn, True)
+            case seen.TurnStarted(restated=False):
+                self._turn_started(hearing, observation)
+            case seen.TurnEnded():
+                self._give_up_on_turn(hearing)
+            case seen.ToolEnded():
+                tool = observation.request
+                if self._loops.closes_a_loop(hearing.conversation, tool, observation.result, hearing.adapter):
+                    self._stops.note_loop(hearing.session, tool.name, is_hooked=True)
+            case seen.CallAnnounced(only_without_wire=False):
+                self._announced(hearing, observation)
+            case seen.CallReported():
+                self._reported(hearing, observation)
+            case seen.Noted(name=seen.NOT_ROUTED):
+                self._unstoppable(hearing)
+            case seen.Noted(name=seen.LAST_CALL):
+                if stop := self._stops.against(hearing.session, self._stops.standings(hearing.session)):
+                    hearing.stop(stop)
+            case seen.Noted(name=seen.SIDE_CALLS_UNSEEN) if self._policy.limits:
+                hearing.decisions.append(self._stops.note_helplessness(hearing.session, _SIDE_CALLS_UNSEEN))
+
+    def _tool_started(self, hearing: Hearing, tool: ToolRequest, folder: str) -> None:
+        self._loops.note_start(hearing.conversation, tool)
+        if rule := rule_against(tool, self._policy.tool_rules, hearing.adapter, folder):
+            reason = rule.reason or "the user has a rule against this tool call."
+            hearing.deny("policy.deny", tool, reason, observed=self._policy.only_observes)
+
+    def _turn_started(self, hearing: Hearing, turn: seen.TurnStarted) -> None:
+        if not (turn.injected or self._callers.is_subagent(hearing.origin)):
+            self._loops.note_prompt(hearing.conversation)
+            self._stops.note_prompt(hearing.session)
+
+    def _announced(self, hearing: Hearing, call: seen.CallAnnounced) -> None:
+        key, is_asking = (hearing.session, call.key), call.source == seen.MIDDLEWARE
+        if is_asking:
+            self._give_up_on_turn(hearing)
+            if not self._may_go(hearing, call):
+                self._unrouted.pop(key)
+                self._callers.stop_expecting(call.key)
+                return
+        if call.routed:
+            self._unrouted.pop(key)
+            self._callers.expect(call.key, hearing.raw.at, hearing.caller)
+        elif is_asking or not self._unrouted.get(key):
+            self._unrouted.put(key, unrouted := _Unrouted(call, is_asking))
+            if unrouted.counts_at_once:
+                self._meter.began(hearing.caller)
+                self._under_way.put(hearing.turn, call.key)
+
+    def _may_go(self, hearing: Hearing, call: seen.CallAnnounced) -> bool:
+        """Judge a call that the agent asks about. If it may not go, the reply says to stop or to wait."""
+        key, session = (hearing.session, call.key), hearing.session
+        # The gateway reserves for a routed call. One that makes other calls would have them wait for itself.
+        needs_room = not (call.routed or call.makes_other_calls)
+        has_room = not needs_room or self._meter.reserve(key, hearing.caller, call)
+        stop = self._stops.against(session, self._stops.standings(session))
+        stop = stop or self._stops.against_model(call.request, session)
+        if stop and (stop.stops or not call.routed):
+            hearing.stop(stop)
+        if stop and stop.stops:
+            self._meter.release(key)
+            return False
+        if call.can_wait and not has_room:
+            hearing.reply = {"wait": True}
+            return False
+        return True
+
+    def _give_up_on_turn(self, hearing: Hearing) -> None:
+        """No hook reports a call that a person interrupts, but it is billed. A turn makes one call at a time."""
+        if hearing.origin.turn and (key := self._under_way.pop(hearing.turn)) is not None:
+            self._reported(hearing, seen.CallReported(key, Reply()), is_abandoned=True)
+
+    def _reported(self, hearing: Hearing, report: seen.CallReported, *, is_abandoned: bool = False) -> None:
+        key = hearing.session, report.key
+        self._callers.stop_expecting(report.key)
+        if (unrouted := self._unrouted.pop(key)) is None:
+            return
+        if not unrouted.counts_at_once:
+            self._meter.began(hearing.caller)
+        # The hook after a streamed side call comes before its counts.
+        is_side_call = bool(self._side_tasks.get(hearing.origin.turn))
+        estimates = is_side_call or is_abandoned
+        self._meter.reported(hearing.caller, unrouted.call, report.reply, hearing.raw.at, estimates=estimates)
+        self._meter.release(key)
+        if not (unrouted.was_asked_about or is_side_call):
+            self._unstoppable(hearing)
+
+    def _unstoppable(self, hearing: Hearing) -> None:
+        hearing.decisions.append(self._stops.note_helplessness(hearing.session, _UNASKED))
+        self._end_agent()

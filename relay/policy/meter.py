@@ -1,0 +1,284 @@
+"""Reserves each model call's estimate while it is in flight, and counts what it used as soon as its reply tells."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+
+from relay.apis.base import Codec
+from relay.apis.failures import is_blank
+from relay.model.messages import Reply, Request
+from relay.model.observations import CallAnnounced
+from relay.model.raw import RawRequest, RawResponse
+from relay.model.spans import ModelCall
+from relay.model.usage import NO_USAGE, Usage
+from relay.net.addresses import without_credentials
+from relay.policy.amounts import Amount, amount_of, one_call
+from relay.policy.budgets import Budgets
+from relay.policy.callers import Caller
+from relay.policy.estimates import Estimates, Prompt
+from relay.policy.ledgers import LONGEST_CALL
+from relay.policy.traffic import call_of, lowered, reply_in, request_in
+from relay.prices.pricing import Prices
+from relay.util.clock import Clock
+
+Listener = Callable[[Caller, ModelCall], None]  # hears once of each priced call, with its caller
+_SMALL_BODY = 16_384
+_MOST_IN_BACKGROUND = 4096
+_PATIENCE_FOR_A_FETCH = 30_000_000
+
+
+@dataclass(slots=True)
+class _Flight:
+    caller: Caller
+    request: RawRequest
+    response: RawResponse
+    awaits_estimate: bool
+    prompt: Prompt | None = None
+    counted: Amount = field(default_factory=one_call)
+    told: Usage = NO_USAGE  # by its stream so far
+    read_up_to: int = 0
+    chunks_estimated: int = 0
+    has_ended: bool = False
+    is_settled: bool = False
+    fetched_at: int = 0
+
+
+class Meter:
+    """Owns the calls whose spend is not yet wholly counted."""
+
+    def __init__(
+        self, codecs: dict[str, Codec], prices: Prices, budgets: Budgets, listener: Listener, clock: Clock
+    ) -> None:
+        self._codecs = codecs
+        self._prices = prices
+        self._budgets = budgets
+        self._listener = listener
+        self._clock = clock
+        self._estimates = Estimates(prices)
+        self._flights: dict[str, _Flight] = {}
+        self._latest_estimate: Amount | None = None
+        self._reserved_at: dict[Hashable, int] = {}  # for the calls that do not pass through the gateway
+        self._in_background: dict[str, _Flight] = {}  # by the id of the reply that is to be fetched
+        self._fetches: list[RawResponse] = []
+
+    def reserve_request(self, caller: Caller, raw: RawRequest) -> bool:
+        """Make a call's reservation. Return False if it must wait, since the calls in flight may use up a limit.
+
+        Reading the request would delay it, and only later calls are judged by its estimate. So the estimate of the
+        call before stands in until `catch_up`, which precedes every judgement in this process.
+        """
+        if not self._budgets.limits_spend:
+            return True
+        if not self._has_room(caller):
+            return False
+        if self._latest_estimate is None:
+            self._latest_estimate = self._estimates.of_call(self._prompt_in(raw, caller), NO_USAGE)
+        return self._budgets.reserve(raw.exchange, caller, self._latest_estimate)
+
+    def reserve(self, key: Hashable, caller: Caller, announced: CallAnnounced) -> bool:
+        """Do as `reserve_request` does, for a call that will not pass through the gateway."""
+        self.release(key)
+        if not self._budgets.limits_spend:
+            return True
+        if not self._has_room(caller):
+            return False
+        prompt = Prompt(_announced(announced, Reply(), self._clock()))
+        if not self._budgets.reserve(key, caller, self._estimates.of_call(prompt, NO_USAGE)):
+            return False
+        self._reserved_at[key] = self._clock()
+        return True
+
+    def release(self, key: Hashable) -> None:
+        self._reserved_at.pop(key, None)
+        self._budgets.release(key)
+
+    def began(self, caller: Caller, request: RawRequest | None = None, response: RawResponse | None = None) -> None:
+        """It counts at once, so that calls which start together cannot pass a limit on calls."""
+        self._budgets.add(caller, one_call())
+        if request and response:
+            self._flights[request.exchange] = _Flight(
+                caller, request, response, awaits_estimate=self._budgets.limits_spend
+            )
+
+    def ended(self, response: RawResponse) -> None:
+        if flight := self._flights.get(response.exchange):
+            flight.has_ended = True
+        elif response.is_fetch:
+            self._fetches.append(response)
+
+    def reported(
+        self, caller: Caller, announced: CallAnnounced, reply: Reply, at: int, *, estimates: bool = False
+    ) -> None:
+        """Count a call that did not pass through the gateway. With `estimates`, missing counts are no fault."""
+        call = _announced(announced, reply, at)
+        prompt = Prompt(replace(call, reply=Reply()))
+        if estimates and _lacks_counts(reply):
+            call = self._estimated(prompt, reply)
+        counted = self._count(caller, call, one_call())
+        if _lacks_counts(call.reply):
+            self._count(caller, self._estimated(prompt, reply), counted)
+        if reply.usage.prompt and announced.whole_history:
+            self._estimates.learn(prompt, call)
+        self._listener(caller, call)
+
+    def catch_up(self) -> None:
+        """A client may act on a stream's last event before its connection has ended."""
+        for exchange, flight in list(self._flights.items()):
+            if flight.has_ended:
+                del self._flights[exchange]
+            else:
+                self._estimate(flight)
+            if flight.has_ended or self._may_be_whole(flight):
+                self._read(flight)
+            elif len(flight.response.chunks) > max(2 * flight.chunks_estimated, 256):
+                self._estimate_anew(flight)
+        while self._fetches:
+            response = self._fetches.pop()
+            reply = reply_in(response, self._codecs[response.api])
+            if waiting := self._in_background.pop(reply.id, None):
+                waiting.response = response
+                self._read(waiting)
+
+    def count_unfetched(self) -> None:
+        """Count the calls that are still in the background, since a day's limit outlasts the run."""
+        for flight in self._in_background.values():
+            self._count_as_estimated(flight)
+
+    def _has_room(self, caller: Caller) -> bool:
+        if not (has_room := self._budgets.has_room(caller)):
+            self._give_up_on_the_silent()
+        return has_room
+
+    def _estimate(self, flight: _Flight) -> None:
+        """Put a call's own estimate in place of the one that stood in for it."""
+        if flight.awaits_estimate:
+            flight.awaits_estimate = False
+            flight.prompt = self._prompt_in(flight.request, flight.caller)
+            self._latest_estimate = self._estimates.of_call(flight.prompt, NO_USAGE)
+            self._budgets.set_reservation(flight.request.exchange, flight.caller, self._latest_estimate)
+
+    def _give_up_on_the_silent(self) -> None:
+        """No connection tells when these calls end, so a call that waits for them might wait for ever."""
+        at = self._clock()
+        for key in [key for key, since in self._reserved_at.items() if at - since > LONGEST_CALL]:
+            self.release(key)
+        for flight in self._in_background.values():
+            if at - flight.fetched_at > _PATIENCE_FOR_A_FETCH:
+                self._count_as_estimated(flight)
+
+    def _count_as_estimated(self, flight: _Flight) -> None:
+        """The provider bills a call in the background, whether it is fetched or not."""
+        estimate = self._budgets.reservation(flight.request.exchange)
+        flight.counted += estimate
+        self._budgets.add(flight.caller, estimate)
+        self._budgets.release(flight.request.exchange)
+
+    def _prompt_in(self, raw: RawRequest, caller: Caller) -> Prompt:
+        """Reading a long history holds up the gateway, so its size stands in for it while the limits are far off."""
+        if raw.size > _SMALL_BODY and "content-encoding" not in lowered(raw.headers):
+            rough = self._prompt(raw, with_history=False)
+            estimate = self._estimates.of_call(rough, NO_USAGE)
+            if not rough.call.request.is_partial and self._budgets.is_negligible(caller, estimate):
+                return rough
+        return self._prompt(raw, with_history=True)
+
+    def _prompt(self, raw: RawRequest, *, with_history: bool) -> Prompt:
+        request = request_in(raw, self._codecs[raw.api], with_history=with_history)
+        call = call_of(request, Reply(), raw.at, without_credentials(raw.upstream))
+        return Prompt(call, 0 if with_history or request.history else raw.size)
+
+    def _may_be_whole(self, flight: _Flight) -> bool:
+        response = flight.response
+        if response.size == flight.read_up_to:
+            return False
+        is_compressed = "content-encoding" in lowered(response.headers)
+        return is_compressed or self._codecs[response.api].may_end_with(b"".join(response.chunks[-2:]))
+
+    def _read(self, flight: _Flight) -> None:
+        is_over = True
+        try:
+            flight.read_up_to = flight.response.size
+            reply = reply_in(flight.response, self._codecs[flight.request.api])
+            if reply.is_pending:
+                self._estimate(flight)
+                flight.fetched_at, is_over = self._clock(), False
+                self._await_fetch(reply.id, flight)
+            else:
+                self._count_reply(flight, reply)
+                is_over = flight.is_settled
+        finally:  # A fault in counting must not leave other calls waiting.
+            if is_over:
+                self._budgets.release(flight.request.exchange)
+
+    def _await_fetch(self, reply_id: str, flight: _Flight) -> None:
+        if (former := self._in_background.get(reply_id, flight)) is not flight:
+            self._count_as_estimated(former)
+        self._in_background[reply_id] = flight
+        if len(self._in_background) > _MOST_IN_BACKGROUND:
+            oldest = next(iter(self._in_background))
+            self._count_as_estimated(self._in_background.pop(oldest))
+
+    def _count_reply(self, flight: _Flight, reply: Reply) -> None:
+        prompt = flight.prompt or self._prompt(flight.request, with_history=False)
+        request = prompt.call.request
+        is_cut_short = _is_cut_short(flight, request, reply)
+        is_uncounted = flight.has_ended and _lacks_counts(reply)
+        # The history's markers give the lifetime of a cache write.
+        if prompt.unread_bytes and (is_cut_short or is_uncounted or request.is_partial or reply.usage.cache_write):
+            prompt = self._prompt(flight.request, with_history=True)
+        if is_cut_short and not request.streamed and is_blank(reply):  # The provider wrote a reply that nobody read.
+            reply = replace(reply, usage=Usage(completion=self._estimates.usual_output(request)))
+        call = self._estimated(prompt, reply) if is_cut_short else replace(prompt.call, reply=reply)
+        flight.counted = self._count(flight.caller, call, flight.counted)
+        if is_uncounted:
+            flight.counted = self._count(flight.caller, self._estimated(prompt, reply), flight.counted)
+        if flight.is_settled:
+            return
+        # A stream that seems finished may be in the middle of the event that has its counts.
+        has_told_all = reply.usage.prompt is not None or b"".join(flight.response.chunks[-1:]).endswith(b"\n")
+        if flight.has_ended or (has_told_all and not (reply.error or reply.incomplete)):
+            flight.is_settled = True
+            if not reply.error:
+                self._estimates.learn(prompt, call)
+            self._listener(flight.caller, call)
+        else:
+            flight.told = reply.usage
+            self._estimate_anew(flight)
+
+    def _estimate_anew(self, flight: _Flight) -> None:
+        """Few streams tell their output before their end, but each chunk holds about a token or more."""
+        flight.chunks_estimated = len(flight.response.chunks)
+        if flight.prompt and not flight.is_settled:
+            so_far = replace(flight.told, completion=max(flight.told.completion or 0, flight.chunks_estimated))
+            rest = self._estimates.of_call(flight.prompt, so_far) - flight.counted
+            self._budgets.set_reservation(flight.request.exchange, flight.caller, rest)
+
+    def _estimated(self, prompt: Prompt, reply: Reply) -> ModelCall:
+        return replace(prompt.call, reply=replace(reply, usage=self._estimates.of_uncounted(prompt, reply)))
+
+    def _count(self, caller: Caller, call: ModelCall, counted: Amount) -> Amount:
+        """Returns all that is now counted of it."""
+        call.pricing = self._prices.of_call(call)
+        whole = amount_of(call.pricing.charges) | counted
+        self._budgets.add(caller, whole - counted)
+        return whole
+
+
+def _lacks_counts(reply: Reply) -> bool:
+    return reply.usage.prompt is None and not (reply.error or reply.is_in_a_total) and reply.usage.reported_cost is None
+
+
+def _is_cut_short(flight: _Flight, request: Request, reply: Reply) -> bool:
+    """A call that was given up, or that failed in the middle of its reply, is billed for what it had used by then."""
+    if flight.has_ended and reply.status == 200 and reply.error and not is_blank(reply):
+        return True
+    was_taken = reply.status == 200 or (reply.status is None and not request.streamed)  # Only a stream tells early.
+    return bool(flight.response.broken) and was_taken and reply.usage.prompt is None
+
+
+def _announced(announced: CallAnnounced, reply: Reply, at: int) -> ModelCall:
+    return replace(call_of(announced.request, reply, at, announced.upstream), provider=announced.provider)
+
+
+def warm_up(prices: Prices, at: int) -> None:
+    """Loading the price lists takes half a second, which no call should wait for."""
+    prices.of_call(call_of(Request(model="gpt-4o"), Reply(usage=Usage(1, 1)), at, ""))

@@ -1,0 +1,148 @@
+"""What a replay needs of stored sessions: their calls with the replies, and the commands that made them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from relay.model.captures import Capture, ResponseCapture, RunInfo
+from relay.model.decisions import Decision
+from relay.model.messages import MASK, STAND_IN
+from relay.model.spans import ModelCall, Ruling
+from relay.model.trace import Record
+from relay.query.reader import Reader
+from relay.query.requests import conversation_of
+from relay.store import sessions
+from relay.store.captures import pages_of
+from relay.store.sessions import Filter
+from relay.util.errors import RelayError
+from relay.util.jsonio import as_text
+
+
+@dataclass(eq=False)
+class Take:
+    name: str  # for people, as in "call 3"
+    call: ModelCall
+    source: Capture | None  # of its reply
+    conversation: object
+    lead: int = 0  # the time since the last reply in its conversation
+    is_past_the_fork: bool = False
+
+    @property
+    def ended(self) -> int:
+        return self.call.ended or self.call.started
+
+    @property
+    def is_refusal(self) -> bool:
+        """Tells whether the provider sent a whole failure, which may have come with a successful status."""
+        source = self.source
+        if not isinstance(source, ResponseCapture):
+            return False
+        is_whole_body = not (self.call.request.streamed or source.broken or source.cut)
+        return (source.status or 0) >= 400 or (source.status == 200 and is_whole_body and bool(self.call.error))
+
+    @property
+    def is_playable(self) -> bool:
+        """A reply that broke off is passed over, and its retry answers at once."""
+        is_unseen = bool(self.call.side and self.call.incomplete and not self.call.reply.message.text)
+        return self.call.ended is not None and (self.is_refusal or not (self.call.error or is_unseen))
+
+    @property
+    def is_required(self) -> bool:
+        return self.is_playable and not (self.call.side or self.call.error or self.is_past_the_fork)
+
+
+class Recording(NamedTuple):
+    record: Record
+    takes: list[Take]  # by their starts
+    launches: list[RunInfo]  # empty unless relay launched all of it, and kept the commands
+    others: list[Record]
+    refusals: list[Ruling]  # by a policy, in the order of their times
+
+    @property
+    def home(self) -> str:
+        return self.launches[0].home if self.launches else ""
+
+
+def recording_of(reader: Reader, session: str) -> Recording:
+    """A launch's other sessions come with it, since its command makes them all."""
+    record = reader.record(session)
+    runs = _runs_of(reader, record)
+    launched = {run.run for run in runs if run.wraps_a_program and run.run}
+    others = {each.id for run in launched for each in sessions.newest_first(reader.database, Filter(run=run))}
+    records = [record, *map(reader.record, sorted(others - {session}))]
+    takes = [take for each in records for take in _takes_of(reader, each, None if each is record else launched)]
+    is_launched = all(run.command or run.arguments or run.home for run in runs)
+    takes.sort(key=lambda take: take.call.started)
+    refusals = [
+        ruling
+        for each in records
+        for ruling, run in _refusals_of(reader, each)
+        if each is record or run.run in launched
+    ]
+    refusals.sort(key=lambda ruling: ruling.started)
+    return Recording(record, takes, runs if is_launched else [], records[1:], refusals)
+
+
+def _runs_of(reader: Reader, record: Record) -> list[RunInfo]:
+    """A run counts even if a policy stopped its first call."""
+    runs: dict[str, tuple[int, RunInfo]] = {}
+    for call in record.calls:
+        if call.run not in runs:
+            runs[call.run] = call.started, _run_at(reader, record, call.request_capture) if call.run else RunInfo()
+    for ruling, run in _refusals_of(reader, record):
+        runs.setdefault(run.run, (ruling.started, run))
+    return [run for _, run in sorted(runs.values(), key=lambda each: each[0])]
+
+
+def _run_at(reader: Reader, record: Record, position: int) -> RunInfo:
+    (capture,) = pages_of(reader.database, record.id)(position, position + 1)
+    return getattr(capture, "gateway", RunInfo())
+
+
+def _refusals_of(reader: Reader, record: Record) -> Iterator[tuple[Ruling, RunInfo]]:
+    for ruling, _, position in record.events:
+        if isinstance(ruling, Ruling) and ((decision := Decision.read(ruling.data)).stops or decision.denies):
+            yield ruling, _run_at(reader, record, position)
+
+
+def _takes_of(reader: Reader, record: Record, only_runs: set[str] | None) -> list[Take]:
+    pages, takes = pages_of(reader.database, record.id), []
+    last_ends: dict[object, int] = {}
+    for call in record.calls:
+        if only_runs is None or call.run in only_runs:
+            name = f"call {call.number}" + ("" if only_runs is None else f" of session {record.id}")
+            sources = [] if call.reply_capture is None else pages(call.reply_capture, call.reply_capture + 1)
+            take = Take(name, call, sources[0] if sources else None, (record.id, conversation_of(call)))
+            take.lead = call.started - last_ends.get(take.conversation, call.started)
+            last_ends[take.conversation] = take.ended
+            takes.append(take)
+    return takes
+
+
+def check(recording: Recording, *, allows_masks: bool) -> None:
+    """Refuses what cannot be played truly."""
+    record = recording.record
+    opening = f"session {record.id} cannot be replayed"
+    if not any(take.is_playable for take in recording.takes):
+        raise RelayError(f"{opening}: no model call in it was answered. See it with: relay show")
+    if any(each.lost_captures for each in (record, *recording.others)):
+        raise RelayError(f"{opening}: part of it was lost, as relay show tells. Record it again.")
+    for take in recording.takes:
+        said = take.call.reply.message
+        arguments = " ".join(as_text(tool.arguments) for tool in said.tool_requests)
+        asked = (message.text[:200] for message in take.call.request.history[-1:])
+        if any(map(STAND_IN.search, (said.text, arguments, *asked))):
+            raise RelayError(f"{opening}: it was recorded with metadata_only. Record it again without that.")
+        if take.is_required and (gap := _gap_in(take)):
+            raise RelayError(f"{opening}: {take.name} is not whole ({gap}). Record it again, with --route proxy.")
+        if take.is_required and MASK in arguments and not allows_masks:
+            raise RelayError(
+                f"{take.name} gives a tool an argument with {MASK} in a secret's place, and the tool would get just "
+                "that. To replay it all the same, pass --force."
+            )
+
+
+def _gap_in(take: Take) -> str:
+    reply, request = take.call.reply, take.call.request
+    is_stored_whole = isinstance(take.source, ResponseCapture) and not (take.source.cut or reply.is_unreadable)
+    return ("" if is_stored_whole else reply.incomplete) or ("" if request.history else request.incomplete)

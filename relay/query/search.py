@@ -1,0 +1,50 @@
+"""Full-text search. The index narrows the field, and the text itself has the last word."""
+
+from dataclasses import dataclass
+
+from relay.model.times import timestamp
+from relay.store import sessions
+from relay.store.database import Database
+from relay.store.passages import candidates
+from relay.store.sessions import Filter
+from relay.util.jsonio import clean
+
+_BEFORE, _AFTER = 50, 110
+
+
+@dataclass
+class Hit:
+    session: str
+    agent: str
+    step: str
+    kind: str
+    scope: str
+    at: str
+    snippet: str
+    title: str
+    project: str
+
+
+def search(database: Database, text: str, limit: int) -> list[Hit]:
+    """Passages that hold every word of `text`, newest first. Nothing in `text` is query syntax."""
+    terms = clean(text).casefold().split()
+    hits: list[Hit] = []
+    for each in candidates(database, terms) if terms else ():
+        folded = each.text.casefold()
+        if all(term in folded for term in terms):
+            snippet = _snippet(each.text, folded, terms)
+            where = each.session, each.agent, each.step, each.kind, each.scope
+            for session in sessions.newest_first(database, Filter(session=each.session)):
+                hits.append(Hit(*where, timestamp(each.at), snippet, session.summary.title, session.project))
+        if len(hits) == limit:
+            break
+    return hits
+
+
+def _snippet(passage: str, folded: str, terms: list[str]) -> str:
+    index = folded.find(" ".join(terms))
+    index = folded.find(terms[0]) if index < 0 else index
+    index -= len(passage[:index].casefold()) - len(passage[:index])  # folding can lengthen a character
+    start, stop = max(0, index - _BEFORE), index + _AFTER
+    opening, closing = "…" if start else "", "…" if stop < len(passage) else ""
+    return opening + " ".join(passage[start:stop].split()) + closing

@@ -1,0 +1,35 @@
+"""A live session in a few figures."""
+
+from dataclasses import dataclass
+
+from relay.config.policy import CALLS, COST, SESSION, TOKENS
+from relay.query.listing import SessionRow, session_rows
+from relay.query.reader import Reader
+from relay.store import liveness, ownership
+from relay.store.sessions import Filter
+from relay.util.jsonio import Json, objects
+
+
+@dataclass
+class Status:
+    session: SessionRow | None
+    budgets: list[Json]  # each with its scope, measure, limit and what is used
+
+
+def status_of(reader: Reader, name: str | None, port: int | None) -> Status:
+    """Of the named session, or of the run that listens on `port`, or else of the live one that was last active."""
+    database, runs = reader.database, liveness.live_runs_by_name(reader.database.path)
+    at_port = [run for run, notes in runs.items() if notes["port"] == port]
+    ids = [reader.resolve(name)] if name else [ownership.latest_of(database, run) for run in at_port or runs]
+    rows = [row for each in ids if each for row in session_rows(database, reader.prices, Filter(session=each))]
+    row = max(rows, key=lambda each: each.updated_at, default=None)
+    run = row.run if row else next(iter(at_port), "")
+    return Status(row, [_for_session(each, row) for each in objects(runs.get(run, {}).get("budgets"))])
+
+
+def _for_session(budget: Json, row: SessionRow | None) -> Json:
+    """A run notes the figures of its latest session, which may be another."""
+    if row is None or budget["scope"] != SESSION:
+        return budget
+    tokens = (row.prompt_tokens or 0) + (row.completion_tokens or 0)
+    return budget | {"used": {COST: row.cost_usd or 0, TOKENS: tokens, CALLS: row.model_calls}[budget["measure"]]}

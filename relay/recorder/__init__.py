@@ -1,0 +1,1 @@
+"""The one way into the store: it masks, attributes, appends, exports and recovers."""

@@ -1,0 +1,191 @@
+"""Turns raw traffic into captures: decoded, masked, and with each recurring message worked on only once."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import accumulate
+from pathlib import Path
+
+from relay.config.settings import Limits, Privacy, Settings
+from relay.masking.headers import credentials, recordable_headers, recordable_target
+from relay.model.captures import (
+    Capture,
+    CloseCapture,
+    HookCapture,
+    LogCapture,
+    Placement,
+    RequestCapture,
+    ResponseCapture,
+    RunInfo,
+)
+from relay.model.entries import Call, Entry, Total
+from relay.model.messages import digest
+from relay.model.raw import Headers, Raw, RawClose, RawEntry, RawHook, RawRequest, RawResponse
+from relay.net.addresses import host_and_port, without_credentials
+from relay.recorder.redaction import Redactor, salt_of
+from relay.recorder.repeats import RepeatParser
+from relay.spec.registry import Registry
+from relay.util import compression
+from relay.util.git import repository_root
+from relay.util.health import Health
+from relay.util.jsonio import Json, label
+
+
+class Capturer:
+    """Owns a run's redactor, and what its earlier requests held."""
+
+    def __init__(
+        self, privacy: Privacy, limits: Limits, registry: Registry, health: Health, salt: bytes, run: RunInfo
+    ) -> None:
+        self._limits = limits
+        self._health = health
+        self._registry = registry
+        self._kept = registry.kept
+        self._client_headers = {
+            "user-agent",
+            *(name for each in registry.providers for name in each.credential_headers),
+        }
+        self._redactor = Redactor(privacy, limits.max_nesting, registry, salt)
+        self._cleaner = self._redactor.cleaner
+        self._repeats = RepeatParser(self._cleaner.part)
+        self._unmasked_run = run
+        self._redactor.thoroughly(self._mask_run)
+
+    def _mask_run(self) -> None:
+        self.run = self._redactor.run(self._unmasked_run)
+        self._run_of = lru_cache(maxsize=8)(self._run_with)
+        self._run_in = lru_cache(maxsize=64)(self._run_with_root)
+
+    def learn(self, values: Iterable[str]) -> None:
+        if self._redactor.learn(values):
+            self._forget()
+
+    def _forget(self) -> None:
+        self._repeats.forget()
+        self._mask_run()
+
+    def learn_from(self, raw: Raw) -> None:
+        if isinstance(raw, RawRequest):
+            self.learn(credentials(raw.headers, raw.target, raw.upstream))
+        elif isinstance(raw, RawHook):
+            self.learn(credentials(raw.headers))
+
+    def admit(self, raw: RawHook | RawEntry | RawRequest | RawResponse | RawClose) -> Capture:
+        if isinstance(raw, RawClose):
+            return CloseCapture(at=raw.at, reason=raw.reason, placement=Placement(raw.session))
+        capture = self._redactor.thoroughly(partial(self._capture, raw), self._forget)
+        capture.weight = 1000 + self._cleaner.new_bytes
+        for cause in self._cleaner.cuts:
+            self._health.count("cut bodies", cause)
+        return capture
+
+    def _capture(self, raw: RawHook | RawEntry | RawRequest | RawResponse) -> Capture:
+        if isinstance(raw, RawEntry):
+            return self._log(raw)
+        headers = recordable_headers(raw.headers, self._kept)
+        self._cleaner.note_ids(headers)
+        headers = self._cleaner.part(headers)
+        if isinstance(raw, RawResponse):
+            return self._response(raw, headers)
+        capture = self._hook(raw, headers) if isinstance(raw, RawHook) else self._request(raw, headers)
+        capture.decisions = [self._cleaner.part(each.storable()) for each in raw.decisions]
+        return capture
+
+    def _log(self, raw: RawEntry) -> LogCapture:
+        session, entry = self._cleaner.id(raw.session), self._entry(raw.entry)
+        side = entry.side if isinstance(entry, Call) else ""
+        placement = Placement(session, raw.agent, entry.subagent, "log", side=side)
+        run = self._run_of(raw.project, raw.version)
+        return LogCapture(at=entry.at, agent=raw.agent, entry=entry, gateway=run, placement=placement)
+
+    def _run_with(self, project: str, version: str) -> RunInfo:
+        run, project, version = self._run_in(project), self._cleaner.text(project), self._cleaner.text(version)
+        return replace(run, project=run.project or project, version=version)
+
+    def _run_with_root(self, folder: str) -> RunInfo:
+        """A daemon and an import learn of each folder only from its sessions."""
+        root = "" if self.run.wraps_a_program else repository_root(folder)
+        return replace(self.run, git={"root": self._cleaner.text(root)}) if root else self.run
+
+    def _entry(self, entry: Entry) -> Entry:
+        if isinstance(entry, Call | Total):
+            self.learn(credentials([], entry.upstream))
+            entry = replace(entry, upstream=without_credentials(entry.upstream))
+        return self._redactor.entry(entry)
+
+    def _hook(self, raw: RawHook, headers: dict[str, str]) -> HookCapture:
+        adapter = self._registry.adapters[raw.agent]
+        payload = self._without_url_credentials(raw.payload, adapter.nested_fields)
+        payload = self._redactor.document(payload, adapter.shape)
+        run = self._run_in(label(raw.payload.get("cwd")))
+        capture = HookCapture(at=raw.at, agent=raw.agent, payload=payload, headers=headers, gateway=run)
+        capture.is_beside_log = raw.is_beside_log
+        return capture
+
+    def _without_url_credentials(self, fields: Json, nested: tuple[str, ...] = ()) -> Json:
+        """Hooks name the provider's URL, whose query or user part may be a key."""
+        safe = dict(fields)
+        for key, value in fields.items():
+            if key.endswith("_url") and isinstance(value, str) and host_and_port(value):
+                self.learn(credentials([], value))
+                safe[key] = without_credentials(value)
+            elif key in nested and isinstance(value, dict):
+                safe[key] = self._without_url_credentials(value)
+        return safe
+
+    def _request(self, raw: RawRequest, headers: dict[str, str]) -> RequestCapture:
+        body, cut = self._decode(raw.body, raw.headers)
+        capture = RequestCapture(
+            at=raw.at,
+            exchange=raw.exchange,
+            api=raw.api,
+            headers=headers,
+            gateway=self.run,
+            target=self._cleaner.text(recordable_target(raw.target, self._kept)),
+            upstream=self._cleaner.text(without_credentials(raw.upstream)),
+            cut=cut,
+            client=digest(sorted(value for name, value in raw.headers if name.lower() in self._client_headers)),
+        )
+        if (parsed := self._repeats.parse(body)) is None:
+            self._redactor.keep_body(capture, body)
+        else:
+            capture.body = self._redactor.request_of(parsed, raw.api)
+        return capture
+
+    def _response(self, raw: RawResponse, headers: dict[str, str]) -> ResponseCapture:
+        received = b"".join(raw.chunks)
+        body, cut = self._decode(received, raw.headers)
+        if raw.cut and not raw.is_dropped:
+            self._cleaner.cuts.append(raw.cut)
+        capture = ResponseCapture(
+            at=raw.at,
+            exchange=raw.exchange,
+            api=raw.api,
+            headers=headers,
+            status=raw.status,
+            broken=self._cleaner.text(raw.broken),
+            cut=raw.cut or cut,
+            is_fetch=raw.is_fetch,
+            is_replayed=raw.is_replayed,
+        )
+        codec = self._registry.codecs[raw.api]
+        if not codec.is_stream(body):
+            self._redactor.keep_body(capture, body)
+            return capture
+        if (first := codec.first_output(body)) is not None:
+            offset = first if body is received else 0
+            capture.first_token_at = raw.arrivals[bisect_right(list(accumulate(map(len, raw.chunks))), offset)]
+        self._redactor.keep_stream(capture, body)
+        return capture
+
+    def _decode(self, body: bytes, headers: Headers) -> tuple[bytes, str]:
+        encoding = ",".join(value for name, value in headers if name.lower() == "content-encoding")
+        decoded, fault = compression.decode(body, encoding, self._limits.max_decompressed_bytes)
+        if fault:
+            self._cleaner.cuts.append(fault)
+        return decoded, fault
+
+
+def capturer_for(store: Path, settings: Settings, registry: Registry, health: Health, run: RunInfo) -> Capturer:
+    return Capturer(settings.privacy, settings.limits, registry, health, salt_of(store), run)

@@ -1,0 +1,207 @@
+"""The recorder's second stage: from stored captures to records and exports, within bounded memory."""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from relay.config.settings import MIB, Settings
+from relay.indexer.rebuild import Rebuild
+from relay.indexer.reindex import stamp_of
+from relay.model.captures import CloseCapture
+from relay.model.observations import Decoded
+from relay.model.raw import RawClose
+from relay.prices.pricing import Prices
+from relay.recorder.export_queue import Bookmark
+from relay.recorder.live_session import LiveSession
+from relay.recorder.tally import Tally
+from relay.spec.exporter import Exporter
+from relay.spec.registry import Registry
+from relay.store import ownership
+from relay.store.writer import Writer
+from relay.util.health import Health
+
+if TYPE_CHECKING:
+    from relay.recorder.remasker import Remasker
+
+_MAX_SESSIONS = 256
+_TAKEN_AT_ONCE = 100
+_MAX_WEIGHT = 64 * MIB
+_KEPT_WHATEVER_THEY_WEIGH = 4
+_LINGER_SECONDS = 60  # after a session's end, for side calls and subagents that outlive it
+
+
+class Delivery:
+    """Owns the sessions that are in memory. It stores no capture: a close is only asked for, by what it returns."""
+
+    def __init__(
+        self,
+        run: str,
+        writer: Writer,
+        registry: Registry,
+        settings: Settings,
+        exporters: list[Exporter],
+        health: Health,
+    ) -> None:
+        self.tally = Tally()
+        self.sessions: dict[str, LiveSession] = {}  # least recently active first
+        self.exporters = exporters
+        self._run = run
+        self._writer = writer
+        self._registry = registry
+        self._prices = Prices(settings.prices, saves_cards=True)
+        self._stamp = stamp_of(registry, self._prices)
+        self._health = health
+        self._privacy = settings.privacy
+        self._idle_seconds = settings.limits.idle_session_seconds
+        self._unsettled: dict[str, None] = {}
+        self._evicted_unended: set[str] = set()
+        self._taken: set[str] = set()  # since the last `advance`
+        self._adopted: set[str] = set()
+        self._leaving: dict[str, LiveSession] = {}  # evicted, with parcels still on their way to a backend
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unsettled or self._leaving)
+
+    @property
+    def has_many_to_export(self) -> bool:
+        """Exporting costs far more than taking, so a slice of time for the one must not run up the other."""
+        return len(self._taken) >= _TAKEN_AT_ONCE
+
+    def take(self, item: Decoded | Bookmark) -> None:
+        session = item.session if isinstance(item, Bookmark) else item.placement.session
+        is_close = isinstance(item, Decoded) and isinstance(item.capture, CloseCapture)
+        if session in self._adopted:  # resumed here, so it gets our destinations from now on
+            self._evict(self.sessions[session])
+        if not (is_close or session in self.sessions):
+            self.tally.sessions += 1
+        live = self._pick_up(session, self.exporters)
+        self._taken.add(session)
+        live.take(item, self.tally)
+        if not is_close:
+            self.tally.note_session(live.record)
+
+    def adopt(self, session: str, exporters: list[Exporter]) -> None:
+        """Delivers what an earlier run recorded, to that run's destinations."""
+        is_in_hand = session in self.sessions or session in self._leaving
+        if not is_in_hand and self._writer.attempt(ownership.take_for_delivery, session, self._run):
+            self._adopted.add(session)
+            self._pick_up(session, exporters).catch_up()
+
+    def _pick_up(self, session: str, exporters: list[Exporter]) -> LiveSession:
+        # A new feed would send again what the old one has on its way.
+        live = self.sessions.pop(session, None) or self._leaving.pop(session, None)
+        if live is None:
+            rebuild = Rebuild(session, self._registry, self._prices.of_call)
+            remask = self._remasker.for_session(session)
+            live = LiveSession(rebuild, self._stamp, exporters, self._writer, self._health, remask)
+        self._evicted_unended.discard(session)
+        live.exporters = exporters
+        self.sessions[session] = live
+        self._unsettled[session] = None
+        return live
+
+    @cached_property
+    def _remasker(self) -> "Remasker":
+        from relay.recorder.remasker import remasker_for
+
+        return remasker_for(self._writer.path, self._privacy, self._registry)
+
+    def advance(self, *, final: bool = False, pause: Callable[[], None] = lambda: None) -> None:
+        """`pause` is called before each session."""
+        self._taken.clear()
+        for session in list(self.sessions if final else self._unsettled):
+            pause()
+            live, is_adopted = self.sessions[session], session in self._adopted
+            if is_adopted or not final or self._owns(session):
+                live.advance(final=final or is_adopted)
+            if not live.is_behind:
+                self._unsettled.pop(session, None)
+        for session, live in list(self._leaving.items()):
+            if not live.is_in_transit:
+                live.save_cursors()
+                del self._leaving[session]
+        self._writer.flush()
+
+    def awaits(self, exporters: list[Exporter]) -> bool:
+        is_leaving = any(live.is_in_transit and live.awaits(exporters) for live in self._leaving.values())
+        return is_leaving or any(live.awaits(exporters) for live in self.sessions.values())
+
+    def evict_idle(self) -> list[RawClose]:
+        """Returns the closes that must come before some of them can go."""
+        if self._writer.is_behind and not self._writer.is_full:
+            return []  # they could not be picked up again
+        closes = []
+        weight = sum(live.tracker.weight for live in self.sessions.values())
+        for session, live in list(self.sessions.items()):
+            if live.idle_seconds > 1:
+                live.forget_what_was_read()
+            is_idle = self._is_idle(live)
+            may_go = is_idle or self._is_done(live) or self._is_crowded(live, weight)
+            if not may_go or live.tracker.has_call_in_flight or live.awaits_close:
+                continue
+            if is_idle and live.tracker.is_open and live.tracker.may_end_when_idle and self._owns(session):
+                live.awaits_close = True
+                closes.append(RawClose(live.record.updated, session, "idle", only_if_idle=True))
+            else:
+                weight -= live.tracker.weight
+                self._evict(live)
+        return closes
+
+    def _is_idle(self, live: LiveSession) -> bool:
+        goes_on = live.record.segments and live.record.end_reason is None
+        return live.idle_seconds > (self._idle_seconds if goes_on else min(self._idle_seconds, _LINGER_SECONDS))
+
+    def _is_done(self, live: LiveSession) -> bool:
+        session = live.record.id
+        return session in self._adopted and not (live.tracker.is_open or session in self._unsettled)
+
+    def _is_crowded(self, live: LiveSession, weight: int) -> bool:
+        is_too_heavy = weight > _MAX_WEIGHT and live.idle_seconds > 1 and not self._is_among_latest(live)
+        return is_too_heavy or len(self.sessions) > _MAX_SESSIONS
+
+    def _is_among_latest(self, live: LiveSession) -> bool:
+        """Such a one would be read back whole at its very next call."""
+        return live.record.id in islice(reversed(self.sessions), _KEPT_WHATEVER_THEY_WEIGH)
+
+    def _owns(self, session: str) -> bool:
+        is_others = self._writer.read(ownership.is_others, session, self._run)
+        return self._writer.is_behind or not is_others
+
+    def open_sessions(self) -> list[str]:
+        """Those that only this process can close, evicted ones included. First those whose exports lack something."""
+        stored = self._writer.read(ownership.owned_by, self._run) or []
+        in_memory = [session for session, live in self.sessions.items() if live.tracker.is_open and self._owns(session)]
+        unended = self._evicted_unended | {
+            session for session in in_memory if self.sessions[session].tracker.has_unended_work
+        }
+        evicted = [session for session in stored if session not in self.sessions]
+        return sorted(in_memory + evicted, key=lambda session: session not in unended)
+
+    def save_cursors(self) -> None:
+        for live in (*self.sessions.values(), *self._leaving.values()):
+            live.save_cursors()
+
+    def release_all(self) -> None:
+        for live in list(self.sessions.values()):
+            self._evict(live)
+        for live in self._leaving.values():
+            live.save_cursors()
+
+    def _evict(self, live: LiveSession) -> None:
+        session = live.record.id
+        was_in_transit = live.is_in_transit
+        if session in self._adopted or self._owns(session):  # else our copy is stale
+            live.advance(final=True)
+        if was_in_transit or live.is_in_transit:
+            self._leaving[session] = live
+        if live.tracker.has_unended_work and len(self._evicted_unended) < _MAX_SESSIONS:
+            self._evicted_unended.add(session)
+        if not live.tracker.is_open:
+            self._writer.write(ownership.release, session, self._run, live.record.captures)
+        if session in self._adopted:
+            self._adopted.remove(session)
+            self._writer.write(ownership.end_delivery, session, self._run)
+        del self.sessions[session]
+        self._unsettled.pop(session, None)

@@ -1,0 +1,141 @@
+"""Delivery and recovery for one run, from its start to its leaving the store."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from relay.config.settings import Destination, Settings
+from relay.recorder.delivery import Delivery
+from relay.recorder.recovery import Recovery
+from relay.spec.exporter import exporter_for
+from relay.spec.registry import Registry
+from relay.store import cursors, problems
+from relay.store.liveness import live_runs
+from relay.store.problems import Problem
+from relay.store.runs import Run
+from relay.store.settling import by_session
+from relay.store.writer import Writer
+from relay.util.clock import now
+from relay.util.health import Health
+from relay.util.jsonio import Json
+
+EXIT_SECONDS = 2.3  # with what follows, about 3
+_LAST_CHANCE_SECONDS = 0.3
+_ALWAYS_FINISHED = 10  # so few sessions are not worth a later start's while
+
+
+class Outlet:
+    """Owns a run's lock, its way to the store, and its exporters. It starts no thread and takes no traffic."""
+
+    def __init__(self, store: Path, settings: Settings, registry: Registry, health: Health) -> None:
+        self.health = health
+        self.run = Run(store)
+        self.writer = Writer(store, health, settings.limits.max_queue_bytes)
+        self.exporters = [exporter_for(each, registry, health) for each in _destinations(store, settings)]
+        self.delivery = Delivery(self.run.name, self.writer, registry, settings, self.exporters, health)
+        self.recovery = Recovery(self.writer, self.delivery, registry, health)
+        self.undelivered: dict[str, int] = {}  # by destination, once it has finished
+        self.deadline = math.inf  # for work that a later start can do as well
+        self.needs_whole_store = False  # so the deadline is for exports alone
+        self.is_unfinished = False  # it has left work for that start
+        self._saved_problems: dict[str, Json] = {}
+
+    def save_problems(self) -> None:
+        current = self.health.problems()
+        for kind, each in current.items():
+            if each != self._saved_problems.get(kind):
+                self.writer.write(problems.save, self.run.name, now(), Problem(kind, each["count"], each["cause"]))
+        self._saved_problems = current
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def finish(self, tell: Callable[[int], None] = lambda _: None) -> None:
+        """Gives recovery and every exporter a last chance. `tell` hears how many sessions remain."""
+        exporters = self.recovery.exporters.values()
+        for exporter in exporters:
+            exporter.hurry()
+        self.delivery.advance(final=True)
+        while self._goes_on_recovering():
+            self.recover_a_little()
+            self.delivery.advance()
+            self.delivery.evict_idle()
+            tell(self.recovery.remaining)
+        self._await_backends_and_store()
+        self.delivery.release_all()
+        self.is_unfinished = self.recovery.has_work
+        self._leave(is_finished=not self.recovery.has_work)
+
+    def _goes_on_recovering(self) -> bool:
+        recovery = self.recovery
+        is_needed = recovery.remaining <= _ALWAYS_FINISHED or (self.needs_whole_store and recovery.is_settling)
+        return recovery.has_work and (is_needed or not self.is_overdue)
+
+    def hand_over(self) -> None:
+        """Leaves this run's open sessions to the next start, which finds them as it finds a dead run's."""
+        self.delivery.save_cursors()
+        self._await_backends_and_store()
+        self.delivery.save_cursors()
+        self.is_unfinished = True
+        self._leave(is_finished=False)
+
+    def recover_a_little(self) -> None:
+        self.recovery.step()
+        remaining = self.recovery.remaining
+        self.run.note(recovering=remaining if remaining > _ALWAYS_FINISHED else 0)
+
+    def _await_backends_and_store(self) -> None:
+        began = time.monotonic()
+        while self._is_waiting() and time.monotonic() < began + EXIT_SECONDS:
+            if self.is_overdue and time.monotonic() > began + _LAST_CHANCE_SECONDS:
+                return
+            time.sleep(0.01)
+            self.delivery.advance()
+
+    def _is_waiting(self) -> bool:
+        reachable = [each for each in self.recovery.exporters.values() if each.is_remote and not each.is_down]
+        return self.delivery.awaits(reachable) or self.writer.is_behind
+
+    def _leave(self, *, is_finished: bool) -> None:
+        self.recovery.abandon()
+        self.save_problems()
+        is_stored = self._leave_store()
+        self.run.note(has_ended=True)
+        self.run.release(finished=is_finished and is_stored and not self.run.notes.get("queued"))
+        for exporter in self.recovery.exporters.values():
+            exporter.close()
+
+    def _leave_store(self) -> bool:
+        is_stored = self.writer.flush()
+        self.run.note(unstored={})
+        if unwritten := self.writer.unwritten_captures():
+            try:
+                self.run.spool(unwritten)
+                self.health.count("captures spooled", "the next start of relay will store them", len(unwritten))
+            except OSError as error:
+                self.health.count("captures not stored", str(error), len(unwritten))
+                self.run.note(unstored=by_session(unwritten))
+        ours = {exporter.destination.key for exporter in self.exporters}
+        pending = self.writer.read(cursors.pending) or {}
+        self.undelivered = {key: number for key, number in pending.items() if key in ours}
+        self.writer.close()
+        return is_stored
+
+
+def _destinations(store: Path, settings: Settings) -> list[Destination]:
+    """One that another run is filling must not be emptied."""
+    in_use = {(each["kind"], each["where"]) for run in live_runs(store) for each in run["destinations"]}
+    return [each.inherited() if (each.kind, each.where) in in_use else each for each in settings.destinations]
+
+
+def recovery_outlet(store: Path, settings: Settings, registry: Registry) -> Outlet:
+    """For a command that records nothing. All that it needs is finishing."""
+    # Our destinations only lend their credentials to those of dead runs.
+    lent = tuple(each.inherited() for each in settings.destinations if each.secrets)
+    outlet = Outlet(store, replace(settings, destinations=lent), registry, Health())
+    outlet.needs_whole_store = True
+    outlet.run.claim()
+    return outlet

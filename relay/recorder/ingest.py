@@ -1,0 +1,220 @@
+"""The recorder's first stage: masks what arrives, places it in a session and stores it, as soon as it can."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+from relay.model.captures import Capture, Placement, RequestCapture
+from relay.model.observations import CallBegan, CallEnded, Decoded
+from relay.model.raw import Raw, RawClose, RawEntry, RawHook, RawLoss, RawRequest, RawResponse, loss_of
+from relay.recorder.capturer import Capturer
+from relay.recorder.gaps import Gaps
+from relay.recorder.ingest_queue import QUEUE_WAS_FULL, Inbox
+from relay.recorder.log_follower import Follower
+from relay.spec.agent import PROGRAM
+from relay.spec.registry import Registry
+from relay.store import keys, sessions
+from relay.store.runs import Run
+from relay.store.settling import by_session
+from relay.store.writer import Writer
+from relay.tracker.attribution.attributor import Attributor
+from relay.tracker.attribution.session_keys import SessionKeys
+from relay.tracker.decode import decode_capture
+from relay.util.clock import Clock
+from relay.util.jsonio import dumps_exact
+from relay.util.lru import Lru
+
+log = logging.getLogger("relay")
+FEW_CAPTURES = 50
+_SLICE_SECONDS = 0.05
+_SLICE_SECONDS_WHEN_BEHIND = 0.25  # a transaction writes the same pages of each index, however little it holds
+
+
+class Ingest:
+    """Owns everything between the inbox and the store."""
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        capturer: Capturer,
+        registry: Registry,
+        writer: Writer,
+        run: Run,
+        wrapped_agent: str,
+        pass_on: Callable[[list[Decoded]], None],
+        follower: Follower | None = None,
+    ) -> None:
+        self._follower = follower
+        self._inbox = inbox
+        self._health = inbox.health
+        self._capturer = capturer
+        self._registry = registry
+        self._writer = writer
+        self._run = run
+        self._pass_on = pass_on
+        session_keys = SessionKeys(
+            lambda key: writer.read(keys.find, key), lambda *row: writer.write(keys.save, *row), capturer.run.replay
+        )
+        self._attributor = Attributor(
+            session_keys, lambda session: writer.read(sessions.agent_of, session), wrapped_agent
+        )
+        self._hook_sources: Lru[int, str] = Lru(2048)
+        self._last_seen: Lru[str, int] = Lru(2048)
+        self._gaps = Gaps(run.name, lambda session: writer.read(sessions.captures_in, session) or 0)
+        self._stores_replaced = 0
+        self._spooled = 0
+
+    @property
+    def ignored_hooks(self) -> int:
+        return self._attributor.ignored_hooks
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._spooled or self._follower)
+
+    def drain(self, clock: Clock, must_stop: Callable[[], bool] = lambda: False) -> None:
+        """Takes all that the inbox holds, with one transaction for each slice of time."""
+        while True:
+            placed: list[Decoded] = []
+            at = clock()
+            is_behind = len(self._inbox) > FEW_CAPTURES
+            for raw in self._inbox.take(_SLICE_SECONDS_WHEN_BEHIND if is_behind else _SLICE_SECONDS):
+                if self._follower is None or not self._follower.holds(raw):
+                    placed += self._place_guarded(raw)
+                at = raw.at  # with a backlog, a hook that is not late may still be in the inbox
+            for raw in () if self._follower is None else self._follower.release(at):
+                placed += self._place_guarded(raw)
+            # For the next start to count, should this one be killed.
+            self._run.note(queued=self._inbox.captures + len(self._follower or ()))
+            self._store(placed + self._attributor.release_overdue(at), at)
+            self._run.note(unstored=by_session(self._writer.unwritten_captures()))
+            if not self._inbox or must_stop():
+                return
+
+    def spool_inbox(self, clock: Clock, must_stop: Callable[[], bool]) -> None:
+        """For an exit with much still queued: masking is a quarter of the work, and the only part that cannot wait."""
+        groups: dict[object, list[Capture]] = {}
+        placed: list[Decoded] = []
+        while self._inbox and not must_stop():
+            for raw in self._inbox.take(_SLICE_SECONDS):
+                key = raw.exchange if isinstance(raw, RawRequest | RawResponse) else len(groups)
+                is_under_way = isinstance(raw, RawResponse) and key not in groups
+                if is_under_way or isinstance(raw, RawClose | RawLoss):
+                    placed += self._place_guarded(raw)
+                elif capture := self._admit_guarded(raw):
+                    groups.setdefault(key, []).append(capture)
+        self._store(placed, clock())
+        try:
+            self._run.spool_unplaced(list(groups.values()))
+        except OSError:
+            for capture in (each for group in groups.values() for each in group):
+                self._store(self._attribute(capture), capture.at)
+        else:
+            number = sum(map(len, groups.values()))
+            self._health.count("captures spooled", "they are masked, and the next start of relay stores them", number)
+        self._run.note(queued=self._inbox.captures)
+
+    def release_held(self, at: int) -> None:
+        """For when nothing more will come."""
+        last = () if self._follower is None else self._follower.release_all(at)
+        placed = [each for raw in last for each in self._place_guarded(raw)]
+        self._store(placed + self._attributor.release_overdue(None), at)
+        self._run.note(queued=self._inbox.captures)
+
+    def _place_guarded(self, raw: Raw) -> list[Decoded]:
+        capture = self._admit_guarded(raw)
+        try:
+            placed = self._attribute(capture) if capture else []
+        except Exception as error:
+            self._note_fault(raw, error)
+            return []
+        for each in placed:
+            self._last_seen.put(each.placement.session, each.at)
+            self._gaps.note_placed(each.capture)
+        return placed
+
+    def _admit_guarded(self, raw: Raw) -> Capture | None:
+        try:
+            return self._admit(raw)
+        except Exception as error:
+            self._note_fault(raw, error)
+            return None
+
+    def _note_fault(self, raw: Raw, error: Exception) -> None:
+        log.debug("cannot record a capture", exc_info=error)
+        self._health.count("captures dropped", f"a fault in relay: {error!r}")
+        if isinstance(raw, RawHook | RawRequest):
+            self._note_loss(loss_of(raw, "a fault in relay"))
+        elif isinstance(raw, RawResponse):
+            self._gaps.add(self._attributor.placement_of(raw.exchange), "response", "a fault in relay")
+        elif isinstance(raw, RawEntry):
+            self._gaps.add(Placement(raw.session, raw.agent), "log entry", "a fault in relay")
+
+    def _admit(self, raw: Raw) -> Capture | None:
+        if isinstance(raw, RawLoss):
+            self._note_loss(raw)
+            return None
+        if isinstance(raw, RawResponse) and raw.is_dropped and not raw.is_fetch:
+            self._gaps.add(self._attributor.placement_of(raw.exchange), "response", QUEUE_WAS_FULL)
+        self._capturer.learn_from(raw)
+        if isinstance(raw, RawHook) and self._is_second_copy(raw):
+            return None
+        if isinstance(raw, RawClose) and raw.only_if_idle and (self._last_seen.get(raw.session) or 0) > raw.at:
+            return None
+        return self._capturer.admit(raw)
+
+    def _attribute(self, capture: Capture) -> list[Decoded]:
+        try:
+            decoded = decode_capture(capture, self._registry)
+        except Exception as error:  # a later version may be able to read it
+            log.debug("cannot read a capture", exc_info=True)
+            self._health.count("unreadable bodies", f"a fault in relay: {error!r}")
+            capture.placement = Placement(f"unreadable-{self._run.name}", PROGRAM)
+            return [Decoded(capture)]
+        match decoded.observations[-1:]:
+            case [CallBegan(request=part) | CallEnded(reply=part)] if part.is_unreadable:
+                self._health.count("unreadable bodies", f"a {capture.kind}: {part.incomplete}")
+        return self._attributor.place(decoded)
+
+    def _note_loss(self, loss: RawLoss) -> None:
+        placement, client = Placement(), b""
+        if loss.witness:
+            try:
+                capture = self._capturer.admit(loss.witness)
+                client = capture.client if isinstance(capture, RequestCapture) else b""
+                origin = decode_capture(capture, self._registry).origin
+                placement = Placement(self._attributor.session_named_by(origin), origin.agent)
+            except Exception:  # it may be the very fault that caused the loss
+                log.debug("cannot tell whose a lost capture was", exc_info=True)
+        if placement.session:
+            self._gaps.add(placement, loss.what, loss.cause, loss.number)
+        else:
+            self._gaps.add_for_client(client, loss.what, loss.cause, loss.number)
+
+    def _is_second_copy(self, raw: RawHook) -> bool:
+        """A plugin and shell hooks both report each event. One source saying the same thing twice is a retry."""
+        source = next((value for name, value in raw.headers if name.lower() == "x-nemo-relay-hook-source"), "")
+        key = hash(dumps_exact(raw.payload))
+        first = self._hook_sources.get(key)
+        if first is None:
+            self._hook_sources.put(key, source)
+            return False
+        return first != source
+
+    def _store(self, placed: list[Decoded], at: int) -> None:
+        if (replaced := self._writer.stores_replaced()) != self._stores_replaced:
+            self._stores_replaced = replaced
+            self._gaps.note_replaced_store()
+        for each in placed:
+            self._gaps.note_storing(each.capture)
+        placed += [decode_capture(gap, self._registry) for gap in self._gaps.take(at)]
+        for each in placed:
+            self._writer.append(each.capture, self._run.name)
+        self._writer.flush()
+        if placed:
+            self._pass_on(placed)
+        held = self._attributor.held
+        if len(held) != self._spooled or (held and placed):
+            self._spooled = len(held)
+            with contextlib.suppress(OSError):  # they are still in memory
+                self._run.spool(held)

@@ -1,0 +1,200 @@
+"""Runs ingest and delivery beside the gateway, which only ever adds to the inbox.
+
+Each has a thread, so that neither a slow export nor a long rebuild keeps a capture from the disk.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from relay.config.settings import Settings
+from relay.model.captures import RunInfo
+from relay.model.raw import RawClose
+from relay.recorder.capturer import capturer_for
+from relay.recorder.export_queue import Backlog
+from relay.recorder.export_runner import EXIT_SECONDS, Outlet
+from relay.recorder.ingest import FEW_CAPTURES, Ingest
+from relay.recorder.ingest_queue import Inbox
+from relay.recorder.log_follower import Follower, Following
+from relay.spec.registry import Registry
+from relay.store import schema
+from relay.util.clock import Clock, now
+from relay.util.jsonio import Json
+
+log = logging.getLogger("relay")
+_GATHER_SECONDS = 0.04  # one transaction for a burst, and no work while its first call is being forwarded
+# In steady traffic each stage works in rounds. Much of a round's cost is the same however little it holds.
+_INGEST_ROUND_SECONDS = 0.1  # also how much a kill can lose
+_DELIVERY_ROUND_SECONDS = 0.5
+_SLICE_SECONDS = 0.1
+_TOO_MANY_TO_STORE = 1000  # at exit
+_HURRY_SECONDS = 0.5
+
+
+class Launched(NamedTuple):
+    """What a run knows before anything comes through it."""
+
+    info: RunInfo = RunInfo()
+    agent: str = ""  # that it wraps, if any
+    credentials: Sequence[str] = ()
+    following: Following | None = None
+
+
+class Recorder:
+    """Owns the two threads. `clock` is the one that the producers stamp their captures with."""
+
+    def __init__(
+        self, store: Path, settings: Settings, registry: Registry, inbox: Inbox, launched: Launched, clock: Clock = now
+    ) -> None:
+        self.inbox = inbox
+        self.health = inbox.health
+        self.outlet = outlet = Outlet(store, settings, registry, self.health)
+        self.tally = outlet.delivery.tally
+        self._clock = clock
+        self._about = {"port": launched.info.port, "agent": launched.agent, "format": schema.VERSION}
+        self._delivery = outlet.delivery
+        self._backlog = Backlog()
+        info = replace(launched.info, run=outlet.run.name)
+        capturer = capturer_for(store, settings, registry, self.health, info)
+        capturer.learn(launched.credentials)
+        follower = Follower(launched.agent, launched.following, self.health) if launched.following else None
+        self._ingest = Ingest(
+            inbox, capturer, registry, outlet.writer, outlet.run, launched.agent, self._backlog.add, follower
+        )
+        self._has_closed_all = False
+        self._stopping = threading.Event()
+        self._ingest_rests = threading.Event()
+        self._ingest_rests.set()
+        self._storing_deadline = math.inf  # only the user sets one, since what is not stored is lost
+        self._ingesting = threading.Thread(target=self._ingest_until_stopped, name="ingest", daemon=True)
+        self._delivering = threading.Thread(target=self._deliver_until_stopped, name="delivery", daemon=True)
+
+    def start(self) -> None:
+        self._claim_run()
+        self.inbox.progress = self._progress
+        self._ingesting.start()
+        self._delivering.start()
+
+    def stop(self, patience: float = EXIT_SECONDS, tell: Callable[[int], None] = lambda _: None) -> None:
+        """Stores every capture, then closes and exports for as long as `patience` allows.
+
+        Call once nothing more will be submitted. `tell` hears how many captures remain to be stored.
+        """
+        self.outlet.deadline = min(self.outlet.deadline, time.monotonic() + patience)
+        self._stopping.set()
+        self.inbox.arrived.set()
+        self._backlog.arrived.set()
+        while self._delivering.is_alive():
+            self._delivering.join(0.1)
+            tell(self.inbox.captures)
+
+    def hurry(self) -> None:
+        """The user will not wait for `stop`. A signal's handler may call this."""
+        self._storing_deadline = min(self._storing_deadline, time.monotonic() + _HURRY_SECONDS)
+        self.outlet.deadline = min(self.outlet.deadline, self._storing_deadline)
+
+    def _progress(self) -> Json:
+        recorded = asdict(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls}
+        in_memory = len(self._delivery.sessions)
+        return {"recorded": recorded, "ignored_hooks": self._ingest.ignored_hooks, "sessions_in_memory": in_memory}
+
+    def _claim_run(self) -> None:
+        if not self.outlet.run.is_claimed:
+            destinations = [each.destination.storable() for each in self.outlet.exporters]
+            self.outlet.run.claim(self._about | {"destinations": destinations})
+
+    def _guarded(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception as error:
+            log.debug("the recorder stumbled", exc_info=True)
+            self.health.count("recorder faults", repr(error))
+
+    def _ingest_until_stopped(self) -> None:
+        next_round = 0.0
+        while not self._stopping.is_set():
+            is_waiting = self.outlet.writer.is_behind or self._ingest.is_holding
+            self.inbox.arrived.wait(0.25 if is_waiting else 1)  # even when idle, to notice a deleted store
+            self._stopping.wait(max(_GATHER_SECONDS, next_round - time.monotonic()))
+            next_round = time.monotonic() + _INGEST_ROUND_SECONDS
+            self.inbox.arrived.clear()
+            self._ingest_rests.clear()
+            self._guarded(self._drain_inbox)
+            self._ingest_rests.set()
+        self._guarded(self._empty_inbox)
+        self._guarded(lambda: self._ingest.release_held(self._clock()))
+
+    def _drain_inbox(self) -> None:
+        self._claim_run()
+        self._ingest.drain(self._clock, self._stopping.is_set)
+
+    def _empty_inbox(self) -> None:
+        self._claim_run()
+        lacks_time = len(self.inbox) > _TOO_MANY_TO_STORE and self.outlet.deadline < math.inf
+        empty = self._ingest.spool_inbox if lacks_time else self._ingest.drain
+        empty(self._clock, lambda: time.monotonic() > self._storing_deadline)
+
+    def _deliver_until_stopped(self) -> None:
+        while not self._stopping.is_set():
+            if len(self.inbox) > FEW_CAPTURES:  # only what is stored is safe, so ingest gets the interpreter
+                self._stopping.wait(_GATHER_SECONDS)
+                continue
+            is_busy = bool(self._backlog)
+            self._guarded(self._deliver_a_slice)
+            self._guarded(self._tidy)
+            if not (self.outlet.recovery.has_work or self._backlog):
+                self._stopping.wait(_DELIVERY_ROUND_SECONDS if is_busy else 0)
+                self._backlog.arrived.wait(0.1 if self._delivery.has_work else 1)
+            self._backlog.arrived.clear()
+        self._ingesting.join()
+        if dropped := self.inbox.captures:
+            self.health.count("captures dropped", "relay was told to stop before it had stored them", dropped)
+        elif self.outlet.run.notes.get("unplaced"):
+            self._guarded(self._drain_backlog)
+        else:
+            self._guarded(self._close_sessions)
+        self._guarded(self.outlet.finish if self._has_closed_all else self.outlet.hand_over)
+
+    def _deliver_a_slice(self) -> None:
+        for item in self._backlog.take(_SLICE_SECONDS):
+            self._delivery.take(item)
+            if self._delivery.has_many_to_export:
+                break
+            self._give_way()
+        self._delivery.advance(pause=self._give_way)
+        self._evict_idle()
+        self.outlet.run.note(uncounted=len(self._backlog) if len(self._backlog) > FEW_CAPTURES else 0)
+
+    def _give_way(self) -> None:
+        """Two busy threads would hand the interpreter to and fro at every query, which slows both."""
+        self._ingest_rests.wait(_SLICE_SECONDS)
+
+    def _drain_backlog(self) -> None:
+        while self._backlog and not (self.outlet.is_overdue and len(self._backlog) > FEW_CAPTURES):
+            self._deliver_a_slice()
+
+    def _evict_idle(self) -> None:
+        for close in self._delivery.evict_idle():
+            self.inbox.submit(close)
+
+    def _tidy(self) -> None:
+        self.outlet.recover_a_little()
+        self.outlet.save_problems()
+
+    def _close_sessions(self) -> None:
+        """Ingest's thread has ended, so this one does its work too."""
+        self._drain_backlog()
+        sessions = [] if self._backlog else self._delivery.open_sessions()
+        for start in range(0, len(sessions), FEW_CAPTURES):
+            if self.outlet.is_overdue and len(sessions) - start > FEW_CAPTURES:
+                return
+            for session in sessions[start : start + FEW_CAPTURES]:
+                self.inbox.submit(RawClose(self._clock(), session, "shutdown"))
+            self._ingest.drain(self._clock)
+            self._drain_backlog()
+        self._has_closed_all = not self._backlog

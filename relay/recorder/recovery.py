@@ -1,0 +1,133 @@
+"""Finishes what earlier runs could not: sessions that a crash left open, and exports that never arrived."""
+
+import time
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TypeVar
+
+from relay.config.settings import Destination
+from relay.recorder.delivery import Delivery
+from relay.recorder.unspooling import store_unplaced
+from relay.spec.exporter import Exporter, exporter_for
+from relay.spec.registry import Registry
+from relay.store import cursors, ownership, settling
+from relay.store.database import Database
+from relay.store.runs import Run
+from relay.store.writer import Writer
+from relay.util.clock import now
+from relay.util.errors import RelayError
+from relay.util.health import Health
+from relay.util.jsonio import Json
+
+T = TypeVar("T")
+_SWEEP_SECONDS = 30
+_TRIES = 10  # in one sweep, since other relay processes take the store's lock all the time
+_SESSIONS_AT_ONCE = 200
+_BYTES_AT_ONCE = 500_000
+
+
+class Recovery:
+    """Owns the exporters of other runs' destinations. It works a step at a time, so that live traffic never waits."""
+
+    def __init__(self, writer: Writer, delivery: Delivery, registry: Registry, health: Health) -> None:
+        self.exporters = {exporter.destination.key: exporter for exporter in delivery.exporters}
+        self.interrupted = 0
+        self.is_settling = True  # so the store itself may still lack something
+        self.remaining = 0  # sessions, roughly: a spooled call counts as one
+        self._writer = writer
+        self._delivery = delivery
+        self._registry = registry
+        self._health = health
+        self._unsettled: list[str] | None = None  # the runs that were dead at our start
+        self._steps: Generator[bool, None, None] | None = self._sweep()
+        self._sweep_at = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return self._steps is not None
+
+    def step(self) -> None:
+        if self._steps is None and time.monotonic() >= self._sweep_at:
+            self._steps = self._sweep()
+        if self._steps and not next(self._steps, False):
+            self._steps, self._sweep_at = None, time.monotonic() + _SWEEP_SECONDS
+
+    def abandon(self) -> None:
+        if self._steps:
+            self._steps.close()
+
+    def _sweep(self) -> Generator[bool, None, None]:
+        if self._unsettled is None:
+            self._unsettled = self._writer.read(ownership.dead_runs)
+        for name in list(self._unsettled or ()):
+            if (yield from self._settle(Run(self._writer.path, name))):
+                self._unsettled = [each for each in self._unsettled or () if each != name]
+        self.is_settling = False
+        owed = self._writer.read(cursors.owed) or {}
+        for done, (session, stored) in enumerate(owed.items()):
+            self.remaining = len(owed) - done
+            exporters = [each for each in map(self._exporter_for, stored) if each and not each.is_down]
+            if exporters:
+                self._delivery.adopt(session, exporters)
+                yield True
+        self.remaining = 0
+
+    def _settle(self, run: Run) -> Generator[bool, None, bool]:
+        """False if the store could not take it."""
+        if not run.claim():  # another process is settling it
+            return True
+        is_settled = False
+        try:
+            for part in (self._store_leftovers, self._store_unplaced, self._close_sessions):
+                if not (yield from part(run)):
+                    return False
+            is_settled = True
+            return True
+        finally:
+            run.release(finished=is_settled)
+            if is_settled:
+                self._writer.write(settling.forget, run.name)
+
+    def _store_leftovers(self, run: Run) -> Generator[bool, None, bool]:
+        lost = yield from self._persist(partial(settling.store_leftovers, run=run, at=now()))
+        if lost is None:
+            return False
+        if lost:
+            self._health.count("captures lost", "an earlier run ended before it could store them", lost)
+        return True
+
+    def _store_unplaced(self, run: Run) -> Generator[bool, None, bool]:
+        unplaced = run.notes.get("unplaced", 0)
+        store_some = partial(store_unplaced, registry=self._registry, run=run, about_bytes=_BYTES_AT_ONCE)
+        while stored := (yield from self._persist(store_some)):
+            unplaced -= stored
+            self.remaining = unplaced + self._sessions_of(run)
+            yield True
+        return stored is not None
+
+    def _close_sessions(self, run: Run) -> Generator[bool, None, bool]:
+        self.remaining = self._sessions_of(run)
+        while closed := (yield from self._persist(partial(settling.close_sessions, run=run, limit=_SESSIONS_AT_ONCE))):
+            self.interrupted += sum(closed)
+            yield True
+        return closed is not None
+
+    def _sessions_of(self, run: Run) -> int:
+        return len(self._writer.read(ownership.owned_by, run.name) or ())
+
+    def _persist(self, change: Callable[[Database], T]) -> Generator[bool, None, T | None]:
+        for _ in range(_TRIES):
+            if (result := self._writer.attempt(change)) is not None:
+                return result
+            yield True
+        return None
+
+    def _exporter_for(self, stored: Json) -> Exporter | None:
+        """Credentials are never stored, so a destination that needs them waits for a run that is configured for it."""
+        destination = Destination(stored["kind"], stored["where"], stored["options"]).inherited()
+        if destination.key not in self.exporters and not stored["has_secrets"]:
+            try:
+                self.exporters[destination.key] = exporter_for(destination, self._registry, self._health)
+            except RelayError as error:
+                self._health.fail(destination.key, str(error))
+        return self.exporters.get(destination.key)

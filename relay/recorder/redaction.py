@@ -1,0 +1,141 @@
+"""Applies masking and `metadata_only` to captures: as they arrive, and again when they come from or leave a store."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from functools import lru_cache
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, TypeVar
+
+from relay.apis.failures import failure_in_place_of_reply, page_text
+from relay.config.settings import Privacy
+from relay.masking.metadata_only import Omitter
+from relay.masking.secrets import Masker
+from relay.model.captures import ResponseCapture, RunInfo, Traffic
+from relay.model.entries import Call, Entry, ToolResult
+from relay.recorder.sanitizer import Cleaner
+from relay.spec.kept import Keep, Layout
+from relay.spec.registry import Registry
+from relay.util.files import locked_folder, make_folder, write_atomically
+from relay.util.jsonio import Json, parse_object
+
+T = TypeVar("T")
+_LABELS_OF_ENTRIES = ("role", "name", "error", "upstream")
+_IDS_OF_ENTRIES = ("subagent", "turn", "tool_id", "child", "parent")  # masked as they are in bodies, so that they join
+
+
+class Redactor:
+    """Owns what has been learnt of secrets. It takes a capture's parts one by one."""
+
+    def __init__(self, privacy: Privacy, max_nesting: int, registry: Registry, salt: bytes) -> None:
+        self._registry = registry
+        self._masker = Masker(privacy.patterns) if privacy.mask else None
+        self._omitter = Omitter(salt, registry.kept, registry.adapters) if privacy.metadata_only else None
+        self.cleaner = Cleaner(self._masker, max_nesting, salt)
+        self._runs = lru_cache(maxsize=64)(self._run)
+
+    def learn(self, values: Iterable[str]) -> bool:
+        """Mask these credentials from now on. Returns whether any is new."""
+        is_new = self._masker is not None and sum(map(self._masker.learn, values)) > 0
+        if is_new:
+            self.cleaner.forget()  # it was masked without knowing these
+            self._runs.cache_clear()
+        return is_new
+
+    def thoroughly(self, make: Callable[[], T], before_again: Callable[[], None] = lambda: None) -> T:
+        """Make one capture. If it names a new secret, make it again, since an earlier part may hold that bare."""
+        self.cleaner.begin()
+        discoveries = self._masker and self._masker.discoveries
+        made = make()
+        if self._masker is None or self._masker.discoveries == discoveries:
+            return made
+        self.cleaner.begin_again()
+        self._runs.cache_clear()
+        before_again()
+        return make()
+
+    def run(self, run: RunInfo) -> RunInfo:
+        return self._runs(run)
+
+    def _run(self, run: RunInfo) -> RunInfo:
+        given = {each.name: getattr(run, each.name) for each in fields(run)}
+        for name in ("command", "arguments"):
+            given[name] = [] if self._omitter else list(given[name])
+        return RunInfo(**self.cleaner.whole(given))
+
+    def document(self, value: Json, shape: Layout) -> Json:
+        """Redact a hook's payload, or a body."""
+        redacted: Json = self.cleaner.envelope(self._omit(value, shape))
+        return redacted
+
+    def request(self, body: Json, api: str) -> Json:
+        parts = {self.cleaner.text(key): self.cleaner.part(value) for key, value in body.items()}
+        return self.request_of(parts, api)
+
+    def request_of(self, parts: Json, api: str) -> Json:
+        """`parts` are each clean already."""
+        body = self.cleaner.fields(parts)
+        if self._omitter:
+            body = self.cleaner.envelope(self._omitter.omit(body, self._registry.codecs[api].shape))
+        return body
+
+    def entry(self, raw: Entry) -> Entry:
+        labels: Json = {
+            name: self.cleaner.text(getattr(raw, name)) for name in _LABELS_OF_ENTRIES if hasattr(raw, name)
+        }
+        labels |= {name: self.cleaner.id(value) for name in _IDS_OF_ENTRIES if (value := getattr(raw, name, None))}
+        entry = replace(raw, text=self.cleaner.part(self._omit(raw.text, Keep.STAND_IN)), **labels)
+        if isinstance(entry, ToolResult):
+            entry.arguments = self.cleaner.whole(self._omit(entry.arguments, Keep.STAND_IN))
+        elif isinstance(entry, Call):
+            entry.request = self.request(entry.request, entry.api)
+            entry.reply = self.document(entry.reply, self._registry.codecs[entry.api].shape)
+        return entry
+
+    def keep_body(self, capture: Traffic, body: bytes) -> None:
+        codec, parsed = self._registry.codecs[capture.api], parse_object(body)
+        text = "" if parsed is not None else body.decode("utf-8", "surrogateescape")
+        if text and self._omitter:
+            parsed = codec.fields_of(capture.headers.get("content-type", ""), text)
+        if parsed is not None:
+            capture.body = self.document(parsed, codec.shape)
+        else:
+            self.cleaner.new_bytes += len(body)
+            if self._omitter and _is_unreadable_reply(capture, text):
+                text = ""  # a stand-in would be read as a proxy's words, and so as a failure
+            capture.text = self.cleaner.text(self._omit(text, Keep.STAND_IN))
+
+    def keep_stream(self, capture: ResponseCapture, body: bytes) -> None:
+        codec, text = self._registry.codecs[capture.api], body.decode("utf-8", "surrogateescape")
+        capture.assembly = assembly = codec.assemble(body)
+        original = assembly.body
+        assembly.body = self.cleaner.whole(self._omit(original, codec.shape))
+        self.cleaner.new_bytes += len(body)
+        if not self._omitter and assembly.body == original and self.cleaner.is_clean(text):
+            capture.stream = text
+        else:  # a secret may be split across events, so the events themselves cannot be kept
+            capture.body, capture.finished = assembly.body, assembly.finished
+            capture.lost, capture.gap = assembly.unreadable_events, assembly.gap
+
+    def _omit(self, value: Any, shape: Layout) -> Any:
+        return self._omitter.omit(self.cleaner.whole(value), shape) if self._omitter else value
+
+
+def _is_unreadable_reply(capture: Traffic, text: str) -> bool:
+    is_successful = isinstance(capture, ResponseCapture) and capture.status == HTTPStatus.OK
+    return is_successful and not (page_text(text) or failure_in_place_of_reply(None, text))
+
+
+def salt_of(store: Path, *, creates: bool = True) -> bytes:
+    """Read the store's salt, which is kept so that a resumed session's stand-ins and masked ids stay equal."""
+    path, salt = store.with_name("salt"), os.urandom(32)
+    with contextlib.suppress(OSError):
+        if creates and not path.exists():
+            make_folder(path.parent)
+            with locked_folder(path.parent):  # two first runs must agree
+                if not path.exists():
+                    write_atomically(path, [salt])
+        return path.read_bytes()
+    return salt

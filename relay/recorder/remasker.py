@@ -1,0 +1,165 @@
+"""Applies today's masking and `metadata_only` to captures that were stored under other settings, or by someone else."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from relay.config.settings import Privacy
+from relay.indexer.rebuild import Rebuild
+from relay.masking.known_secrets import credentials_in
+from relay.model.captures import (
+    Capture,
+    CloseCapture,
+    GapCapture,
+    HookCapture,
+    LogCapture,
+    Placement,
+    RequestCapture,
+    ResponseCapture,
+    Traffic,
+)
+from relay.model.spans import Subagent, ToolCall
+from relay.prices.pricing import Prices
+from relay.recorder.redaction import Redactor, salt_of
+from relay.sources.bundles.limits import DEEPEST
+from relay.spec.registry import Registry
+from relay.store import captures
+from relay.store.database import Database
+from relay.util.lru import Lru
+
+log = logging.getLogger("relay")
+_PAGE = 50
+
+
+class Remasker:
+    """Owns a redactor. A capture that is fit already comes back equal."""
+
+    def __init__(self, privacy: Privacy, registry: Registry, salt: bytes) -> None:
+        self._registry = registry
+        self._prices = Prices({})
+        self._omits = privacy.metadata_only
+        self._redactor = Redactor(privacy, DEEPEST, registry, salt)
+        self._redactor.learn(credentials_in(os.environ))
+        self._cleaner = self._redactor.cleaner
+        self._signatures: Lru[str, str] = Lru(16384)  # of tool calls whose arguments changed, by the former one
+
+    def session_id(self, session: str) -> str:
+        return self._cleaner.id(session)
+
+    def for_session(self, session: str) -> Callable[[Capture], Capture]:
+        """Give a function that takes this session's captures in their order."""
+        if not self._omits:
+            return self._remask
+        return partial(self._remask_with_findings, Rebuild(session, self._registry, self._prices.of_call))
+
+    def captures_of(self, database: Database, session: str) -> Iterator[Capture]:
+        pages, start, remask = captures.pages_of(database, session), 0, self.for_session(session)
+        while page := pages(start, start + _PAGE):
+            yield from map(remask, page)
+            start += _PAGE
+
+    def copy(self, source: Database, sessions: Sequence[str], target: Database) -> None:
+        with target.transaction():
+            for session in sessions:
+                for capture in self.captures_of(source, session):
+                    captures.append(target, capture, None)
+
+    def _remask_with_findings(self, whole: Rebuild, capture: Capture) -> Capture:
+        """Only content tells of some failures, and of which call started a subagent. So that is read out first."""
+        before = len(whole.record.events)
+        whole.feed(capture)
+        failed, spawners = [], {}
+        for event in whole.record.events[before:]:
+            match event.scope:
+                case ToolCall() as tool if event.is_end and tool.error:
+                    failed.append(self._cleaner.id(tool.request.id))
+                case Subagent(parent=ToolCall() as tool, found_by="content" | "identifier") as child if (
+                    not event.is_end
+                ):
+                    spawners[self._cleaner.id(child.agent_id)] = self._cleaner.id(tool.request.id)
+        if whole.record.captures % _PAGE == 0:
+            whole.tracker.shed_content()
+        remasked = self._remask(capture)
+        remasked.placement = replace(remasked.placement, failed_tools=failed, spawners=spawners or None)
+        return remasked
+
+    def _remask(self, capture: Capture) -> Capture:
+        """What cannot be masked is left out, and a gap says so."""
+        placement = self._placement(capture.placement)
+        try:
+            remasked = self._redactor.thoroughly(partial(self._content_of, capture))
+        except Exception:
+            log.debug("cannot mask a capture", exc_info=True)
+            remasked = GapCapture(at=capture.at, number=1, what="capture", cause="this relay could not mask it")
+            placement = Placement(placement.session, placement.agent)
+        remasked.placement, remasked.position = placement, capture.position
+        return remasked
+
+    def _placement(self, placed: Placement) -> Placement:
+        clean = self._cleaner.id
+        return replace(
+            placed,
+            session=clean(placed.session),
+            subagent=clean(placed.subagent),
+            joins=placed.joins and clean(placed.joins),
+            parent=placed.parent and clean(placed.parent),
+            spawned_by=self._signatures.get(placed.spawned_by) or placed.spawned_by,
+        )
+
+    def _content_of(self, stored: Capture) -> Capture:
+        capture, redactor, cleaner = replace(stored), self._redactor, self._cleaner
+        if isinstance(capture, HookCapture | Traffic):
+            cleaner.note_ids(capture.headers)
+            capture.headers = cleaner.part(capture.headers)
+        match capture:
+            case HookCapture():
+                capture.payload = redactor.document(capture.payload, self._registry.adapters[capture.agent].shape)
+            case LogCapture():
+                capture.entry = redactor.entry(capture.entry)
+            case RequestCapture():
+                self._remask_request(capture)
+            case ResponseCapture():
+                self._remask_response(capture)
+            case GapCapture():
+                capture.cause = cleaner.text(capture.cause)
+            case CloseCapture():
+                pass
+            case _:
+                raise ValueError("a kind of capture that this version does not know")
+        if isinstance(capture, HookCapture | RequestCapture):
+            capture.decisions = [cleaner.part(each) for each in capture.decisions]
+        if isinstance(capture, HookCapture | RequestCapture | LogCapture):
+            capture.gateway = redactor.run(capture.gateway)
+        return capture
+
+    def _remask_request(self, capture: RequestCapture) -> None:
+        capture.target, capture.upstream = self._cleaner.text(capture.target), self._cleaner.text(capture.upstream)
+        if capture.body is not None:
+            capture.body = self._redactor.request(capture.body, capture.api)
+        self._remask_text(capture)
+
+    def _remask_response(self, capture: ResponseCapture) -> None:
+        stored, codec = replace(capture), self._registry.codecs[capture.api]
+        capture.broken = self._cleaner.text(capture.broken)
+        if capture.body is not None:
+            capture.body = self._redactor.document(capture.body, codec.shape)
+        self._remask_text(capture)
+        if (stream := capture.stream) is not None:
+            capture.stream = None
+            self._redactor.keep_stream(capture, stream.encode("utf-8", "surrogateescape"))
+        if capture.body != stored.body:  # a subagent is tied to its tool call by a hash of that call's arguments
+            before, after = (codec.reply_of(each).message.tool_requests for each in (stored, capture))
+            for old, new in zip(before, after, strict=False):
+                self._signatures.put(old.signature, new.signature)
+
+    def _remask_text(self, capture: Traffic) -> None:
+        if (text := capture.text) is not None:
+            capture.text = None
+            self._redactor.keep_body(capture, text.encode("utf-8", "surrogateescape"))
+
+
+def remasker_for(store: Path, privacy: Privacy, registry: Registry, *, writes: bool = True) -> Remasker:
+    return Remasker(privacy, registry, salt_of(store, creates=writes))

@@ -1,0 +1,1 @@
+"""Producers that read files: agents' own logs, and bundles."""

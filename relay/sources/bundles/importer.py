@@ -1,0 +1,74 @@
+"""Copies sessions from an opened bundle, and masks them. One that the store has may only be continued."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from relay.indexer.reindex import derive_anew
+from relay.model.captures import Capture
+from relay.model.messages import STAND_IN
+from relay.recorder.remasker import Remasker
+from relay.sources.logs.appending import CAPTURES_AT_ONCE
+from relay.sources.outcome import Outcome
+from relay.spec.registry import Registry
+from relay.store import captures, imports, ownership, sessions, spend
+from relay.store.database import Database
+from relay.store.documents import document_of
+from relay.store.sessions import Filter, StoredSession
+from relay.util.jsonio import as_text
+
+
+class Merger:
+    def __init__(
+        self, database: Database, registry: Registry, remasker: Remasker, outcome: Outcome, *, writes: bool
+    ) -> None:
+        self._database = database
+        self._registry = registry
+        self._remasker = remasker
+        self._outcome = outcome
+        self._writes = writes
+
+    def take(self, bundle: Database, bundled: StoredSession, path: Path, *, is_named: bool) -> None:
+        database, outcome = self._database, self._outcome
+        session = bundled.id if database.number_of(bundled.id) else self._remasker.session_id(bundled.id)
+        theirs, had = self._remasker.captures_of(bundle, bundled.id), sessions.captures_in(database, session)
+        outcome.bundles[session] = str(path)
+        if imports.state_of(database, session).is_removed and not (is_named or had):
+            outcome.removed.append(session)
+        elif session in ownership.in_use(database):
+            outcome.in_use.append(session)
+        elif not self._is_same_so_far(session, theirs):
+            outcome.conflicting.append(session)
+        else:
+            has_grown = sessions.captures_in(bundle, bundled.id) > had
+            outcome.note(session, bundled.agent, was_stored=had > 0, has_grown=has_grown)
+            if has_grown:
+                outcome.model_calls += _calls_in(bundle, bundled.id) - _calls_in(database, session)
+            if has_grown and self._writes:
+                self._append(session, theirs)
+
+    def _is_same_so_far(self, session: str, theirs: Iterator[Capture]) -> bool:
+        """Both are compared under today's settings, since either may have been masked under others."""
+        is_equal, lacks_content = True, False
+        for one, other in zip(self._remasker.captures_of(self._database, session), theirs, strict=False):
+            if (one.kind, one.at) != (other.kind, other.at):
+                return False
+            if document_of(one) != (document := document_of(other)):
+                is_equal = False
+                lacks_content = lacks_content or STAND_IN.search(as_text(document)) is not None
+        return is_equal or lacks_content  # without its content, only its times tell that it is the same
+
+    def _append(self, session: str, rest: Iterator[Capture]) -> None:
+        database = self._database
+        while batch := list(islice(rest, CAPTURES_AT_ONCE // 4)):
+            with database.transaction():
+                imports.save_state(database, session, imports.LogState())
+                for capture in batch:
+                    capture.placement = replace(capture.placement, session=session)
+                    captures.append(database, capture, None)
+        self._outcome.faults += derive_anew(database, self._registry, [session])
+
+
+def _calls_in(database: Database, session: str) -> int:
+    return sum(each.charge.calls for each in spend.of_sessions(database, Filter(session=session)))

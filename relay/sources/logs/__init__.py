@@ -1,0 +1,1 @@
+"""Imports the sessions that agents have logged."""

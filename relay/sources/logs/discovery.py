@@ -1,0 +1,90 @@
+"""Finds the sessions that agents have logged."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from relay.spec.agent import AgentSpec
+from relay.spec.logs import Log, Logs, Skipped
+from relay.store import imports
+from relay.store.database import Database
+from relay.util.errors import RelayError
+
+
+class Found(NamedTuple):
+    agent: AgentSpec
+    log: Log
+    is_named: bool = False  # so it comes in even if the user once removed it
+
+
+def usual_logs(agents: Sequence[AgentSpec], environment: Mapping[str, str], skipped: Skipped) -> list[Found]:
+    found = []
+    for agent, logs in _with_logs(agents):
+        files = sorted(logs.usual_files(environment))
+        own = [Found(agent, log) for log in logs.find(files, skipped)]
+        _note_unclaimed(files, own, skipped, f"it is no log of {agent.title} that can be read")
+        found += own
+    return found
+
+
+def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped) -> list[Found]:
+    """A file names its session, unless it holds several. A folder names none."""
+    named = [path for path in paths if not path.is_dir()]
+    within = [file for path in paths if path.is_dir() for file in _files_under(path, skipped)]
+    found: list[Found] = []
+    candidates: list[Path] = []
+    for agent, logs in _with_logs(agents):
+        files = list(dict.fromkeys([*named, *filter(logs.may_be_log, within)]))
+        found += [Found(agent, log) for log in logs.find(files, skipped)]
+        candidates += files
+    titles = " or ".join(agent.title for agent, _ in _with_logs(agents))
+    _note_unclaimed(
+        candidates,
+        found,
+        skipped,
+        f"it is no bundle, and no log of {titles} that can be read" if titles else "it is no bundle",
+    )
+    holders = ([each.log for each in found if path in each.log.files] for path in named)
+    chosen = {logs[0] for logs in holders if len(logs) == 1}
+    return [each._replace(is_named=each.log in chosen) for each in found]
+
+
+def named(name: str, among: Sequence[Found]) -> Found:
+    """By its id, or a unique prefix of that."""
+    fitting = {each.log.session: each for each in among if name and each.log.session.startswith(name)}
+    if name in fitting or len(fitting) == 1:
+        return fitting[min(fitting)]._replace(is_named=True)
+    if fitting:
+        raise RelayError(
+            f'"{name}" starts several logged sessions ({", ".join(list(fitting)[:5])}). Give more of the id.'
+        )
+    raise RelayError(f'"{name}" is no file or folder, nor the id of a logged session. Check its spelling.')
+
+
+def importable(database: Database, agents: Sequence[AgentSpec], environment: Mapping[str, str]) -> int:
+    """How many sessions `relay import` would bring into an empty store."""
+    logs = (each.log for each in usual_logs(agents, environment, Skipped()))
+    return len(
+        [log for log in logs if imports.state_of(database, log.session) == imports.LogState() and log.opened_at()]
+    )
+
+
+def _with_logs(agents: Sequence[AgentSpec]) -> Iterator[tuple[AgentSpec, Logs]]:
+    return ((agent, logs) for agent in agents if (logs := agent.logs()))
+
+
+def _files_under(folder: Path, skipped: Skipped) -> Iterator[Path]:
+    def note(error: OSError) -> None:
+        skipped.files[Path(error.filename)] = error.strerror or "it cannot be listed"
+
+    for parent, _, names in os.walk(folder, onerror=note):
+        yield from (Path(parent, name) for name in sorted(names))
+
+
+def _note_unclaimed(files: Sequence[Path], found: Sequence[Found], skipped: Skipped, cause: str) -> None:
+    claimed = {path for each in found for path in each.log.files} | skipped.empty
+    for path in files:
+        if path in claimed or (path.is_file() and not path.stat().st_size):
+            continue
+        skipped.files.setdefault(path, cause if os.access(path, os.R_OK) else "it cannot be read")

@@ -1,0 +1,117 @@
+"""The spec of an agent: all that the command line, config, gateway, wizard and doctor know of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from relay.config.rules import Rule, Shape
+from relay.spec.checks import Checkup, Finding
+from relay.spec.kept import Kept
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json
+
+if TYPE_CHECKING:
+    from relay.spec.adapter import Adapter
+    from relay.spec.answers import Answers
+    from relay.spec.launch import Invocation, Plan
+    from relay.spec.logs import Logs
+
+PROGRAM = "program"  # the name under which anything else is recorded
+
+
+class Change(Protocol):
+    """A lasting edit to one of an agent's own files. Nothing is done until `apply`."""
+
+    text: str
+    steps: dict[str, Callable[[], object]]  # what else it does, by description
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def before(self) -> str: ...
+
+    def apply(self) -> None: ...
+
+
+class SetUp(NamedTuple):
+    settings: Mapping[str, str]  # for the agent's table in config.toml
+    changes: Sequence[Change] = ()
+
+
+class BetterHooks(NamedTuple):
+    """A style of hooks that the wizard recommends over the agent's first."""
+
+    style: str
+    question: str
+
+
+class AgentSpec(ABC):
+    name: str  # as recorded
+    command: str  # as typed
+    title: str
+    install: str  # the command that installs it
+    example: str  # of its arguments, for help texts
+    subcommands: tuple[str, ...] = ()  # those that are also names of system programs
+    settings: Mapping[str, Shape] = {}  # its config keys, besides `command`
+    hook_styles: tuple[str, ...] = ()  # the values of --hooks
+    hook_styles_help = ""
+    better_hooks: BetterHooks | None = None
+    set_up_help = ""  # what `set_up` changes beyond relay's own config
+    hook_fields: Mapping[str, Rule] = {}  # the gateway refuses a hook in which one of these is of another type
+    sample_hook: Mapping[str, str] = {}  # one that opens a session
+    has_plugin = False
+    can_skip_tools = False  # and take their results from a recording
+    replay_route = ""  # if the usual one would let calls escape
+    has_growing_logs = False  # which its hooks name
+    kept = Kept()
+
+    @abstractmethod
+    def adapter(self) -> "Adapter": ...
+
+    @abstractmethod
+    def plan(self, invocation: "Invocation") -> "Plan": ...
+
+    def answers(self) -> "Answers":
+        from relay.spec.answers import Answers
+
+        return Answers()
+
+    def logs(self) -> "Logs | None":
+        """For `relay import`, and for runs whose traffic relay does not see."""
+        return None
+
+    def table_in(self, tables: Mapping[str, Json]) -> Json:
+        """Its table under [agents], which may go by either of its names."""
+        return tables.get(self.command, tables.get(self.name, {}))
+
+    def falls_back_from_websockets(self, headers: Mapping[str, str]) -> bool:
+        """Whether this request for one is its own, and it will use HTTP at once if it gets a 426."""
+        return False
+
+    def installed_version(self, executable: str) -> str:
+        """Empty unless it can be told without running the agent."""
+        return ""
+
+    def set_up(self, relay: list[str]) -> SetUp:
+        """What `relay config` writes. `relay` is how a hook runs relay."""
+        return SetUp({})
+
+    def reset(self, tables: Sequence[tuple[Path, Json]]) -> Sequence[Change]:
+        """Undoes `set_up`, given the agent's trusted config tables and the folder that each one's paths start at."""
+        return ()
+
+    def plugin_change(self, profile: str | None, *, is_wanted: bool) -> Change:
+        raise RelayError(f"relay has no plugin for {self.title}.")
+
+    def lasting_forwarder(self) -> list[str] | None:
+        """The command that the agent's own config runs for hooks, if it has one."""
+        return None
+
+    def checks(self, checkup: Checkup) -> Iterator[Finding]:
+        name, notices = f"{self.command} hooks", checkup.launch_notices()
+        for notice in notices:
+            yield Finding(name, "warn", notice, f"change that in {self.title}'s settings, for a whole record")
+        if not notices:
+            yield Finding(name, "ok", f"relay {self.command} adds hooks and routing for each run")

@@ -1,0 +1,68 @@
+"""What the recorder asks of an exporter, and how far each one has got with each session.
+
+Exporters pull events from the record, so nothing queues for one that is down: a position is all that is kept.
+"""
+
+from abc import ABC, abstractmethod
+
+from relay.config.settings import Destination
+from relay.model.trace import Record
+from relay.spec.registry import Registry
+from relay.util.health import Health
+
+
+class Feed(ABC):
+    """One session's way to one destination."""
+
+    def __init__(self, record: Record, delivered: int) -> None:
+        self.record = record
+        self.delivered = min(delivered, len(record.events))  # how many of the record's events have arrived
+
+    @abstractmethod
+    def advance(self, *, final: bool) -> None:
+        """Deliver what is due; with `final`, hold nothing back. May raise, and will be called again."""
+
+    @property
+    def pending(self) -> int:
+        return len(self.record.events) - self.delivered
+
+    @property
+    def is_in_transit(self) -> bool:
+        """Whether some of what is pending will arrive with no further `advance`."""
+        return False
+
+    @property
+    def wants_more_time(self) -> bool:
+        """Whether advancing again could get further with no new event."""
+        return self.pending > 0
+
+
+class Exporter(ABC):
+    """One destination, for all sessions."""
+
+    unit = "events"
+    is_remote = False
+    is_down = False  # so that waiting for it, or starting on its backlog, is pointless
+
+    def __init__(self, destination: Destination, health: Health) -> None:
+        self.destination = destination
+        self.health = health
+        self.outputs: dict[str, None] = {}  # the latest files that it wrote
+
+    @abstractmethod
+    def feed_for(self, record: Record, delivered: int) -> Feed: ...
+
+    def hurry(self) -> None:  # noqa: B027
+        """The process is about to exit: try once more, now."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def note_output(self, path: str) -> None:
+        self.outputs[path] = None
+        if len(self.outputs) > 16:
+            del self.outputs[next(iter(self.outputs))]
+
+
+def exporter_for(destination: Destination, registry: Registry, health: Health) -> Exporter:
+    return registry.format_of(destination.kind).exporter(destination, health)

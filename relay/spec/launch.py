@@ -1,0 +1,137 @@
+"""What the wrapper asks of an agent's launcher, and what it gets back."""
+
+import contextlib
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import BinaryIO
+
+from relay.config.policy import NO_POLICY, Policy
+from relay.config.settings import BASE_URL, Upstream
+from relay.net.outbound import Network
+from relay.spec.api import Provider
+from relay.spec.proxying import Proxying, ProxyOffer, proxying
+from relay.util.errors import RelayError
+from relay.util.jsonio import Json
+
+NO_KEY = "relay-replay-needs-no-key"
+
+
+@dataclass(frozen=True)
+class Replay:
+    is_offline: bool  # else it forks, and needs its keys
+    skips_tools: bool
+    model: str
+    apis: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Invocation:
+    command: list[str]
+    arguments: list[str]
+    environment: Mapping[str, str]
+    gateway_url: str
+    relay: list[str]  # how a hook runs relay, by absolute path
+    providers: Sequence[Provider] = ()
+    settings: Json = field(default_factory=dict)  # the agent's table in config.toml
+    upstream: Upstream = field(default_factory=Upstream)
+    flagged: frozenset[str] = frozenset()  # the config keys that were given on the command line
+    route: str = BASE_URL
+    hook_style: str | None = None
+    relay_ports: frozenset[int] = frozenset()  # of other gateways that record to our store
+    proxy: ProxyOffer | None = None  # on the proxy route
+    policy: Policy = NO_POLICY
+    replay: Replay | None = None
+
+    def stand_in_keys(self, *variables: str) -> dict[str, str]:
+        """For a replay that reaches no provider. A call that escaped it would then be refused, not billed."""
+        return dict.fromkeys(variables, NO_KEY) if self.replay and self.replay.is_offline else {}
+
+    def forwarder(self, agent: str, *options: str) -> str:
+        return shlex.join([*self.relay, "hook-forward", agent, *options])
+
+    def chained(self, provider: Provider, own: str | None) -> str | None:
+        """The agent's own upstream beats relay's config, since the agent's key is meant for it."""
+        configured = self.upstream.base_urls.get(provider.name)
+        return configured if provider.key in self.flagged else own or configured
+
+    def reroutes(self, plan: "Plan", provider: Provider, own: str | None, network: Network, doubt: str = "") -> bool:
+        """Whether the agent is to be given our URL for this provider. If so, `plan` now sends its calls on.
+
+        `own` is the base URL that the agent would have used, and `doubt` is why it may have meant yet another.
+        """
+        if self.route != BASE_URL:
+            return False
+        upstream = self.chained(provider, own)
+        if doubt and provider.key not in self.flagged:
+            plan.leave_alone(provider.calls, doubt, f"pass --route proxy, or name their upstream with {provider.flag}")
+            return False
+        try:
+            network.proxy_for(upstream or provider.default_url)
+        except RelayError as error:
+            plan.notices.append(f"{provider.calls} are left alone, and not recorded: {error}")
+            plan.left_alone.append(plan.notices[-1])
+            return False
+        plan.upstream = replace(plan.upstream.with_base(provider.name, own and upstream), network=network)
+        plan.is_routed = True
+        return True
+
+    def proxied(self, plan: "Plan", network: Network, urls: Iterable[str] = ()) -> dict[str, str]:
+        """The variables that send the agent through the proxy route, if that is the route. Else none.
+
+        `urls` are those of models that the agent's own settings name.
+        """
+        if self.proxy is None:
+            return {}
+        for each in (network, network.of_tools or network):
+            each.proxy_for("https://any.invalid")  # everything will go this way, so a SOCKS proxy is refused now
+        plan.upstream = replace(plan.upstream, network=network)
+        plan.proxying = proxying(self.proxy, network, urls, self.gateway_url)
+        plan.is_routed = True
+        if not (self.replay and self.replay.is_offline):
+            plan.notices += self._unused_upstreams(plan, plan.proxying)
+        return plan.proxying.variables
+
+    def _unused_upstreams(self, plan: "Plan", proxying: Proxying) -> Iterator[str]:
+        for provider in self.providers:
+            if provider.name not in self.upstream.base_urls or plan.only_provider not in ("", provider.name):
+                continue
+            flag = provider.flag
+            if provider.key in self.flagged and proxying.has_own_urls:
+                yield f"on the proxy route, {flag} replaces {provider.hosts[0]} alone, and no other host."
+            elif provider.key not in self.flagged and not proxying.has_own_urls:
+                yield f"the proxy route does not use the configured {provider.key}. To send calls there, pass {flag}."
+
+
+@dataclass
+class Plan:
+    """Making one changes nothing. Whatever must be written happens in `prepared`, and is undone on leaving it."""
+
+    argv: list[str]
+    upstream: Upstream
+    environment: dict[str, str] = field(default_factory=dict)
+    only_provider: str = ""
+    hooks: str = ""  # for people to read
+    notices: list[str] = field(default_factory=list)
+    if_silent: str = ""  # the likely cause, should nothing be captured
+    credentials: list[str] = field(default_factory=list)
+    dotenvs: list[Mapping[str, str]] = field(default_factory=list)  # the variables in files that it may read
+    own_client: str | tuple[str, ...] | None = None  # how its User-Agent begins, if relay knows where its calls go
+    version: str = ""
+    proxying: Proxying | None = None
+    is_routed: bool = False  # relay sends the agent's model calls through its gateway
+    left_alone: list[str] = field(default_factory=list)  # the notices of those that it does not
+    asks_the_gate: bool = False  # before each model call, from within the agent
+    model: str = ""  # where its arguments or settings name one
+    can_deny_tools: bool = False
+    hook_obstacle: str = ""  # why it cannot, and the next step, as sentences
+    bypasses_proxy: bool = True  # for loopback. Without need, that must not shadow a NO_PROXY of the agent's.
+    prepared: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    locks: list[BinaryIO] = field(default_factory=list)  # which `prepared` takes, and the keeper holds too
+    has_detached_clients: Callable[[], bool] = lambda: False  # which have relay's URL, though not in their environment
+    clean_up: Callable[[], None] = lambda: None  # what must last until no process has relay's URL
+    outlives_launch: bool = False  # its work goes on in the background
+
+    def leave_alone(self, calls: str, cause: str, mend: str) -> None:
+        self.notices.append(f"{calls} are left alone, and not recorded: {cause}. To record them, {mend}.")
+        self.left_alone.append(self.notices[-1])

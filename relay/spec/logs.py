@@ -1,0 +1,85 @@
+"""An agent's own logs: where they are, and what they tell."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from relay.model.entries import Entry, Total
+from relay.util.jsonio import Json
+
+
+@dataclass
+class Skipped:
+    """What could not be read."""
+
+    torn_lines: int = 0  # at a file's end
+    damaged_rows: int = 0
+    unknown_rows: Counter[str] = field(default_factory=Counter)  # by their kind
+    files: dict[Path, str] = field(default_factory=dict)  # each with the cause
+    empty: set[Path] = field(default_factory=set)  # files that are sound, even if no session is found in them
+
+
+class Log(ABC):
+    """All that an agent keeps of one session, its subagents included."""
+
+    session: str
+    files: list[Path]
+    aliases: Sequence[str] = ()  # later ids of the same session
+    project = ""  # these two as far as it has been read
+    version = ""
+    has_kept_back = False  # an entry, when it was last read
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """Changes when the log does, and costs far less than reading it."""
+
+    @abstractmethod
+    def opened_at(self) -> int | None:
+        """None if nothing was said in it."""
+
+    @abstractmethod
+    def active_at(self) -> int: ...
+
+    @abstractmethod
+    def entries(self, *, is_over: bool) -> Iterator[Entry]:
+        """In order. Unless it `is_over`, a call that is only partly written is kept back, with what it leads to."""
+
+
+class GrowingLog(Log):
+    """Each call of `entries` gives only what is new."""
+
+    @abstractmethod
+    def add(self, path: Path) -> bool:
+        """False unless it is a regular file within the agent's own folder."""
+
+    def latest_totals(self) -> list[Total]:
+        """Without reading the rest."""
+        return []
+
+
+class Logs(ABC):
+    @abstractmethod
+    def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
+        """Where this user's agent keeps its logs."""
+
+    @abstractmethod
+    def may_be_log(self, path: Path) -> bool:
+        """By its name alone, for a file that was found in a folder."""
+
+    @abstractmethod
+    def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
+        """The sessions that these files belong to, each with its other files too. It passes over what is not its."""
+
+    def credentials(self, log: Log, environment: Mapping[str, str]) -> Iterable[str]:
+        """Those in the agent's own settings, which a live run would have learnt and masked."""
+        return ()
+
+    def named_by(self, payload: Json) -> tuple[str, list[Path]]:
+        """The session of a hook, and the files of its log that the hook names."""
+        return "", []
+
+    def follow(self, session: str, environment: Mapping[str, str], since: int, skipped: Skipped) -> GrowingLog | None:
+        """A log with no file yet. One that has not changed `since` need not be read."""
+        return None

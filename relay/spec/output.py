@@ -1,0 +1,91 @@
+"""The spec of an output format: its config, its live exporter, and `relay export`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from relay.config.rules import NAME, Rule, Shape
+from relay.config.settings import Destination
+from relay.spec.checks import Finding
+from relay.util.errors import RelayError
+from relay.util.files import write_fault
+from relay.util.jsonio import Json
+
+if TYPE_CHECKING:
+    from relay.model.trace import Record
+    from relay.query.reader import Reader
+    from relay.spec.exporter import Exporter
+    from relay.util.health import Health
+
+
+class Offer(NamedTuple):
+    """How the wizard offers a format, and asks for its destination."""
+
+    question: str
+    is_usual: bool
+    key: str
+    flag: str
+    default: str
+    rule: Rule = NAME
+    noun: str = "Folder"
+    metavar: str = "FOLDER"
+
+
+class Surroundings(NamedTuple):
+    """What a format's config sections are read in."""
+
+    folder: str  # the output directory of a section that names none
+    common: Json  # options for every destination
+    environment: Mapping[str, str]
+    warnings: list[str]
+
+
+class Export(NamedTuple):
+    """One `relay export`."""
+
+    record: "Record"
+    options: Json
+    path: Path | None  # None unless it goes to a file of its own
+    suffix: str
+    reader: "Reader"
+    warn: Callable[[str], None]
+    others: Sequence[str] = ()  # the ids of further sessions, for a format that holds many
+
+
+class FormatSpec(ABC):
+    name: str
+    kinds: tuple[str, ...] = ()  # of the destinations that it makes
+    sections: Mapping[str, Shape] = {}  # of the observability component; each gains `enabled` unless it has it
+    offer: Offer | None = None
+    suffixes: tuple[str, ...] = ()  # of an output's name, which choose this format when none is named
+    holds_many = False  # sessions, in one file
+    is_text = True
+
+    @abstractmethod
+    def render(self, export: Export) -> Iterable[bytes]: ...
+
+    def destinations(self, sections: Json, around: Surroundings) -> Iterable[Destination]:
+        """`sections` holds those of its own that are switched on."""
+        return ()
+
+    def exporter(self, destination: Destination, health: "Health") -> "Exporter":
+        raise RelayError(f"{self.name} is written only by relay export.")
+
+    def check(self, destination: Destination) -> Finding:
+        """For doctor. This one suits a folder."""
+        if fault := write_fault(Path(destination.where)):
+            return Finding(destination.kind, "fail", fault, "free space, fix the folder, or run: relay plugins edit")
+        return Finding(destination.kind, "ok", destination.where)
+
+    def destination_at(self, endpoint: str | None, environment: Mapping[str, str]) -> Destination:
+        """For `relay export`, before any configured options are laid over it."""
+        return Destination.at_url(self.name, endpoint or "", {}, {})
+
+    def send(self, record: "Record", destination: Destination) -> str:
+        """Returns what was sent. Raises OSError if the backend does not take it."""
+        raise RelayError(f"{self.name} cannot be sent to an endpoint. Write it to a file with --output.")
+
+    def section_to_edit(self, config: Json) -> tuple[str, bool]:
+        """The section that the wizard switches, and whether it may set the destination there."""
+        return self.name, True

@@ -1,0 +1,97 @@
+"""The agents, wire APIs and output formats that one relay knows."""
+
+import importlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from relay.net.addresses import host_and_port
+from relay.spec.agent import AgentSpec
+from relay.spec.api import ApiSpec, Provider
+from relay.spec.kept import Kept, all_kept
+from relay.spec.output import FormatSpec
+from relay.util.errors import RelayError
+
+if TYPE_CHECKING:
+    from relay.apis.base import Codec
+    from relay.spec.adapter import Adapters
+
+
+@dataclass
+class Registry:
+    """Each row names a module that has a `SPEC`. A kind's modules are imported when it is first asked for."""
+
+    agent_rows: list[str]
+    api_rows: list[str]
+    format_rows: list[str]
+    program_row: str  # for whatever is none of the agents
+
+    @cached_property
+    def agents(self) -> list[AgentSpec]:
+        return [_spec(row) for row in self.agent_rows]
+
+    @cached_property
+    def apis(self) -> list[ApiSpec]:
+        return [_spec(row) for row in self.api_rows]
+
+    @cached_property
+    def formats(self) -> dict[str, FormatSpec]:
+        return {spec.name: spec for spec in map(_spec, self.format_rows)}
+
+    @cached_property
+    def program(self) -> AgentSpec:
+        spec: AgentSpec = _spec(self.program_row)
+        return spec
+
+    @cached_property
+    def agents_by_name(self) -> dict[str, AgentSpec]:
+        """By the name that is typed, and by the one that is recorded."""
+        return {name: agent for agent in self.agents for name in (agent.command, agent.name)}
+
+    @cached_property
+    def providers(self) -> list[Provider]:
+        """The first gets the requests that none can claim."""
+        return list(dict.fromkeys(api.provider for api in self.apis if api.provider))
+
+    @cached_property
+    def kept(self) -> Kept:
+        by_agents = [agent.kept for agent in (*self.agents, self.program)]
+        return all_kept([*by_agents, *(api.kept for api in self.apis)])
+
+    @cached_property
+    def adapters(self) -> "Adapters":
+        from relay.spec.adapter import Adapters
+
+        return Adapters([agent.adapter() for agent in self.agents], self.program.adapter())
+
+    @cached_property
+    def codecs(self) -> "dict[str, Codec]":
+        return {api.name: api.codec() for api in self.apis}
+
+    @cached_property
+    def known_hosts(self) -> list[str]:
+        """Patterns of the hosts that serve models."""
+        of_providers = (host for each in self.providers for host in (*each.hosts, *each.other_hosts))
+        return list(dict.fromkeys([*of_providers, *(host for api in self.apis for host in api.hosts)]))
+
+    @cached_property
+    def url_variables(self) -> list[str]:
+        """Those in which a program may name a host that serves models."""
+        of_providers = (name for each in self.providers for name in (each.client_variable, *each.rival_variables))
+        return [*of_providers, *(name for api in self.apis for name in api.host_variables)]
+
+    def vendor_at(self, url: str) -> str:
+        """The provider whose own host this is, if any."""
+        host, _ = host_and_port(url) or ("", 0)
+        return next((provider.name for provider in self.providers if host in provider.hosts), "")
+
+    def format_of(self, kind: str) -> FormatSpec:
+        """The format that a kind of destination belongs to."""
+        for spec in self.formats.values():
+            if kind in spec.kinds:
+                return spec
+        raise RelayError(f'this relay knows no destination of the kind "{kind}". Use the version that configured it.')
+
+
+def _spec(row: str) -> Any:
+    return importlib.import_module(row).SPEC

@@ -1,0 +1,301 @@
+"""Places each capture in a session. It knows nothing of scopes: the tracker takes its word."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from relay.model.captures import Capture, HookCapture, Placement
+from relay.model.messages import Reply, Request
+from relay.model.observations import (
+    COMPACTION,
+    CallAnnounced,
+    CallBegan,
+    CallEnded,
+    CallReported,
+    Decoded,
+    Origin,
+    ReplyFetched,
+    SessionEnded,
+    SubagentSeen,
+    TurnEnded,
+    TurnStarted,
+)
+from relay.spec.agent import PROGRAM
+from relay.tracker.attribution.announcements import Announcement, Announcements, agreement, history_of
+from relay.tracker.attribution.delegations import Delegations
+from relay.tracker.attribution.names import Names
+from relay.tracker.attribution.session_keys import Owner, SessionKeys
+from relay.tracker.attribution.side_calls import Activity, SideCalls
+from relay.tracker.attribution.threads import Found, Threads
+from relay.util.lru import Lru
+
+_LONGEST_HOLD = 10_000_000  # after the reply has ended
+
+
+@dataclass(eq=False, slots=True)
+class _Exchange:
+    id: str
+    request: Request
+    parts: list[Decoded]
+    placement: Placement = field(default_factory=Placement)
+    joined: Announcement | None = None
+    rivals: list[Announcement] = field(default_factory=list)  # it is held while it could be any of these
+    reply: Reply | None = None
+
+
+class Attributor:
+    """Owns what is known of all sessions at once, and the calls that wait for a hook to say whose they are."""
+
+    def __init__(self, keys: SessionKeys, stored_agent: Callable[[str], str | None], default_agent: str = "") -> None:
+        self.ignored_hooks = 0  # that only ended a session in which nothing had happened
+        self._keys = keys
+        self._stored_agent = stored_agent
+        self._default_agent = default_agent or PROGRAM
+        self._names = Names(keys, lambda session: self._activity(session) is not None)
+        self._announcements = Announcements()
+        self._side_calls = SideCalls(default_agent)
+        self._delegations = Delegations(keys)
+        self._threads = Threads(keys, self._names, self._side_calls, self._delegations)
+        self._exchanges: dict[str, _Exchange] = {}
+        self._held: list[_Exchange] = []
+        self._in_background: Lru[str, _Exchange] = Lru(256)
+
+    @property
+    def held(self) -> list[Capture]:
+        """Captures that wait for a hook to say whose they are, each placed by a best guess."""
+        return [part.capture for exchange in self._held for part in exchange.parts]
+
+    def place(self, decoded: Decoded) -> list[Decoded]:
+        """Sets the capture's placement, and returns what can now be recorded, in order."""
+        if self._keys.replay:
+            self._names.keep_replay_apart(decoded.origin)
+        match decoded.capture, decoded.observations[-1:]:
+            case _, [CallBegan(is_withheld=True) as began]:
+                return self._withheld(decoded, began)
+            case _, [CallBegan() as began]:
+                return self._request(decoded, began)
+            case _, [CallEnded() as ended]:
+                return self._response(decoded, ended)
+            case _, [ReplyFetched() as fetched]:
+                return self._fetched(decoded, fetched.reply)
+            case HookCapture(), _:
+                return self._hook(decoded)
+        return [decoded]  # a close and a log's entry name their session themselves
+
+    def release_overdue(self, at: int | None) -> list[Decoded]:
+        """With no time given, everything that is held."""
+        released = []
+        for exchange in list(self._held):
+            if at is None or (exchange.reply and at - exchange.parts[-1].at > _LONGEST_HOLD):
+                released += self._release(exchange, min(exchange.rivals, key=lambda rival: rival.taken), "order")
+        return released
+
+    def recall(self, placed: list[Decoded]) -> None:
+        """Open tool calls are not among the stored keys, so one that takes over from another must be told of them."""
+        self._delegations.recall(placed)
+
+    def placement_of(self, exchange: str) -> Placement:
+        return self._exchanges[exchange].placement if exchange in self._exchanges else Placement()
+
+    def session_named_by(self, origin: Origin) -> str:
+        owner, _ = self._names.owner_of(origin)
+        return owner.session if owner else ""
+
+    def _activity(self, session: str) -> Activity | None:
+        if activity := self._side_calls.known(session):
+            return activity
+        agent = self._stored_agent(session)
+        return None if agent is None else self._side_calls.add(session, agent)
+
+    def _touch(self, session: str, agent: str, at: int) -> Activity:
+        activity = self._activity(session) or self._side_calls.add(session, agent or self._default_agent)
+        if agent and activity.agent in ("", PROGRAM):
+            activity.agent = agent
+        activity.at = at
+        return activity
+
+    def _hook(self, decoded: Decoded) -> list[Decoded]:
+        capture, origin = decoded.capture, decoded.origin
+        owner, found_by = self._names.owner_of(origin)
+        is_aside = any(isinstance(each, TurnStarted) and each.side and not each.prompt for each in decoded.observations)
+        if owner is None and is_aside and (latest := self._side_calls.latest_of_wrapped_agent()):
+            owner, found_by = Owner(latest.session), "timing"
+        if owner is None:
+            conversation = origin.identifiers.get("conversation_id")
+            nameless = f"{origin.agent}-unnamed-{decoded.run.run}"
+            owner, found_by = Owner(conversation or nameless, origin.subagent), "none"
+        only_ends = all(isinstance(each, SessionEnded | TurnEnded) for each in decoded.observations)
+        if only_ends and not (decoded.decisions or self._activity(owner.session)):
+            self.ignored_hooks += 1
+            return []
+        activity = self._touch(owner.session, origin.agent, capture.at)
+        released: list[Decoded] = []
+        repeats_wire, subject = False, owner
+        for observation in decoded.observations:
+            if not (owner.subagent or is_aside):
+                activity.note(observation)
+            if isinstance(observation, SubagentSeen):
+                subject = self._names.note_subagent(owner.session, observation)
+            elif isinstance(observation, CallAnnounced | CallReported | TurnEnded):
+                report = observation if isinstance(observation, CallReported) else None
+                announced = self._announcements.withdraw(owner, origin.turn)
+                released += self._settle(announced, report.reply if report else None)
+                repeats_wire = report is not None and (
+                    self._announcements.repeats_wire(report, capture.at, owner.session) or self._is_in_flight(announced)
+                )
+                if isinstance(observation, CallAnnounced) and not observation.only_without_wire:
+                    self._announcements.announce(owner, origin.turn, observation, origin.identifiers)
+        self._names.note_identifiers(subject, origin.identifiers)
+        capture.placement = Placement(owner.session, origin.agent, owner.subagent, found_by, repeats_wire=repeats_wire)
+        return [*released, decoded]
+
+    def _is_in_flight(self, late: Announcement | None) -> bool:
+        """Whether the request came before the hook that announces it, and is still being answered."""
+        if late is None or late.taken or not late.call.routed:
+            return False
+        return any(not each.joined and history_of(each.request) == late.history for each in self._exchanges.values())
+
+    def _settle(self, announcement: Announcement | None, reported: Reply | None) -> list[Decoded]:
+        """Identical requests from different agents are told apart by the replies that their hooks report."""
+        held = [each for each in self._held if announcement in each.rivals]
+        if not (announcement and held) or announcement.taken:
+            return []
+        best = max(held, key=lambda each: agreement(reported, each.reply))
+        return self._release(best, announcement, "content")
+
+    def _release(self, exchange: _Exchange, announcement: Announcement, found_by: str) -> list[Decoded]:
+        self._held.remove(exchange)
+        exchange.rivals = []
+        self._join(exchange, announcement, found_by)
+        if exchange.reply:
+            self._finish(exchange, exchange.reply)
+        return exchange.parts
+
+    def _withheld(self, decoded: Decoded, began: CallBegan) -> list[Decoded]:
+        """No reply will come to tell it from its rivals."""
+        placed = self._request(decoded, began)
+        exchange = self._exchanges.pop(began.exchange)
+        return placed or self._release(exchange, min(exchange.rivals, key=lambda rival: rival.taken), "order")
+
+    def _request(self, decoded: Decoded, began: CallBegan) -> list[Decoded]:
+        origin = decoded.origin
+        self._exchanges[began.exchange] = exchange = _Exchange(began.exchange, began.request, [decoded])
+        owner, found_by = self._names.owner_of(origin)
+        conversation = origin.identifiers.get("conversation_id")
+        if owner is None and conversation and not origin.common_session:
+            known, owner, found_by = None, Owner(conversation, origin.subagent), "conversation_id"
+        else:
+            known = owner
+        if owner and _is_named_by_task(decoded) and len(began.request.history) == 1:
+            owner = self._names.starting_task(owner, origin.subagent, began.exchange)
+        if began.request.side or began.request.compacts:  # no hook announces these
+            self._assign_aside(exchange, began, owner, found_by)
+            return [decoded]
+        candidates, evidence = self._announcements.candidates(began.request, origin.identifiers, known)
+        if origin.side and not known and evidence == "order":
+            candidates = []
+        if len(candidates) > 1:
+            self._assign(exchange, Found(candidates[len(self._held) % len(candidates)].owner, "order"))
+            exchange.rivals = candidates
+            self._held.append(exchange)
+            return []
+        if candidates:
+            self._join(exchange, candidates[0], found_by if candidates[0].owner == known else evidence)
+            return [decoded]
+        threads = self._threads
+        found = threads.of_named(decoded, began, owner, found_by) if owner else threads.of_unnamed(decoded, began)
+        self._assign(exchange, found)
+        self._names.note_identifiers(found.owner, {k: v for k, v in origin.identifiers.items() if k != "request_id"})
+        return [decoded]
+
+    def _assign_aside(self, exchange: _Exchange, began: CallBegan, owner: Owner | None, found_by: str) -> None:
+        decoded, side = exchange.parts[0], began.request.side or COMPACTION
+        if owner is None and (session := decoded.origin.common_session):
+            owner, found_by = self._names.owner_called(session), "session_id"
+        elif owner is None and began.request.compacts:
+            found = self._threads.of_unnamed(decoded, began)
+            owner, found_by = found.owner, found.by
+            side = "" if found_by == "none" else side  # there is no conversation for it to be beside
+        elif owner is None:  # thousands of embeddings must not be thousands of sessions
+            owner, found_by = Owner(f"side-calls-{decoded.run.run}"), "run"
+        self._assign(exchange, Found(owner, found_by, side))
+
+    def _join(self, exchange: _Exchange, announcement: Announcement, found_by: str) -> None:
+        exchange.joined, announcement.taken = announcement, True
+        activity = self._assign(exchange, Found(announcement.owner, found_by), announcement.call.key)
+        self._side_calls.note_client(activity, exchange.parts[0].client)
+
+    def _assign(self, exchange: _Exchange, found: Found, joins: str | None = None) -> Activity:
+        owner, side = found.owner, found.side
+        capture, origin = exchange.parts[0].capture, exchange.parts[0].origin
+        activity = self._touch(owner.session, "" if origin.quotes else origin.agent, capture.at)
+        exchange.placement = Placement(
+            owner.session,
+            activity.agent,
+            owner.subagent,
+            found.by,
+            joins,
+            side,
+            parent=found.parent,
+            spawned_by=found.spawned_by,
+        )
+        if not side:
+            self._delegations.note_request(owner, exchange.request)
+        for part in exchange.parts:
+            part.capture.placement = exchange.placement
+        last = next((each for each in reversed(exchange.request.history) if each.role != "system"), None)
+        if last and last.role == "user" and last.texts and joins is None and not (side or owner.subagent):
+            activity.note_prompt(last.texts[-1])
+        return activity
+
+    def _response(self, decoded: Decoded, ended: CallEnded) -> list[Decoded]:
+        exchange = self._exchanges.pop(ended.exchange, None)
+        if exchange is None:  # its request was lost, and counted
+            return []
+        exchange.reply = ended.reply
+        exchange.parts.append(decoded)
+        decoded.capture.placement = exchange.placement
+        if exchange.rivals:
+            return []
+        self._finish(exchange, ended.reply)
+        return [decoded]
+
+    def _fetched(self, decoded: Decoded, reply: Reply) -> list[Decoded]:
+        """Only the first answer that has the result is recorded. Asking again costs nothing, and tells nothing."""
+        has_result = reply.id and not reply.is_pending and (reply.status or 0) < 300 and reply.finish_reason
+        owner = self._keys.find("background", reply.id) if has_result else None
+        if not (owner and owner.session):
+            return []
+        self._keys.note(Owner(""), "background", reply.id)
+        decoded.capture.placement = Placement(owner.session, subagent=owner.subagent, found_by="response_id")
+        if exchange := self._in_background.pop(reply.id):
+            self._finish(exchange, reply)
+        return [decoded]
+
+    def _finish(self, exchange: _Exchange, reply: Reply) -> None:
+        placement, at = exchange.placement, exchange.parts[-1].capture.at
+        owner = Owner(placement.session, placement.subagent)
+        self._announcements.note_outcome(reply, at, owner.session)
+        if exchange.joined and reply.error:
+            exchange.joined.taken = False  # the agent's HTTP client may try again with no new hook
+        if reply.is_pending and reply.id:
+            self._keys.note(owner, "background", reply.id)
+            self._in_background.put(reply.id, exchange)
+        if compaction := reply.message.extras.compaction_id:
+            self._keys.note(owner, COMPACTION, compaction)
+        if placement.side:
+            return
+        if _is_named_by_task(exchange.parts[0]) and not reply.error:
+            self._names.note_reply_to(owner)
+        if not exchange.joined and not reply.error:
+            self._touch(owner.session, "", at).note_answer(reply.message.text)
+            self._delegations.note_reply(owner, exchange.parts[0], exchange.request, reply, at)
+        if reply.id and (reply.can_be_continued or exchange.request.is_threaded):
+            self._keys.note(owner, "response", reply.id)
+        is_named = placement.found_by in ("session_id", "subagent_id")
+        is_told_by_id = is_named and not self._delegations.has_children(owner.session)
+        if not (is_told_by_id or (exchange.joined and reply.error)):
+            self._keys.note_history(owner, exchange.request, reply, at)
+
+
+def _is_named_by_task(request: Decoded) -> bool:
+    return any(isinstance(each, SubagentSeen) and each.is_named_by_task for each in request.observations)

@@ -1,0 +1,138 @@
+"""Remembers what leads back to a session, in this process and in later ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from relay.model.messages import (
+    Message,
+    Reply,
+    Request,
+    after_last_reply,
+    digest,
+    fingerprint_of,
+    history_key,
+    merged,
+    signature_of,
+)
+from relay.util.lru import Lru
+
+_RETRY_WINDOW = 600_000_000
+_REPLIES_TRIED = 4  # from the end of a history, since a client may write some itself
+_WHOLE_VIEWS = 2
+
+
+class Owner(NamedTuple):
+    session: str
+    subagent: str = ""
+
+
+@dataclass(slots=True)
+class _Leads:
+    latest: Owner
+    at: int = 0
+    unclaimed: list[Owner] = field(default_factory=list)
+
+    def claim(self, within: str) -> Owner | None:
+        for index, owner in enumerate(self.unclaimed):
+            if within in ("", owner.session):
+                return self.unclaimed.pop(index)
+        return None
+
+
+class SessionKeys:
+    """Owns the keys that were used lately, in front of those in the store."""
+
+    def __init__(
+        self, load: Callable[[bytes], tuple[str, str] | None], save: Callable[[bytes, str, str], None], replay: str = ""
+    ) -> None:
+        """A `replay` repeats its source's histories and ids, so it has keys of its own."""
+        self.replay = replay
+        self._load = load
+        self._save = save
+        self._recent: Lru[bytes, _Leads] = Lru(4096)
+
+    def find(self, *parts: str) -> Owner | None:
+        leads = self._leads(digest(*parts), parts[0])
+        return leads.latest if leads else None
+
+    def note(self, owner: Owner, *parts: str) -> None:
+        key = digest(*parts)
+        if (leads := self._recent.get(key)) is None or leads.latest != owner:
+            self._recent.put(key, _Leads(owner))
+            self._save(self._stored(key, parts[0]), *owner)
+
+    def note_history(self, owner: Owner, request: Request, reply: Reply, at: int) -> None:
+        """A later request that carries this history and reply continues this conversation."""
+        history, said = request.history, reply.message
+        if history and history[-1].role == "assistant":  # a prefill, which comes back as the start of the reply
+            history, said = history[:-1], merged("assistant", [history[-1], said])
+        failed = [history_key((*request.system, *request.history))]
+        for key in failed if reply.error else _continuations(request, history, said):
+            leads = self._recent.get(key) or self._recent.put(key, _Leads(owner))
+            leads.latest, leads.at = owner, at
+            leads.unclaimed = [*leads.unclaimed[-255:], owner]
+            self._save(self._stored(key), *owner)
+
+    def claim_history(self, request: Request, at: int, within: str = "") -> Owner | None:
+        """Conversations that are identical so far each get one continuation, so they never merge.
+
+        With `within`, only that session's conversations count.
+        """
+        history = request.history
+        failed = self._recent.get(history_key((*request.system, *history)))
+        if history and failed and at - failed.at < _RETRY_WINDOW and (owner := failed.claim(within)):
+            return owner
+        may_be_prefilled = bool(history) and history[-1].role == "assistant"
+        for view in (history, history[:-1]) if may_be_prefilled else (history,):
+            for key in _predecessors(request, view):
+                if (leads := self._leads(key)) is None:
+                    continue
+                owner = leads.claim(within) or leads.latest
+                if within in ("", owner.session):
+                    return owner
+        return None
+
+    def _stored(self, key: bytes, kind: str = "") -> bytes:
+        """The ids that an agent makes are new in each run, and its logs name them too."""
+        return digest(self.replay, key.hex()) if self.replay and kind not in ("session", "subagent") else key
+
+    def _leads(self, key: bytes, kind: str = "") -> _Leads | None:
+        if leads := self._recent.get(key):
+            return leads
+        stored = self._load(self._stored(key, kind))
+        return self._recent.put(key, _Leads(Owner(*stored))) if stored else None
+
+
+def _predecessors(request: Request, history: Sequence[Message]) -> Iterator[bytes]:
+    """The keys that the call before this one would have left, surest first."""
+    for tried in range(_REPLIES_TRIED):
+        start = end = after_last_reply(history)
+        while start and history[start - 1].role == "assistant":
+            start -= 1
+        if not end:
+            return
+        said = merged("assistant", history[start:end])
+        yield from _continuations(request, history[:start], said, only_whole=tried > 0)
+        if not tried:
+            yield history_key((*request.system, *history[:start]))  # it failed, and the agent went on with what it had
+        for length in range(1, min(end - start, _REPLIES_TRIED)):
+            # The client's own words may follow the reply's, or come first, as another model's thoughts do.
+            for part in (history[start : start + length], history[end - length : end]):
+                yield from _continuations(request, history[:start], merged("assistant", part), only_whole=True)
+        history = history[:start]
+
+
+def _continuations(
+    request: Request, history: Sequence[Message], said: Message, *, only_whole: bool = False
+) -> list[bytes]:
+    """Surest first. The weaker ones survive a new system prompt, a window that slides, and edited history."""
+    views = [history_key(view).hex() for view in ((*request.system, *history), history, history[-1:], history[:1])]
+    by_ids = [digest(rank, view, fingerprint_of(said).hex()) for rank, view in enumerate(views)]
+    signature = signature_of(said)
+    renamed = [digest("renamed", view, signature.hex()) for view in views[:_WHOLE_VIEWS]] if signature else []
+    # Tools with no ids all look alike, so they tell nothing beside a mere part of the history.
+    lacks_ids = signature and not any(tool.id for tool in said.tool_requests)
+    if lacks_ids:
+        return renamed + by_ids[:_WHOLE_VIEWS]
+    return by_ids[:_WHOLE_VIEWS] + renamed + ([] if only_whole else by_ids[_WHOLE_VIEWS:])

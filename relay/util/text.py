@@ -1,0 +1,34 @@
+"""Text as a person would read it, with any JSON in it unpacked."""
+
+from collections.abc import Iterator
+
+from relay.util.jsonio import as_text, loads
+
+_DEEPEST = 20
+
+
+def readable(value: object, depth: int = 0) -> str:
+    return "\n".join(_lines(value, depth))
+
+
+def _lines(value: object, depth: int) -> Iterator[str]:
+    if depth > _DEEPEST:
+        yield as_text(value)
+    elif isinstance(value, dict):
+        yield from (f"{key}: {readable(item, depth + 1)}" for key, item in value.items())
+    elif isinstance(value, list):
+        yield from (readable(item, depth + 1) for item in value)
+    elif not isinstance(value, str) or "\\" not in value:  # only escapes hide words
+        yield as_text(value)
+    elif (whole := _parsed(value)) is not None:
+        yield readable(whole, depth + 1)
+    else:
+        for line in value.split("\n"):
+            yield line if (parsed := _parsed(line)) is None else readable(parsed, depth + 1)
+
+
+def _parsed(text: str) -> object:
+    try:
+        return loads(text) if text.lstrip()[:1] in ("{", "[", '"') else None
+    except ValueError:
+        return None

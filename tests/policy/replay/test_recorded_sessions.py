@@ -1,0 +1,56 @@
+"""Real agents' recorded traffic, asked for again: nested and background subagents, compaction, retries and resumes."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+from relay.model.raw import RawRequest
+from relay.policy.replay import pacing
+from relay.policy.replay.places import Places
+from relay.policy.replay.playback import Playback
+from relay.policy.replay.recording import recording_of
+from relay.query.requests import as_sent
+from relay.wrapper.registry import REGISTRY
+from support.playback import SESSIONS, rows_of
+from support.rig import Rig, reader
+
+
+@pytest.mark.parametrize("name", SESSIONS)
+def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch):
+    monkeypatch.setattr(pacing, "_LONGEST_BREATH", 0)
+    with Rig(project="/srv/shop") as rig:
+        rig.play(rows_of(name), "both")
+    with reader() as store:
+        recording = recording_of(store, store.resolve("last"))
+        records = {each.id: each for each in (recording.record, *recording.others)}
+        takes = [take for take in recording.takes if take.is_required and "wire" in take.call.seen_by]
+        sent = {take: as_sent(store, records[take.conversation[0]], take.call).request for take in takes}
+    playback = Playback(recording._replace(takes=takes), Places({}), REGISTRY, None, None, skips_tools=False)
+    answered, chance = [], random.Random(name)
+
+    async def converse(own):
+        for take in own:
+            for _ in range(chance.randrange(20)):
+                await asyncio.sleep(0)
+            api, request = take.call.request.api, sent[take]
+            raw = RawRequest(
+                0, "", api, "/", "", list(request["headers"].items()), json.dumps(request["body"]).encode()
+            )
+            answer = playback.on_request(raw, REGISTRY.providers[0])
+            assert answer.turn, playback.miss
+            await answer.turn()
+            codec = REGISTRY.codecs[api]
+            body = codec.assemble(answer.body).body if codec.is_stream(answer.body) else json.loads(answer.body)
+            answered.append(codec.read_reply(body).message.key)
+
+    async def all_at_once():
+        conversations = dict.fromkeys(take.conversation for take in takes)
+        await asyncio.gather(
+            *(converse([take for take in takes if take.conversation == each]) for each in conversations)
+        )
+
+    asyncio.run(all_at_once())
+    assert answered == [take.call.reply.message.key for take in sorted(takes, key=lambda take: take.ended)]
+    assert (playback.matcher.unused(), playback.drifts) == ([], {})

@@ -1,0 +1,53 @@
+"""What is stored is what was sent."""
+
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from relay.recorder.repeats import RepeatParser
+from support.values import VALUES
+
+MESSAGES = st.lists(st.fixed_dictionaries({"role": st.just("a" * 60), "content": VALUES}) | VALUES, max_size=5)
+
+
+@given(st.lists(st.tuples(MESSAGES, VALUES), max_size=4), st.sampled_from([None, 1]), st.data())
+def test_parsing_with_memory_equals_parsing_afresh(requests, indent, data):
+    parser, history = RepeatParser(lambda value: value), []
+    for added, other in requests:
+        history = [{"first": 1}, *history[1 : data.draw(st.integers(1, 9))], *added]
+        text = json.dumps(
+            {"messages": history, "other": other}, indent=indent, ensure_ascii="ud800" in repr([history, other])
+        )
+        body = text.encode()
+        assert parser.parse(body) == json.loads(body)
+        at = data.draw(st.integers(0, len(body) - 1))
+        for damaged in (body[:at], body[:at] + body[at + 1 :], body + b"x"):
+            if (parsed := parser.parse(damaged)) is not None:
+                assert parsed == json.loads(damaged)
+
+
+def test_a_repeated_message_is_parsed_once():
+    kept, history = [], []
+    parser = RepeatParser(lambda value: kept.append(value) or value)
+    for number in range(20):
+        history.append({"role": "user", "content": f"{number} " + "x" * 60})
+        parser.parse(json.dumps({"messages": history}).encode())
+    assert [value for value in kept if isinstance(value, dict)] == history
+
+
+def test_histories_of_any_size_are_parsed_once_side_by_side():
+    parsed, histories = [], [[], [], []]
+    parser = RepeatParser(lambda value: parsed.append(value) or value)
+    for number in range(45):
+        history = histories[number % 3]
+        history.append({"image": f"{number} " + "x" * 1_000_000})
+        assert parser.parse(json.dumps({"messages": history}).encode()) == {"messages": history}
+    assert sum(isinstance(value, dict) for value in parsed) == 45
+
+
+def test_a_large_item_that_differs_only_within_is_not_taken_for_the_old_one():
+    parser = RepeatParser(lambda value: value)
+    for middle in "aab":
+        document = {"messages": [{"image": "x" * 100_000 + middle + "x" * 100_000}]}
+        assert parser.parse(json.dumps(document).encode()) == document

@@ -1,0 +1,34 @@
+"""Every agent, wire API and output format. A new one is a module or a folder, and a row here."""
+
+from relay.spec.registry import Registry
+
+REGISTRY = Registry(
+    agent_rows=[
+        "relay.hooks.hermes",
+        "relay.hooks.claude",
+        "relay.hooks.codex",
+        "relay.hooks.opencode",
+        "relay.hooks.gemini",
+    ],
+    api_rows=[
+        "relay.apis.chat",
+        "relay.apis.responses",
+        "relay.apis.messages",
+        "relay.apis.gemini",
+        "relay.apis.converse",
+        "relay.apis.invoke",
+        "relay.apis.completions",
+        "relay.apis.embeddings",
+        "relay.apis.images",
+    ],
+    format_rows=[
+        "relay.exporters.atif",
+        "relay.exporters.atof",
+        "relay.exporters.openinference",
+        "relay.exporters.gen_ai",
+        "relay.exporters.chat",
+        "relay.exporters.html",
+        "relay.exporters.bundle",
+    ],
+    program_row="relay.hooks.program",
+)

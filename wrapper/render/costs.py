@@ -1,0 +1,42 @@
+"""A cost as the terminal shows it, and what it leaves out."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from relay.model.money import Gap, Sums
+from relay.wrapper.render.terminal import dollars, one_line
+
+_NAMED_MODELS = 5
+
+
+def cost_text(amount: float | None, *, unpriced: int = 0, is_floor: bool = False, beside: float = 0) -> str:
+    """Empty if there is nothing to price."""
+    if amount is None:
+        return "unpriced" if unpriced else ""
+    known = dollars(amount, beside=beside)
+    if unpriced:
+        return f"{known} + {unpriced} unpriced"
+    return f"at least {known}" if is_floor else known
+
+
+def total_cost(sums: Sums, *, beside: float = 0) -> str:
+    return cost_text(sums.cost_usd, unpriced=sums.unpriced_calls, is_floor=sums.cost_is_floor, beside=beside)
+
+
+def caveats(rows: Sequence[Sums]) -> Iterator[str]:
+    """What these sums leave out, and what they take on the agent's word."""
+    yield from gap_lines(gap for row in rows for gap in row.cost_gaps)
+    if by_agent := sum(row.cost_by_agent_usd or 0 for row in rows):
+        yield f"{dollars(by_agent)} of the cost is the agent's own figure, since no list price is known."
+    if unseen := dict.fromkeys(one_line(kind, 40) for row in rows for kind in row.unseen_calls):
+        yield f"not counted, since only routed traffic shows them: {', '.join(unseen)}."
+
+
+def gap_lines(gaps: Iterable[Gap]) -> Iterator[str]:
+    """One for each cause, with its models and its mend."""
+    models: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for gap in dict.fromkeys(gaps):
+        models[gap.cause, gap.mend].append(one_line(gap.model, 80))
+    for (cause, mend), names in models.items():
+        more = f" and {len(names) - _NAMED_MODELS} more" if len(names) > _NAMED_MODELS else ""
+        yield f"{', '.join(names[:_NAMED_MODELS])}{more}: {cause}. {mend}"

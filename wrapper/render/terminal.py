@@ -1,0 +1,121 @@
+"""Talking to people: data on stdout, messages on stderr, and recorded text never as a terminal command."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """Control characters become visible escapes."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    line = inert(" ".join(text[: 4 * width].split()))
+    return line if len(line) <= width and len(text) <= 4 * width else f"{line[: width - 1]}…"
+
+
+def paint(text: str, **style: Any) -> str:
+    """click leaves the colour out again where the stream is no terminal."""
+    return text if os.environ.get("NO_COLOR") or not text else click.style(text, **style)
+
+
+def faint(*parts: str) -> str:
+    return paint(inert(" · ".join(filter(None, parts))), dim=True)
+
+
+def say(message: str) -> None:
+    click.echo(f"{paint('relay:', dim=True)} {inert(message)}", err=True)
+
+
+def warn(message: str) -> None:
+    click.echo(f"{paint('relay: warning:', fg='yellow')} {inert(message)}", err=True)
+
+
+def fail(message: str) -> None:
+    click.echo(f"{paint('relay: error:', fg='red')} {inert(message)}", err=True)
+
+
+class Progress:
+    """Says how a wait goes, once it is long enough to wonder about, and every few seconds from then."""
+
+    def __init__(self, after: float) -> None:
+        self._due = time.monotonic() + after
+
+    def say(self, message: str) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + 3
+            with contextlib.suppress(OSError):  # the terminal may be gone, and the work must go on
+                say(message)
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def inert_json(text: str) -> str:
+    """JSON escapes the C0 controls, but not the rest."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def print_json(value: object) -> None:
+    from relay.util.jsonio import dumps
+
+    click.echo(inert_json(dumps(value, indent=True).decode()))
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A heading that starts with ">" aligns its column to the right."""
+    table = [[heading.lstrip(">") for heading in headings], *([inert(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for number, row in enumerate(table):
+        cells = zip(headings, row, widths, strict=True)
+        line = "  ".join(
+            cell.rjust(width) if heading[:1] == ">" else cell.ljust(width) for heading, cell, width in cells
+        )
+        click.echo(line.rstrip() if number else paint(line.rstrip(), bold=True))
+
+
+def dollars(amount: float, *, beside: float = 0) -> str:
+    """With as many decimals as the largest amount that it stands `beside`."""
+    decimals = 2 if max(amount, beside) >= 1 else 4
+    smallest = 10**-decimals
+    return f"<${smallest:.{decimals}f}" if 0 < amount < smallest / 2 else f"${amount:,.{decimals}f}"
+
+
+def tokens(number: int | None) -> str:
+    return "?" if number is None else f"{number:,}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+class LogHandler(logging.Handler):
+    """Holds its messages back while an agent has the terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: deque[logging.LogRecord] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.held is not None:
+            self.held.append(record)
+            return
+        try:
+            (warn if record.levelno >= logging.WARNING else say)(self.format(record))
+        except OSError:  # stderr is on the full disk too
+            return
+
+
+LOG = LogHandler()

@@ -1,0 +1,1 @@
+"""Runs an agent or a daemon under the recorder."""

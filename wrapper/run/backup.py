@@ -1,0 +1,212 @@
+"""Copies the work that git could not bring back, before a replay's tools can overwrite it."""
+
+import contextlib
+import filecmp
+import os
+import shlex
+import shutil
+import stat
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from relay.util.errors import RelayError
+from relay.util.files import data_folder, make_folder
+from relay.wrapper.render import terminal
+from relay.wrapper.render.terminal import one_line, plural
+
+_MADE_BY_TOOLS = (".git", "node_modules", "__pycache__")
+_SIGNS_OF_A_CACHE = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
+_NAMED = 5
+_LINK, _SUBMODULE = "120000", "160000"  # modes in git's index
+
+
+class Size(NamedTuple):
+    files: int
+    megabytes: int
+
+
+_MOST_WORK = Size(20_000, 1000)
+_MOST_IGNORED = Size(1000, 50)  # for each thing that git ignores, since a large one is most often a build's output
+
+
+class Work(NamedTuple):
+    """What one folder holds that is not committed."""
+
+    root: Path
+    files: list[Path]
+    linked: list[Path]  # files outside it, which a tool would change by writing to one of its links
+    left_out: list[Path]  # ignored by git or linked to, and too large to copy
+
+
+class _Status(NamedTuple):
+    changed: list[Path]  # or untracked
+    ignored: list[Path]
+    links: list[Path]  # that git tracks
+
+
+def work_in(root: Path) -> Work:
+    """Outside a git repository, that is every file. `root` has no link in its path."""
+    changed, ignored, links = _status(root)
+    if any(map(Path.cwd().is_relative_to, ignored)):  # the user works there, so it is no build's output
+        changed.append(Path.cwd())
+    changed = [path for path in changed if path.parent == path.parent.resolve()]  # a link may have replaced a folder
+    if (files := _within(_MOST_WORK, changed)) is None:
+        raise RelayError(
+            f"the replay's tools could overwrite what is not committed in {root}, and that is too much to back up "
+            f"(over {_MOST_WORK.files:,} files or {_MOST_WORK.megabytes:,} MB). Commit it, replay in another folder, "
+            "or pass --no-backup."
+        )
+    left_out: list[Path] = []
+
+    def if_small(path: Path, name: Path) -> list[Path]:
+        if (found := _within(_MOST_IGNORED, [path])) is None:
+            left_out.append(name)
+        return found or []
+
+    files += [file for path in ignored for file in if_small(path, path)]
+    linked = [file for target, link in _links_out_of(root, [*links, *files]).items() for file in if_small(target, link)]
+    return Work(root, list(dict.fromkeys(files)), list(dict.fromkeys(linked)), left_out)
+
+
+def warn_of_gaps(work: Work) -> None:
+    if work.left_out:
+        terminal.warn(
+            f"not backed up, being large and linked to or ignored by git: {_listed(work.left_out, work.root)}."
+        )
+
+
+@contextlib.contextmanager
+def backed_up(work: Work) -> Iterator[None]:
+    """Afterwards only the copies of files that have changed are kept. If relay is killed, all of them are."""
+    work = work_in(work.root)  # the user may have saved more while relay was asking
+    with contextlib.ExitStack() as stack:
+        if work.files:
+            stack.enter_context(_copied(work.root, work.files))
+        if work.linked:
+            stack.enter_context(_copied(Path(os.path.commonpath([path.parent for path in work.linked])), work.linked))
+        yield
+
+
+@contextlib.contextmanager
+def _copied(root: Path, files: list[Path]) -> Iterator[None]:
+    folder = _copy(root, files)
+    terminal.say(f"{plural(len(files), 'uncommitted file')} backed up in {folder}")
+    try:
+        yield
+    finally:
+        if changed := _keep_changed(root, files, folder):
+            terminal.warn(f"uncommitted work changed during the replay: {_listed(changed, root)}.")
+            terminal.say("to put it back: " + shlex.join(["cp", "-RPf", f"{folder}/.", str(root)]))
+
+
+def _status(root: Path) -> _Status:
+    """Covers the submodules too. Where git cannot tell, the whole folder counts as changed."""
+    options = ("--no-renames", "--ignored", "--untracked-files=normal", "--ignore-submodules=all")
+    lines = _git(root, "status", "--porcelain", *options) if (root / ".git").exists() else None
+    if lines is None or (index := _git(root, "ls-files", "-v", "--stage")) is None:
+        return _Status([root], [], [])
+    status = _Status([], [], [])
+    for line in lines:
+        (status.ignored if line.startswith("!!") else status.changed).append(root / line[3:])
+    for line in index:
+        tag, mode, _ = line.split(" ", 2)
+        name = line.partition("\t")[2]
+        if mode == _SUBMODULE and not (root / name).is_symlink():
+            for ours, its in zip(status, _status(root / name), strict=True):
+                ours.extend(its)
+        elif tag != "H":  # git was told to overlook its changes
+            status.changed.append(root / name)
+        elif mode == _LINK:
+            status.links.append(root / name)
+    return status
+
+
+def _links_out_of(root: Path, paths: Iterable[Path]) -> dict[Path, Path]:
+    """Maps each place outside `root` that can be written to a link that leads there."""
+    links = {Path(os.path.realpath(path)): path for path in paths if os.path.islink(path)}
+    return {
+        place: link for place, link in links.items() if not place.is_relative_to(root) and os.access(place, os.W_OK)
+    }
+
+
+def _git(root: Path, *arguments: str) -> list[str] | None:
+    argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(root), *arguments, "-z"]
+    try:
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return os.fsdecode(done.stdout).split("\0")[:-1]
+
+
+def _within(most: Size, paths: Iterable[Path]) -> list[Path] | None:
+    """Lists the files and links at or under these paths. Returns None as soon as they exceed `most`."""
+    files, size, unvisited, own_data = [], 0, list(paths), data_folder().resolve()
+    while unvisited:
+        path = unvisited.pop()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            found = path.lstat()
+            if stat.S_ISLNK(found.st_mode) or (stat.S_ISREG(found.st_mode) and os.access(path, os.R_OK)):
+                files.append(path)
+                size += found.st_size
+            elif stat.S_ISDIR(found.st_mode) and path != own_data and not _can_be_made_again(path):
+                unvisited += path.iterdir()
+        if len(files) > most.files or size > most.megabytes * 1e6:
+            return None
+    return files
+
+
+def _can_be_made_again(folder: Path) -> bool:
+    if folder == Path.cwd() or folder in Path.cwd().parents:  # a project may be its own virtual environment
+        return False
+    return folder.name in _MADE_BY_TOOLS or any((folder / sign).exists() for sign in _SIGNS_OF_A_CACHE)
+
+
+def _copy(root: Path, files: list[Path]) -> Path:
+    folder = None
+    try:
+        make_folder(backups := data_folder() / "backups")
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=backups))
+        for path in files:
+            copy = folder / path.relative_to(root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy2(path, copy, follow_symlinks=False)
+    except OSError as error:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise RelayError(
+            f"cannot back up the uncommitted work in {root}: {error}. Commit it, or pass --no-backup."
+        ) from None
+    return folder
+
+
+def _keep_changed(root: Path, files: list[Path], folder: Path) -> list[Path]:
+    changed = []
+    for path in files:
+        copy = folder / path.relative_to(root)
+        if _is_same(path, copy):
+            copy.unlink()
+        elif os.path.lexists(copy):
+            changed.append(path)
+    for inner, _, _ in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):  # it is not empty
+            os.rmdir(inner)
+    return changed
+
+
+def _is_same(path: Path, copy: Path) -> bool:
+    try:
+        if path.is_symlink() or copy.is_symlink():
+            return path.readlink() == copy.readlink()
+        return filecmp.cmp(path, copy, shallow=False)
+    except OSError:
+        return False
+
+
+def _listed(paths: list[Path], root: Path) -> str:
+    names = ", ".join(one_line(str(path.relative_to(root)), 80) for path in sorted(paths)[:_NAMED])
+    return f"{names} and {len(paths) - _NAMED} more" if len(paths) > _NAMED else names

@@ -1,0 +1,62 @@
+"""Builds a run's gate, and keeps it supplied while the run lasts."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from relay.config.policy import Policy
+from relay.config.settings import Settings
+from relay.policy.budgets import Budgets
+from relay.policy.enforcer import Gate
+from relay.policy.ledgers import Ledgers
+from relay.policy.meter import warm_up
+from relay.policy.stored_spend import StoredSpend
+from relay.policy.uncounted import UncountedCalls
+from relay.prices.pricing import Prices
+from relay.recorder.recorder import Launched, Recorder
+from relay.store.liveness import is_alive
+from relay.store.location import store_path
+from relay.util.clock import now
+from relay.wrapper.registry import REGISTRY
+
+if TYPE_CHECKING:
+    from relay.policy.replay.playback import Playback
+
+_REFRESH_SECONDS = 0.5
+
+
+class Gating:
+    def __init__(
+        self, policy: Policy, settings: Settings, launched: Launched, recorder: Recorder, playback: "Playback | None"
+    ) -> None:
+        self._run, store, prices = recorder.outlet.run, store_path(), Prices(settings.prices)
+        run, folder = self._run.name, store.with_name("days")
+        stored, ledgers = StoredSpend(store, run, prices), Ledgers(folder, run, partial(is_alive, store))
+        uncounted = UncountedCalls(folder / "uncounted.jsonl", run, stored.priced)
+        self._budgets = Budgets(policy, run, stored, ledgers, uncounted, now)
+        self.gate = Gate(
+            policy, REGISTRY, launched.info, launched.agent, self._budgets, prices, recorder.health, playback
+        )
+        self._budgets.refresh()
+        if policy.may_stop:
+            warm_up(prices, now())
+
+    @contextlib.asynccontextmanager
+    async def supplied(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._supply())
+        try:
+            yield
+        finally:
+            task.cancel()
+            self.gate.close()
+            self._budgets.close()
+
+    async def _supply(self) -> None:
+        """With what other runs have stored. It also leaves the budgets in the run's notes, for `relay status`."""
+        while self.gate.policy.limits:
+            standings = [each.as_json() for each in self.gate.standings()]
+            await asyncio.to_thread(self._run.note, budgets=standings)
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.to_thread(self._budgets.refresh)

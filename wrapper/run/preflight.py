@@ -1,0 +1,66 @@
+"""Refusals that must come before anything starts, and what hooks need to find us."""
+
+import logging
+import os
+import socket
+import sys
+
+from relay.config.settings import Upstream
+from relay.gateway.upstreams import Upstreams
+from relay.net.addresses import loopback_port
+from relay.spec.proxying import USER
+from relay.store import schema
+from relay.store.liveness import live_runs
+from relay.store.location import refuse_unusable, store_path
+from relay.wrapper.registry import REGISTRY
+
+STORE_VARIABLE = "NEMO_RELAY_OUTER_STORE"  # tells a relay inside a wrapped run where that run records
+
+
+def relay_ports() -> frozenset[int]:
+    """Return the ports of the other relays that record to our store."""
+    return frozenset([*(run["port"] for run in live_runs(store_path())), *_outer_ports()])
+
+
+def outer_proxy() -> str:
+    """Return the URL of the proxy of a run that we are inside, if that run records to our store."""
+    proxy = os.environ.get("HTTPS_PROXY", "")
+    return proxy if _is_inside_a_run() and proxy.startswith(f"http://{USER}:") else ""
+
+
+def _is_inside_a_run() -> bool:
+    return os.environ.get(STORE_VARIABLE) == str(store_path())
+
+
+def _outer_ports() -> list[int]:
+    """A wrapper starts its program first, so the store may not know of it yet."""
+    urls = [os.environ.get("NEMO_RELAY_GATEWAY_URL", ""), outer_proxy()] if _is_inside_a_run() else []
+    return list(filter(None, map(loopback_port, urls)))
+
+
+def older_relays() -> list[str]:
+    """A warning for each live run of an earlier release."""
+    return [
+        f"an older relay is still running on port {run['port']}. A session that moves from this version to that one is "
+        "exported twice, so restart it."
+        for run in live_runs(store_path())
+        if run.get("format", 1) < schema.VERSION
+    ]
+
+
+def checked_upstreams(upstream: Upstream, listener: socket.socket, only: str = "") -> Upstreams:
+    refuse_unusable(store_path())
+    for warning in older_relays():
+        logging.getLogger("relay").warning("%s", warning)
+    if upstream.ca_file or upstream.network.client_certificate:
+        upstream.network.tls_context(upstream.ca_file)
+    upstreams = Upstreams(REGISTRY, upstream, only, relay_ports())
+    upstreams.refuse_loops(listener)
+    return upstreams
+
+
+def relay_command() -> list[str]:
+    """By absolute path, since agents run hooks with a PATH of their own."""
+    script = os.path.abspath(sys.argv[0])
+    is_script = os.path.basename(script) == "relay" and os.access(script, os.X_OK)
+    return [script] if is_script else [sys.executable, "-P", "-m", "relay.wrapper"]

@@ -1,0 +1,237 @@
+"""One replay: its checks, its question, a launch for each recorded run, and its verdict."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from relay.config.policy import NO_POLICY, Policy, ToolRule
+from relay.config.settings import BASE_URL, PROXY, Settings
+from relay.model.decisions import Decision
+from relay.model.messages import MASK
+from relay.model.trace import FORKED_AT, REPLAY_OF
+from relay.net.addresses import host_and_port
+from relay.policy.replay.forking import fork_of
+from relay.policy.replay.places import Places, folder_swaps
+from relay.policy.replay.playback import Playback
+from relay.policy.replay.recording import Recording, check, recording_of
+from relay.prices.pricing import Prices
+from relay.query.reader import Reader
+from relay.sources.bundles.reader import is_bundle, opened
+from relay.spec.agent import AgentSpec
+from relay.store import sessions
+from relay.store.sessions import Filter
+from relay.util.errors import RelayError
+from relay.util.git import repository_root
+from relay.util.jsonio import as_text
+from relay.wrapper.reading import open_reader
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import replay as replay_view
+from relay.wrapper.run import backup
+from relay.wrapper.run.launch import Launch
+from relay.wrapper.run.scratch import scratch_checkout
+
+
+class Command(NamedTuple):
+    agent: AgentSpec | None
+    command: list[str]
+    arguments: list[str]
+    run: str = ""  # the recorded one that it repeats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    yes: bool
+    tools: str | None
+    scratch: bool
+    no_backup: bool
+    strict: bool
+    force: bool
+    fork_at: int | None
+    model: str | None
+    route: str | None
+    flagged: frozenset[str]
+
+
+def read_recording(name: str, settings: Settings) -> Recording:
+    if not is_bundle(path := Path(name)):
+        if path.suffix == ".relay" or (os.sep in name and path.exists()):
+            raise RelayError(f"there is no bundle at {name}. Make one with: relay export SESSION -o NAME.relay")
+        store = open_reader(settings, needs_totals=True)
+        return recording_of(store, store.resolve(name))
+    with opened(path, REGISTRY) as database:
+        held = sorted(
+            sessions.newest_first(database, Filter()), key=lambda each: (-each.summary.turns, each.started_at)
+        )
+        if not held:
+            raise RelayError(f"{name} holds no session. Have it exported again.")
+        recording = recording_of(Reader(database, Prices(settings.prices), REGISTRY), held[0].id)
+    if len(held) > 1 + len(recording.others):
+        raise RelayError(
+            f"{name} holds sessions of several launches. Run relay import {name}, and replay one by its id."
+        )
+    return recording
+
+
+def replay(recording: Recording, given: Command | None, settings: Settings, wishes: Wishes) -> int:
+    if recording.record.replay_of:
+        raise RelayError(
+            f"that session is itself a replay. Replay its source: relay replay {recording.record.replay_of}"
+        )
+    fork = fork_of(recording, wishes.fork_at, wishes.model or "") if wishes.fork_at else None
+    check(recording, allows_masks=wishes.force)
+    commands = [given] if given else _recorded_commands(recording)
+    agent = commands[0].agent
+    skips_tools = _skips_tools(agent, wishes)
+    at_risk = [] if skips_tools or wishes.no_backup else [backup.work_in(each) for each in _reach(recording, wishes)]
+    with contextlib.ExitStack() as stack:
+        if wishes.scratch:
+            stack.enter_context(scratch_checkout(recording.record))
+        places = _places_for(recording, runs_tools=not skips_tools)
+        if agent and not given and recording.record.id in commands[0].arguments:  # the command chose its id
+            places.note_id(recording.record.id, str(uuid.uuid4()))
+        playback = Playback(recording, places, REGISTRY, agent, fork, skips_tools=skips_tools)
+
+        def launch_of(command: Command) -> Launch:
+            moved = command if given else _moved(command, places)
+            return _routed(_launch(moved, recording, settings, playback, wishes), recording, wishes)
+
+        for work in at_risk:
+            backup.warn_of_gaps(work)
+        replay_view.introduce(recording, [launch_of(each) for each in commands], playback, fork, asks=not wishes.yes)
+        for work in at_risk:
+            stack.enter_context(backup.backed_up(work))
+        code = 0
+        for command in commands:
+            code = launch_of(command).run(show_plan=False)
+            code = os.EX_TEMPFAIL if playback.repeated_stop else code
+            is_behind = any(take.call.run == command.run for take in playback.matcher.unused())
+            if playback.miss or is_behind or code < 0 or playback.was_stopped(code):
+                break
+            if playback.session:  # the next command may resume it by its id
+                places.note_id(recording.record.id, playback.session)
+    return replay_view.conclude(recording, playback, code, is_strict=wishes.strict)
+
+
+def _reach(recording: Recording, wishes: Wishes) -> list[Path]:
+    """Lists the folders that the tools may write in. A path that relay cannot rewrite leads to the recorded project."""
+    here, project = os.getcwd(), recording.record.project
+    folders = [] if wishes.scratch else [repository_root(here) or here]
+    if project and repository_root(project) == project:
+        folders.append(project)
+    return list(dict.fromkeys(Path(folder).resolve() for folder in folders))
+
+
+def _recorded_commands(recording: Recording) -> list[Command]:
+    agent = REGISTRY.agents_by_name.get(recording.record.agent)
+    example = f"{agent.command} ARGUMENTS" if agent else "python app.py"
+    mend = f"Give the command after --, as in: relay replay SESSION -- {example}"
+    if not recording.launches or not (agent or all(run.command for run in recording.launches)):
+        raise RelayError(f"the session's command line was not recorded, as it never is for an import. {mend}")
+    if any(MASK in word for run in recording.launches for word in (*run.command, *run.arguments)):
+        raise RelayError(f"the recorded command line held a secret, which was masked. {mend}")
+    return [
+        Command(agent_in(run.command, agent), [*run.command], [*run.arguments], run.run) for run in recording.launches
+    ]
+
+
+def agent_in(command: Sequence[str], recorded: AgentSpec | None) -> AgentSpec | None:
+    """A script that started the agent is a program like any other."""
+    words = [os.path.basename(word) for word in command]
+    return recorded if recorded and (not words or any(recorded.command in word for word in words)) else None
+
+
+def _moved(command: Command, places: Places) -> Command:
+    """An installed program that the new folder lacks, such as a virtual environment's Python, is run where it was."""
+    words, arguments = (list(map(places.moved, each)) for each in (command.command, command.arguments))
+    if words and not shutil.which(words[0]) and _is_installed(Path(command.command[0])):
+        words[0] = command.command[0]
+    return command._replace(command=words, arguments=arguments)
+
+
+def _is_installed(program: Path) -> bool:
+    return program.parent.name == ".bin" or (program.parent.parent / "pyvenv.cfg").exists()
+
+
+def _skips_tools(agent: AgentSpec | None, wishes: Wishes) -> bool:
+    can_skip = bool(agent and agent.can_skip_tools)
+    if wishes.tools == "recorded" and wishes.fork_at:
+        raise RelayError("a fork runs its tools, since the live model must find the folder as they left it.")
+    if wishes.tools == "recorded" and not can_skip:
+        able = " and ".join(each.title for each in REGISTRY.agents if each.can_skip_tools)
+        raise RelayError(f"only {able} can take recorded tool results. To keep this folder as it is, pass --scratch.")
+    return can_skip and wishes.tools != "run" and not wishes.fork_at
+
+
+def _places_for(recording: Recording, *, runs_tools: bool) -> Places:
+    record, now = recording.record, os.getcwd()
+    folder = record.folder or record.project
+    is_a_like_root = repository_root(now) == now and os.path.isdir(now + folder.removeprefix(record.project))
+    swaps = folder_swaps(record.project, folder, recording.home, now, is_a_like_root=is_a_like_root)
+    within = folder.removeprefix(record.project)
+    for alias in (run.alias for run in recording.launches if run.alias and now != folder):
+        root = alias.removesuffix(within)
+        swaps |= folder_swaps(root, alias, recording.home, now, is_a_like_root=is_a_like_root and root != alias)
+    asked = (as_text(tool.request.arguments) for take in recording.takes for tool in take.call.tools)
+    needs_quotes = shlex.quote(_plain(now)) != _plain(now) and swaps.get(record.project) != record.project
+    if runs_tools and needs_quotes and any(old in arguments for arguments in asked for old in swaps):
+        raise RelayError(
+            f"the recorded tools name {record.project}, and a shell would misread {now} in its place. "
+            "Replay it in a folder with a plain name, or pass --scratch."
+        )
+    return Places(swaps, (recording.home, os.path.expanduser("~")))
+
+
+def _plain(path: str) -> str:
+    """Letters of any script are harmless."""
+    return "".join("a" if character.isalnum() else character for character in path)
+
+
+def _launch(command: Command, recording: Recording, settings: Settings, playback: Playback, wishes: Wishes) -> Launch:
+    if playback.replay.is_offline:  # nothing is spent, and nothing is to stand in the recording's way
+        policy = replace(settings.policy, limits=(), max_repeats=None, adds_cache_markers=False)
+        settings = replace(settings, policy=policy)
+        for provider in (api.provider for api in REGISTRY.apis if api.name in playback.replay.apis):
+            if provider and provider.shares_traffic and provider.name not in settings.upstream.base_urls:
+                settings = replace(settings, upstream=settings.upstream.with_base(provider.name, provider.default_url))
+    if _must_deny(recording, playback):
+        settings = replace(settings, policy=_asking_about_tools(settings.policy))
+    metadata = {REPLAY_OF: recording.record.id} | ({FORKED_AT: wishes.fork_at} if wishes.fork_at else {})
+    agent, words, arguments, _ = command
+    return Launch(settings, agent, words, arguments, wishes.flagged, metadata=metadata, playback=playback)
+
+
+def _routed(launch: Launch, recording: Recording, wishes: Wishes) -> Launch:
+    """By the first route on which no call can escape."""
+    launch.require_executable()
+    was_proxied = any(run.opened_hosts for run in recording.launches)
+    usual = (launch.agent.replay_route if launch.agent else "") or (PROXY if was_proxied else BASE_URL)
+    hosts = sorted({take.call.upstream for take in recording.takes if host_and_port(take.call.upstream)})
+    cause = ""
+    for route in [wishes.route] if wishes.route else dict.fromkeys((usual, PROXY)):
+        routed = replace(launch, flagged_route=route, flagged_hosts=hosts if route == PROXY else ())
+        plan = routed.plan("http://127.0.0.1:1")
+        needs_plugin = routed.agent and routed.agent.can_skip_tools
+        if plan.is_routed and not plan.left_alone and (plan.asks_the_gate or not needs_plugin):
+            if routed.playback and _must_deny(recording, routed.playback) and not plan.can_deny_tools:
+                obstacle = plan.hook_obstacle or "Replay it with the agent that was recorded."
+                raise RelayError(f"a tool call was denied in the recording, and here it would really run. {obstacle}")
+            return routed
+        cause = cause or " ".join(plan.left_alone or plan.notices)
+    raise RelayError(f"a replay must see every model call, and here it would not. {cause or 'Run relay doctor.'}")
+
+
+def _must_deny(recording: Recording, playback: Playback) -> bool:
+    return not playback.replay.skips_tools and any(Decision.read(each.data).denies for each in recording.refusals)
+
+
+def _asking_about_tools(policy: Policy) -> Policy:
+    """Some agents ask before a tool only under tool rules, so this adds one."""
+    policy = NO_POLICY if policy.only_observes else policy
+    no_tool = ToolRule("what the recording denied", (), None, "", "")  # the playback does the denying
+    return replace(policy, tool_rules=(*policy.tool_rules, no_tool))

@@ -1,0 +1,1 @@
+"""Commands that set relay up, check it and show it."""

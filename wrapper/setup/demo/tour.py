@@ -1,0 +1,118 @@
+"""Runs the demo's two turns through the real wrapper, in a Hermes home that is thrown away."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from relay.util.errors import RelayError
+from relay.util.files import data_folder
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
+from relay.wrapper.run.preflight import relay_command
+from relay.wrapper.setup.demo.provider import ScriptedProvider
+from relay.wrapper.setup.demo.script import FILES, FIRST_PROMPT, SECOND_PROMPT, Script
+
+_HERMES_CONFIG = """model:
+  provider: custom
+  default: claude-sonnet-4-5
+  base_url: ${NEMO_RELAY_GATEWAY_URL}/v1
+  api_key: scripted
+  context_length: 200000
+"""
+_PLUGINS = """version = 1
+
+[[components]]
+kind = "observability"
+config.atif = {{ enabled = true, output_directory = {folder} }}
+config.atof = {{ enabled = true, output_directory = {folder} }}
+config.openinference = {{ enabled = true, endpoint = "{endpoint}" }}
+"""
+
+
+def run_demo() -> None:
+    if not shutil.which("hermes"):
+        raise RelayError(
+            f"the demo needs Hermes on PATH. Install it ({REGISTRY.agents_by_name['hermes'].install}), "
+            "or run make demo in relay's source folder."
+        )
+    terminal.say("real Hermes, with a scripted model: it needs no key, and its tokens and costs are make-believe.")
+    exports = data_folder() / "demo"
+    with tempfile.TemporaryDirectory() as temporary, ScriptedProvider(Script()) as provider:
+        session = _record(Path(temporary).resolve(), provider, exports)
+    relay = relay_command()
+    click.echo()
+    for command in ("show", "explain"):
+        subprocess.run([*relay, command, session], check=True)
+        click.echo()
+    terminal.say("The model was scripted; everything else was real.")
+    for path in sorted(exports.glob(f"*{session}*")):
+        terminal.say(f"{'ATOF' if path.suffix == '.jsonl' else 'ATIF'}: {path}")
+    terminal.say(f"OpenInference: {_count_spans(provider.traces)} spans reached the demo's own OTLP endpoint.")
+    name = "relay" if shutil.which("relay") == relay[0] else " ".join(relay)
+    terminal.say(f"To open it in the page: {name} ui {session}")
+    terminal.say(f"To keep it out of your totals: {name} rm {session}")
+    terminal.say(f"To replay it, with no model and no tool run: {name} replay {session}")
+    if terminal.can_ask() and click.confirm("Replay it now?", default=True, err=True):
+        with tempfile.TemporaryDirectory() as temporary:
+            project = Path(temporary).resolve() / "relay-demo"
+            project.mkdir()
+            subprocess.run([*relay, "replay", session, "--yes"], cwd=project, env=_environment(project.parent))
+
+
+def _environment(home: Path) -> dict[str, str]:
+    return {
+        "HOME": str(home),
+        "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
+        "LANG": "C.UTF-8",
+        "HERMES_DISABLE_LAZY_INSTALLS": "1",
+        "NEMO_RELAY_DATA_DIR": str(data_folder()),
+    }
+
+
+def _record(root: Path, provider: ScriptedProvider, exports: Path) -> str:
+    project, plugins = root / "relay-demo", root / "plugins.toml"
+    for folder in (project, root / ".hermes"):
+        folder.mkdir()
+    for name, text in FILES.items():
+        (project / name).write_text(text)
+    (root / ".hermes" / "config.yaml").write_text(_HERMES_CONFIG)
+    plugins.write_text(_PLUGINS.format(folder=json.dumps(str(exports), ensure_ascii=False), endpoint=provider.url))
+    environment = _environment(root)
+
+    def relay(*arguments: str) -> str:
+        argv = [*relay_command(), "--config", str(plugins), *arguments]
+        done = subprocess.run(
+            argv, cwd=project, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RelayError(
+                f"the demo's run failed; it is written for Hermes 0.19.0. Its last output:\n"
+                f"{(done.stdout + done.stderr)[-1500:]}"
+            )
+        return done.stdout
+
+    def turn(prompt: str, *arguments: str) -> None:
+        terminal.say(f'asking Hermes: "{prompt}"')
+        relay("hermes", "--openai-base-url", f"{provider.url}/v1", "--", *arguments, prompt)
+
+    turn(FIRST_PROMPT, "-t", "terminal,delegation", "-z")
+    found = json.loads(relay("sessions", "--json", "--project", "."))
+    if not (found and found[0]["tool_calls"]):
+        raise RelayError("no tool call of the demo's first turn was recorded. Run relay show last, and relay doctor.")
+    session: str = found[0]["id"]
+    # One more toolset changes the start of the prompt, which costs the cache.
+    turn(SECOND_PROMPT, "chat", "--resume", session, "-t", "terminal,delegation,todo", "-q")
+    return session
+
+
+def _count_spans(requests: list[bytes]) -> int:
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+    resources = (each for body in requests for each in ExportTraceServiceRequest.FromString(body).resource_spans)
+    return sum(len(scope.spans) for resource in resources for scope in resource.scope_spans)

@@ -1,0 +1,218 @@
+"""The questions of `relay config` and `relay plugins edit`. A flag answers a question before it is asked."""
+
+import contextlib
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from relay.config import trust
+from relay.config.editing import Draft
+from relay.config.files import CONFIG, PLUGINS
+from relay.config.load import first_run_mark, folder_of, nearest_project, project_risks
+from relay.config.rules import Rule
+from relay.config.settings import BASE_URL, PROXY
+from relay.spec.agent import AgentSpec, Change, SetUp
+from relay.spec.output import FormatSpec, Offer
+from relay.util.errors import RelayError
+from relay.util.files import make_folder, write_atomically
+from relay.util.jsonio import Json
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render import terminal
+from relay.wrapper.run.preflight import relay_command
+from relay.wrapper.setup.changes import CancelledError, carry_out, daemon_advice
+
+_TAG = "set by relay config"
+_ABOUT_THE_PROXY = (
+    "On the proxy route an agent keeps its provider's URL, and relay decrypts its traffic to model hosts with a CA\n"
+    "that only that run trusts. It also records cloud providers and logins that take no base URL."
+)
+
+
+class Interview:
+    def __init__(self, flags: Mapping[str, Any], *, asks: bool) -> None:
+        self.flags, self.asks = flags, asks
+
+    def yes_or_no(self, flag: str, question: str, default: bool) -> bool:
+        given = self.flags.get(flag)
+        if given is None and self.asks:
+            return click.confirm(f"{question}?", default=default, err=True)
+        return default if given is None else bool(given)
+
+    def text(self, flag: str, question: str, default: str, rule: Rule) -> str:
+        if (given := self.flags.get(flag)) is not None and not rule.accepts(given):
+            raise RelayError(f"--{flag.replace('_', '-')} must be {rule.wanted}.")
+        while given is None and self.asks:
+            if not rule.accepts(given := click.prompt(f"  {question}", default=default, err=True)):
+                click.echo(f"  That must be {rule.wanted}.", err=True)
+                given = None
+        return str(given or default).strip()
+
+
+def ask_outputs(draft: Draft, interview: Interview, *, suggests: bool) -> None:
+    """With `suggests`, a file that says nothing of outputs yet gets the usual ones."""
+    config = draft.values.get("observability", {})
+    for spec in REGISTRY.formats.values():
+        if spec.offer:
+            is_suggested = suggests and spec.offer.is_usual and not config
+            _ask_output(draft, interview, spec, spec.offer, is_suggested=is_suggested)
+
+
+def _ask_output(draft: Draft, interview: Interview, spec: FormatSpec, offer: Offer, *, is_suggested: bool) -> None:
+    config = draft.values.get("observability", {})
+    table, holds_destination = spec.section_to_edit(config)
+    section: Json = config.get(table, {})
+    is_component_on = config.get("enabled", True)
+    was_on = is_component_on and section.get("enabled", False)
+    is_flagged = interview.flags.get(offer.flag) is not None
+    is_on = interview.yes_or_no(spec.name.replace("-", "_"), offer.question, was_on or is_suggested or is_flagged)
+    if is_on and not is_component_on:
+        draft.put(("observability", "enabled"), True)
+    if is_on or section.get("enabled"):
+        draft.put(("observability", table, "enabled"), is_on)
+    if is_on and holds_destination:
+        writes_here = was_on and offer.key == "output_directory"  # as it has so far, with no folder named
+        current = section.get(offer.key, "." if writes_here else offer.default)
+        chosen = interview.text(offer.flag, offer.noun, current, offer.rule)
+        if chosen != current or not was_on:
+            draft.put(("observability", table, offer.key), chosen)
+
+
+def edit_plugins(scope: str, interview: Interview, *, dry_run: bool) -> None:
+    draft = Draft(folder_of(scope) / PLUGINS, REGISTRY)
+    terminal.say(f"editing {draft.path}")
+    ask_outputs(draft, interview, suggests=False)
+    was_masking = draft.values.get("masking", {}).get("enabled", True)
+    if interview.yes_or_no("masking", "Mask secrets in everything recorded", was_masking) != was_masking:
+        draft.put(("masking", "enabled"), not was_masking)
+    if carry_out([draft], [], ask=interview.asks, dry_run=dry_run):
+        terminal.say("saved.")
+
+
+def _ask_scope(interview: Interview, *, is_first: bool) -> str:
+    has_only_the_users = (folder_of("user") / CONFIG).exists() and not nearest_project()
+    default = "user" if is_first or has_only_the_users else "project"
+    if scope := interview.flags.get("scope"):
+        return str(scope)
+    question, choice = "Set up only this project, or all of this user's projects", click.Choice(["project", "user"])
+    return str(click.prompt(question, default=default, type=choice, err=True)) if interview.asks else default
+
+
+def set_up(named: Sequence[AgentSpec], interview: Interview, *, dry_run: bool = False, is_first: bool = False) -> None:
+    """With `is_first`, the user came to launch an agent, and Enter must change nothing of that agent's."""
+    folder = folder_of(_ask_scope(interview, is_first=is_first))
+    config, plugins = Draft(folder / CONFIG, REGISTRY, _TAG), Draft(folder / PLUGINS, REGISTRY, _TAG)
+    known = config.values.get("agents", {})
+    agents = named or [agent for agent in REGISTRY.agents if _wants(agent, interview, known)]
+    changes: list[Change] = []
+    advice = ""
+    for agent in agents:
+        if "command" not in agent.table_in(known):
+            config.put(("agents", agent.command, "command"), agent.command)
+        _ask_hook_style(config, agent, interview)
+        own = _lasting_set_up(agent, interview, default=not is_first)
+        for key, value in own.settings.items():
+            config.put(("agents", agent.command, key), value)
+        if own.changes:
+            changes += own.changes
+            advice += f". {daemon_advice(agent)}"
+    _ask_route(config, agents, interview)
+    ask_outputs(plugins, interview, suggests=not known)
+    if carry_out([config, plugins], changes, ask=interview.asks, dry_run=dry_run):
+        start = f"relay {agents[0].command}" if agents else "relay run -- COMMAND"
+        terminal.say(f"done. Record with: {start}{advice}")
+
+
+def _ask_hook_style(config: Draft, agent: AgentSpec, interview: Interview) -> None:
+    if (better := agent.better_hooks) is None:
+        return
+    current = agent.table_in(config.values.get("agents", {})).get("hooks")
+    if (chosen := interview.flags.get("hook_style")) is None:
+        is_wanted = interview.yes_or_no("hook_style", better.question, current in (None, better.style))
+        chosen = better.style if is_wanted else agent.hook_styles[0]
+    if chosen != current:
+        config.put(("agents", agent.command, "hooks"), chosen)
+
+
+def _lasting_set_up(agent: AgentSpec, interview: Interview, *, default: bool) -> SetUp:
+    own = agent.set_up(relay_command())
+    paths = ", ".join(str(change.path) for change in own.changes if change.text != change.before)
+    question = (
+        f"Also leave hooks in {paths}, for every project, so that plain {agent.command} is recorded by a relay daemon"
+    )
+    return own if not paths or interview.yes_or_no("lasting_hooks", question, default) else SetUp({})
+
+
+def _ask_route(config: Draft, agents: Sequence[AgentSpec], interview: Interview) -> None:
+    tables = {("agents", agent.command): agent.table_in(config.values.get("agents", {})) for agent in agents}
+    usual = config.values.get("route", BASE_URL)
+    current: dict[tuple[str, ...], str] = {
+        place: str(table.get("route", usual)) for place, table in tables.items()
+    } or {(): usual}
+    route, was_proxy = interview.flags.get("route"), set(current.values()) == {PROXY}
+    if route is None and interview.asks:
+        click.echo(_ABOUT_THE_PROXY, err=True)
+        if interview.yes_or_no("route", "Use the proxy route", was_proxy) != was_proxy:
+            route = BASE_URL if was_proxy else PROXY
+    for place in current:
+        if route not in (None, current[place]):
+            config.put((*place, "route"), route)
+
+
+def _wants(agent: AgentSpec, interview: Interview, known: Json) -> bool:
+    is_found = bool(shutil.which(agent.command))
+    question = f"Record {agent.title} ({'found' if is_found else 'not found on PATH'})"
+    return interview.yes_or_no(agent.command, question, agent.command in known if known else is_found)
+
+
+def reset(named: Sequence[AgentSpec], interview: Interview, *, dry_run: bool) -> None:
+    scopes = [interview.flags["scope"]] if interview.flags.get("scope") else ["project", "user"]
+    agents, drafts = named or REGISTRY.agents, []
+    trusted: list[tuple[Path, Json]] = []
+    for scope in scopes:
+        folder = folder_of(scope)
+        config, plugins = Draft(folder / CONFIG, REGISTRY, _TAG), Draft(folder / PLUGINS, REGISTRY, _TAG)
+        known = config.values.get("agents", {})
+        if scope != "project" or not trust.untrusted(folder.parent, trust.risks(config.file, folder.parent)):
+            trusted.append((folder.parent, known))
+        for agent in agents:
+            config.remove_tagged("agents", agent.command)
+        if known.keys() <= {agent.command for agent in agents}:
+            plugins.remove_tagged()
+            config.remove_tagged("route")
+        drafts += [config, plugins]
+    changes: list[Change] = []
+    for agent in agents:
+        changes += agent.reset([(base, agent.table_in(tables)) for base, tables in trusted])
+    if carry_out(drafts, changes, ask=interview.asks, dry_run=dry_run):
+        terminal.say("undone. Recorded sessions and exported files stay.")
+
+
+def before_first_launch(agent: AgentSpec) -> None:
+    terminal.say("there is no config yet, so first a few questions. Enter takes the default.")
+    try:
+        set_up([agent], Interview({}, asks=True), is_first=True)
+    except CancelledError:
+        terminal.say("nothing was written, so sessions go to the store only.")
+    with contextlib.suppress(OSError):
+        make_folder(first_run_mark().parent)
+        write_atomically(first_run_mark(), [])
+
+
+def ask_for_trust(*, asks: bool = True) -> None:
+    if (project := nearest_project()) is None:
+        raise RelayError("there is no .nemo-relay folder with settings here or above. Run this inside the project.")
+    risks = project_risks(project, REGISTRY, for_any_flag=True)
+    if not (doubtful := trust.untrusted(project, risks)):
+        terminal.say(f"nothing in {project} is waiting for trust.")
+        return
+    terminal.say(f"{project} asks for settings that need your trust:")
+    for risk in doubtful:
+        click.echo(f"  {terminal.inert(str(risk))}", err=True)
+    if asks and not terminal.can_ask():
+        raise RelayError("there is no terminal to ask in. Read the settings above, and pass --yes to trust them.")
+    if not asks or click.confirm("Trust them?", default=False, err=True):
+        trust.record_trust(project, risks)
+        terminal.say("trusted, until they change.")
