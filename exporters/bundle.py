@@ -15,7 +15,7 @@ class Bundle(FormatSpec):
     def render(self, export: Export) -> Iterable[bytes]:
         from relay.sources.bundles.writer import bundle_of
 
-        return bundle_of(export.reader.database, [export.record.id, *export.others])
+        return bundle_of(export.reader.database, [export.trace.id, *export.others])
 
 
 SPEC = Bundle()

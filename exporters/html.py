@@ -12,7 +12,7 @@ class Html(FormatSpec):
     def render(self, export: Export) -> Iterable[bytes]:
         from relay.viewer.page import standalone_page
 
-        return [standalone_page(export.reader, export.record)]
+        return [standalone_page(export.reader, export.trace)]
 
 
 SPEC = Html()

@@ -37,11 +37,11 @@ def assert_rebuilds_equally(world, live):
     spans = []
     with reader() as store:
         for trajectory in live.trajectories:
-            record = store.record(trajectory["session_id"])
+            trace = store.trace(trajectory["session_id"])
             for kind, name in (("atif", "again.json"), ("atof", "again.jsonl"), ("openinference", "again.pb")):
-                exporting.write(REGISTRY.formats[kind], store, load(REGISTRY), [record.id], world.root / name)
+                exporting.write(REGISTRY.formats[kind], store, load(REGISTRY), [trace.id], world.root / name)
             assert json.loads((world.root / "again.json").read_bytes()) == trajectory
-            assert (world.root / "again.jsonl").read_bytes() == next(world.out.glob(f"atof/*{record.id}*")).read_bytes()
+            assert (world.root / "again.jsonl").read_bytes() == next(world.out.glob(f"atof/*{trace.id}*")).read_bytes()
             spans.append((world.root / "again.pb").read_bytes())
     assert {span["id"]: span for span in Exports.read(world.root, spans).spans} == {
         span["id"]: span for span in live.spans

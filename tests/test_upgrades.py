@@ -1,6 +1,6 @@
 """What a release stored or exported outlasts every later one. Add fixtures when the format changes; never change one.
 
-`ids.json` has the ids that each store's own release gave its scopes. In `format-1-exported`, the session "whole" had
+`ids.json` has the ids that each store's own release gave its spans. In `format-1-exported`, the session "whole" had
 reached every destination. Of "behind", the ATOF endpoint had four events and the OTLP endpoint none.
 """
 
@@ -24,13 +24,13 @@ from relay.query.search import search
 from relay.store import schema
 from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
-from relay.tracker.ids import ScopeKey
-from relay.tracker.pending_calls import Flights
+from relay.tracker.ids import SpanKey
+from relay.tracker.pending_calls import CallSpans
 from support.checks import said
 from support.faults import spans_received
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out
 from support.playback import FIXTURES, SESSIONS
-from support.rig import DECEMBER_2026, Rig, assistant, hermes_hook, only_record, reader, records, user
+from support.rig import DECEMBER_2026, Rig, assistant, hermes_hook, only_trace, reader, traces, user
 from support.world import write
 
 STORES = FIXTURES / "stores"
@@ -51,13 +51,13 @@ def run_sql(world, statement, *parameters):
 
 def upgrade_the_tracker(monkeypatch):
     """To one that adds a mark for each call."""
-    end = Flights.end
+    end = CallSpans.end
 
-    def end_with_a_mark(self, decoded, flight, reply):
-        self._scopes.mark(flight.lane, ScopeKey("something new", decoded.at), {})
-        end(self, decoded, flight, reply)
+    def end_with_a_mark(self, decoded, pending, reply):
+        self._spans.mark(pending.lane, SpanKey("something new", decoded.at), {})
+        end(self, decoded, pending, reply)
 
-    monkeypatch.setattr(Flights, "end", end_with_a_mark)
+    monkeypatch.setattr(CallSpans, "end", end_with_a_mark)
     monkeypatch.setattr(reindex, "TRACKER_VERSION", TRACKER_VERSION + 1)
 
 
@@ -112,9 +112,9 @@ def test_a_released_store_opens_whole(world, version):
     truths = [SESSIONS[name] for name in HELD]
     tokens = sorted(truth["prompt_tokens"] + truth["side_prompt_tokens"] for truth in truths)
     assert sorted(row["prompt_tokens"] for row in world.json("sessions")) == tokens
-    found = records().values()
-    assert sorted(record.totals.prompt_tokens for record in found) == tokens
-    assert sum(record.subagents for record in found) == sum(truth["subagents"] for truth in truths)
+    found = traces().values()
+    assert sorted(trace.totals.prompt_tokens for trace in found) == tokens
+    assert sum(trace.subagents for trace in found) == sum(truth["subagents"] for truth in truths)
     assert {answer for truth in truths for answer in truth["answers"]} <= {t.answer for r in found for t in r.turns}
     assert world.json("search", "banana")
 
@@ -126,31 +126,31 @@ def test_scopes_keep_the_ids_that_they_were_exported_with(world, monkeypatch, na
     list_every_model_as(monkeypatch, "unheard-of")  # as when the agents' own figures were exported
     if is_upgraded:
         upgrade_the_tracker(monkeypatch)
-    for session, record in records().items():
-        ids = [event.scope.id for event in record.events if not event.is_end]
+    for session, trace in traces().items():
+        ids = [event.span.id for event in trace.events if not event.is_end]
         assert [each for each in ids if each in IDS[name][session]] == IDS[name][session]
-        assert len(set(ids)) == len(ids) >= len(IDS[name][session]) + (len(record.calls) if is_upgraded else 0)
+        assert len(set(ids)) == len(ids) >= len(IDS[name][session]) + (len(trace.calls) if is_upgraded else 0)
 
 
 def test_a_list_price_that_comes_later_replaces_the_agents_own_figures_and_moves_no_id(world, monkeypatch):
-    def scopes_with(model):
+    def spans_with(model):
         with monkeypatch.context() as patch:
             list_every_model_as(patch, model)
-            return {event.scope.id: event.scope for record in records().values() for event in record.events}
+            return {event.span.id: event.span for trace in traces().values() for event in trace.events}
 
     restore(world, "format-3-imported")
-    before, after = scopes_with("unheard-of"), scopes_with("claude-haiku-4-5")
+    before, after = spans_with("unheard-of"), spans_with("claude-haiku-4-5")
     assert [each for each in before if each in after] == list(after)
-    assert [type(scope) for each, scope in before.items() if each not in after] == [AgentTotal] * 4
+    assert [type(span) for each, span in before.items() if each not in after] == [AgentTotal] * 4
 
 
 def test_the_trackers_version_rises_when_stored_captures_change_their_meaning(world):
     restore(world, "format-1-exported")
     meaning = hashlib.sha256()
-    for _, record in sorted(records().items()):
-        for call in record.calls:
+    for _, trace in sorted(traces().items()):
+        for call in trace.calls:
             call.pricing = Pricing()  # prices have a version of their own
-        for each in nodes(record):
+        for each in nodes(trace):
             meaning.update(repr((each.id, each.parent, each.name, each.error, each.text, each.result)).encode())
             meaning.update(repr((each.prompt, each.prompt_tokens, each.completion_tokens, each.cached_tokens)).encode())
     assert MEANINGS[TRACKER_VERSION] == meaning.hexdigest()[:16], "raise TRACKER_VERSION, and add a row to MEANINGS"
@@ -178,7 +178,7 @@ def test_a_session_resumed_under_a_tracker_that_emits_more_doubles_nothing(world
     exports = world.exports(backend)
     assert ([span["output.value"] for span in exports.spans], spans_received(backend)) == (["Answer 3"] * 2, 2)
     assert said(exports.trajectories[0], "agent") == [f"Answer {number}" for number in range(4)]
-    assert (listed_calls("whole"), len(records()["whole"].calls)) == (4, 4)
+    assert (listed_calls("whole"), len(traces()["whole"].calls)) == (4, 4)
     with reader() as store:
         assert len([hit for hit in search(store.database, "Question", 99) if hit.session == "whole"]) == 4
 
@@ -188,7 +188,7 @@ def test_what_format_1_still_owed_is_delivered_from_where_it_stopped(world, back
     upgrade_the_tracker(monkeypatch)
     with Rig():
         pass
-    everything = [(event.scope.id, "end" if event.is_end else "start") for event in records()["behind"].events]
+    everything = [(event.span.id, "end" if event.is_end else "start") for event in traces()["behind"].events]
     pinned = [each for each in everything if each[0] in IDS["format-1-exported"]["behind"]]
     assert [each for each in identities(posted_events(backend)) if each in pinned] == pinned[4:]
     assert [span["output.value"] for span in world.exports(backend).spans_of("LLM")] == [
@@ -219,14 +219,15 @@ def test_a_relay_of_format_1_that_is_still_running_can_go_on_writing(world):
 
 
 def test_a_spool_of_format_1_is_stored_with_its_ids(world):
-    placement = {"session": "s", "agent": "hermes"}
+    attribution = {"session": "s", "agent": "hermes"}
     data = {"agent": "hermes", "payload": hermes_hook("on_session_start"), "gateway": {"port": 1}, "headers": {}}
     write(world.data / "runs/dead.lock", '{"port": 1, "destinations": []}')
     write(
-        world.data / "runs/dead.spool", json.dumps({"kind": "hook", "at": 10**15, "placement": placement, "data": data})
+        world.data / "runs/dead.spool",
+        json.dumps({"kind": "hook", "at": 10**15, "placement": attribution, "data": data}),
     )
     assert [row["status"] for row in world.json("sessions")] == ["interrupted"]
-    assert only_record().segments[0].id == "00e8d4a5-1000-72e9-8c87-65858b983a1b"
+    assert only_trace().segments[0].id == "00e8d4a5-1000-72e9-8c87-65858b983a1b"
 
 
 def test_a_store_that_cannot_be_written_is_read_from_a_copy(world, monkeypatch):

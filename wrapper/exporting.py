@@ -64,11 +64,11 @@ def write(spec: FormatSpec, reader: Reader, settings: Settings, sessions: list[s
     options, suffix = _destination(spec, settings).options, output.suffix.lower() if output else ""
 
     def size_unmasked() -> int:
-        whole = Export(reader.record(sessions[0]), options, None, suffix, reader, lambda _: None, sessions[1:])
+        whole = Export(reader.trace(sessions[0]), options, None, suffix, reader, lambda _: None, sessions[1:])
         return sum(map(len, spec.render(whole)))
 
     with _remasked(reader, settings, sessions) as (copy, ids):
-        chunks = spec.render(Export(copy.record(ids[0]), options, own_file, suffix, copy, terminal.warn, ids[1:]))
+        chunks = spec.render(Export(copy.trace(ids[0]), options, own_file, suffix, copy, terminal.warn, ids[1:]))
         if own_file:
             _replace(own_file, ids[0], list(chunks), size_unmasked)
         else:
@@ -110,9 +110,9 @@ def send(spec: FormatSpec, reader: Reader, settings: Settings, session: str, end
     if not host_and_port(endpoint):
         raise RelayError("--endpoint takes an http:// or https:// URL.")
     with _remasked(reader, settings, [session]) as (copy, ids):
-        record = copy.record(ids[0])
+        trace = copy.trace(ids[0])
     try:
-        return spec.send(record, _destination(spec, settings, endpoint))
+        return spec.send(trace, _destination(spec, settings, endpoint))
     except OSError as error:
         raise RelayError(
             f"cannot send to {without_credentials(endpoint)}: {error}. Is the backend running there?"

@@ -10,7 +10,7 @@ from relay.spec.output import Export, FormatSpec, Offer, Surroundings
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.model.trace import Record
+    from relay.model.trace import Trace
     from relay.spec.exporter import Exporter
     from relay.util.health import Health
 
@@ -49,18 +49,18 @@ class Atif(FormatSpec):
         from relay.exporters.atif.document import Document
         from relay.exporters.atif.files import write_images
 
-        document = Document(export.record, export.options)
+        document = Document(export.trace, export.options)
         if export.path:
             write_images(document, export.path.parent)
         elif document.images:
             export.warn("this session has images, which only --output writes.")
         return document.chunks()
 
-    def send(self, record: "Record", destination: Destination) -> str:
+    def send(self, trace: "Trace", destination: Destination) -> str:
         from relay.exporters.atif.document import Document
         from relay.exporters.transport.http import Poster
 
-        body = b"".join(Document(record, destination.options).chunks())
+        body = b"".join(Document(trace, destination.options).chunks())
         Poster(destination).post(body, {"Content-Type": "application/json"})
         return "the trajectory"
 

@@ -1,4 +1,4 @@
-"""A record as an ATIF v1.7 trajectory."""
+"""A trace as an ATIF v1.7 trajectory."""
 
 import base64
 import hashlib
@@ -10,17 +10,17 @@ from relay.model.messages import Media, Message, ToolSchema, merged
 from relay.model.spans import (
     AgentTotal,
     Compaction,
+    DecisionMark,
     Mark,
     ModelCall,
-    Ruling,
-    Scope,
     SideTask,
+    Span,
     Subagent,
     Task,
     ToolCall,
 )
 from relay.model.times import timestamp
-from relay.model.trace import Record, Totals
+from relay.model.trace import Totals, Trace
 from relay.util.jsonio import Json, as_text, dumps, present
 
 _IMAGE_SUFFIXES = {"image/jpeg": "jpg", "image/png": "png", "image/gif": "gif", "image/webp": "webp"}
@@ -31,24 +31,24 @@ _NOTES = "final_metrics counts subagents, side calls and failed attempts; extra.
 class Document:
     """`images` holds the files that the trajectory refers to, by their path relative to it."""
 
-    def __init__(self, record: Record, options: Json) -> None:
-        self.record, self.options = record, options
+    def __init__(self, trace: Trace, options: Json) -> None:
+        self.trace, self.options = trace, options
         self.images: dict[str, str] = {}
-        root = _Trajectory(self, record.id, options.get("agent_name") or record.agent)
-        for segment in record.segments:
+        root = _Trajectory(self, trace.id, options.get("agent_name") or trace.agent)
+        for segment in trace.segments:
             root.add_children(segment)
         extra = present(
             {
-                "started_at": timestamp(record.segments[0].started),
-                "project": record.project,
-                "metadata": record.metadata,
-                "lost_captures": record.lost_captures or None,
-                "masked_values": record.masked_values or None,
+                "started_at": timestamp(trace.segments[0].started),
+                "project": trace.project,
+                "metadata": trace.metadata,
+                "lost_captures": trace.lost_captures or None,
+                "masked_values": trace.masked_values or None,
             }
         ) | options.get("extra", {})
-        self.trajectory = root.finish(record.segments[0].started, extra)
+        self.trajectory = root.finish(trace.segments[0].started, extra)
         agent = self.trajectory["agent"]
-        agent |= present({"model_name": agent.get("model_name") or record.model or options.get("model_name")})
+        agent |= present({"model_name": agent.get("model_name") or trace.model or options.get("model_name")})
         agent |= present({"tool_definitions": options.get("tool_definitions")})
 
     def chunks(self) -> Iterator[bytes]:
@@ -104,10 +104,10 @@ class _Trajectory:
     def finish(self, started: int, extra: Json) -> Json:
         if not self._steps:
             self._step("system", started, "Nothing was recorded between the start and the end.")
-        options, record = self._document.options, self._document.record
+        options, trace = self._document.options, self._document.trace
         agent = {
             "name": self._name,
-            "version": options.get("agent_version") or record.version or "unknown",
+            "version": options.get("agent_version") or trace.version or "unknown",
             "model_name": next((call.model for call in self._calls if call.model != "unknown"), None),
             "tool_definitions": [tool.as_function() for tool in self._tools.values()],
         }
@@ -124,7 +124,7 @@ class _Trajectory:
         return present(
             {
                 "schema_version": "ATIF-v1.7",
-                "session_id": record.id,
+                "session_id": trace.id,
                 "trajectory_id": self._id,
                 "agent": present(agent),
                 "notes": _NOTES,
@@ -147,18 +147,18 @@ class _Trajectory:
         head = {"step_id": len(self._steps) + 1, "timestamp": timestamp(at), "source": source, "message": message}
         self._steps.append(head | present(fields))
 
-    def _say(self, message: Message, scope: Scope) -> None:
-        is_typed = message.role == "user" and not message.injected and not scope.side
+    def _say(self, message: Message, span: Span) -> None:
+        is_typed = message.role == "user" and not message.injected and not span.side
         extra = message.extras.metadata
         if message.role == "user" and not is_typed:
             extra["injected"] = True
         elif message.role == "assistant":
             extra["written_by_client"] = True
         if content := self._document.content(message):
-            self._step("user" if is_typed else "system", scope.started, content, extra=extra)
+            self._step("user" if is_typed else "system", span.started, content, extra=extra)
 
-    def add_children(self, scope: Scope, opening: ModelCall | None = None) -> None:
-        for child in scope.children:
+    def add_children(self, span: Span, opening: ModelCall | None = None) -> None:
+        for child in span.children:
             if isinstance(child, Subagent | SideTask):
                 extra = {"side_call": child.name} if isinstance(child, SideTask) else {}
                 message = f"Side call: {child.name}" if extra else f"Subagent: {child.name}"
@@ -178,7 +178,7 @@ class _Trajectory:
                 self._step(
                     "system", child.started, "The context was compacted.", observation=summary, extra=extra_fields
                 )
-            elif isinstance(child, Ruling):
+            elif isinstance(child, DecisionMark):
                 self._step("system", child.started, f"{child.name}: {child.reason}", extra={"decision": child.data})
             elif isinstance(child, Mark):
                 self._agent_totals += [child] if isinstance(child, AgentTotal) else []
@@ -270,7 +270,7 @@ def _with_tools(message: Message) -> str:
     return "\n".join(filter(None, [message.extras.compaction, message.captioned, *asked]))
 
 
-def _spawned_by(tool: Scope) -> Iterator[Subagent]:
+def _spawned_by(tool: Span) -> Iterator[Subagent]:
     for child in tool.children:
         yield from [child] if isinstance(child, Subagent) else _spawned_by(child)
 
@@ -291,8 +291,8 @@ def _task_extra(task: Task) -> Json:
     return present({"side_call": task.side, "outcome": task.error, "spawner_found_by": spawned})
 
 
-def _milliseconds(scope: Scope) -> float | None:
-    return None if scope.ended is None else round((scope.ended - scope.started) / 1000, 1)
+def _milliseconds(span: Span) -> float | None:
+    return None if span.ended is None else round((span.ended - span.started) / 1000, 1)
 
 
 def _sum(billed: Iterable[ModelCall | AgentTotal]) -> Totals:

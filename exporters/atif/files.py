@@ -5,8 +5,8 @@ from pathlib import Path
 
 from relay.exporters.atif.comparing import holds_all_of
 from relay.exporters.atif.document import Document
-from relay.model.spans import Scope, Segment, Task
-from relay.model.trace import Record
+from relay.model.spans import Segment, Span, Task
+from relay.model.trace import Trace
 from relay.spec.exporter import Exporter, Feed
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 
@@ -24,15 +24,15 @@ def write_images(document: Document, folder: Path) -> None:
 
 
 class AtifFiles(Exporter):
-    def feed_for(self, record: Record, delivered: int) -> Feed:
-        return _Snapshots(self, record, delivered)
+    def feed_for(self, trace: Trace, delivered: int) -> Feed:
+        return _Snapshots(self, trace, delivered)
 
-    def write(self, record: Record, *, is_first: bool) -> None:
+    def write(self, trace: Trace, *, is_first: bool) -> None:
         options, folder = self.destination.options, Path(self.destination.where)
-        path = folder / options.get("filename_template", DEFAULT_TEMPLATE).replace("{session_id}", safe_name(record.id))
+        path = folder / options.get("filename_template", DEFAULT_TEMPLATE).replace("{session_id}", safe_name(trace.id))
         make_folder(folder, ignored_by_git=True)
         make_folder(path.parent, ignored_by_git=True)
-        document = Document(record, options)
+        document = Document(trace, options)
         if is_first and path.exists() and not holds_all_of(document.trajectory, path.read_bytes()):
             cause = f"{keep_aside(path)} holds steps that the store lacks, so it was not written over"
             self.health.count("exports kept", cause)
@@ -43,8 +43,8 @@ class AtifFiles(Exporter):
 
 
 class _Snapshots(Feed):
-    def __init__(self, files: AtifFiles, record: Record, delivered: int) -> None:
-        super().__init__(record, delivered)
+    def __init__(self, files: AtifFiles, trace: Trace, delivered: int) -> None:
+        super().__init__(trace, delivered)
         self._files = files
         self._looked_at = self.delivered
         self._is_due = self._is_urgent = self._has_written = False
@@ -55,12 +55,12 @@ class _Snapshots(Feed):
         return self._is_due
 
     def advance(self, *, final: bool) -> None:
-        events = self.record.events
-        ended = [event.scope for event in events[self._looked_at :] if event.is_end]
+        events = self.trace.events
+        ended = [event.span for event in events[self._looked_at :] if event.is_end]
         self._looked_at = len(events)
-        if final or any(isinstance(scope, Segment) for scope in ended):
+        if final or any(isinstance(span, Segment) for span in ended):
             self._is_urgent = True
-        has_ended_work = self.record.events_at_turn_end > self.delivered or any(map(_ends_some_work, ended))
+        has_ended_work = self.trace.events_at_turn_end > self.delivered or any(map(_ends_some_work, ended))
         is_worth_writing = self._is_due or self._is_urgent or has_ended_work
         self._is_due = self.pending > 0 and is_worth_writing
         if self._is_due and (self._is_urgent or time.monotonic() >= self._rest_until):
@@ -70,12 +70,12 @@ class _Snapshots(Feed):
 
     def _write(self) -> None:
         began = time.thread_time()
-        self._files.write(self.record, is_first=not self._has_written)
+        self._files.write(self.trace, is_first=not self._has_written)
         self._has_written = True
         if (cost := time.thread_time() - began) > _FREE_SECONDS:
             self._rest_until = time.monotonic() + max(_SHORTEST_REST_SECONDS, _REST_FACTOR * cost)
 
 
-def _ends_some_work(scope: Scope) -> bool:
-    has_outlived_its_parent = scope.parent is not None and scope.parent.ended is not None
-    return isinstance(scope, Task) or has_outlived_its_parent
+def _ends_some_work(span: Span) -> bool:
+    has_outlived_its_parent = span.parent is not None and span.parent.ended is not None
+    return isinstance(span, Task) or has_outlived_its_parent

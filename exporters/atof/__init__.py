@@ -22,7 +22,7 @@ from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps
 
 if TYPE_CHECKING:
-    from relay.model.trace import Record
+    from relay.model.trace import Trace
     from relay.spec.exporter import Exporter
     from relay.util.health import Health
 
@@ -73,14 +73,14 @@ class Atof(FormatSpec):
     def render(self, export: Export) -> Iterable[bytes]:
         from relay.exporters.atof.events import Stream
 
-        stream = Stream(export.record, full_payloads=export.options.get("full_payloads", False))
-        return (dumps(line) + b"\n" for event in export.record.events for line in stream.render(event))
+        stream = Stream(export.trace, full_payloads=export.options.get("full_payloads", False))
+        return (dumps(line) + b"\n" for event in export.trace.events for line in stream.render(event))
 
-    def send(self, record: "Record", destination: Destination) -> str:
+    def send(self, trace: "Trace", destination: Destination) -> str:
         from relay.exporters.atof.sinks import AtofEndpoint
         from relay.util.health import Health
 
-        return AtofEndpoint(destination, Health()).send_whole(record)
+        return AtofEndpoint(destination, Health()).send_whole(trace)
 
 
 def _file(sink: Json, around: Surroundings) -> Destination:

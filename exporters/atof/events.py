@@ -1,4 +1,4 @@
-"""A record's events as ATOF 0.1, in the shape and order that NVIDIA's converter turns into the right trajectory.
+"""A trace's events as ATOF 0.1, in the shape and order that NVIDIA's converter turns into the right trajectory.
 
 The converter sorts by time, and files a tool's result under the agent's latest model reply. So times rise within each
 agent (`metadata.occurred_at` has the true time where that moved it), and whatever would come between a reply and its
@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from relay.exporters.shared import chat_message, role_of, sent, token_details
 from relay.model.messages import Message
-from relay.model.spans import Compaction, Mark, ModelCall, Scope, Segment, SideTask, Subagent, Task, ToolCall
+from relay.model.spans import Compaction, Mark, ModelCall, Segment, SideTask, Span, Subagent, Task, ToolCall
 from relay.model.times import timestamp
-from relay.model.trace import Event, Record
+from relay.model.trace import Event, Trace
 from relay.util.jsonio import Json, present
 
 _CHAT = {"name": "openai/chat-completions", "version": "1"}
@@ -30,32 +30,32 @@ class _Agent:
 
 
 class Stream:
-    """Give it every event of a record, in order."""
+    """Give it every event of a trace, in order."""
 
-    def __init__(self, record: Record, *, full_payloads: bool = False) -> None:
-        self._record = record
+    def __init__(self, trace: Trace, *, full_payloads: bool = False) -> None:
+        self._trace = trace
         self._full = full_payloads
-        self._agents: defaultdict[Scope | None, _Agent] = defaultdict(_Agent)
+        self._agents: defaultdict[Span | None, _Agent] = defaultdict(_Agent)
         self._started: dict[str, int] = {}
         self._wrapped: set[ToolCall] = set()
 
     def render(self, event: Event) -> list[Json]:
-        scope = event.scope
-        agent = self._agents[_converted_with(scope.parent)]
-        at = (scope.ended or 0) if event.is_end else scope.started
-        if isinstance(scope, Mark):
-            mark = _envelope("mark", scope, scope.data)
+        span = event.span
+        agent = self._agents[_converted_with(span.parent)]
+        at = (span.ended or 0) if event.is_end else span.started
+        if isinstance(span, Mark):
+            mark = _envelope("mark", span, span.data)
             return [self._stamp(agent, mark, at)]
-        if isinstance(scope, SideTask | Compaction):
+        if isinstance(span, SideTask | Compaction):
             lines = list(self._context(agent, event, at))
-        elif isinstance(scope, ToolCall):
-            lines = [self._stamp(agent, line, at) for line in self._tool(agent, scope, event.is_end)]
-        elif isinstance(scope, ModelCall):
-            agent.current = set(scope.tools) if event.is_end else set()
+        elif isinstance(span, ToolCall):
+            lines = [self._stamp(agent, line, at) for line in self._tool(agent, span, event.is_end)]
+        elif isinstance(span, ModelCall):
+            agent.current = set(span.tools) if event.is_end else set()
             agent.awaited |= agent.current
-            lines = [self._stamp(agent, self._call(scope, event.is_end), at)]
+            lines = [self._stamp(agent, self._call(span, event.is_end), at)]
         else:
-            lines = [self._stamp(self._agents[_converted_with(scope)], self._agent(scope, event.is_end), at)]
+            lines = [self._stamp(self._agents[_converted_with(span)], self._agent(span, event.is_end), at)]
         if not agent.current:
             lines += [self._stamp(agent, *each) for each in agent.postponed]
             agent.postponed.clear()
@@ -70,42 +70,40 @@ class Stream:
         line["timestamp"] = timestamp(stamped)
         return line
 
-    def _agent(self, scope: Scope, is_end: bool) -> Json:
-        metadata: Json = {"session_id": self._record.id}
+    def _agent(self, span: Span, is_end: bool) -> Json:
+        metadata: Json = {"session_id": self._trace.id}
         data: Json = {}
-        if isinstance(scope, Segment):
-            metadata |= {"reason": scope.reason} if is_end else {"version": scope.version, **scope.metadata}
-        elif isinstance(scope, Task):
-            metadata |= {"error": scope.error} if is_end else {"side_call": scope.side}
-            if isinstance(scope, Subagent) and not is_end:
-                metadata |= {"subagent_id": scope.agent_id, "spawner_found_by": scope.found_by}
+        if isinstance(span, Segment):
+            metadata |= {"reason": span.reason} if is_end else {"version": span.version, **span.metadata}
+        elif isinstance(span, Task):
+            metadata |= {"error": span.error} if is_end else {"side_call": span.side}
+            if isinstance(span, Subagent) and not is_end:
+                metadata |= {"subagent_id": span.agent_id, "spawner_found_by": span.found_by}
             if is_end:
-                data = present({"answer": scope.answer})
-            elif scope.prompt:
-                data = {"injected" if scope.prompt.injected else "prompt": scope.prompt.captioned}
-        return _scope(scope, is_end, "agent", present(metadata), data=data or None)
+                data = present({"answer": span.answer})
+            elif span.prompt:
+                data = {"injected" if span.prompt.injected else "prompt": span.prompt.captioned}
+        return _span(span, is_end, "agent", present(metadata), data=data or None)
 
     def _context(self, agent: _Agent, event: Event, at: int) -> Iterator[Json]:
         """Only beneath a `context` scope does the converter keep a side task out of the conversation."""
-        scope, is_end = event.scope, event.is_end
-        if isinstance(scope, Compaction):
+        span, is_end = event.span, event.is_end
+        if isinstance(span, Compaction):
             profile, data = (
                 {"type": "compaction", "boundary": "replace"},
-                {"summary": scope.summary} if is_end else None,
+                {"summary": span.summary} if is_end else None,
             )
-            outer, inner = _scope(scope, is_end, "context", {}, profile, data), None
+            outer, inner = _span(span, is_end, "context", {}, profile, data), None
         else:
-            outer = _scope(
-                scope, is_end, "context", {"side_call": scope.name}, {"type": "side_call", "boundary": "none"}
-            )
-            outer["uuid"] = _companion_id(scope)
-            inner = self._agent(scope, is_end) | {"parent_uuid": outer["uuid"]}
+            outer = _span(span, is_end, "context", {"side_call": span.name}, {"type": "side_call", "boundary": "none"})
+            outer["uuid"] = _companion_id(span)
+            inner = self._agent(span, is_end) | {"parent_uuid": outer["uuid"]}
         if is_end:
             agent.postponed.append((outer, at + 1))
         else:
             yield self._stamp(agent, outer, at)
         if inner:
-            yield self._stamp(self._agents[scope], inner, at)
+            yield self._stamp(self._agents[span], inner, at)
 
     def _tool(self, agent: _Agent, tool: ToolCall, is_end: bool) -> Iterator[Json]:
         is_inner = isinstance(tool.parent, ToolCall)
@@ -115,7 +113,7 @@ class Stream:
         )
         result = tool.result and {"result": tool.result.captioned}
         data = (result or None) if is_end else tool.request.arguments
-        line = _scope(tool, is_end, "tool", metadata | (tool.metadata if is_end else {}), profile, data)
+        line = _span(tool, is_end, "tool", metadata | (tool.metadata if is_end else {}), profile, data)
         if not (is_end or is_inner or tool in agent.awaited):
             self._wrapped.add(tool)
             yield _function(tool, False)
@@ -165,35 +163,35 @@ class Stream:
                 chat = [chat_message(each, role_of(each, is_side=bool(call.side))) for each in messages]
                 data = {"model": request.model, "messages": chat} | functions
             metadata |= {"parameters": request.parameters} | ({} if messages else functions)
-        line = _scope(call, is_end, "llm", present(metadata), {"model_name": request.model or "unknown"}, data or None)
+        line = _span(call, is_end, "llm", present(metadata), {"model_name": request.model or "unknown"}, data or None)
         return line | {"attributes": ["streaming"] if request.streamed else [], "data_schema": _CHAT if data else None}
 
 
-def _converted_with(scope: Scope | None) -> Scope | None:
+def _converted_with(span: Span | None) -> Span | None:
     """The scope whose trajectory the converter will put this one in; None for the root's."""
-    for each in scope.lineage() if scope else ():
+    for each in span.lineage() if span else ():
         if isinstance(each, SideTask) or (isinstance(each, Subagent) and isinstance(each.parent, ToolCall)):
             return each
     return None
 
 
-def _envelope(kind: str, scope: Scope, metadata: Json) -> Json:
-    parent = scope.parent.id if scope.parent else None
-    head = {"kind": kind, "atof_version": "0.1", "uuid": scope.id, "parent_uuid": parent, "timestamp": ""}
-    return head | {"name": scope.name, "data": None, "data_schema": None, "metadata": metadata}
+def _envelope(kind: str, span: Span, metadata: Json) -> Json:
+    parent = span.parent.id if span.parent else None
+    head = {"kind": kind, "atof_version": "0.1", "uuid": span.id, "parent_uuid": parent, "timestamp": ""}
+    return head | {"name": span.name, "data": None, "data_schema": None, "metadata": metadata}
 
 
-def _scope(
-    scope: Scope, is_end: bool, category: str, metadata: Json, profile: Json | None = None, data: Json | None = None
+def _span(
+    span: Span, is_end: bool, category: str, metadata: Json, profile: Json | None = None, data: Json | None = None
 ) -> Json:
-    line = _envelope("scope", scope, metadata)
+    line = _envelope("scope", span, metadata)
     fields = {"scope_category": "end" if is_end else "start", "category": category, "category_profile": profile or None}
     return line | fields | {"attributes": [], "data": data}
 
 
 def _function(tool: ToolCall, is_end: bool) -> Json:
-    return _scope(tool, is_end, "function", {}) | {"uuid": _companion_id(tool)}
+    return _span(tool, is_end, "function", {}) | {"uuid": _companion_id(tool)}
 
 
-def _companion_id(scope: Scope) -> str:
-    return str(uuid.UUID(int=uuid.UUID(scope.id).int ^ 1))
+def _companion_id(span: Span) -> str:
+    return str(uuid.UUID(int=uuid.UUID(span.id).int ^ 1))

@@ -10,7 +10,7 @@ from relay.config.settings import Destination
 from relay.exporters.atof.events import Stream
 from relay.exporters.transport.failures import BrokenError, BusyError
 from relay.exporters.transport.remote import Remote
-from relay.model.trace import Event, Record
+from relay.model.trace import Event, Trace
 from relay.spec.exporter import Exporter, Feed
 from relay.util.files import make_folder, safe_name
 from relay.util.health import Health
@@ -32,9 +32,9 @@ class AtofFiles(Exporter):
         is_shared = "{session_id}" not in self._filename
         self._must_empty = is_shared and options.get("mode") == "overwrite" and not options.get("inherited")
 
-    def feed_for(self, record: Record, delivered: int) -> Feed:
-        path = Path(self.destination.where) / self._filename.replace("{session_id}", safe_name(record.id))
-        return _Appender(self, record, delivered, path)
+    def feed_for(self, trace: Trace, delivered: int) -> Feed:
+        path = Path(self.destination.where) / self._filename.replace("{session_id}", safe_name(trace.id))
+        return _Appender(self, trace, delivered, path)
 
     def open(self, path: Path) -> BinaryIO:
         """Locked, since several relay processes may share a file, and with any line that a crash tore removed."""
@@ -66,11 +66,11 @@ def _end_of_last_line(file: BinaryIO, end: int) -> int:
 class _Appender(Feed):
     """The file itself says what has been delivered, so neither a crash nor a resume can repeat or skip a line."""
 
-    def __init__(self, files: AtofFiles, record: Record, delivered: int, path: Path) -> None:
-        super().__init__(record, 0)
+    def __init__(self, files: AtofFiles, trace: Trace, delivered: int, path: Path) -> None:
+        super().__init__(trace, 0)
         self._cursor = delivered
         self._files, self._path = files, path
-        self._stream = Stream(record, full_payloads=files.destination.options.get("full_payloads", False))
+        self._stream = Stream(trace, full_payloads=files.destination.options.get("full_payloads", False))
         self._rendered = 0
         self._unwritten = b""
         self._present: set[tuple[str, str]] = set()
@@ -81,8 +81,8 @@ class _Appender(Feed):
         if not self.pending:
             return
         with self._files.open(self._path) as file:
-            if self._read_back != self.record.read_back:  # another run may have written those events
-                self._read_back = self.record.read_back
+            if self._read_back != self.trace.read_back:  # another run may have written those events
+                self._read_back = self.trace.read_back
                 self._look_in_file()
             while self.pending:
                 if self._rendered == self.delivered:
@@ -96,15 +96,15 @@ class _Appender(Feed):
         with self._path.open("rb") as lines:
             self._present = {_identity(parse_object(line) or {}) for line in lines}
         # The file may have been cut short or removed since the cursor was saved.
-        covered = enumerate(self.record.events[: self._cursor], 1)
+        covered = enumerate(self.trace.events[: self._cursor], 1)
         self._in_file = max((number for number, event in covered if self._holds(event)), default=0)
 
     def _holds(self, event: Event) -> bool:
-        return (event.scope.id, "end" if event.is_end else "start") in self._present
+        return (event.span.id, "end" if event.is_end else "start") in self._present
 
     def _render_more(self) -> bytes:
         lines = []
-        for event in self.record.events[self._rendered : self._rendered + _EVENTS_A_WRITE]:
+        for event in self.trace.events[self._rendered : self._rendered + _EVENTS_A_WRITE]:
             rendered = self._stream.render(event)
             self._rendered += 1
             if self._rendered > self._in_file:
@@ -127,8 +127,8 @@ class AtofEndpoint(Remote[bytes]):
 
     batch_bytes = 0
 
-    def renderer(self, record: Record) -> Callable[[Event], list[bytes]]:
-        stream = Stream(record, full_payloads=self.destination.options.get("full_payloads", False))
+    def renderer(self, trace: Trace) -> Callable[[Event], list[bytes]]:
+        stream = Stream(trace, full_payloads=self.destination.options.get("full_payloads", False))
         return lambda event: [dumps(line) for line in stream.render(event)]
 
     def size(self, item: bytes) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from relay.model.decisions import OWN_WORDS
 from relay.model.messages import STAND_IN, Message, merged
 from relay.model.spans import ModelCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query.requests import conversation_of
 
 NO_CONTENT = "without content"
@@ -54,9 +54,9 @@ def _has_answered(call: ModelCall) -> bool:
     return bool(call.speaker and call.speaker.answer and not call.speaker.error)
 
 
-def conversations_of(record: Record) -> Iterator[Conversation]:
+def conversations_of(trace: Trace) -> Iterator[Conversation]:
     by_agent: defaultdict[object, list[ModelCall]] = defaultdict(list)
-    for call in record.calls:
+    for call in trace.calls:
         if not call.side:
             by_agent[conversation_of(call)].append(call)
     for calls in by_agent.values():

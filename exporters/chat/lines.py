@@ -15,10 +15,10 @@ _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}}
 
 def lines_of(export: Export) -> Iterator[bytes]:
     left_out, written = Counter[str](), 0
-    for session in (export.record.id, *export.others):
-        record = export.reader.record(session)
-        for conversation in conversations_of(record):
-            if flaw := "its session lost captures" if record.lost_captures else conversation.flaw:
+    for session in (export.trace.id, *export.others):
+        trace = export.reader.trace(session)
+        for conversation in conversations_of(trace):
+            if flaw := "its session lost captures" if trace.lost_captures else conversation.flaw:
                 left_out[flaw] += 1
             else:
                 written += 1

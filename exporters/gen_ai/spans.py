@@ -1,14 +1,14 @@
-"""A record's scopes as spans of OpenTelemetry's GenAI conventions. Their ids and tree are OpenInference's."""
+"""A trace's spans as spans of OpenTelemetry's GenAI conventions. Their ids and tree are OpenInference's."""
 
 from dataclasses import replace
 
 from relay.exporters.gen_ai.messages import finish_reason_of, message_of, parts_of
-from relay.exporters.openinference.spans import Attributes, Span, assembled, call_metadata, task_metadata, task_name
+from relay.exporters.openinference.spans import Attributes, OtlpSpan, assembled, call_metadata, task_metadata, task_name
 from relay.exporters.openinference.vendors import gen_ai_provider
 from relay.exporters.shared import role_of, sent
 from relay.model.messages import text_message
-from relay.model.spans import Compaction, ModelCall, Scope, Subagent, Task, ToolCall, Turn
-from relay.model.trace import Record
+from relay.model.spans import Compaction, ModelCall, Span, Subagent, Task, ToolCall, Turn
+from relay.model.trace import Trace
 from relay.net.addresses import host_and_port
 from relay.util.jsonio import Json, as_text, count, obj
 
@@ -31,45 +31,45 @@ _REAL_PARAMETERS = {
 }
 
 
-def span_of(record: Record, scope: Scope, *, full_payloads: bool) -> Span:
-    if isinstance(scope, ModelCall):
-        operation = _OPERATIONS.get(scope.request.api, "chat")
-        name, attributes = f"{operation} {scope.request.model or scope.model}", _call(scope, full_payloads)
-    elif isinstance(scope, ToolCall):
+def span_of(trace: Trace, span: Span, *, full_payloads: bool) -> OtlpSpan:
+    if isinstance(span, ModelCall):
+        operation = _OPERATIONS.get(span.request.api, "chat")
+        name, attributes = f"{operation} {span.request.model or span.model}", _call(span, full_payloads)
+    elif isinstance(span, ToolCall):
         operation = "execute_tool"
-        name, attributes = f"{operation} {scope.name}", _tool(scope)
-    elif isinstance(scope, Turn | Subagent):
-        operation, agent = "invoke_agent", record.agent if isinstance(scope, Turn) else scope.name
-        name, attributes = f"{operation} {agent}", _task(scope, agent)
+        name, attributes = f"{operation} {span.name}", _tool(span)
+    elif isinstance(span, Turn | Subagent):
+        operation, agent = "invoke_agent", trace.agent if isinstance(span, Turn) else span.name
+        name, attributes = f"{operation} {agent}", _task(span, agent)
     else:  # the conventions have no operation for a side call's wrapper or a compaction
         operation = ""
-        name, attributes = task_name(record, scope), _task(scope, "")
+        name, attributes = task_name(trace, span), _task(span, "")
     common = [
         ("gen_ai.operation.name", operation),
-        ("gen_ai.conversation.id", record.id),
-        ("error.type", _error_type(scope)),
+        ("gen_ai.conversation.id", trace.id),
+        ("error.type", _error_type(span)),
     ]
-    span = assembled(record, scope, name, [*common, *attributes])
-    return replace(span, is_client=isinstance(scope, ModelCall))
+    built = assembled(trace, span, name, [*common, *attributes])
+    return replace(built, is_client=isinstance(span, ModelCall))
 
 
-def _error_type(scope: Scope) -> str:
-    if not scope.error:
+def _error_type(span: Span) -> str:
+    if not span.error:
         return ""
-    return str(scope.reply.status) if isinstance(scope, ModelCall) and scope.is_refused else "_OTHER"
+    return str(span.reply.status) if isinstance(span, ModelCall) and span.is_refused else "_OTHER"
 
 
-def _task(scope: Scope, agent: str) -> Attributes:
+def _task(span: Span, agent: str) -> Attributes:
     yield "gen_ai.agent.name", agent
-    yield "relay.metadata", as_text(task_metadata(scope) or None)
-    answer = scope.summary if isinstance(scope, Compaction) else ""
-    if isinstance(scope, Task):
-        answer = scope.answer
-        if scope.prompt and not scope.side:
-            yield "gen_ai.input.messages", as_text([message_of(scope.prompt, role_of(scope.prompt, is_side=False))])
+    yield "relay.metadata", as_text(task_metadata(span) or None)
+    answer = span.summary if isinstance(span, Compaction) else ""
+    if isinstance(span, Task):
+        answer = span.answer
+        if span.prompt and not span.side:
+            yield "gen_ai.input.messages", as_text([message_of(span.prompt, role_of(span.prompt, is_side=False))])
     if answer:
         message = message_of(text_message("assistant", answer), "assistant")
-        yield "gen_ai.output.messages", as_text([message | {"finish_reason": "error" if scope.error else "stop"}])
+        yield "gen_ai.output.messages", as_text([message | {"finish_reason": "error" if span.error else "stop"}])
 
 
 def _tool(tool: ToolCall) -> Attributes:

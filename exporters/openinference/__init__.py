@@ -18,7 +18,7 @@ from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
     from relay.exporters.openinference.otlp import Convention, OtlpEndpoint
-    from relay.model.trace import Record
+    from relay.model.trace import Trace
     from relay.spec.exporter import Exporter
 
 
@@ -63,11 +63,11 @@ class OtlpFormat(FormatSpec):
 
     def render(self, export: Export) -> Iterable[bytes]:
         exporter = self._endpoint(Destination(self.name, "", export.options), Health())
-        return [exporter.as_file(export.record, is_binary=export.suffix == ".pb")]
+        return [exporter.as_file(export.trace, is_binary=export.suffix == ".pb")]
 
-    def send(self, record: "Record", destination: Destination) -> str:
+    def send(self, trace: "Trace", destination: Destination) -> str:
         _require_enabled()
-        return self._endpoint(destination, Health()).send_whole(record)
+        return self._endpoint(destination, Health()).send_whole(trace)
 
     def _endpoint(self, destination: Destination, health: Health) -> "OtlpEndpoint":
         from relay.exporters.openinference.otlp import OtlpEndpoint

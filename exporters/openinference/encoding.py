@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relay import __version__
 from relay.exporters.openinference.limits import Limits
-from relay.exporters.openinference.spans import Span, Value
+from relay.exporters.openinference.spans import OtlpSpan, Value
 from relay.util.jsonio import Json, as_text, clean, dumps, obj, parse_object, string
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class PartialSuccess(NamedTuple):
     reason: str = ""
 
 
-def request_of(spans: Sequence[Span], options: Json) -> "ExportTraceServiceRequest":
+def request_of(spans: Sequence[OtlpSpan], options: Json) -> "ExportTraceServiceRequest":
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
     request, limits = ExportTraceServiceRequest(), Limits.of(options)

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from relay.config.settings import MIB
-from relay.exporters.openinference.spans import Span, Value
+from relay.exporters.openinference.spans import OtlpSpan, Value
 from relay.util.jsonio import Json
 
 _LONGEST_VALUE = 8 * MIB
@@ -29,7 +29,7 @@ class Limits(NamedTuple):
         notice = _NOTICE if self.length > 2 * len(_NOTICE) else ""
         return value[: self.length - len(notice)] + notice
 
-    def applied_to(self, span: Span) -> Span:
+    def applied_to(self, span: OtlpSpan) -> OtlpSpan:
         """The last attributes are the first to go."""
         kept = {key: self.cut(value) for key, value in islice(span.attributes.items(), self.attributes)}
         cut = [key for key, value in kept.items() if value != span.attributes[key]]

@@ -8,22 +8,22 @@ from relay.config.settings import Destination
 from relay.exporters.openinference.channel import Channel
 from relay.exporters.openinference.encoding import as_json, partial_success_in, request_of
 from relay.exporters.openinference.limits import Limits
-from relay.exporters.openinference.spans import Span, is_span
+from relay.exporters.openinference.spans import OtlpSpan, is_span
 from relay.exporters.transport.failures import BrokenError, RejectedError
 from relay.exporters.transport.reasons import shown
 from relay.exporters.transport.remote import Remote
-from relay.model.spans import Scope
-from relay.model.trace import Event, Record
+from relay.model.spans import Span
+from relay.model.trace import Event, Trace
 from relay.util.health import Health
 
 
 class Convention(Protocol):
-    """Names a scope's span and its attributes."""
+    """Names a span's span and its attributes."""
 
-    def __call__(self, record: Record, scope: Scope, *, full_payloads: bool) -> Span: ...
+    def __call__(self, trace: Trace, span: Span, *, full_payloads: bool) -> OtlpSpan: ...
 
 
-class OtlpEndpoint(Remote[Span]):
+class OtlpEndpoint(Remote[OtlpSpan]):
     unit = "spans"
     needs_every_event = False
 
@@ -33,20 +33,20 @@ class OtlpEndpoint(Remote[Span]):
         self._limits = Limits.of(destination.options)
         self._channel = Channel(destination)
 
-    def renderer(self, record: Record) -> Callable[[Event], list[Span]]:
+    def renderer(self, trace: Trace) -> Callable[[Event], list[OtlpSpan]]:
         full = self.destination.options.get("full_payloads", False)
 
-        def render(event: Event) -> list[Span]:
+        def render(event: Event) -> list[OtlpSpan]:
             if not is_span(event):
                 return []
-            return [self._limits.applied_to(self._convention(record, event.scope, full_payloads=full))]
+            return [self._limits.applied_to(self._convention(trace, event.span, full_payloads=full))]
 
         return render
 
     def counts(self, event: Event) -> bool:
         return is_span(event)
 
-    def size(self, item: Span) -> int:
+    def size(self, item: OtlpSpan) -> int:
         size = 0
         for key, value in item.attributes.items():
             size += len(key) + 16
@@ -54,8 +54,8 @@ class OtlpEndpoint(Remote[Span]):
                 size += len(value) if value.isascii() else 3 * len(value)
         return size
 
-    def as_file(self, record: Record, *, is_binary: bool) -> bytes:
-        request = request_of(self.items_of(record), self.destination.options)
+    def as_file(self, trace: Trace, *, is_binary: bool) -> bytes:
+        request = request_of(self.items_of(trace), self.destination.options)
         return request.SerializeToString() if is_binary else as_json(request) + b"\n"
 
     def probe(self) -> str:
@@ -68,14 +68,14 @@ class OtlpEndpoint(Remote[Span]):
             return str(error)
         return ""
 
-    def send(self, items: Sequence[Span]) -> None:
+    def send(self, items: Sequence[OtlpSpan]) -> None:
         partial = partial_success_in(self._export(items))
         if partial.rejected > 0:
             self.count_rejected(shown(partial.reason, self.destination) or "it gave no reason", partial.rejected)
         for span in items:
             self._count_losses(span)
 
-    def _export(self, spans: Sequence[Span]) -> bytes:
+    def _export(self, spans: Sequence[OtlpSpan]) -> bytes:
         options = self.destination.options
         request, transport = request_of(spans, options), options.get("transport")
         if transport == "grpc":
@@ -88,7 +88,7 @@ class OtlpEndpoint(Remote[Span]):
             return self.poster.post(gzip.compress(body, 3), headers | {"Content-Encoding": "gzip"})
         return self.poster.post(body, headers)
 
-    def _count_losses(self, span: Span) -> None:
+    def _count_losses(self, span: OtlpSpan) -> None:
         for key in span.cut_attributes:
             self.health.count("cut attributes", f"{key} was longer than {self._limits.length} characters")
         if span.dropped_attributes:

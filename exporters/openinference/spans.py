@@ -1,4 +1,4 @@
-"""A record's scopes as OpenInference spans: one trace for each turn, joined by `session.id`."""
+"""A trace's spans as OpenInference spans: one trace for each turn, joined by `session.id`."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,19 +11,19 @@ from relay.exporters.shared import chat_message, role_of, sent, token_details
 from relay.model.messages import Message
 from relay.model.spans import (
     Compaction,
+    DecisionMark,
     Loss,
     Mark,
     ModelCall,
-    Ruling,
-    Scope,
     Segment,
     SideTask,
+    Span,
     Subagent,
     Task,
     ToolCall,
     Turn,
 )
-from relay.model.trace import Event, Record
+from relay.model.trace import Event, Trace
 from relay.util.jsonio import Json, as_text, present
 
 Value = str | int | float | list[str]
@@ -33,7 +33,7 @@ _SHORTEST_PREVIEW = 2000
 
 
 @dataclass(slots=True)
-class Span:
+class OtlpSpan:
     trace_id: bytes
     span_id: bytes
     parent_id: bytes
@@ -49,49 +49,49 @@ class Span:
 
 
 def is_span(event: Event) -> bool:
-    if isinstance(event.scope, Loss | Ruling):  # it may have no open parent that could carry it
+    if isinstance(event.span, Loss | DecisionMark):  # it may have no open parent that could carry it
         return True
-    return event.is_end and not isinstance(event.scope, Segment)
+    return event.is_end and not isinstance(event.span, Segment)
 
 
-def span_of(record: Record, scope: Scope, *, full_payloads: bool) -> Span:
-    if isinstance(scope, ModelCall):
-        return assembled(record, scope, scope.model, _call(scope, full_payloads))
-    if isinstance(scope, ToolCall):
-        return assembled(record, scope, scope.name, _tool(scope))
-    return assembled(record, scope, task_name(record, scope), _task(record, scope))
+def span_of(trace: Trace, span: Span, *, full_payloads: bool) -> OtlpSpan:
+    if isinstance(span, ModelCall):
+        return assembled(trace, span, span.model, _call(span, full_payloads))
+    if isinstance(span, ToolCall):
+        return assembled(trace, span, span.name, _tool(span))
+    return assembled(trace, span, task_name(trace, span), _task(trace, span))
 
 
-def task_name(record: Record, scope: Scope) -> str:
-    prefix = {Turn: f"{record.agent} ", SideTask: "side call: ", Subagent: "subagent: "}.get(type(scope), "")
-    goal = " ".join(scope.prompt.text[:60].split()) if isinstance(scope, Subagent) and scope.prompt else ""
-    return prefix + (goal or scope.name)
+def task_name(trace: Trace, span: Span) -> str:
+    prefix = {Turn: f"{trace.agent} ", SideTask: "side call: ", Subagent: "subagent: "}.get(type(span), "")
+    goal = " ".join(span.prompt.text[:60].split()) if isinstance(span, Subagent) and span.prompt else ""
+    return prefix + (goal or span.name)
 
 
-def assembled(record: Record, scope: Scope, name: str, attributes: Iterable[tuple[str, Value | None]]) -> Span:
+def assembled(trace: Trace, span: Span, name: str, attributes: Iterable[tuple[str, Value | None]]) -> OtlpSpan:
     """Adds what is the same in every convention, and leaves out the attributes that say nothing."""
-    lineage = [each for each in scope.lineage() if not isinstance(each, Segment)]
-    ended = scope.ended or scope.started
-    return Span(
+    lineage = [each for each in span.lineage() if not isinstance(each, Segment)]
+    ended = span.ended or span.started
+    return OtlpSpan(
         trace_id=_hash(lineage[-1])[:16],
-        span_id=_hash(scope)[16:24],
+        span_id=_hash(span)[16:24],
         parent_id=_hash(lineage[1])[16:24] if lineage[1:] else b"",
         name=name,
-        started=scope.started,
+        started=span.started,
         ended=ended,
-        error=scope.error,
-        attributes={"session.id": record.id}
+        error=span.error,
+        attributes={"session.id": trace.id}
         | {key: value for key, value in attributes if value is not None and value != ""},
-        marks=[child for child in scope.children if _is_event_of_its_parent(child) and child.started <= ended],
+        marks=[child for child in span.children if _is_event_of_its_parent(child) and child.started <= ended],
     )
 
 
-def _is_event_of_its_parent(scope: Scope) -> TypeGuard[Mark]:
-    return isinstance(scope, Mark) and not isinstance(scope, Ruling)
+def _is_event_of_its_parent(span: Span) -> TypeGuard[Mark]:
+    return isinstance(span, Mark) and not isinstance(span, DecisionMark)
 
 
-def _hash(scope: Scope) -> bytes:
-    return hashlib.sha256(scope.id.encode()).digest()
+def _hash(span: Span) -> bytes:
+    return hashlib.sha256(span.id.encode()).digest()
 
 
 def _value(direction: str, text: str, mime_type: str = "text/plain") -> Attributes:
@@ -100,31 +100,31 @@ def _value(direction: str, text: str, mime_type: str = "text/plain") -> Attribut
         yield f"{direction}.mime_type", mime_type
 
 
-def _task(record: Record, scope: Scope) -> Attributes:
-    is_agent = isinstance(scope, Turn | Subagent)
-    yield "openinference.span.kind", "AGENT" if is_agent else "GUARDRAIL" if isinstance(scope, Ruling) else "CHAIN"
-    yield "agent.name", (record.agent if isinstance(scope, Turn) else scope.name) if is_agent else None
-    if isinstance(scope, Compaction):
-        yield from _value("output", scope.summary)
-    elif isinstance(scope, Task):
-        prompt = scope.prompt
+def _task(trace: Trace, span: Span) -> Attributes:
+    is_agent = isinstance(span, Turn | Subagent)
+    yield "openinference.span.kind", "AGENT" if is_agent else "GUARDRAIL" if isinstance(span, DecisionMark) else "CHAIN"
+    yield "agent.name", (trace.agent if isinstance(span, Turn) else span.name) if is_agent else None
+    if isinstance(span, Compaction):
+        yield from _value("output", span.summary)
+    elif isinstance(span, Task):
+        prompt = span.prompt
         # Phoenix shows a root span's input as what the user said.
         notice = "[from the agent's harness, not the user]\n" if prompt and prompt.injected else ""
-        yield from _value("input", notice + prompt.captioned if prompt and not scope.side else "")
-        yield from _value("output", scope.answer)
-    yield "metadata", as_text(task_metadata(scope))
+        yield from _value("input", notice + prompt.captioned if prompt and not span.side else "")
+        yield from _value("output", span.answer)
+    yield "metadata", as_text(task_metadata(span))
 
 
-def task_metadata(scope: Scope) -> Json:
-    segment = scope.nearest(Segment)
-    metadata: Json = dict(segment.metadata) if segment and isinstance(scope, Turn) else {}
-    if isinstance(scope, Task):
-        is_injected = bool(scope.prompt and scope.prompt.injected)
-        metadata |= {"side_call": scope.side, "injected": is_injected or None}
-    if isinstance(scope, Ruling):
-        metadata |= scope.data
-    if isinstance(scope, Subagent):
-        metadata |= {"subagent_id": scope.agent_id, "spawner_found_by": scope.found_by}
+def task_metadata(span: Span) -> Json:
+    segment = span.nearest(Segment)
+    metadata: Json = dict(segment.metadata) if segment and isinstance(span, Turn) else {}
+    if isinstance(span, Task):
+        is_injected = bool(span.prompt and span.prompt.injected)
+        metadata |= {"side_call": span.side, "injected": is_injected or None}
+    if isinstance(span, DecisionMark):
+        metadata |= span.data
+    if isinstance(span, Subagent):
+        metadata |= {"subagent_id": span.agent_id, "spawner_found_by": span.found_by}
     return present(metadata)
 
 

@@ -12,7 +12,7 @@ from relay.exporters.transport.failures import BusyError, RefusedError
 from relay.exporters.transport.http import Poster, timeout_of
 from relay.exporters.transport.outbox import Outbox, Parcel
 from relay.exporters.transport.pacing import BatchLimit, Schedule
-from relay.model.trace import Event, Record
+from relay.model.trace import Event, Trace
 from relay.spec.exporter import Exporter, Feed
 from relay.util.errors import RelayError
 from relay.util.health import Health
@@ -40,8 +40,8 @@ class Remote(Exporter, Generic[T]):
         self._is_closed = False
 
     @abstractmethod
-    def renderer(self, record: Record) -> Callable[[Event], list[T]]:
-        """It is given the record's events in order."""
+    def renderer(self, trace: Trace) -> Callable[[Event], list[T]]:
+        """It is given the trace's events in order."""
 
     @abstractmethod
     def size(self, item: T) -> int: ...
@@ -53,8 +53,8 @@ class Remote(Exporter, Generic[T]):
         """Whether the event becomes one of this exporter's `unit`s."""
         return True
 
-    def feed_for(self, record: Record, delivered: int) -> Feed:
-        return _RemoteFeed(self, record, delivered)
+    def feed_for(self, trace: Trace, delivered: int) -> Feed:
+        return _RemoteFeed(self, trace, delivered)
 
     @property
     def has_room(self) -> bool:
@@ -132,13 +132,13 @@ class Remote(Exporter, Generic[T]):
             self._schedule.succeeded()
             self._follow_schedule()
 
-    def items_of(self, record: Record) -> list[T]:
-        render = self.renderer(record)
-        return [item for event in record.events for item in render(event)]
+    def items_of(self, trace: Trace) -> list[T]:
+        render = self.renderer(trace)
+        return [item for event in trace.events for item in render(event)]
 
-    def send_whole(self, record: Record) -> str:
+    def send_whole(self, trace: Trace) -> str:
         """At once and from this thread, for `relay export`. Returns what was sent."""
-        items = self.items_of(record)
+        items = self.items_of(trace)
         for item in items:
             self._outbox.add(self._parcel(item))
         try:
@@ -167,10 +167,10 @@ class Remote(Exporter, Generic[T]):
 
 
 class _RemoteFeed(Feed, Generic[T]):
-    def __init__(self, remote: Remote[T], record: Record, delivered: int) -> None:
-        super().__init__(record, delivered)
+    def __init__(self, remote: Remote[T], trace: Trace, delivered: int) -> None:
+        super().__init__(trace, delivered)
         self._remote = remote
-        self._render = remote.renderer(record)
+        self._render = remote.renderer(trace)
         self._already_sent = self.delivered
         self._rendered = 0 if remote.needs_every_event else self.delivered
         self._enqueued = 0
@@ -181,10 +181,10 @@ class _RemoteFeed(Feed, Generic[T]):
 
     @property
     def pending(self) -> int:
-        return sum(map(self._remote.counts, self.record.events[self.delivered :]))
+        return sum(map(self._remote.counts, self.trace.events[self.delivered :]))
 
     def advance(self, *, final: bool) -> None:
-        events = self.record.events
+        events = self.trace.events
         while self._rendered < len(events) and self._remote.has_room:
             event, self._rendered = events[self._rendered], self._rendered + 1
             if (items := self._render(event)) and self._rendered > self._already_sent:

@@ -8,7 +8,7 @@ from relay.apis.content import tool_result
 from relay.hooks.claude.history import History, Sent, blocks_of
 from relay.hooks.common.logfiles import key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
-from relay.model.entries import Call, Compacted, Ending, Entry, Prompt, Spawned, ToolResult
+from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
 from relay.model.observations import FAILED_ATTEMPTS
 from relay.util.jsonio import Json, count, label, obj, string
 
@@ -110,7 +110,7 @@ class Transcript:
             yield Compacted(at=prompt.at, key=prompt.key, text=text)
         elif text.startswith("[Request interrupted"):
             yield from self._finish()
-            yield from self._end(Ending(at=prompt.at, key=prompt.key, error="interrupted"))
+            yield from self._end(TurnEnd(at=prompt.at, key=prompt.key, error="interrupted"))
         elif self._subagent:
             yield from self._begin_subagent(prompt)
         elif text.startswith("<command-") and (command := _COMMAND.search(text)):
@@ -125,7 +125,7 @@ class Transcript:
             self._side = "warm-up"
         elif not self._has_begun:
             role, tool_id = label(self._meta.get("agentType")), label(self._meta.get("toolUseId"))
-            yield Spawned(
+            yield SubagentStart(
                 at=prompt.at, key=key_of("subagent", prompt.key), text=prompt.text, role=role, tool_id=tool_id
             )
         self._has_begun = self._is_working = True
@@ -183,7 +183,7 @@ class Transcript:
         if self._unanswered:
             self._unanswered[1].at, self._unanswered[1].status = at, status
         yield from self._finish()
-        yield from self._end(Ending(at=at, key=key_of(row.get("uuid"), at), error=cause))
+        yield from self._end(TurnEnd(at=at, key=key_of(row.get("uuid"), at), error=cause))
 
     def _finish(self) -> Iterator[Entry]:
         yield from self._finish_reply()
@@ -199,9 +199,9 @@ class Transcript:
         yield call
         yield from after
         if not (_asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
-            yield from self._end(Ending(at=call.at, key=key_of("after", call.key)))
+            yield from self._end(TurnEnd(at=call.at, key=key_of("after", call.key)))
 
-    def _end(self, ending: Ending) -> Iterator[Entry]:
+    def _end(self, ending: TurnEnd) -> Iterator[Entry]:
         if self._is_working:
             self._is_working = False
             yield ending

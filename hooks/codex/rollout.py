@@ -9,7 +9,7 @@ from relay.hooks.codex.calls import Calls, is_output
 from relay.hooks.codex.threads import Thread, thread_of
 from relay.hooks.common.logfiles import Rows, key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
-from relay.model.entries import Call, Compacted, Ending, Entry, Prompt, Spawned, ToolResult
+from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, present, string
 
 _PASSED_OVER = ("world_state", "inter_agent_communication_metadata", "retained_context", "session_state")
@@ -96,7 +96,7 @@ class Rollout(Rows):
                 self._prompt = ""
                 asks = any(label(item.get("type")).endswith("_call") for item in entry.reply["output"])
                 if not (self._turn or entry.side or asks):
-                    yield Ending(at=entry.at, key="")
+                    yield TurnEnd(at=entry.at, key="")
 
     def _meta(self, payload: Json) -> Iterator[Entry]:
         thread = thread_of(payload)
@@ -109,7 +109,7 @@ class Rollout(Rows):
             self._calls.inherit(self._calls_of_base(thread))
         if thread.parent:
             parent = "" if thread.parent == self._session else thread.parent
-            yield Spawned(at=self.at, key=key_of("subagent", thread.id), parent=parent, role=thread.role)
+            yield SubagentStart(at=self.at, key=key_of("subagent", thread.id), parent=parent, role=thread.role)
 
     def _calls_of_base(self, fork: Thread) -> Calls | None:
         if self._depth >= _MOST_FORKS_DEEP:
@@ -149,7 +149,7 @@ class Rollout(Rows):
                 failure = "the turn failed" if event.get("error") else ""
                 failure = STOPPED if OWN_WORDS in as_text(event.get("error")) else failure
                 error = "interrupted" if event["type"] == "turn_aborted" else failure
-                yield Ending(at=self.at, key="", text=string(event.get("last_agent_message")), error=error)
+                yield TurnEnd(at=self.at, key="", text=string(event.get("last_agent_message")), error=error)
             case "thread_rolled_back":
                 self._calls.roll_back(count(event.get("num_turns")) or 0)
 

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from relay.hooks.common.jsonl import READ_FAULTS, Lines, first_rows, is_within, last_rows, time_of
-from relay.model.entries import Call, Damage, Entry
+from relay.model.entries import Call, CorruptRows, Entry
 from relay.model.messages import digest
 from relay.model.sharing import Shared
 from relay.spec.logs import GrowingLog, Skipped
@@ -149,7 +149,7 @@ class FileLog(GrowingLog):
                 continue
             rows.at = time_of(row.get("timestamp")) or rows.at
             if damaged and rows.at:
-                yield Damage(at=rows.at, key=key_of(self.session, lines.path.name, lines.number), rows=damaged)
+                yield CorruptRows(at=rows.at, key=key_of(self.session, lines.path.name, lines.number), rows=damaged)
                 damaged = 0
             if (entries := rows.read(row)) is None:
                 self._skipped.unknown_rows[label(row.get("type"))[:40] or "untyped"] += 1

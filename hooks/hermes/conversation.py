@@ -8,7 +8,7 @@ from typing import Any
 from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
 from relay.hooks.hermes.messages import Row, stretches
 from relay.model.decisions import OWN_WORDS, STOPPED
-from relay.model.entries import Call, Compacted, Ending, Entry, Prompt, Spawned, ToolResult, Total
+from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, Total, TurnEnd
 from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Skipped
 from relay.util.jsonio import Json, as_text, count, label, objects
@@ -71,7 +71,7 @@ class Conversation:
             children[self._spawner_of(child)].append(child)
         if self._parent is not None:
             key = key_of("subagent", self._subagent)
-            yield Spawned(at=self._at, key=key, subagent=self._subagent, parent=self._parent, text=self._goal)
+            yield SubagentStart(at=self._at, key=key, subagent=self._subagent, parent=self._parent, text=self._goal)
         for row, entry in self._own_entries():
             entry.subagent = self._subagent
             yield entry
@@ -124,15 +124,15 @@ class Conversation:
                 self._skipped.unknown_rows[row.role[:40] or "untyped"] += 1
         elif row.text.startswith("Operation interrupted") and not row.fields.get("finish_reason"):
             self._is_working = False
-            yield Ending(at=at, key=key, error="interrupted")
+            yield TurnEnd(at=at, key=key, error="interrupted")
         elif row.text.startswith(OWN_WORDS):
             self._is_working = False
-            yield Ending(at=at, key=key, error=STOPPED)
+            yield TurnEnd(at=at, key=key, error=STOPPED)
         else:
             yield self._call(row, key, history, before)
             if "tool_calls" not in row.message and row.fields.get("finish_reason") not in ("length", "incomplete"):
                 self._is_working = False
-                yield Ending(at=at, key=key_of("after", key))
+                yield TurnEnd(at=at, key=key_of("after", key))
 
     def _call(self, row: Row, key: str, history: list[Json], started: int) -> Call:
         session = self._sessions[row.fields["session_id"]]

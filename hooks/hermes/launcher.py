@@ -100,7 +100,7 @@ def plan(invocation: Invocation) -> Plan:
     has_hooks = (style == "plugin" or not is_tui) and not _is_safe_mode(invocation, environment)
     _apply_policy(invocation, installed, configs, style, result, has_hooks=has_hooks)
     _check_codex_runtime(invocation, configs, result)
-    if invocation.policy.limits and result.is_routed and not (result.asks_the_gate or invocation.proxy):
+    if invocation.policy.limits and result.is_routed and not (result.asks_the_enforcer or invocation.proxy):
         _check_side_calls(invocation, configs, result)
     if invocation.replay:
         _refuse_another_folder(invocation.replay, configs[0], environment)
@@ -144,7 +144,7 @@ def _apply_policy(
         result.hook_obstacle = "Hermes has another version of relay's plugin. Renew it with: relay install hermes"
     result.can_deny_tools = not result.hook_obstacle
     can_ask = has_middleware is not False and not any(each.isolates_plugins for each in configs)
-    result.asks_the_gate = result.can_deny_tools and style == "plugin" and can_ask
+    result.asks_the_enforcer = result.can_deny_tools and style == "plugin" and can_ask
     result.is_routed |= any(_is_ours(url, invocation) for each in configs for url in each.base_urls()[:1])
     usual_model = string(obj(configs[0].data.get("model")).get("default"))
     if _provider(invocation, configs[0]) != MIXTURE:  # its model is the name of a preset

@@ -19,7 +19,7 @@ from relay.gateway.unrecorded import Unrecorded
 from relay.gateway.upstreams import Route, Upstreams
 from relay.model.raw import RawRequest, RawResponse
 from relay.net.addresses import without_credentials
-from relay.recorder.ingest_queue import Inbox
+from relay.recorder.ingest_queue import IngestQueue
 from relay.spec.answers import Answer
 from relay.spec.api import Provider
 from relay.util.clock import now
@@ -27,7 +27,7 @@ from relay.util.errors import RelayError
 from relay.util.jsonio import dumps
 
 if TYPE_CHECKING:
-    from relay.policy.enforcer import Gate
+    from relay.policy.enforcer import Enforcer
 
 _HOP_BY_HOP = frozenset(
     (
@@ -92,19 +92,21 @@ def _end_to_end(message: web.Request | aiohttp.ClientResponse, *also_dropped: st
 class Proxy:
     """Forwards one gateway's traffic, and submits a copy of each model call."""
 
-    def __init__(self, upstreams: Upstreams, client: Client, limits: Limits, inbox: Inbox, gate: "Gate | None") -> None:
-        self._gate = gate
+    def __init__(
+        self, upstreams: Upstreams, client: Client, limits: Limits, queue: IngestQueue, enforcer: "Enforcer | None"
+    ) -> None:
+        self._enforcer = enforcer
         self._upstreams = upstreams
         self._client = client
         self._limits = limits
-        self._submit = inbox.submit
-        self._health = inbox.health
-        self._unrecorded = Unrecorded(inbox.health)
+        self._submit = queue.submit
+        self._health = queue.health
+        self._unrecorded = Unrecorded(queue.health)
         self.is_stopping = False
         self.calls_under_way = 0
-        self.is_offline = bool(gate and gate.playback and gate.playback.replay.is_offline)
+        self.is_offline = bool(enforcer and enforcer.playback and enforcer.playback.replay.is_offline)
         # Neither a replay nor a budget can see into a WebSocket or a gRPC connection to a model's host.
-        self.refuses_unread = self.is_offline or bool(gate and gate.refuses_unread)
+        self.refuses_unread = self.is_offline or bool(enforcer and enforcer.refuses_unread)
 
     async def forward(self, request: web.Request, route: Route | None = None) -> web.StreamResponse:
         """With no `route`, the request came to one of our base URLs."""
@@ -126,22 +128,22 @@ class Proxy:
             return error_response(400, refusal, route.provider)
         is_ours = not (route.is_recorded_elsewhere or _RECORDED in request.headers)
         answer = None
-        if self._gate and route.may_be_billed:
+        if self._enforcer and route.may_be_billed:
             unread = RawRequest(now(), "", "", target, route.base, list(request.headers.items()), body)
-            if answer := self._gate.on_unread_request(unread, route.provider, is_ours=is_ours):
+            if answer := self._enforcer.on_unread_request(unread, route.provider, is_ours=is_ours):
                 return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type)
         copy = RawResponse("", route.api, is_fetch=route.is_fetch)
-        if route.api and (is_ours or self._gate):
+        if route.api and (is_ours or self._enforcer):
             raw = RawRequest(
                 now(), str(uuid.uuid4()), route.api, target, route.base, list(request.headers.items()), body
             )
-            gate = None if route.is_fetch else self._gate
-            if gate and gate.playback:
+            enforcer = None if route.is_fetch else self._enforcer
+            if enforcer and enforcer.playback:
                 with contextlib.suppress(Exception):  # on_request meets the same fault, and reports it
-                    await gate.playback.before_request(raw)
-            answer = await gate.on_request(raw, copy, route.provider, is_ours=is_ours) if gate else None
+                    await enforcer.playback.before_request(raw)
+            answer = await enforcer.on_request(raw, copy, route.provider, is_ours=is_ours) if enforcer else None
             is_submitted = is_ours and (route.is_fetch or self._submit(raw))
-            if is_submitted or self._gate:  # the gate counts even a call that is not recorded here
+            if is_submitted or self._enforcer:  # the enforcer counts even a call that is not recorded here
                 copy.exchange, body = raw.exchange, raw.body
             if answer and not answer.turn:
                 return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type)
@@ -160,7 +162,7 @@ class Proxy:
                 copy.at = now()
                 if is_ours:
                     self._submit(copy)
-                self._tell_the_gate(copy)
+                self._tell_the_enforcer(copy)
             elif is_ours and route.may_be_billed and copy.status in range(200, 300):
                 self._unrecorded.count(target)
             elif is_ours and route.may_be_billed:
@@ -175,15 +177,15 @@ class Proxy:
         self._keep(copy, answer.body)
         return web.Response(status=answer.status, body=answer.body, headers=headers)
 
-    def _tell_the_gate(self, copy: RawResponse) -> None:
-        if self._gate:
-            self._gate.on_response(copy)
-            asyncio.get_running_loop().call_soon(self._gate.settle)  # once the response's end is on its way
+    def _tell_the_enforcer(self, copy: RawResponse) -> None:
+        if self._enforcer:
+            self._enforcer.on_response(copy)
+            asyncio.get_running_loop().call_soon(self._enforcer.settle)  # once the response's end is on its way
 
     async def _relay(self, request: web.Request, route: Route, body: bytes, copy: RawResponse) -> web.StreamResponse:
         try:
             headers = _end_to_end(request, "expect", *(() if route.keeps_host else ("host",)))
-            if request.content_length not in (None, len(body)):  # the gate has rewritten it
+            if request.content_length not in (None, len(body)):  # the enforcer has rewritten it
                 headers["Content-Length"] = str(len(body))
             if route.base in self._upstreams.relays:
                 headers[_RECORDED] = "1"

@@ -18,7 +18,7 @@ from relay.gateway.proxy import Proxy, drop_default_headers, error_response, rea
 from relay.gateway.upstreams import Upstreams
 from relay.model.raw import RawHook, loss_of
 from relay.net.guard import Guard
-from relay.recorder.ingest_queue import Inbox
+from relay.recorder.ingest_queue import IngestQueue
 from relay.spec.agent import AgentSpec
 from relay.spec.registry import Registry
 from relay.util.clock import now
@@ -28,7 +28,7 @@ from relay.util.jsonio import Json, count, dumps, loads
 if TYPE_CHECKING:
     from relay.gateway.interception import Interceptor
     from relay.gateway.proxy_run import ProxyRun
-    from relay.policy.enforcer import Gate
+    from relay.policy.enforcer import Enforcer
 
 _HOOKS = "/hooks/"
 _GATE = "x-nemo-relay-gate"
@@ -95,22 +95,22 @@ class Gateway:
         settings: Settings,
         upstreams: Upstreams,
         guard: Guard,
-        inbox: Inbox,
+        queue: IngestQueue,
         registry: Registry,
-        gate: "Gate | None",
+        enforcer: "Enforcer | None",
     ) -> None:
-        self._gate = gate
+        self._enforcer = enforcer
         self._limit = settings.limits.max_hook_payload_bytes
-        # A hook may carry a whole model request, so the gate reads as much as it would of a routed one.
-        self._most_read = max(self._limit, settings.limits.max_passthrough_body_bytes if gate else 0)
+        # A hook may carry a whole model request, so the enforcer reads as much as it would of a routed one.
+        self._most_read = max(self._limit, settings.limits.max_passthrough_body_bytes if enforcer else 0)
         self._too_large = f"the hook is larger than {self._limit} bytes; raise gateway.max_hook_payload_bytes."
         self._guard = guard
         self._upstreams = upstreams
-        self._inbox = inbox
+        self._queue = queue
         self._agents = registry.agents_by_name
         self._error = partial(error_response, provider=registry.providers[0])
         self._client = Client(settings.upstream, settings.limits.connect_timeout_seconds, upstreams.relay_ports)
-        self._proxy = Proxy(upstreams, self._client, settings.limits, inbox, gate)
+        self._proxy = Proxy(upstreams, self._client, settings.limits, queue, enforcer)
         self._handlers: set[asyncio.Task[object] | None] = set()
         self._is_draining = False
 
@@ -147,7 +147,7 @@ class Gateway:
     async def _intercept(self, proxy_run: "ProxyRun", stack: contextlib.AsyncExitStack) -> "Interceptor":
         from relay.gateway.interception import Interceptor
 
-        interceptor = Interceptor(proxy_run, self._upstreams, self._proxy, self._client.dialler, self._inbox.health)
+        interceptor = Interceptor(proxy_run, self._upstreams, self._proxy, self._client.dialler, self._queue.health)
 
         async def handle(request: web.Request) -> web.StreamResponse:
             return await self._tracked(interceptor.handle, request)
@@ -159,10 +159,10 @@ class Gateway:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if refusal := self._guard.refusal_of_caller(request.headers, request.transport):
-            self._inbox.health.count("requests refused", refusal[1])
+            self._queue.health.count("requests refused", refusal[1])
             return self._error(*refusal)
         if request.path == "/healthz":
-            return web.Response(body=dumps(self._inbox.status()), content_type="application/json")
+            return web.Response(body=dumps(self._queue.status()), content_type="application/json")
         return await self._tracked(self._hook if request.path.startswith(_HOOKS) else self._proxy.forward, request)
 
     async def _tracked(self, handler: Handler, request: web.Request) -> web.StreamResponse:
@@ -184,30 +184,30 @@ class Gateway:
         except ValueError as error:
             return self._refuse(400, f"malformed hook payload: {error}")
         hook = RawHook(now(), agent.name, list(request.headers.items()), payload or {}, len(body))
-        reply = self._gate.on_hook(hook) if self._gate and payload else {}
+        reply = self._enforcer.on_hook(hook) if self._enforcer and payload else {}
         if payload and not reply.get("wait"):  # else the agent sends it again
             self._record(hook)
         dropped = request.headers.get("x-nemo-relay-dropped-hooks", "")
         if number := dropped.isdecimal() and count(int(dropped[:9])):
-            self._inbox.health.count("hooks lost", cause := "the agent could not reach the gateway", number)
-            self._inbox.submit(loss_of(hook, cause, number))
+            self._queue.health.count("hooks lost", cause := "the agent could not reach the gateway", number)
+            self._queue.submit(loss_of(hook, cause, number))
         # A plugin waits for our replies only if they may matter.
-        manner = self._gate.manner if self._gate else ""
+        manner = self._enforcer.manner if self._enforcer else ""
         return web.Response(
             body=dumps(reply), content_type="application/json", headers={_GATE: manner} if manner else None
         )
 
     def _record(self, hook: RawHook) -> None:
-        """Of a hook that is too large to keep, record the loss, and what the gate decided."""
+        """Of a hook that is too large to keep, record the loss, and what the enforcer decided."""
         if hook.size <= self._limit:
-            self._inbox.submit(hook)
+            self._queue.submit(hook)
             return
-        self._inbox.health.count("hooks lost", self._too_large)
-        self._inbox.submit(loss_of(hook, self._too_large))
+        self._queue.health.count("hooks lost", self._too_large)
+        self._queue.submit(loss_of(hook, self._too_large))
         if hook.decisions:
             labels = _labels_in(hook.payload)
-            self._inbox.submit(replace(hook, payload=labels, size=len(dumps(labels))))
+            self._queue.submit(replace(hook, payload=labels, size=len(dumps(labels))))
 
     def _refuse(self, status: int, cause: str) -> web.Response:
-        self._inbox.health.count("hooks refused", cause)
+        self._queue.health.count("hooks refused", cause)
         return self._error(status, cause)

@@ -1,4 +1,4 @@
-"""Makes a session's record from its captures. Live recording, resume, recovery, export and reports all use this."""
+"""Makes a session's trace from its captures. Live recording, resume, recovery, export and reports all use this."""
 
 import logging
 from collections.abc import Callable
@@ -22,26 +22,26 @@ class Rebuild:
 
     def __init__(self, session: str, registry: Registry, price: Pricer) -> None:
         self.tracker = Tracker(session, registry.adapters, price)
-        self.record = self.tracker.record
+        self.trace = self.tracker.trace
         self.faults: list[str] = []
         self.read_up_to = 0  # of the stored captures
         self._registry = registry
 
     def catch_up(self, pages: Pages, stop: int | None = None) -> None:
         """A page at a time, so that writing can go on."""
-        record, stop = self.record, _NO_END if stop is None else stop
-        while record.captures < stop and (page := pages(record.captures, min(record.captures + _PAGE, stop))):
+        trace, stop = self.trace, _NO_END if stop is None else stop
+        while trace.captures < stop and (page := pages(trace.captures, min(trace.captures + _PAGE, stop))):
             for capture in page:
                 self.feed(capture)
-            self.read_up_to = record.captures
-            record.read_back += len(page)
+            self.read_up_to = trace.captures
+            trace.read_back += len(page)
 
     def feed(self, capture: Capture, decoded: Decoded | None = None) -> None:
         """A capture that we stumble over must not cost the rest of the session."""
-        capture.position = max(capture.position or 0, self.record.captures)  # it may not have reached the store
-        self.record.captures = capture.position + 1
+        capture.position = max(capture.position or 0, self.trace.captures)  # it may not have reached the store
+        self.trace.captures = capture.position + 1
         try:
             self.tracker.feed(decoded or decode_capture(capture, self._registry))
         except Exception as error:
             log.debug("cannot interpret a capture", exc_info=True)
-            self.faults.append(f"capture {capture.position} of session {self.record.id}: {error!r}")
+            self.faults.append(f"capture {capture.position} of session {self.trace.id}: {error!r}")

@@ -41,7 +41,7 @@ def derive_anew(database: Database, registry: Registry, sessions: Iterable[str])
         except DamagedError as error:
             yield f"session {session} is damaged, so its totals are as they were: {error}"
             continue
-        updates.append(derived.Update(rebuild.record, stamp))
+        updates.append(derived.Update(rebuild.trace, stamp))
         weight += rebuild.tracker.weight
         if weight > _WEIGHT_AT_ONCE:
             _apply(database, updates)

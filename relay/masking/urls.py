@@ -93,7 +93,7 @@ def _only_opens_like_a_port(password: str, scheme: str, after: str) -> bool:
 
 
 def _is_at_in_a_path(before: str, after: str) -> bool:
-    """Whether the @ opens a scope or a version, as in `/@babel/core` and `/pkg@1.2.3`."""
+    """Whether the @ opens a span or a version, as in `/@babel/core` and `/pkg@1.2.3`."""
     is_scope = before.endswith("/") and not _FULL_HOST.match(after + "/")
     return is_scope or _VERSION.match(after) is not None
 

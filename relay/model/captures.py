@@ -17,7 +17,7 @@ NOT_STORED = {"stored": False}
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class Attribution:
     """Whose capture it is. Stored, because it was decided with other sessions in view."""
 
     session: str = ""
@@ -77,7 +77,7 @@ class Capture:
     kind: ClassVar[str] = "unknown"
     at: int
     version: int = CAPTURE_VERSION
-    placement: Placement = Placement()
+    attribution: Attribution = Attribution()
     position: int | None = None  # among its session's captures, once that is known
     weight: int = 0  # roughly the bytes that earlier captures did not already hold
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from relay.model.trace import Record
+from relay.model.trace import Trace
 
 
 class Cursor(NamedTuple):
@@ -11,19 +11,19 @@ class Cursor(NamedTuple):
     format_1_events: int = 0  # format 1 counted events instead
 
     @staticmethod
-    def after(record: Record, delivered: int) -> "Cursor":
-        """Once that many of the record's events have arrived."""
-        events = record.events
-        capture = events[delivered].capture if delivered < len(events) else record.captures
+    def after(trace: Trace, delivered: int) -> "Cursor":
+        """Once that many of the trace's events have arrived."""
+        events = trace.events
+        capture = events[delivered].capture if delivered < len(events) else trace.captures
         is_partway = delivered > 0 and events[delivered - 1].capture == capture
         return Cursor(capture, events[delivered - 1].key if is_partway else "")
 
-    def delivered_of(self, record: Record) -> int:
-        """How many of the record's events have arrived."""
-        delivered = record.events_before(self.captures)
-        next_keys = [event.key for event in record.events[delivered : record.events_before(self.captures + 1)]]
+    def delivered_of(self, trace: Trace) -> int:
+        """How many of the trace's events have arrived."""
+        delivered = trace.events_before(self.captures)
+        next_keys = [event.key for event in trace.events[delivered : trace.events_before(self.captures + 1)]]
         if self.last_event in next_keys:
             delivered += next_keys.index(self.last_event) + 1
-        if counted := record.format_1_events[: self.format_1_events]:
+        if counted := trace.format_1_events[: self.format_1_events]:
             return max(delivered, counted[-1] + 1)
         return delivered

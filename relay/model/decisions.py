@@ -1,4 +1,4 @@
-"""What the gate decided. It is stored with the request or hook that it answers, so no field may be renamed."""
+"""What the enforcer decided. It is stored with the request or hook that it answers, so no field may be renamed."""
 
 from dataclasses import asdict, dataclass
 

@@ -33,7 +33,7 @@ class Prompt(Entry):
 
 
 @dataclass(kw_only=True, slots=True)
-class Ending(Entry):
+class TurnEnd(Entry):
     """Of a turn, or of a subagent's work. Its text is the answer."""
 
     kind = "ending"
@@ -79,7 +79,7 @@ class ToolResult(Entry):
 
 
 @dataclass(kw_only=True, slots=True)
-class Spawned(Entry):
+class SubagentStart(Entry):
     """A subagent's start. Its text is its goal."""
 
     kind = "subagent"
@@ -114,7 +114,7 @@ class Total(Entry):
 
 
 @dataclass(kw_only=True, slots=True)
-class Damage(Entry):
+class CorruptRows(Entry):
     """Stands where rows could not be read."""
 
     kind = "damage"
@@ -122,5 +122,5 @@ class Damage(Entry):
 
 
 ENTRY_KINDS: dict[str, type[Entry]] = {
-    each.kind: each for each in (Prompt, Ending, Call, ToolResult, Spawned, Compacted, Total, Damage)
+    each.kind: each for each in (Prompt, TurnEnd, Call, ToolResult, SubagentStart, Compacted, Total, CorruptRows)
 }

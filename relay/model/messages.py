@@ -42,7 +42,7 @@ class ToolRequest:
     arguments: Json
     run_by_provider: bool = False
     provider_result: str | None = None
-    kind: str = "tool call"  # of its scope. One that format 1 did not read needs another: see relay/tracker/ids.py.
+    kind: str = "tool call"  # of its span. One that format 1 did not read needs another: see relay/tracker/ids.py.
 
     @property
     def signature(self) -> str:
@@ -241,7 +241,7 @@ class Reply:
     cache_diagnosis: str = ""  # why the provider says that its cache missed
     status: int | None = None
     error: str = ""
-    incomplete: str = ""  # why the record of this reply is not whole, though the call may have succeeded
+    incomplete: str = ""  # why the trace of this reply is not whole, though the call may have succeeded
     is_unreadable: bool = False  # wholly or in part
 
     @property

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from relay.model.captures import Capture, HookCapture, LogCapture, Placement, RequestCapture, RunInfo
+from relay.model.captures import Attribution, Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.decisions import Decision
 from relay.model.entries import Total
 from relay.model.messages import Message, Reply, Request, ToolRequest
@@ -109,7 +109,7 @@ class CallBegan:
     request: Request
     upstream: str = ""
     vendor: str = ""  # see `ModelCall.vendor`
-    is_withheld: bool = False  # the gate stopped it there
+    is_withheld: bool = False  # the enforcer stopped it there
 
 
 @dataclass(slots=True)
@@ -281,8 +281,8 @@ class Decoded:
         return self.capture.position or 0
 
     @property
-    def placement(self) -> Placement:
-        return self.capture.placement
+    def attribution(self) -> Attribution:
+        return self.capture.attribution
 
     @property
     def run(self) -> RunInfo:

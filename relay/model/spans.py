@@ -1,6 +1,6 @@
 """The steps that a session is made of.
 
-Exporters may read an event long after it happened, and must write the same thing then. So what a scope says at its
+Exporters may read an event long after it happened, and must write the same thing then. So what a span says at its
 start never changes, nor what it says at its end; the few fields that are learned later say so.
 """
 
@@ -15,33 +15,33 @@ from relay.model.observations import HOOK
 from relay.model.usage import Bill
 from relay.util.jsonio import Json, present
 
-S = TypeVar("S", bound="Scope")
+S = TypeVar("S", bound="Span")
 INTERRUPTED = "interrupted"
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Scope:
+class Span:
     name: str
     started: int
-    parent: "Scope | None" = field(default=None, repr=False)
-    id: str = ""  # empty until the scope has started
+    parent: "Span | None" = field(default=None, repr=False)
+    id: str = ""  # empty until the span has started
     ended: int | None = None
     error: str = ""
-    children: list["Scope"] = field(default_factory=list, repr=False)
+    children: list["Span"] = field(default_factory=list, repr=False)
 
-    def lineage(self) -> Iterator["Scope"]:
-        scope: Scope | None = self
-        while scope:
-            yield scope
-            scope = scope.parent
+    def lineage(self) -> Iterator["Span"]:
+        span: Span | None = self
+        while span:
+            yield span
+            span = span.parent
 
     def nearest(self, kind: type[S]) -> S | None:
-        return next((scope for scope in self.lineage() if isinstance(scope, kind)), None)
+        return next((span for span in self.lineage() if isinstance(span, kind)), None)
 
     @property
     def speaker(self) -> "Subagent | SideTask | None":
-        """Whose conversation this scope is part of; None for the root agent's."""
-        return next((scope for scope in self.lineage() if isinstance(scope, Subagent | SideTask)), None)
+        """Whose conversation this span is part of; None for the root agent's."""
+        return next((span for span in self.lineage() if isinstance(span, Subagent | SideTask)), None)
 
     @property
     def last_sign(self) -> int:
@@ -56,7 +56,7 @@ class Scope:
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Segment(Scope):
+class Segment(Span):
     """A session from a start or a resume to the next end."""
 
     version: str
@@ -65,7 +65,7 @@ class Segment(Scope):
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Task(Scope):
+class Task(Span):
     """Something that an agent is asked, and works on."""
 
     prompt: Message | None = None
@@ -102,7 +102,7 @@ class Input:
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class ModelCall(Scope):
+class ModelCall(Span):
     number: int
     request: Request
     input: Input
@@ -193,7 +193,7 @@ def _bill_metadata(bill: Bill) -> Json:
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class ToolCall(Scope):
+class ToolCall(Span):
     request: ToolRequest
     first_seen: int
     result: Message | None = None
@@ -224,12 +224,12 @@ class ToolCall(Scope):
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Compaction(Scope):
+class Compaction(Span):
     summary: str
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Mark(Scope):
+class Mark(Span):
     """A point in time: it has a start event and no end."""
 
     data: Json
@@ -237,12 +237,12 @@ class Mark(Scope):
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Loss(Mark):
-    """Something happened here that the record lacks. Its `error` says what, and why."""
+    """Something happened here that the trace lacks. Its `error` says what, and why."""
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Ruling(Mark):
-    """A decision of the gate's."""
+class DecisionMark(Mark):
+    """A decision of the enforcer's."""
 
     reason: str
     refused: Request | ToolRequest | None = field(default=None, repr=False)  # what it stopped or denied, if known
@@ -261,4 +261,4 @@ class AgentTotal(Mark):
     """Tokens or dollars that the agent gives only for many calls together. They are spread over those calls."""
 
     corrections: list[Correction]
-    side_calls: int = 0  # that the record knows of by this alone
+    side_calls: int = 0  # that the trace knows of by this alone

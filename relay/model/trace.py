@@ -1,4 +1,4 @@
-"""A session's record: a tree of scopes, and the order in which they started and ended."""
+"""A session's trace: a tree of spans, and the order in which they started and ended."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
@@ -8,24 +8,24 @@ from relay.model.money import Sums
 from relay.model.spans import (
     AgentTotal,
     ModelCall,
-    Scope,
     Segment,
+    Span,
     Turn,
 )
 from relay.util.jsonio import Json, label
 
-S = TypeVar("S", bound=Scope)
+S = TypeVar("S", bound=Span)
 REPLAY_OF, FORKED_AT = "replay_of", "forked_at"  # in a session's metadata
 
 
 class Event(NamedTuple):
-    scope: Scope
+    span: Span
     is_end: bool
     capture: int  # the position of the capture that brought it about
 
     @property
     def key(self) -> str:
-        return f"{self.scope.id} {'end' if self.is_end else 'start'}"
+        return f"{self.span.id} {'end' if self.is_end else 'start'}"
 
 
 @dataclass(kw_only=True)
@@ -50,7 +50,7 @@ class Totals(Sums):
 
 
 @dataclass(eq=False, slots=True)
-class Record:
+class Trace:
     id: str
     agent: str = ""
     version: str = ""
@@ -71,7 +71,7 @@ class Record:
     lost_captures: int = 0
     context_tokens: int | None = None  # of the root agent's latest call
     masked_values: int = 0
-    open_scopes: int = 0
+    open_spans: int = 0
     updated: int = 0
     captures: int = 0  # how many it has been built from
     events_at_turn_end: int = 0  # how many it had when the agent last said that a turn was over
@@ -83,9 +83,9 @@ class Record:
         """How many events the captures before this position brought about."""
         return bisect_left(self.events, capture, key=lambda event: event.capture)
 
-    def scopes(self, kind: type[S]) -> list[S]:
+    def spans(self, kind: type[S]) -> list[S]:
         """In the order of their starts."""
-        return [event.scope for event in self.events if isinstance(event.scope, kind) and not event.is_end]
+        return [event.span for event in self.events if isinstance(event.span, kind) and not event.is_end]
 
     @property
     def replay_of(self) -> str:

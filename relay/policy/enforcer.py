@@ -44,7 +44,7 @@ _SENDING_SECONDS = 0.01  # By then a call is on its way, and making its estimate
 _WAIT_SECONDS = 0.05  # A waiting call must poll, since no event tells of room that another process makes.
 
 
-class Gate:
+class Enforcer:
     """Owns one run's decisions. It writes each into the request or hook that it answers."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Gate:
         self._agent = agent
         # An agent's hooks tell of its loops, whatever its calls travel by.
         self.refuses_unread = bool(policy.limits or (policy.max_repeats and not agent)) and not policy.only_observes
-        self.awaits_first_hook = policy.guards_tools and bool(agent)  # A gate that takes over a run clears it.
+        self.awaits_first_hook = policy.guards_tools and bool(agent)  # An enforcer that takes over a run clears it.
         self._budgets = budgets
         self._health = health
         self._answers = {each.name: each.answers() for each in registry.agents}

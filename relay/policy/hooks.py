@@ -1,4 +1,4 @@
-"""The gate's part in hooks: tool rules, repeats, and the model calls that an agent asks about."""
+"""The enforcer's part in hooks: tool rules, repeats, and the model calls that an agent asks about."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What the gate has done in one run."""
+"""What the enforcer has done in one run."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable

@@ -62,7 +62,7 @@ class StoredSpend:
         for row in spend.of_sessions(self._open(), chosen):
             if row.was_spent and row.at >= since and row.run != self._run:
                 spent.by_run[row.run].update(amount_of([charge := self.priced(row.charge)]))
-                # A row with no counts may be of a call that failed. Only the gate that saw it can tell.
+                # A row with no counts may be of a call that failed. Only the enforcer that saw it can tell.
                 if charge.is_unpriced and charge.basis != "uncounted" and charge.weight > 0:
                     spent.unpriced.append(Uncounted.of_unpriced(charge))
         return spent

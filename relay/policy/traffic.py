@@ -1,4 +1,4 @@
-"""Reads raw traffic for the gate, without the masking and sharing that a capture needs."""
+"""Reads raw traffic for the enforcer, without the masking and sharing that a capture needs."""
 
 from relay.apis.base import Codec
 from relay.model.captures import RequestCapture, ResponseCapture, RunInfo

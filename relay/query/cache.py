@@ -9,7 +9,7 @@ from relay.apis.caching import is_known_to_cache, shortest_cached
 from relay.model.messages import Message, ToolSchema
 from relay.model.observations import LOG
 from relay.model.spans import Compaction, ModelCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.model.usage import known_sum
 from relay.prices.pricing import Prices
 from relay.query.requests import Part, conversation_of, excerpts, text_of
@@ -69,12 +69,12 @@ def kind_of(miss: CacheMiss | MissCause) -> str:
     return miss.cause if miss.cause in ("message", "idle") else miss.where
 
 
-def cache_misses(record: Record, prices: Prices, uncached_prefixes: tuple[str, ...]) -> list[CacheMiss]:
-    compactions = record.scopes(Compaction)
-    caching_models = {call.model for call in record.calls if _cached(call)}
+def cache_misses(trace: Trace, prices: Prices, uncached_prefixes: tuple[str, ...]) -> list[CacheMiss]:
+    compactions = trace.spans(Compaction)
+    caching_models = {call.model for call in trace.calls if _cached(call)}
     latest: dict[object, ModelCall] = {}
     misses = []
-    for call in record.calls:
+    for call in trace.calls:
         if call.error or call.ended is None:
             continue
         before, latest[conversation_of(call)] = latest.get(conversation_of(call)), call

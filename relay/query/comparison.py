@@ -7,7 +7,7 @@ from typing import Any
 
 from relay.model.messages import Request, ToolSchema
 from relay.model.spans import ModelCall, ToolCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query.requests import Part, common_length, parts_of, text_of
 from relay.util.jsonio import Json
 
@@ -27,16 +27,16 @@ class Comparison:
     stretches: list[Stretch]
     parameters: Json
     changed_parameters: dict[str, list[Any]]
-    not_compared: list[str] = field(default_factory=list)  # since the record of one request lacks them
+    not_compared: list[str] = field(default_factory=list)  # since the trace of one request lacks them
 
 
 class Comparisons:
     """`parts` lists each distinct part once; a comparison names parts by their place in that list."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, trace: Trace) -> None:
         self.parts: list[ShownPart] = []
         self._places: dict[bytes, int] = {}
-        self._tool_names = {tool.request.id: tool.name for tool in record.scopes(ToolCall)}
+        self._tool_names = {tool.request.id: tool.name for tool in trace.spans(ToolCall)}
 
     def compare(self, before: ModelCall | None, call: ModelCall) -> Comparison:
         new = call.request
@@ -66,7 +66,7 @@ class Comparisons:
 
 
 def _comparable(old: Request, new: Request) -> tuple[Request, list[str]]:
-    """`old`, made equal to `new` wherever a difference may be only the record's."""
+    """`old`, made equal to `new` wherever a difference may be only the trace's."""
     if new.is_partial and not new.incomplete:
         return replace(old, history=()), ["the history that the provider holds"]
     if not (old.incomplete or new.incomplete):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from relay.model.spans import ModelCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.query.findings import dollars_of
 from relay.query.requests import Part
@@ -18,10 +18,10 @@ class Carried:
     dollars: float = 0
 
 
-def carried_parts(record: Record, prices: Prices, period: range) -> list[Carried]:
+def carried_parts(trace: Trace, prices: Prices, period: range) -> list[Carried]:
     """A request's cached tokens are its first, so a part's place decides its rate."""
     carried: dict[bytes, Carried] = {}
-    for call, sent in weighed_calls(record):
+    for call, sent in weighed_calls(trace):
         usage = call.reply.own_usage
         if call.started not in period or not (usage.prompt and sent.parts):
             continue

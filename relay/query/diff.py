@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
-from relay.model.spans import ModelCall, Scope, Subagent, Task, ToolCall, Turn
-from relay.model.trace import Record
+from relay.model.spans import ModelCall, Span, Subagent, Task, ToolCall, Turn
+from relay.model.trace import Trace
 from relay.query import outline
 from relay.spec.adapter import Adapter, Adapters
 from relay.store.passages import step_name
@@ -66,7 +66,7 @@ _Gist = tuple[str, str, str, str, str]  # a step's kind, name, text, result and 
 _FIELDS = ("kind", "name", "text", "result", "error")
 
 
-def diff_of(a: Record, b: Record, adapters: Adapters) -> Diff:
+def diff_of(a: Trace, b: Trace, adapters: Adapters) -> Diff:
     old, new = (list(_steps_in(list(each.turns), 0)) for each in (a, b))
     old_gists, new_gists = _gists(a, old, adapters[a.agent]), _gists(b, new, adapters[b.agent])
     pairs = []
@@ -95,11 +95,11 @@ def _aligned(
             yield from [*((x, None) for x in xs[i:j]), *((None, y) for y in ys[k:m])]
 
 
-def _steps_in(scopes: list[Scope], depth: int) -> Iterator[Step]:
+def _steps_in(spans: list[Span], depth: int) -> Iterator[Step]:
     """Side calls are left out. A subagent's steps follow the tool that started it, whenever they ran."""
-    subagents = sorted((each for each in scopes if isinstance(each, Subagent)), key=outline.task_title)
-    among = set(scopes)
-    for scope in [*(each for each in scopes if isinstance(each, Turn | ModelCall | ToolCall)), *subagents]:
+    subagents = sorted((each for each in spans if isinstance(each, Subagent)), key=outline.task_title)
+    among = set(spans)
+    for scope in [*(each for each in spans if isinstance(each, Turn | ModelCall | ToolCall)), *subagents]:
         if isinstance(scope, ToolCall) and scope.asked_by in among:
             continue
         inner = depth + isinstance(scope, Subagent)
@@ -108,7 +108,7 @@ def _steps_in(scopes: list[Scope], depth: int) -> Iterator[Step]:
         yield from _steps_in(list(children), inner)
 
 
-def _step(scope: Scope, depth: int) -> Step:
+def _step(scope: Span, depth: int) -> Step:
     node = outline.node(scope)
     step = Step(
         "", scope.id, step_name(scope), depth, error=scope.error, seconds=None if node.untimed else node.seconds
@@ -126,11 +126,11 @@ def _step(scope: Scope, depth: int) -> Step:
     return step
 
 
-def _gists(record: Record, steps: list[Step], adapter: Adapter) -> list[_Gist]:
+def _gists(trace: Trace, steps: list[Step], adapter: Adapter) -> list[_Gist]:
     """Each session's own folder, and the ids that its agent made, are no difference."""
     volatile = adapter.volatile_patterns()
     made = {each for step in steps for pattern in volatile.ids for each in re.findall(pattern, step.result)}
-    own = sorted({record.folder, record.project, *made} - {"", "/"}, key=len, reverse=True)
+    own = sorted({trace.folder, trace.project, *made} - {"", "/"}, key=len, reverse=True)
     own_words = re.compile("|".join(map(re.escape, own)) or "(?!)")
 
     def gist(step: Step) -> _Gist:
@@ -141,20 +141,20 @@ def _gists(record: Record, steps: list[Step], adapter: Adapter) -> list[_Gist]:
     return list(map(gist, steps))
 
 
-def _side(record: Record) -> Side:
-    totals = record.totals
+def _side(trace: Trace) -> Side:
+    totals = trace.totals
     return Side(
-        id=record.id,
-        title=record.title,
-        model=record.model,
-        turns=len(record.turns),
+        id=trace.id,
+        title=trace.title,
+        model=trace.model,
+        turns=len(trace.turns),
         model_calls=totals.model_calls,
-        tool_calls=record.tool_calls,
-        failures=totals.failed_calls + record.failed_tool_calls,
+        tool_calls=trace.tool_calls,
+        failures=totals.failed_calls + trace.failed_tool_calls,
         prompt_tokens=totals.prompt_tokens,
         completion_tokens=totals.completion_tokens,
         cost_usd=totals.cost_usd,
         cost_is_floor=totals.cost_is_floor,
-        seconds=sum((turn.ended or record.updated) - turn.started for turn in record.turns) / 1e6,
-        files=outline.changed_files(record),
+        seconds=sum((turn.ended or trace.updated) - turn.started for turn in trace.turns) / 1e6,
+        files=outline.changed_files(trace),
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from relay.model.spans import ModelCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query.cache import CacheMiss, MissCause, by_cause, cache_misses
 from relay.query.findings import Finding, findings_of
 from relay.query.reader import Reader
@@ -21,19 +21,19 @@ class Explanation:
     lost_captures: int
 
 
-def explanation_of(reader: Reader, record: Record) -> Explanation:
-    adapter = reader.registry.adapters[record.agent]
-    answered = [call for call in record.calls if call.ended and not (call.error or call.request.side)]
+def explanation_of(reader: Reader, trace: Trace) -> Explanation:
+    adapter = reader.registry.adapters[trace.agent]
+    answered = [call for call in trace.calls if call.ended and not (call.error or call.request.side)]
     has_counts = any(call.reply.usage.cache_read or call.reply.usage.cache_write for call in answered)
-    misses = cache_misses(record, reader.prices, adapter.uncached_prefixes)
+    misses = cache_misses(trace, reader.prices, adapter.uncached_prefixes)
     return Explanation(
-        session=record.id,
-        tokens=token_shares(record, adapter),
-        findings=findings_of(record, adapter),
+        session=trace.id,
+        tokens=token_shares(trace, adapter),
+        findings=findings_of(trace, adapter),
         cache_miss_causes=by_cause(misses),
         cache_misses=misses,
         calls_without_cache_counts=len([call for call in answered if _lacks_cache_counts(call, has_counts)]),
-        lost_captures=record.lost_captures,
+        lost_captures=trace.lost_captures,
     )
 
 

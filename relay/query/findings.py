@@ -7,8 +7,8 @@ from heapq import nlargest
 
 from relay.model.decisions import REPLAY_SIDE_CALL, STOP
 from relay.model.messages import Message
-from relay.model.spans import ModelCall, Ruling, Scope, ToolCall
-from relay.model.trace import Record
+from relay.model.spans import DecisionMark, ModelCall, Span, ToolCall
+from relay.model.trace import Trace
 from relay.query.loops import Loop, loops_in
 from relay.query.requests import conversation_of, with_predecessors
 from relay.spec.adapter import Adapter
@@ -31,22 +31,22 @@ class Finding:
     seconds: float | None = None
 
 
-def findings_of(record: Record, adapter: Adapter) -> list[Finding]:
+def findings_of(trace: Trace, adapter: Adapter) -> list[Finding]:
     """The worst kinds first."""
-    loops = loops_in(record, adapter)
+    loops = loops_in(trace, adapter)
     looping = {tool for loop in loops for tool in loop.tools}
-    failed = [tool for tool in record.scopes(ToolCall) if tool.has_failed and tool not in looping]
+    failed = [tool for tool in trace.spans(ToolCall) if tool.has_failed and tool not in looping]
     return [
-        *_stops(record),
+        *_stops(trace),
         *map(_loop, loops),
         *_failed_tools(failed),
-        *_retries(record),
-        *nlargest(_LISTED, _jumps(record), key=lambda each: each.tokens or 0),
-        *nlargest(_LISTED, _slow_steps(record), key=lambda each: each.seconds or 0),
+        *_retries(trace),
+        *nlargest(_LISTED, _jumps(trace), key=lambda each: each.tokens or 0),
+        *nlargest(_LISTED, _slow_steps(trace), key=lambda each: each.seconds or 0),
     ]
 
 
-def _finding(kind: str, summary: str, scope: Scope, count: int = 1) -> Finding:
+def _finding(kind: str, summary: str, scope: Span, count: int = 1) -> Finding:
     return Finding(kind, summary, scope.id, step_name(scope), count)
 
 
@@ -63,8 +63,8 @@ def _times(number: int) -> str:
     return "once" if number == 1 else f"{number:,} times"
 
 
-def _stops(record: Record) -> Iterator[Finding]:
-    stops = [each for each in record.scopes(Ruling) if each.data.get("action") == STOP]
+def _stops(trace: Trace) -> Iterator[Finding]:
+    stops = [each for each in trace.spans(DecisionMark) if each.data.get("action") == STOP]
     stops = [each for each in stops if each.data.get("rule") != REPLAY_SIDE_CALL]
     for first in stops[:1]:
         yield _finding("stop", f"{first.name.capitalize()}: {first.reason}", first, len(stops))
@@ -99,12 +99,12 @@ def _failed_tools(failed: list[ToolCall]) -> Iterator[Finding]:
         yield _finding("failed tool", f"{what} failed {_times(len(tools))}: {error}", tools[0], len(tools))
 
 
-def _retries(record: Record) -> Iterator[Finding]:
+def _retries(trace: Trace) -> Iterator[Finding]:
     alike: defaultdict[object, list[ModelCall]] = defaultdict(list)
-    for call in record.calls:
+    for call in trace.calls:
         if call.error:
             alike[call.reply.status if call.is_refused else _brief(call.error)].append(call)
-    last = {conversation_of(call): call for call in record.calls}
+    last = {conversation_of(call): call for call in trace.calls}
     for calls in sorted(alike.values(), key=len, reverse=True):
         retried = sum(call is not last[conversation_of(call)] for call in calls)
         kind = "retry" if retried else "failed call"
@@ -112,9 +112,9 @@ def _retries(record: Record) -> Iterator[Finding]:
         yield _finding(kind, summary, calls[0], len(calls))
 
 
-def _jumps(record: Record) -> Iterator[Finding]:
-    tools = {tool.request.id: tool for tool in record.scopes(ToolCall)}
-    for before, call in with_predecessors(record):
+def _jumps(trace: Trace) -> Iterator[Finding]:
+    tools = {tool.request.id: tool for tool in trace.spans(ToolCall)}
+    for before, call in with_predecessors(trace):
         earlier, later = before and before.reply.own_usage.prompt, call.reply.own_usage.prompt
         if earlier and later and later - earlier >= max(_SMALLEST_JUMP, _SMALLEST_JUMP_SHARE * earlier):
             cause, scope = _cause_of_growth(call, later - earlier, tools)
@@ -123,7 +123,7 @@ def _jumps(record: Record) -> Iterator[Finding]:
             yield finding
 
 
-def _cause_of_growth(call: ModelCall, tokens: int, tools: dict[str, ToolCall]) -> tuple[str, Scope]:
+def _cause_of_growth(call: ModelCall, tokens: int, tools: dict[str, ToolCall]) -> tuple[str, Span]:
     """Nothing is blamed that has fewer bytes than the growth has tokens."""
     causes = [(each.weight, *_source_of(each, call, tools)) for each in (*call.input.system, *call.input.messages)]
     causes.append((sum(each.size for each in call.input.tools or ()), "new tool schemas", call))
@@ -131,7 +131,7 @@ def _cause_of_growth(call: ModelCall, tokens: int, tools: dict[str, ToolCall]) -
     return (f", most of all by {cause}", scope) if weight >= tokens else ("", call)
 
 
-def _source_of(message: Message, call: ModelCall, tools: dict[str, ToolCall]) -> tuple[str, Scope]:
+def _source_of(message: Message, call: ModelCall, tools: dict[str, ToolCall]) -> tuple[str, Span]:
     if tool := tools.get(message.tool_id) if message.role == "tool" else None:
         return f"the result of {described(tool)}", tool
     if message.injected:
@@ -140,11 +140,11 @@ def _source_of(message: Message, call: ModelCall, tools: dict[str, ToolCall]) ->
     return sources[message.role], call
 
 
-def _slow_steps(record: Record) -> Iterator[Finding]:
+def _slow_steps(trace: Trace) -> Iterator[Finding]:
     """A step that holds others is as slow as they are."""
-    tools = [tool for tool in record.scopes(ToolCall) if not (tool.is_run_untimed or tool.children)]
-    steps: list[tuple[Scope, str, int]] = [(tool, described(tool), tool.waited) for tool in tools]
-    steps += [(call, f"Call {call.number} to {call.model}", 0) for call in record.calls]
+    tools = [tool for tool in trace.spans(ToolCall) if not (tool.is_run_untimed or tool.children)]
+    steps: list[tuple[Span, str, int]] = [(tool, described(tool), tool.waited) for tool in tools]
+    steps += [(call, f"Call {call.number} to {call.model}", 0) for call in trace.calls]
     for scope, name, waited in steps:
         if scope.ended and (seconds := (scope.ended - scope.started - waited) / 1e6) >= _SLOW_SECONDS:
             took = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from relay.model.spans import ModelCall, ToolCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query.requests import conversation_of
 from relay.spec.adapter import Adapter
 
@@ -37,10 +37,10 @@ def _asker(tool: ToolCall) -> ModelCall | None:
     return tool.asked_by or (tool.parent.asked_by if isinstance(tool.parent, ToolCall) else None)
 
 
-def loops_in(record: Record, adapter: Adapter) -> list[Loop]:
+def loops_in(trace: Trace, adapter: Adapter) -> list[Loop]:
     """The longest first."""
     by_agent: defaultdict[object, list[ToolCall]] = defaultdict(list)
-    for tool in record.scopes(ToolCall):
+    for tool in trace.spans(ToolCall):
         if tool.result and not any(isinstance(child, ToolCall) for child in tool.children):
             by_agent[conversation_of(tool)].append(tool)
     loops = [loop for tools in by_agent.values() for loop in _loops_among(tools, adapter)]

@@ -1,4 +1,4 @@
-"""A record as plain nodes, for `relay show` and the page."""
+"""A trace as plain nodes, for `relay show` and the page."""
 
 import posixpath
 from collections import defaultdict
@@ -8,20 +8,20 @@ from typing import Literal
 from relay.model.spans import (
     AgentTotal,
     Compaction,
+    DecisionMark,
     Loss,
     Mark,
     ModelCall,
-    Ruling,
-    Scope,
     Segment,
     SideTask,
+    Span,
     Subagent,
     Task,
     ToolCall,
     Turn,
 )
 from relay.model.times import timestamp
-from relay.model.trace import Record, Totals
+from relay.model.trace import Totals, Trace
 from relay.util.jsonio import Json, present
 
 _KINDS = {
@@ -34,7 +34,7 @@ _KINDS = {
     Mark: "mark",
     Loss: "loss",
     AgentTotal: "total",
-    Ruling: "decision",
+    DecisionMark: "decision",
 }
 
 
@@ -115,38 +115,38 @@ class Node:
         return own | details | children
 
 
-def header(record: Record) -> Header:
+def header(trace: Trace) -> Header:
     return Header(
-        id=record.id,
-        agent=record.agent,
-        version=record.version,
-        model=record.model,
-        project=record.project,
-        run=record.run,
-        runs=record.runs,
-        title=record.title,
-        started_at=timestamp(record.segments[0].started),
-        updated_at=timestamp(record.updated),
-        ended=record.end_reason,
-        turns=len(record.turns),
-        tool_calls=record.tool_calls,
-        failed_tool_calls=record.failed_tool_calls,
-        git=record.git,
-        files=changed_files(record),
-        subagents=record.subagents,
-        lost_captures=record.lost_captures,
-        masked_values=record.masked_values,
-        totals=record.totals,
-        metadata=record.metadata,
+        id=trace.id,
+        agent=trace.agent,
+        version=trace.version,
+        model=trace.model,
+        project=trace.project,
+        run=trace.run,
+        runs=trace.runs,
+        title=trace.title,
+        started_at=timestamp(trace.segments[0].started),
+        updated_at=timestamp(trace.updated),
+        ended=trace.end_reason,
+        turns=len(trace.turns),
+        tool_calls=trace.tool_calls,
+        failed_tool_calls=trace.failed_tool_calls,
+        git=trace.git,
+        files=changed_files(trace),
+        subagents=trace.subagents,
+        lost_captures=trace.lost_captures,
+        masked_values=trace.masked_values,
+        totals=trace.totals,
+        metadata=trace.metadata,
     )
 
 
-def changed_files(record: Record) -> list[str]:
+def changed_files(trace: Trace) -> list[str]:
     """By edit tools that succeeded. Those within the project are named from its root."""
-    edits = (edit for tool in record.scopes(ToolCall) if tool.result and not tool.error for edit in tool.edits)
+    edits = (edit for tool in trace.spans(ToolCall) if tool.result and not tool.error for edit in tool.edits)
     named = (path for edit in edits for path in (edit.path, edit.moved_to) if path)
-    paths = (posixpath.normpath(posixpath.join(record.folder, path)) for path in named)
-    return sorted({path.removeprefix(f"{record.project}/") if record.project else path for path in paths})
+    paths = (posixpath.normpath(posixpath.join(trace.folder, path)) for path in named)
+    return sorted({path.removeprefix(f"{trace.project}/") if trace.project else path for path in paths})
 
 
 def task_title(subagent: Subagent) -> str:
@@ -154,50 +154,50 @@ def task_title(subagent: Subagent) -> str:
     return task.strip().partition("\n")[0][:120] or subagent.name
 
 
-def nodes(record: Record, after: int = 0) -> list[Node]:
-    """Every scope that has started or ended since the record had `after` events. Parents come before children."""
-    scopes = dict.fromkeys(event.scope for event in record.events[after:] if not isinstance(event.scope, Segment))
+def nodes(trace: Trace, after: int = 0) -> list[Node]:
+    """Every span that has started or ended since the trace had `after` events. Parents come before children."""
+    spans = dict.fromkeys(event.span for event in trace.events[after:] if not isinstance(event.span, Segment))
     if after:  # a question to a person changes a tool that is already shown
-        scopes |= dict.fromkeys(tool for tool in record.scopes(ToolCall) if scopes and tool.person_asked_at)
-    return [node(scope) for scope in scopes]
+        spans |= dict.fromkeys(tool for tool in trace.spans(ToolCall) if spans and tool.person_asked_at)
+    return [node(span) for span in spans]
 
 
-def tree(record: Record) -> list[Node]:
+def tree(trace: Trace) -> list[Node]:
     children: defaultdict[str | None, list[Node]] = defaultdict(list)
-    for each in nodes(record):
+    for each in nodes(trace):
         each.children = children[each.id]
         children[each.parent].append(each)
     return children[None]
 
 
-def node(scope: Scope) -> Node:
+def node(span: Span) -> Node:
     """A tool call is shown beneath the model call that asked for it."""
-    asker = scope.asked_by if isinstance(scope, ToolCall) else None
-    parent = asker if asker and asker.started <= scope.started else scope.parent
+    asker = span.asked_by if isinstance(span, ToolCall) else None
+    parent = asker if asker and asker.started <= span.started else span.parent
     shown = Node(
-        id=scope.id,
+        id=span.id,
         parent=parent.id if parent and not isinstance(parent, Segment) else None,
-        kind=_KINDS[type(scope)],
-        name=scope.name,
-        started_at=timestamp(scope.started),
-        seconds=None if scope.ended is None else round((scope.ended - scope.started) / 1e6, 6),
-        error=scope.error,
+        kind=_KINDS[type(span)],
+        name=span.name,
+        started_at=timestamp(span.started),
+        seconds=None if span.ended is None else round((span.ended - span.started) / 1e6, 6),
+        error=span.error,
     )
-    match scope:
+    match span:
         case ModelCall():
-            _describe_call(shown, scope)
+            _describe_call(shown, span)
         case ToolCall():
-            _describe_tool(shown, scope)
+            _describe_tool(shown, span)
         case Task():
-            if scope.prompt:
-                shown.prompt, shown.injected = scope.prompt.captioned, scope.prompt.injected or None
-            shown.answer = scope.answer
-            if isinstance(scope, Subagent):
-                shown.subagent_id, shown.role, shown.name = scope.agent_id, scope.name, task_title(scope)
+            if span.prompt:
+                shown.prompt, shown.injected = span.prompt.captioned, span.prompt.injected or None
+            shown.answer = span.answer
+            if isinstance(span, Subagent):
+                shown.subagent_id, shown.role, shown.name = span.agent_id, span.name, task_title(span)
         case Compaction():
-            shown.summary = scope.summary
+            shown.summary = span.summary
         case Mark():
-            shown.data = scope.data
+            shown.data = span.data
     return shown
 
 

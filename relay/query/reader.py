@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.query.listing import resolve
 from relay.spec.registry import Registry
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Reader:
-    """Owns the records that were last asked for. It changes nothing."""
+    """Owns the traces that were last asked for. It changes nothing."""
 
     def __init__(self, database: Database, prices: Prices, registry: Registry) -> None:
         self.database = database
@@ -49,18 +49,18 @@ class Reader:
         )
         pages = pages_of(self.database, session)
         if most:
-            rebuild.catch_up(pages, rebuild.record.captures + most)
-        if not (most and rebuild.record.segments):
+            rebuild.catch_up(pages, rebuild.trace.captures + most)
+        if not (most and rebuild.trace.segments):
             rebuild.catch_up(pages)
-        if not rebuild.record.segments:
+        if not rebuild.trace.segments:
             raise RelayError(f"nothing in session {session} could be read. Run relay doctor.")
         return rebuild
 
-    def record(self, session: str) -> Record:
-        return self.rebuild(session).record
+    def trace(self, session: str) -> Trace:
+        return self.rebuild(session).trace
 
-    def named(self, name: str) -> Record:
-        return self.record(self.resolve(name))
+    def named(self, name: str) -> Trace:
+        return self.trace(self.resolve(name))
 
     def resolve(self, name: str) -> str:
         """The id of a session, by whatever a person may call it."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from relay.model.captures import HookCapture, LogCapture, RequestCapture, ResponseCapture
 from relay.model.entries import Call
 from relay.model.messages import Message, Request, ToolSchema
-from relay.model.spans import ModelCall, Scope, Subagent
-from relay.model.trace import Record
+from relay.model.spans import ModelCall, Span, Subagent
+from relay.model.trace import Trace
 from relay.query.reader import Reader
 from relay.store.captures import pages_of
 from relay.util.errors import RelayError
@@ -17,10 +17,10 @@ Part = Message | ToolSchema
 _CONTEXT, _EXCERPT = 30, 90
 
 
-def call_numbered(record: Record, number: int) -> ModelCall:
-    if not 1 <= number <= len(record.calls):
-        raise RelayError(f"there is no call {number}: this session has {len(record.calls)}. relay show lists them.")
-    return record.calls[number - 1]
+def call_numbered(trace: Trace, number: int) -> ModelCall:
+    if not 1 <= number <= len(trace.calls):
+        raise RelayError(f"there is no call {number}: this session has {len(trace.calls)}. relay show lists them.")
+    return trace.calls[number - 1]
 
 
 @dataclass
@@ -32,9 +32,9 @@ class AsSent:
     response: Json | None
 
 
-def as_sent(reader: Reader, record: Record, call: ModelCall) -> AsSent:
+def as_sent(reader: Reader, trace: Trace, call: ModelCall) -> AsSent:
     """A streamed response is given assembled."""
-    pages = pages_of(reader.database, record.id)
+    pages = pages_of(reader.database, trace.id)
 
     def shown(position: int | None, *, is_reply: bool) -> Json | None:
         match [] if position is None else pages(position, position + 1):
@@ -55,15 +55,15 @@ def as_sent(reader: Reader, record: Record, call: ModelCall) -> AsSent:
     return AsSent(call.number, shown(call.request_capture, is_reply=False), shown(call.reply_capture, is_reply=True))
 
 
-def conversation_of(scope: Scope) -> object:
-    speaker = scope.speaker
+def conversation_of(span: Span) -> object:
+    speaker = span.speaker
     return speaker.agent_id if isinstance(speaker, Subagent) else speaker
 
 
-def with_predecessors(record: Record) -> Iterator[tuple[ModelCall | None, ModelCall]]:
+def with_predecessors(trace: Trace) -> Iterator[tuple[ModelCall | None, ModelCall]]:
     """Each call, with the last that succeeded before it in its own conversation."""
     latest: dict[object, ModelCall] = {}
-    for call in record.calls:
+    for call in trace.calls:
         yield latest.get(conversation_of(call)), call
         if not call.error:
             latest[conversation_of(call)] = call

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from relay.model.messages import ToolSchema
 from relay.model.spans import ToolCall
 from relay.model.times import timestamp
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query import listing
 from relay.query.cache import by_cause, cache_misses, kind_of
 from relay.query.context_cost import Carried, carried_parts
@@ -109,55 +109,55 @@ class Adviser:
     def _study(self, row: listing.SessionRow, period: range) -> _Study | None:
         key = row.id, row.updated_at, period.start if timestamp(period.start) > row.started_at else 0, period.stop
         try:
-            return self._studies.get(key) or self._studies.put(key, self._read(self._reader.record(row.id), period))
+            return self._studies.get(key) or self._studies.put(key, self._read(self._reader.trace(row.id), period))
         except RelayError:  # it has just been removed
             return None
 
-    def _read(self, record: Record, period: range) -> _Study:
-        adapter = self._reader.registry.adapters[record.agent]
-        carried, tools = carried_parts(record, self._reader.prices, period), record.scopes(ToolCall)
+    def _read(self, trace: Trace, period: range) -> _Study:
+        adapter = self._reader.registry.adapters[trace.agent]
+        carried, tools = carried_parts(trace, self._reader.prices, period), trace.spans(ToolCall)
         schemas = [
-            (*tool_identity(each.part.name, adapter), _evidence(record, "", each.part.name, each))
+            (*tool_identity(each.part.name, adapter), _evidence(trace, "", each.part.name, each))
             for each in carried
             if isinstance(each.part, ToolSchema)
         ]
-        cases = [*_large_results(record, carried), *self._misses(record, period), *_loops(record, adapter, period)]
+        cases = [*_large_results(trace, carried), *self._misses(trace, period), *_loops(trace, adapter, period)]
         return _Study(cases, schemas, {tool_identity(tool.name, adapter) for tool in tools})
 
-    def _misses(self, record: Record, period: range) -> Iterator[_Case]:
-        uncached = self._reader.registry.adapters[record.agent].uncached_prefixes
-        misses = cache_misses(record, self._reader.prices, uncached)
-        for cause in by_cause([miss for miss in misses if record.calls[miss.call - 1].started in period]):
+    def _misses(self, trace: Trace, period: range) -> Iterator[_Case]:
+        uncached = self._reader.registry.adapters[trace.agent].uncached_prefixes
+        misses = cache_misses(trace, self._reader.prices, uncached)
+        for cause in by_cause([miss for miss in misses if trace.calls[miss.call - 1].started in period]):
             if advice := _ADVICE_ON_MISSES.get(cause.cause):
-                first, number = record.calls[cause.calls[0] - 1], len(cause.calls)
+                first, number = trace.calls[cause.calls[0] - 1], len(cause.calls)
                 summary = f"{number:,} {'miss' if number == 1 else 'misses'} from call {first.number}: {cause.where}"
                 lost = cause.cost_lost_usd or 0
-                evidence = Evidence(record.id, record.title, first.id, summary, cause.tokens_lost, lost)
+                evidence = Evidence(trace.id, trace.title, first.id, summary, cause.tokens_lost, lost)
                 common = {"idle": "a pause outlasted it", "message": "an earlier message changed"}
                 title = f"The cache missed because {common.get(cause.cause, cause.where)}"
                 yield _Case(_MISS, kind_of(cause), title, advice, evidence, is_recurring=number > 1)
 
 
-def _evidence(record: Record, scope: str, summary: str, carried: Carried) -> Evidence:
-    return Evidence(record.id, record.title, scope, summary, round(carried.tokens), carried.dollars)
+def _evidence(trace: Trace, scope: str, summary: str, carried: Carried) -> Evidence:
+    return Evidence(trace.id, trace.title, scope, summary, round(carried.tokens), carried.dollars)
 
 
-def _large_results(record: Record, carried: list[Carried]) -> Iterator[_Case]:
-    tools = {tool.request.id: tool for tool in record.scopes(ToolCall)}
+def _large_results(trace: Trace, carried: list[Carried]) -> Iterator[_Case]:
+    tools = {tool.request.id: tool for tool in trace.spans(ToolCall)}
     for each in carried:
         tool = None if isinstance(each.part, ToolSchema) else tools.get(each.part.tool_id)
         if tool and each.calls >= _MANY_CALLS and (size := each.tokens / each.calls) >= _LARGE_RESULT:
             summary = f"{described(tool)} gave {size:,.0f} tokens, sent in {each.calls:,} calls"
             title = f"Large results of {tool.name} were carried for many calls"
-            yield _Case(_RESULT, tool.name, title, _ADVICE[_RESULT], _evidence(record, tool.id, summary, each))
+            yield _Case(_RESULT, tool.name, title, _ADVICE[_RESULT], _evidence(trace, tool.id, summary, each))
 
 
-def _loops(record: Record, adapter: Adapter, period: range) -> Iterator[_Case]:
-    for loop in loops_in(record, adapter):
+def _loops(trace: Trace, adapter: Adapter, period: range) -> Iterator[_Case]:
+    for loop in loops_in(trace, adapter):
         if calls := [call for call in loop.repeating_calls if call.started in period]:
             tokens = sum(map(tokens_of, calls))
             first, summary = loop.tools[0], described_loop(loop)
-            evidence = Evidence(record.id, record.title, first.id, summary, tokens, sum(map(dollars_of, calls)))
+            evidence = Evidence(trace.id, trace.title, first.id, summary, tokens, sum(map(dollars_of, calls)))
             yield _Case(_LOOP, first.name, f"{first.name} was called in loops", _ADVICE[_LOOP], evidence)
 
 

@@ -33,7 +33,7 @@ def search(database: Database, text: str, limit: int) -> list[Hit]:
         folded = each.text.casefold()
         if all(term in folded for term in terms):
             snippet = _snippet(each.text, folded, terms)
-            where = each.session, each.agent, each.step, each.kind, each.scope
+            where = each.session, each.agent, each.step, each.kind, each.span
             for session in sessions.newest_first(database, Filter(session=each.session)):
                 hits.append(Hit(*where, timestamp(each.at), snippet, session.summary.title, session.project))
         if len(hits) == limit:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from relay.model.messages import BYTES_A_TOKEN, ToolSchema
 from relay.model.spans import AgentTotal, ModelCall, Subagent, ToolCall
-from relay.model.trace import Record, Totals
+from relay.model.trace import Totals, Trace
 from relay.query.weights import Sent, weighed_calls
 from relay.spec.adapter import Adapter
 
@@ -59,14 +59,14 @@ def _whole_share(call: ModelCall) -> str:
     return "subagents" if call.speaker else ""
 
 
-def token_shares(record: Record, adapter: Adapter) -> TokenShares:
+def token_shares(trace: Trace, adapter: Adapter) -> TokenShares:
     """The categories count a subagent's calls whole. The tables of tools take them apart too."""
-    tools = record.scopes(ToolCall)
+    tools = trace.spans(ToolCall)
     names = {tool.request.id: tool.name for tool in tools}
     shares: defaultdict[_Key, float] = defaultdict(float)
     of_subagents: defaultdict[_Key, float] = defaultdict(float)
     totalled = Counter[_Key]()  # the weights of the calls whose tokens are only in a total
-    for call, sent in weighed_calls(record):
+    for call, sent in weighed_calls(trace):
         prompt, completion = call.reply.own_usage.prompt or 0, call.reply.own_usage.completion or 0
         billed = (call.reply.usage.prompt or 0) + (call.reply.usage.completion or 0)
         shares["side calls", ""] += billed - prompt - completion  # such as an advisor, within the call
@@ -78,7 +78,7 @@ def token_shares(record: Record, adapter: Adapter) -> TokenShares:
             totalled += _weights(sent, names)
         elif not category:
             _share_out(shares, _weights(sent, names), prompt, completion)
-    _share_totals(shares, record, totalled)
+    _share_totals(shares, trace, totalled)
     return _report(shares, of_subagents, Counter(tool_identity(tool.name, adapter) for tool in tools), adapter)
 
 
@@ -101,9 +101,9 @@ def _share_out(shares: defaultdict[_Key, float], weights: Counter[_Key], prompt:
     shares["model output", ""] += completion
 
 
-def _share_totals(shares: defaultdict[_Key, float], record: Record, weights: Counter[_Key]) -> None:
+def _share_totals(shares: defaultdict[_Key, float], trace: Trace, weights: Counter[_Key]) -> None:
     own = Totals()
-    for total in record.scopes(AgentTotal):
+    for total in trace.spans(AgentTotal):
         if total.side_calls or total.nearest(Subagent):
             other = Totals()
             other.add_total(total)

@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 from relay.model.messages import BYTES_A_TOKEN, Request
 from relay.model.spans import ModelCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query.requests import Part, conversation_of
 from relay.util.jsonio import as_text
 
 
 class Sent(NamedTuple):
     parts: list[tuple[Part, int]]  # in the order that providers cache them
-    rest: int = 0  # the weight of what the record lacks
+    rest: int = 0  # the weight of what the trace lacks
     is_rest_held: bool = False  # by the provider
 
 
-def weighed_calls(record: Record) -> Iterator[tuple[ModelCall, Sent]]:
+def weighed_calls(trace: Trace) -> Iterator[tuple[ModelCall, Sent]]:
     """A side call or a failed one has no parts."""
     known: dict[object, Request] = {}
     loaded: set[str] = set()
-    for call in record.calls:
+    for call in trace.calls:
         if call.error or call.side:
             yield call, Sent([])
             continue

@@ -10,11 +10,11 @@ from pathlib import Path
 from relay.config.settings import Limits, Privacy, Settings
 from relay.masking.headers import credentials, recordable_headers, recordable_target
 from relay.model.captures import (
+    Attribution,
     Capture,
     CloseCapture,
     HookCapture,
     LogCapture,
-    Placement,
     RequestCapture,
     ResponseCapture,
     RunInfo,
@@ -73,7 +73,7 @@ class Capturer:
 
     def admit(self, raw: RawHook | RawEntry | RawRequest | RawResponse | RawClose) -> Capture:
         if isinstance(raw, RawClose):
-            return CloseCapture(at=raw.at, reason=raw.reason, placement=Placement(raw.session))
+            return CloseCapture(at=raw.at, reason=raw.reason, attribution=Attribution(raw.session))
         capture = self._redactor.thoroughly(partial(self._capture, raw), self._forget)
         capture.weight = 1000 + self._cleaner.new_bytes
         for cause in self._cleaner.cuts:
@@ -95,9 +95,9 @@ class Capturer:
     def _log(self, raw: RawEntry) -> LogCapture:
         session, entry = self._cleaner.id(raw.session), self._entry(raw.entry)
         side = entry.side if isinstance(entry, Call) else ""
-        placement = Placement(session, raw.agent, entry.subagent, "log", side=side)
+        attribution = Attribution(session, raw.agent, entry.subagent, "log", side=side)
         run = self._run_of(raw.project, raw.version)
-        return LogCapture(at=entry.at, agent=raw.agent, entry=entry, gateway=run, placement=placement)
+        return LogCapture(at=entry.at, agent=raw.agent, entry=entry, gateway=run, attribution=attribution)
 
     def _run_with(self, project: str, version: str) -> RunInfo:
         run, project, version = self._run_in(project), self._cleaner.text(project), self._cleaner.text(version)

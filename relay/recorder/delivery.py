@@ -70,7 +70,7 @@ class Delivery:
         return len(self._taken) >= _TAKEN_AT_ONCE
 
     def take(self, item: Decoded | Bookmark) -> None:
-        session = item.session if isinstance(item, Bookmark) else item.placement.session
+        session = item.session if isinstance(item, Bookmark) else item.attribution.session
         is_close = isinstance(item, Decoded) and isinstance(item.capture, CloseCapture)
         if session in self._adopted:  # resumed here, so it gets our destinations from now on
             self._evict(self.sessions[session])
@@ -80,7 +80,7 @@ class Delivery:
         self._taken.add(session)
         live.take(item, self.tally)
         if not is_close:
-            self.tally.note_session(live.record)
+            self.tally.note_session(live.trace)
 
     def adopt(self, session: str, exporters: list[Exporter]) -> None:
         """Delivers what an earlier run recorded, to that run's destinations."""
@@ -143,18 +143,18 @@ class Delivery:
                 continue
             if is_idle and live.tracker.is_open and live.tracker.may_end_when_idle and self._owns(session):
                 live.awaits_close = True
-                closes.append(RawClose(live.record.updated, session, "idle", only_if_idle=True))
+                closes.append(RawClose(live.trace.updated, session, "idle", only_if_idle=True))
             else:
                 weight -= live.tracker.weight
                 self._evict(live)
         return closes
 
     def _is_idle(self, live: LiveSession) -> bool:
-        goes_on = live.record.segments and live.record.end_reason is None
+        goes_on = live.trace.segments and live.trace.end_reason is None
         return live.idle_seconds > (self._idle_seconds if goes_on else min(self._idle_seconds, _LINGER_SECONDS))
 
     def _is_done(self, live: LiveSession) -> bool:
-        session = live.record.id
+        session = live.trace.id
         return session in self._adopted and not (live.tracker.is_open or session in self._unsettled)
 
     def _is_crowded(self, live: LiveSession, weight: int) -> bool:
@@ -163,7 +163,7 @@ class Delivery:
 
     def _is_among_latest(self, live: LiveSession) -> bool:
         """Such a one would be read back whole at its very next call."""
-        return live.record.id in islice(reversed(self.sessions), _KEPT_WHATEVER_THEY_WEIGH)
+        return live.trace.id in islice(reversed(self.sessions), _KEPT_WHATEVER_THEY_WEIGH)
 
     def _owns(self, session: str) -> bool:
         is_others = self._writer.read(ownership.is_others, session, self._run)
@@ -190,7 +190,7 @@ class Delivery:
             live.save_cursors()
 
     def _evict(self, live: LiveSession) -> None:
-        session = live.record.id
+        session = live.trace.id
         was_in_transit = live.is_in_transit
         if session in self._adopted or self._owns(session):  # else our copy is stale
             live.advance(final=True)
@@ -199,7 +199,7 @@ class Delivery:
         if live.tracker.has_unended_work and len(self._evicted_unended) < _MAX_SESSIONS:
             self._evicted_unended.add(session)
         if not live.tracker.is_open:
-            self._writer.write(ownership.release, session, self._run, live.record.captures)
+            self._writer.write(ownership.release, session, self._run, live.trace.captures)
         if session in self._adopted:
             self._adopted.remove(session)
             self._writer.write(ownership.end_delivery, session, self._run)

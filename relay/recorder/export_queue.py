@@ -36,7 +36,7 @@ class Backlog:
             for decoded in batch:
                 capture = decoded.capture
                 if self._bytes > _MAX_BYTES and capture.weight and capture.position is not None:
-                    self._queue.append(Bookmark(capture.placement.session, capture.position))
+                    self._queue.append(Bookmark(capture.attribution.session, capture.position))
                 else:
                     self._queue.append(decoded)
                     self._bytes += capture.weight

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from relay.model.captures import Capture, GapCapture, Placement, RequestCapture
+from relay.model.captures import Attribution, Capture, GapCapture, RequestCapture
 from relay.util.lru import Lru
 
 _REMEMBERED = 4096
@@ -16,19 +16,19 @@ class Gaps:
     def __init__(self, run: str, captures_in: Callable[[str], int]) -> None:
         self._captures_in = captures_in
         self._nobodys = f"lost-{run}"
-        self._lost = Counter[tuple[Placement, str, str]]()
-        self._latest_of_client: Lru[bytes, Placement] = Lru(256)
+        self._lost = Counter[tuple[Attribution, str, str]]()
+        self._latest_of_client: Lru[bytes, Attribution] = Lru(256)
         self._stored: Lru[str, int] = Lru(_REMEMBERED)
         self._in_old_store: Lru[str, int] = Lru(_REMEMBERED)
 
-    def add(self, placement: Placement, what: str, cause: str, number: int = 1) -> None:
-        self._lost[Placement(placement.session or self._nobodys, placement.agent), what, cause] += number
+    def add(self, attribution: Attribution, what: str, cause: str, number: int = 1) -> None:
+        self._lost[Attribution(attribution.session or self._nobodys, attribution.agent), what, cause] += number
 
     def add_for_client(self, client: bytes, what: str, cause: str, number: int) -> None:
         if latest := self._latest_of_client.get(client):
             self.add(latest, what, cause + _UNSURE, number)
         else:
-            self.add(Placement(), what, cause, number)
+            self.add(Attribution(), what, cause, number)
 
     def note_replaced_store(self) -> None:
         """A session gets its mark when it is next heard from. The others stay as deleted as the user left them."""
@@ -38,19 +38,19 @@ class Gaps:
 
     def note_placed(self, capture: Capture) -> None:
         if isinstance(capture, RequestCapture):
-            self._latest_of_client.put(capture.client, capture.placement)
+            self._latest_of_client.put(capture.client, capture.attribution)
 
     def note_storing(self, capture: Capture) -> None:
-        session = capture.placement.session
+        session = capture.attribution.session
         self._stored.put(session, (self._stored.get(session) or 0) + 1)
         earlier = self._in_old_store.pop(session)
         if earlier and (lost := earlier - self._captures_in(session)) > 0:  # a backup may have them
-            self.add(capture.placement, "earlier capture", "the store was deleted or replaced in mid-run", lost)
+            self.add(capture.attribution, "earlier capture", "the store was deleted or replaced in mid-run", lost)
 
     def take(self, at: int) -> list[GapCapture]:
         gaps = [
-            GapCapture(at=at, placement=placement, number=number, what=what, cause=cause)
-            for (placement, what, cause), number in self._lost.items()
+            GapCapture(at=at, attribution=attribution, number=number, what=what, cause=cause)
+            for (attribution, what, cause), number in self._lost.items()
         ]
         self._lost.clear()
         return gaps

@@ -4,12 +4,12 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from relay.model.captures import Capture, Placement, RequestCapture
+from relay.model.captures import Attribution, Capture, RequestCapture
 from relay.model.observations import CallBegan, CallEnded, Decoded
 from relay.model.raw import Raw, RawClose, RawEntry, RawHook, RawLoss, RawRequest, RawResponse, loss_of
 from relay.recorder.capturer import Capturer
 from relay.recorder.gaps import Gaps
-from relay.recorder.ingest_queue import QUEUE_WAS_FULL, Inbox
+from relay.recorder.ingest_queue import QUEUE_WAS_FULL, IngestQueue
 from relay.recorder.log_follower import Follower
 from relay.spec.agent import PROGRAM
 from relay.spec.registry import Registry
@@ -31,11 +31,11 @@ _SLICE_SECONDS_WHEN_BEHIND = 0.25  # a transaction writes the same pages of each
 
 
 class Ingest:
-    """Owns everything between the inbox and the store."""
+    """Owns everything between the queue and the store."""
 
     def __init__(
         self,
-        inbox: Inbox,
+        queue: IngestQueue,
         capturer: Capturer,
         registry: Registry,
         writer: Writer,
@@ -45,8 +45,8 @@ class Ingest:
         follower: Follower | None = None,
     ) -> None:
         self._follower = follower
-        self._inbox = inbox
-        self._health = inbox.health
+        self._queue = queue
+        self._health = queue.health
         self._capturer = capturer
         self._registry = registry
         self._writer = writer
@@ -73,30 +73,30 @@ class Ingest:
         return bool(self._spooled or self._follower)
 
     def drain(self, clock: Clock, must_stop: Callable[[], bool] = lambda: False) -> None:
-        """Takes all that the inbox holds, with one transaction for each slice of time."""
+        """Takes all that the queue holds, with one transaction for each slice of time."""
         while True:
             placed: list[Decoded] = []
             at = clock()
-            is_behind = len(self._inbox) > FEW_CAPTURES
-            for raw in self._inbox.take(_SLICE_SECONDS_WHEN_BEHIND if is_behind else _SLICE_SECONDS):
+            is_behind = len(self._queue) > FEW_CAPTURES
+            for raw in self._queue.take(_SLICE_SECONDS_WHEN_BEHIND if is_behind else _SLICE_SECONDS):
                 if self._follower is None or not self._follower.holds(raw):
                     placed += self._place_guarded(raw)
-                at = raw.at  # with a backlog, a hook that is not late may still be in the inbox
+                at = raw.at  # with a backlog, a hook that is not late may still be in the queue
             for raw in () if self._follower is None else self._follower.release(at):
                 placed += self._place_guarded(raw)
             # For the next start to count, should this one be killed.
-            self._run.note(queued=self._inbox.captures + len(self._follower or ()))
+            self._run.note(queued=self._queue.captures + len(self._follower or ()))
             self._store(placed + self._attributor.release_overdue(at), at)
             self._run.note(unstored=by_session(self._writer.unwritten_captures()))
-            if not self._inbox or must_stop():
+            if not self._queue or must_stop():
                 return
 
-    def spool_inbox(self, clock: Clock, must_stop: Callable[[], bool]) -> None:
+    def spool_queue(self, clock: Clock, must_stop: Callable[[], bool]) -> None:
         """For an exit with much still queued: masking is a quarter of the work, and the only part that cannot wait."""
         groups: dict[object, list[Capture]] = {}
         placed: list[Decoded] = []
-        while self._inbox and not must_stop():
-            for raw in self._inbox.take(_SLICE_SECONDS):
+        while self._queue and not must_stop():
+            for raw in self._queue.take(_SLICE_SECONDS):
                 key = raw.exchange if isinstance(raw, RawRequest | RawResponse) else len(groups)
                 is_under_way = isinstance(raw, RawResponse) and key not in groups
                 if is_under_way or isinstance(raw, RawClose | RawLoss):
@@ -112,14 +112,14 @@ class Ingest:
         else:
             number = sum(map(len, groups.values()))
             self._health.count("captures spooled", "they are masked, and the next start of relay stores them", number)
-        self._run.note(queued=self._inbox.captures)
+        self._run.note(queued=self._queue.captures)
 
     def release_held(self, at: int) -> None:
         """For when nothing more will come."""
         last = () if self._follower is None else self._follower.release_all(at)
         placed = [each for raw in last for each in self._place_guarded(raw)]
         self._store(placed + self._attributor.release_overdue(None), at)
-        self._run.note(queued=self._inbox.captures)
+        self._run.note(queued=self._queue.captures)
 
     def _place_guarded(self, raw: Raw) -> list[Decoded]:
         capture = self._admit_guarded(raw)
@@ -129,7 +129,7 @@ class Ingest:
             self._note_fault(raw, error)
             return []
         for each in placed:
-            self._last_seen.put(each.placement.session, each.at)
+            self._last_seen.put(each.attribution.session, each.at)
             self._gaps.note_placed(each.capture)
         return placed
 
@@ -146,16 +146,16 @@ class Ingest:
         if isinstance(raw, RawHook | RawRequest):
             self._note_loss(loss_of(raw, "a fault in relay"))
         elif isinstance(raw, RawResponse):
-            self._gaps.add(self._attributor.placement_of(raw.exchange), "response", "a fault in relay")
+            self._gaps.add(self._attributor.attribution_of(raw.exchange), "response", "a fault in relay")
         elif isinstance(raw, RawEntry):
-            self._gaps.add(Placement(raw.session, raw.agent), "log entry", "a fault in relay")
+            self._gaps.add(Attribution(raw.session, raw.agent), "log entry", "a fault in relay")
 
     def _admit(self, raw: Raw) -> Capture | None:
         if isinstance(raw, RawLoss):
             self._note_loss(raw)
             return None
         if isinstance(raw, RawResponse) and raw.is_dropped and not raw.is_fetch:
-            self._gaps.add(self._attributor.placement_of(raw.exchange), "response", QUEUE_WAS_FULL)
+            self._gaps.add(self._attributor.attribution_of(raw.exchange), "response", QUEUE_WAS_FULL)
         self._capturer.learn_from(raw)
         if isinstance(raw, RawHook) and self._is_second_copy(raw):
             return None
@@ -169,7 +169,7 @@ class Ingest:
         except Exception as error:  # a later version may be able to read it
             log.debug("cannot read a capture", exc_info=True)
             self._health.count("unreadable bodies", f"a fault in relay: {error!r}")
-            capture.placement = Placement(f"unreadable-{self._run.name}", PROGRAM)
+            capture.attribution = Attribution(f"unreadable-{self._run.name}", PROGRAM)
             return [Decoded(capture)]
         match decoded.observations[-1:]:
             case [CallBegan(request=part) | CallEnded(reply=part)] if part.is_unreadable:
@@ -177,17 +177,17 @@ class Ingest:
         return self._attributor.place(decoded)
 
     def _note_loss(self, loss: RawLoss) -> None:
-        placement, client = Placement(), b""
+        attribution, client = Attribution(), b""
         if loss.witness:
             try:
                 capture = self._capturer.admit(loss.witness)
                 client = capture.client if isinstance(capture, RequestCapture) else b""
                 origin = decode_capture(capture, self._registry).origin
-                placement = Placement(self._attributor.session_named_by(origin), origin.agent)
+                attribution = Attribution(self._attributor.session_named_by(origin), origin.agent)
             except Exception:  # it may be the very fault that caused the loss
                 log.debug("cannot tell whose a lost capture was", exc_info=True)
-        if placement.session:
-            self._gaps.add(placement, loss.what, loss.cause, loss.number)
+        if attribution.session:
+            self._gaps.add(attribution, loss.what, loss.cause, loss.number)
         else:
             self._gaps.add_for_client(client, loss.what, loss.cause, loss.number)
 

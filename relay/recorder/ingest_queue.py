@@ -14,7 +14,7 @@ QUEUE_WAS_FULL = "the recorder's queue was full"
 _MAX_WITNESSES = 10_000
 
 
-class Inbox:
+class IngestQueue:
     """Any number of threads may submit, and one takes."""
 
     def __init__(self, max_bytes: int) -> None:

@@ -33,7 +33,7 @@ class LiveSession:
         health: Health,
         remask: Callable[[Capture], Capture],
     ) -> None:
-        self.tracker, self.record = rebuild.tracker, rebuild.record
+        self.tracker, self.trace = rebuild.tracker, rebuild.trace
         self.awaits_close = False
         self._rebuild = rebuild
         self._stamp = stamp
@@ -44,7 +44,7 @@ class LiveSession:
         self._active_at = time.monotonic()
         self._stores_replaced = writer.stores_replaced()
         self._derived = 0
-        self._reader = CaptureReader(self.record.id)
+        self._reader = CaptureReader(self.trace.id)
         self._feeds: dict[Exporter, Feed] = {}
         self._saved: dict[Exporter, tuple[int, int]] = {}
         self._retry_at: dict[Exporter, float] = {}
@@ -74,7 +74,7 @@ class LiveSession:
         if (replaced := self._writer.stores_replaced()) != self._stores_replaced:
             self._stores_replaced, self._rebuild.read_up_to = replaced, 0  # positions start again
         self.catch_up(position)
-        events_before, masked_before = len(self.record.events), self.record.masked_values
+        events_before, masked_before = len(self.trace.events), self.trace.masked_values
         if isinstance(item, Bookmark):
             self._read_back(position)
         else:
@@ -82,13 +82,13 @@ class LiveSession:
             if item.capture.position is None or position >= self._rebuild.read_up_to:
                 self._rebuild.feed(item.capture, item)
         self._active_at, self.awaits_close = time.monotonic(), False
-        tally.add(self.record.events[events_before:])
-        tally.masked_values += self.record.masked_values - masked_before
+        tally.add(self.trace.events[events_before:])
+        tally.masked_values += self.trace.masked_values - masked_before
 
     def _read_back(self, position: int) -> None:
-        if self.record.captures <= position:
+        if self.trace.captures <= position:
             self._rebuild.catch_up(self._page, position + 1)  # this run masked it
-        elif position >= self._rebuild.read_up_to:  # the record holds captures that the store has lost
+        elif position >= self._rebuild.read_up_to:  # the trace holds captures that the store has lost
             for capture in self._page(position, position + 1):
                 self._rebuild.feed(capture)
 
@@ -106,11 +106,11 @@ class LiveSession:
     def advance(self, *, final: bool = False) -> None:
         while self._rebuild.faults:
             self._health.count("captures not understood", f"a fault in relay at {self._rebuild.faults.pop()}")
-        if not self.record.segments:
+        if not self.trace.segments:
             return
-        if self._derived != self.record.captures:
-            self._derived = self.record.captures
-            self._writer.write(Update(self.record, self._stamp).apply)
+        if self._derived != self.trace.captures:
+            self._derived = self.trace.captures
+            self._writer.write(Update(self.trace, self._stamp).apply)
         for exporter in self.exporters:
             if final or time.monotonic() >= self._retry_at.get(exporter, 0):
                 self._advance_feed(exporter, final)
@@ -120,8 +120,8 @@ class LiveSession:
         key = exporter.destination.key
         try:
             if exporter not in self._feeds:
-                cursor = self._writer.read(cursors.cursor, self.record.id, key) or Cursor()
-                self._feeds[exporter] = exporter.feed_for(self.record, cursor.delivered_of(self.record))
+                cursor = self._writer.read(cursors.cursor, self.trace.id, key) or Cursor()
+                self._feeds[exporter] = exporter.feed_for(self.trace, cursor.delivered_of(self.trace))
             self._feeds[exporter].advance(final=final)
         except Exception as error:  # one exporter's failure touches no other
             log.debug("%s failed", key, exc_info=True)
@@ -139,5 +139,5 @@ class LiveSession:
         pending, delivered = feed.pending, feed.delivered  # in this order, since a backend's thread moves them
         if self._saved.get(exporter) != (delivered, pending):
             self._saved[exporter] = delivered, pending
-            reached = Cursor.after(self.record, delivered)
-            self._writer.write(cursors.save, self.record.id, exporter.destination, reached, pending)
+            reached = Cursor.after(self.trace, delivered)
+            self._writer.write(cursors.save, self.trace.id, exporter.destination, reached, pending)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from relay.model.entries import Call, Damage, Entry, Spawned, Total
+from relay.model.entries import Call, CorruptRows, Entry, SubagentStart, Total
 from relay.model.raw import Raw, RawEntry, RawHook
 from relay.spec.logs import GrowingLog, Logs, Skipped
 from relay.util.health import Health
@@ -18,7 +18,7 @@ from relay.util.health import Health
 _WAIT = 700_000
 _POLL = 200_000
 _MOST_HELD_BYTES = 64 << 20
-_LEFT_TO_LOGS = (Call, Spawned, Total, Damage)  # hooks tell the rest
+_LEFT_TO_LOGS = (Call, SubagentStart, Total, CorruptRows)  # hooks tell the rest
 
 
 class Following(NamedTuple):

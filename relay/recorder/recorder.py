@@ -1,4 +1,4 @@
-"""Runs ingest and delivery beside the gateway, which only ever adds to the inbox.
+"""Runs ingest and delivery beside the gateway, which only ever adds to the queue.
 
 Each has a thread, so that neither a slow export nor a long rebuild keeps a capture from the disk.
 """
@@ -19,7 +19,7 @@ from relay.recorder.capturer import capturer_for
 from relay.recorder.export_queue import Backlog
 from relay.recorder.export_runner import EXIT_SECONDS, Outlet
 from relay.recorder.ingest import FEW_CAPTURES, Ingest
-from relay.recorder.ingest_queue import Inbox
+from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.log_follower import Follower, Following
 from relay.spec.registry import Registry
 from relay.store import schema
@@ -49,10 +49,16 @@ class Recorder:
     """Owns the two threads. `clock` is the one that the producers stamp their captures with."""
 
     def __init__(
-        self, store: Path, settings: Settings, registry: Registry, inbox: Inbox, launched: Launched, clock: Clock = now
+        self,
+        store: Path,
+        settings: Settings,
+        registry: Registry,
+        queue: IngestQueue,
+        launched: Launched,
+        clock: Clock = now,
     ) -> None:
-        self.inbox = inbox
-        self.health = inbox.health
+        self.queue = queue
+        self.health = queue.health
         self.outlet = outlet = Outlet(store, settings, registry, self.health)
         self.tally = outlet.delivery.tally
         self._clock = clock
@@ -64,7 +70,7 @@ class Recorder:
         capturer.learn(launched.credentials)
         follower = Follower(launched.agent, launched.following, self.health) if launched.following else None
         self._ingest = Ingest(
-            inbox, capturer, registry, outlet.writer, outlet.run, launched.agent, self._backlog.add, follower
+            queue, capturer, registry, outlet.writer, outlet.run, launched.agent, self._backlog.add, follower
         )
         self._has_closed_all = False
         self._stopping = threading.Event()
@@ -76,7 +82,7 @@ class Recorder:
 
     def start(self) -> None:
         self._claim_run()
-        self.inbox.progress = self._progress
+        self.queue.progress = self._progress
         self._ingesting.start()
         self._delivering.start()
 
@@ -87,11 +93,11 @@ class Recorder:
         """
         self.outlet.deadline = min(self.outlet.deadline, time.monotonic() + patience)
         self._stopping.set()
-        self.inbox.arrived.set()
+        self.queue.arrived.set()
         self._backlog.arrived.set()
         while self._delivering.is_alive():
             self._delivering.join(0.1)
-            tell(self.inbox.captures)
+            tell(self.queue.captures)
 
     def hurry(self) -> None:
         """The user will not wait for `stop`. A signal's handler may call this."""
@@ -119,29 +125,29 @@ class Recorder:
         next_round = 0.0
         while not self._stopping.is_set():
             is_waiting = self.outlet.writer.is_behind or self._ingest.is_holding
-            self.inbox.arrived.wait(0.25 if is_waiting else 1)  # even when idle, to notice a deleted store
+            self.queue.arrived.wait(0.25 if is_waiting else 1)  # even when idle, to notice a deleted store
             self._stopping.wait(max(_GATHER_SECONDS, next_round - time.monotonic()))
             next_round = time.monotonic() + _INGEST_ROUND_SECONDS
-            self.inbox.arrived.clear()
+            self.queue.arrived.clear()
             self._ingest_rests.clear()
-            self._guarded(self._drain_inbox)
+            self._guarded(self._drain_queue)
             self._ingest_rests.set()
-        self._guarded(self._empty_inbox)
+        self._guarded(self._empty_queue)
         self._guarded(lambda: self._ingest.release_held(self._clock()))
 
-    def _drain_inbox(self) -> None:
+    def _drain_queue(self) -> None:
         self._claim_run()
         self._ingest.drain(self._clock, self._stopping.is_set)
 
-    def _empty_inbox(self) -> None:
+    def _empty_queue(self) -> None:
         self._claim_run()
-        lacks_time = len(self.inbox) > _TOO_MANY_TO_STORE and self.outlet.deadline < math.inf
-        empty = self._ingest.spool_inbox if lacks_time else self._ingest.drain
+        lacks_time = len(self.queue) > _TOO_MANY_TO_STORE and self.outlet.deadline < math.inf
+        empty = self._ingest.spool_queue if lacks_time else self._ingest.drain
         empty(self._clock, lambda: time.monotonic() > self._storing_deadline)
 
     def _deliver_until_stopped(self) -> None:
         while not self._stopping.is_set():
-            if len(self.inbox) > FEW_CAPTURES:  # only what is stored is safe, so ingest gets the interpreter
+            if len(self.queue) > FEW_CAPTURES:  # only what is stored is safe, so ingest gets the interpreter
                 self._stopping.wait(_GATHER_SECONDS)
                 continue
             is_busy = bool(self._backlog)
@@ -152,7 +158,7 @@ class Recorder:
                 self._backlog.arrived.wait(0.1 if self._delivery.has_work else 1)
             self._backlog.arrived.clear()
         self._ingesting.join()
-        if dropped := self.inbox.captures:
+        if dropped := self.queue.captures:
             self.health.count("captures dropped", "relay was told to stop before it had stored them", dropped)
         elif self.outlet.run.notes.get("unplaced"):
             self._guarded(self._drain_backlog)
@@ -180,7 +186,7 @@ class Recorder:
 
     def _evict_idle(self) -> None:
         for close in self._delivery.evict_idle():
-            self.inbox.submit(close)
+            self.queue.submit(close)
 
     def _tidy(self) -> None:
         self.outlet.recover_a_little()
@@ -194,7 +200,7 @@ class Recorder:
             if self.outlet.is_overdue and len(sessions) - start > FEW_CAPTURES:
                 return
             for session in sessions[start : start + FEW_CAPTURES]:
-                self.inbox.submit(RawClose(self._clock(), session, "shutdown"))
+                self.queue.submit(RawClose(self._clock(), session, "shutdown"))
             self._ingest.drain(self._clock)
             self._drain_backlog()
         self._has_closed_all = not self._backlog

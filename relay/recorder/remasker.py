@@ -11,12 +11,12 @@ from relay.config.settings import Privacy
 from relay.indexer.rebuild import Rebuild
 from relay.masking.known_secrets import credentials_in
 from relay.model.captures import (
+    Attribution,
     Capture,
     CloseCapture,
     GapCapture,
     HookCapture,
     LogCapture,
-    Placement,
     RequestCapture,
     ResponseCapture,
     Traffic,
@@ -69,36 +69,36 @@ class Remasker:
 
     def _remask_with_findings(self, whole: Rebuild, capture: Capture) -> Capture:
         """Only content tells of some failures, and of which call started a subagent. So that is read out first."""
-        before = len(whole.record.events)
+        before = len(whole.trace.events)
         whole.feed(capture)
         failed, spawners = [], {}
-        for event in whole.record.events[before:]:
-            match event.scope:
+        for event in whole.trace.events[before:]:
+            match event.span:
                 case ToolCall() as tool if event.is_end and tool.error:
                     failed.append(self._cleaner.id(tool.request.id))
                 case Subagent(parent=ToolCall() as tool, found_by="content" | "identifier") as child if (
                     not event.is_end
                 ):
                     spawners[self._cleaner.id(child.agent_id)] = self._cleaner.id(tool.request.id)
-        if whole.record.captures % _PAGE == 0:
+        if whole.trace.captures % _PAGE == 0:
             whole.tracker.shed_content()
         remasked = self._remask(capture)
-        remasked.placement = replace(remasked.placement, failed_tools=failed, spawners=spawners or None)
+        remasked.attribution = replace(remasked.attribution, failed_tools=failed, spawners=spawners or None)
         return remasked
 
     def _remask(self, capture: Capture) -> Capture:
         """What cannot be masked is left out, and a gap says so."""
-        placement = self._placement(capture.placement)
+        attribution = self._attribution(capture.attribution)
         try:
             remasked = self._redactor.thoroughly(partial(self._content_of, capture))
         except Exception:
             log.debug("cannot mask a capture", exc_info=True)
             remasked = GapCapture(at=capture.at, number=1, what="capture", cause="this relay could not mask it")
-            placement = Placement(placement.session, placement.agent)
-        remasked.placement, remasked.position = placement, capture.position
+            attribution = Attribution(attribution.session, attribution.agent)
+        remasked.attribution, remasked.position = attribution, capture.position
         return remasked
 
-    def _placement(self, placed: Placement) -> Placement:
+    def _attribution(self, placed: Attribution) -> Attribution:
         clean = self._cleaner.id
         return replace(
             placed,

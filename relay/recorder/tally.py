@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from relay.model.spans import AgentTotal, ModelCall, Subagent, ToolCall, Turn
-from relay.model.trace import Event, Record, Totals
+from relay.model.trace import Event, Totals, Trace
 
 
 @dataclass
@@ -23,19 +23,19 @@ class Tally:
     unasked_usage: Counter[str] = field(default_factory=Counter)  # calls with no counts, by the option that they lacked
     _main_work: tuple[int, int] = (-1, -1)
 
-    def note_session(self, record: Record) -> None:
+    def note_session(self, trace: Trace) -> None:
         """The last session is often the least, such as the call that words a commit message."""
-        if self.main_session not in ("", record.id):
+        if self.main_session not in ("", trace.id):
             self.has_several_sessions = True
-        totals = record.totals
-        steps = len(record.turns) + record.tool_calls + totals.model_calls - totals.side_calls
+        totals = trace.totals
+        steps = len(trace.turns) + trace.tool_calls + totals.model_calls - totals.side_calls
         work = steps, totals.prompt_tokens or 0
         if work > self._main_work:
-            self.main_session, self._main_work = record.id, work
+            self.main_session, self._main_work = trace.id, work
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
-            match event.scope:
+            match event.span:
                 case ModelCall() as call if event.is_end:
                     self.totals.add(call)
                     if call.request.usage_option and call.reply.usage.prompt is None and not call.error:

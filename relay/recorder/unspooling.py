@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from relay.model.captures import Capture, Placement, Traffic
+from relay.model.captures import Attribution, Capture, Traffic
 from relay.model.observations import CallBegan, Decoded
 from relay.spec.agent import PROGRAM
 from relay.spec.registry import Registry
@@ -36,7 +36,7 @@ def store_unplaced(database: Database, registry: Registry, run: Run, about_bytes
             readable.append(decode_capture(capture, registry))
         except Exception:  # a later version may be able to read it
             log.debug("cannot read a capture", exc_info=True)
-            capture.placement = Placement(f"unreadable-{run.name}", PROGRAM)
+            capture.attribution = Attribution(f"unreadable-{run.name}", PROGRAM)
             placed.append(capture)
     if any(map(_opens_a_conversation, readable)):
         attributor.recall(_latest_stored(database, registry, run))

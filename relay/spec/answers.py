@@ -1,4 +1,4 @@
-"""How the gate's decisions are put to an agent, so that it takes them cleanly."""
+"""How the enforcer's decisions are put to an agent, so that it takes them cleanly."""
 
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple

@@ -1,12 +1,12 @@
 """What the recorder asks of an exporter, and how far each one has got with each session.
 
-Exporters pull events from the record, so nothing queues for one that is down: a position is all that is kept.
+Exporters pull events from the trace, so nothing queues for one that is down: a position is all that is kept.
 """
 
 from abc import ABC, abstractmethod
 
 from relay.config.settings import Destination
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.spec.registry import Registry
 from relay.util.health import Health
 
@@ -14,9 +14,9 @@ from relay.util.health import Health
 class Feed(ABC):
     """One session's way to one destination."""
 
-    def __init__(self, record: Record, delivered: int) -> None:
-        self.record = record
-        self.delivered = min(delivered, len(record.events))  # how many of the record's events have arrived
+    def __init__(self, trace: Trace, delivered: int) -> None:
+        self.trace = trace
+        self.delivered = min(delivered, len(trace.events))  # how many of the trace's events have arrived
 
     @abstractmethod
     def advance(self, *, final: bool) -> None:
@@ -24,7 +24,7 @@ class Feed(ABC):
 
     @property
     def pending(self) -> int:
-        return len(self.record.events) - self.delivered
+        return len(self.trace.events) - self.delivered
 
     @property
     def is_in_transit(self) -> bool:
@@ -50,7 +50,7 @@ class Exporter(ABC):
         self.outputs: dict[str, None] = {}  # the latest files that it wrote
 
     @abstractmethod
-    def feed_for(self, record: Record, delivered: int) -> Feed: ...
+    def feed_for(self, trace: Trace, delivered: int) -> Feed: ...
 
     def hurry(self) -> None:  # noqa: B027
         """The process is about to exit: try once more, now."""

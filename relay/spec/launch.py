@@ -121,7 +121,7 @@ class Plan:
     proxying: Proxying | None = None
     is_routed: bool = False  # relay sends the agent's model calls through its gateway
     left_alone: list[str] = field(default_factory=list)  # the notices of those that it does not
-    asks_the_gate: bool = False  # before each model call, from within the agent
+    asks_the_enforcer: bool = False  # before each model call, from within the agent
     model: str = ""  # where its arguments or settings name one
     can_deny_tools: bool = False
     hook_obstacle: str = ""  # why it cannot, and the next step, as sentences

@@ -13,7 +13,7 @@ from relay.util.files import write_fault
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.model.trace import Record
+    from relay.model.trace import Trace
     from relay.query.reader import Reader
     from relay.spec.exporter import Exporter
     from relay.util.health import Health
@@ -44,7 +44,7 @@ class Surroundings(NamedTuple):
 class Export(NamedTuple):
     """One `relay export`."""
 
-    record: "Record"
+    trace: "Trace"
     options: Json
     path: Path | None  # None unless it goes to a file of its own
     suffix: str
@@ -82,7 +82,7 @@ class FormatSpec(ABC):
         """For `relay export`, before any configured options are laid over it."""
         return Destination.at_url(self.name, endpoint or "", {}, {})
 
-    def send(self, record: "Record", destination: Destination) -> str:
+    def send(self, trace: "Trace", destination: Destination) -> str:
         """Returns what was sent. Raises OSError if the backend does not take it."""
         raise RelayError(f"{self.name} cannot be sent to an endpoint. Write it to a file with --output.")
 

@@ -17,7 +17,7 @@ def append(database: Database, capture: Capture, run: str | None) -> int:
 
 def append_as(database: Database, capture: Capture, run: str | None, stored_form: Callable[[int], bytes]) -> int:
     """`stored_form` is given the session's number."""
-    session, agent = capture.placement.session, capture.placement.agent
+    session, agent = capture.attribution.session, capture.attribution.agent
     row = database.execute("SELECT number, captures FROM sessions WHERE id = ?", (session,)).fetchone()
     if row is None:
         insert = "INSERT INTO sessions (id, agent, started_at, updated_at) VALUES (?, ?, ?, ?)"

@@ -1,7 +1,7 @@
 """Keeps the tables that lists and search read in step with the captures, from which all of it can be made anew."""
 
 from relay.model.spans import AgentTotal, ModelCall
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.store import passages, spend
 from relay.store.database import Database
 from relay.store.sessions import Summary
@@ -9,34 +9,34 @@ from relay.util.jsonio import dumps
 
 
 class Update:
-    """Brings a session's rows up to its record as that is now, though the record may grow before `apply`."""
+    """Brings a session's rows up to its trace as that is now, though the trace may grow before `apply`."""
 
-    def __init__(self, record: Record, stamp: str) -> None:
+    def __init__(self, trace: Trace, stamp: str) -> None:
         """Rows that were made under another stamp are made anew."""
-        self._record = record
+        self._trace = trace
         self._stamp = stamp
-        self._captures = record.captures
-        self._about = record.agent, record.project, dumps(_summary(record)._asdict()).decode()
+        self._captures = trace.captures
+        self._about = trace.agent, trace.project, dumps(_summary(trace)._asdict()).decode()
 
     def apply(self, database: Database, *, anew: bool = False) -> None:
-        record, stamp = self._record, self._stamp
+        trace, stamp = self._trace, self._stamp
         query = "SELECT number, derived, derived_by FROM sessions WHERE id = ?"
-        if (row := database.execute(query, (record.id,)).fetchone()) is None:
+        if (row := database.execute(query, (trace.id,)).fetchone()) is None:
             return
         number, derived, derived_by = row
         is_anew = anew or derived_by != stamp
-        if record.shed_captures > (0 if is_anew else derived):  # the next report makes the rows from the captures
+        if trace.shed_captures > (0 if is_anew else derived):  # the next report makes the rows from the captures
             return
         if is_anew:
             clear(database, number)
             derived = 0
         if derived > self._captures:  # another process has got further
             return
-        for event in record.events[record.events_before(derived) : record.events_before(self._captures)]:
-            if event.is_end and isinstance(event.scope, ModelCall):
-                spend.add(database, number, event.scope.started, event.scope.run, event.scope.pricing)
-            elif isinstance(event.scope, AgentTotal):
-                for correction in event.scope.corrections:
+        for event in trace.events[trace.events_before(derived) : trace.events_before(self._captures)]:
+            if event.is_end and isinstance(event.span, ModelCall):
+                spend.add(database, number, event.span.started, event.span.run, event.span.pricing)
+            elif isinstance(event.span, AgentTotal):
+                for correction in event.span.corrections:
                     spend.add(database, number, *correction)
             passages.add(database, number, event)
         database.execute(
@@ -45,21 +45,21 @@ class Update:
         )
 
 
-def _summary(record: Record) -> Summary:
+def _summary(trace: Trace) -> Summary:
     return Summary(
-        title=record.title,
-        model=record.model,
-        ended=record.end_reason,
-        turns=len(record.turns),
-        tool_calls=record.tool_calls,
-        subagents=record.subagents,
-        failed_calls=record.totals.failed_calls,
-        failed_tool_calls=record.failed_tool_calls,
-        side_calls=record.totals.side_calls,
-        lost_captures=record.lost_captures,
-        unseen_calls=record.totals.unseen_calls,
-        context_tokens=record.context_tokens,
-        runs=record.runs,
+        title=trace.title,
+        model=trace.model,
+        ended=trace.end_reason,
+        turns=len(trace.turns),
+        tool_calls=trace.tool_calls,
+        subagents=trace.subagents,
+        failed_calls=trace.totals.failed_calls,
+        failed_tool_calls=trace.failed_tool_calls,
+        side_calls=trace.totals.side_calls,
+        lost_captures=trace.lost_captures,
+        unseen_calls=trace.totals.unseen_calls,
+        context_tokens=trace.context_tokens,
+        runs=trace.runs,
     )
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from relay.model.captures import (
     NOT_STORED,
+    Attribution,
     Capture,
     CloseCapture,
     GapCapture,
     HookCapture,
     LogCapture,
-    Placement,
     RequestCapture,
     ResponseCapture,
     RunInfo,
@@ -33,11 +33,12 @@ def _stored_fields(kind: type[Any]) -> Json:
 
 
 _FIELDS = {
-    kind: _stored_fields(kind) for kind in (*_KINDS.values(), *ENTRY_KINDS.values(), Capture, Entry, Placement, RunInfo)
+    kind: _stored_fields(kind)
+    for kind in (*_KINDS.values(), *ENTRY_KINDS.values(), Capture, Entry, Attribution, RunInfo)
 }
 
 
-def _written(value: Capture | Entry | Placement | RunInfo) -> Json:
+def _written(value: Capture | Entry | Attribution | RunInfo) -> Json:
     values = ((name, getattr(value, name), default) for name, default in _FIELDS[type(value)].items())
     return {name: item for name, item, default in values if item != default and (item or default != ())}
 
@@ -68,7 +69,7 @@ def document_of(capture: Capture) -> Json:
         data["gateway"] = _shared_run(data["gateway"])
     if "entry" in data:
         data["entry"] = {"kind": data["entry"].kind} | _written(data["entry"])
-    return {"version": capture.version, "placement": _written(capture.placement), "data": data}
+    return {"version": capture.version, "placement": _written(capture.attribution), "data": data}
 
 
 def capture_from(kind: str, at: int, document: Json) -> Capture:
@@ -79,5 +80,5 @@ def capture_from(kind: str, at: int, document: Json) -> Capture:
         data["gateway"] = once(_read_run, data["gateway"])
     if "entry" in data:
         data["entry"] = _read_entry(data["entry"])
-    placement = Placement(**_known(Placement, document["placement"]))
-    return capture_type(at=at, version=document.get("version", 1), placement=placement, **data)
+    attribution = Attribution(**_known(Attribution, document["placement"]))
+    return capture_type(at=at, version=document.get("version", 1), attribution=attribution, **data)

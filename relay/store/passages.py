@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from relay.model.spans import Compaction, ModelCall, Scope, Subagent, Task, ToolCall, Turn
+from relay.model.spans import Compaction, ModelCall, Span, Subagent, Task, ToolCall, Turn
 from relay.model.trace import Event
 from relay.store.blobs import Unpacker
 from relay.store.database import Database
@@ -19,7 +19,7 @@ _UNSPACED = re.compile(
 
 
 class Passage(NamedTuple):
-    scope: Scope
+    span: Span
     kind: str
     text: str
 
@@ -27,7 +27,7 @@ class Passage(NamedTuple):
 class StoredPassage(NamedTuple):
     session: str
     agent: str
-    scope: str
+    span: str
     step: str
     kind: str
     at: int
@@ -40,44 +40,44 @@ def indexable(text: str) -> str:
     return folded if folded.isascii() else _UNSPACED.sub(r" \g<0> ", clean(folded))
 
 
-def step_name(scope: Scope) -> str:
+def step_name(span: Span) -> str:
     """As `relay show` labels it."""
-    call = scope.asked_by if isinstance(scope, ToolCall) else scope
-    turn, subagent = scope.nearest(Turn), scope.nearest(Subagent)
+    call = span.asked_by if isinstance(span, ToolCall) else span
+    turn, subagent = span.nearest(Turn), span.nearest(Subagent)
     parts = (
         turn and turn.name,
         subagent and f"subagent {subagent.agent_id}",
-        scope.side and f"side call ({scope.side})",
+        span.side and f"side call ({span.side})",
         isinstance(call, ModelCall) and f"call {call.number}",
-        isinstance(scope, ToolCall | Compaction) and scope.name,
+        isinstance(span, ToolCall | Compaction) and span.name,
     )
     return ", ".join(part for part in parts if isinstance(part, str) and part)
 
 
 def _passages(event: Event) -> Iterator[Passage]:
-    scope = event.scope
-    if isinstance(scope, Task) and not event.is_end and scope.prompt:
-        yield Passage(scope, "injected" if scope.prompt.injected else "prompt", scope.prompt.text)
+    span = event.span
+    if isinstance(span, Task) and not event.is_end and span.prompt:
+        yield Passage(span, "injected" if span.prompt.injected else "prompt", span.prompt.text)
     if not event.is_end:
         return
-    if isinstance(scope, Task) and not any(isinstance(child, ModelCall) for child in scope.children):
-        yield Passage(scope, "answer", scope.answer)
-    elif isinstance(scope, ModelCall):
-        yield Passage(scope, "prompt", scope.typed_within_its_task)
-        yield Passage(scope, "reasoning", scope.reply.message.reasoning)
-        yield Passage(scope, "answer", scope.reply.message.text)
-        yield Passage(scope, "error", scope.error)
-    elif isinstance(scope, ToolCall):
-        yield Passage(scope, "tool call", " ".join([scope.name, *map(readable, scope.request.arguments.values())]))
-        yield Passage(scope, "tool result", readable(scope.result.text) if scope.result else "")
-    elif isinstance(scope, Compaction):
-        yield Passage(scope, "summary", scope.summary)
+    if isinstance(span, Task) and not any(isinstance(child, ModelCall) for child in span.children):
+        yield Passage(span, "answer", span.answer)
+    elif isinstance(span, ModelCall):
+        yield Passage(span, "prompt", span.typed_within_its_task)
+        yield Passage(span, "reasoning", span.reply.message.reasoning)
+        yield Passage(span, "answer", span.reply.message.text)
+        yield Passage(span, "error", span.error)
+    elif isinstance(span, ToolCall):
+        yield Passage(span, "tool call", " ".join([span.name, *map(readable, span.request.arguments.values())]))
+        yield Passage(span, "tool result", readable(span.result.text) if span.result else "")
+    elif isinstance(span, Compaction):
+        yield Passage(span, "summary", span.summary)
 
 
 def add(database: Database, session: int, event: Event) -> None:
-    for scope, kind, text in _passages(event):
+    for span, kind, text in _passages(event):
         if text.strip():
-            row = session, scope.id, step_name(scope), kind, scope.started, database.packer.blob(session, text)
+            row = session, span.id, step_name(span), kind, span.started, database.packer.blob(session, text)
             passage = database.execute("INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?)", row).lastrowid
             database.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (passage, indexable(text)))
 

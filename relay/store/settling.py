@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from relay.model.captures import Capture, CloseCapture, GapCapture, Placement
+from relay.model.captures import Attribution, Capture, CloseCapture, GapCapture
 from relay.store import captures, cursors, ownership, sessions
 from relay.store.database import Database
 from relay.store.runs import Run
@@ -15,7 +15,7 @@ _KILLED = "they were queued when relay was stopped by force, and may be other se
 
 
 def append_for(database: Database, run: Run, capture: Capture) -> None:
-    is_resumed = ownership.is_recorded_by_another(database, capture.placement.session, run.name)
+    is_resumed = ownership.is_recorded_by_another(database, capture.attribution.session, run.name)
     captures.append(database, capture, None if is_resumed else run.name)
 
 
@@ -30,10 +30,10 @@ def store_leftovers(database: Database, run: Run, at: int) -> int:
     if queued := run.notes.get("queued"):
         losses.append((ownership.latest_of(database, run.name), queued, _KILLED))
     for session, number, cause in losses:
-        placement = Placement(session or f"lost-{run.name}")
-        stored = sessions.newest_first(database, Filter(session=placement.session))
+        attribution = Attribution(session or f"lost-{run.name}")
+        stored = sessions.newest_first(database, Filter(session=attribution.session))
         when = stored[0].updated_at if stored else at
-        gap = GapCapture(at=when, placement=placement, number=number, what="capture", cause=cause)
+        gap = GapCapture(at=when, attribution=attribution, number=number, what="capture", cause=cause)
         append_for(database, run, gap)
     return sum(number for _, number, _ in losses)
 
@@ -56,7 +56,7 @@ def by_session(unstored: list[Capture]) -> dict[str, int]:
     """Short enough for a run's notes: the rest are counted under no session."""
     lost = Counter[str]()
     for capture in unstored:
-        session = capture.placement.session
+        session = capture.attribution.session
         is_named = session in lost or (len(lost) < _SESSIONS_NOTED and len(session) <= 64)
         lost[session if is_named else ""] += capture.stands_for
     return {session: number for session, number in lost.items() if number}
@@ -70,7 +70,7 @@ def close_sessions(database: Database, run: Run, limit: int) -> list[bool]:
         (stored,) = sessions.newest_first(database, Filter(session=session))
         were_cut_short.append(stored.summary.ended is None and not is_orderly)
         reason = "shutdown" if is_orderly else "interrupted"
-        close = CloseCapture(at=stored.updated_at, reason=reason, placement=Placement(session))
+        close = CloseCapture(at=stored.updated_at, reason=reason, attribution=Attribution(session))
         ownership.release(database, session, run.name, captures.append(database, close, None) + 1)
         for destination in run.destinations():
             cursors.owe(database, session, destination)

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from relay.model.captures import Capture, GapCapture, Placement
+from relay.model.captures import Attribution, Capture, GapCapture
 from relay.store import captures, sessions
 from relay.store.database import Database
 from relay.store.location import is_corruption, set_aside
@@ -74,14 +74,14 @@ class Writer:
     def _gaps(self) -> list[Capture]:
         cause = "the store could not take them"
         return [
-            GapCapture(at=now(), placement=Placement(session), number=number, what="capture", cause=cause)
+            GapCapture(at=now(), attribution=Attribution(session), number=number, what="capture", cause=cause)
             for session, number in self._unstored.items()
         ]
 
     def _give_up(self, write: _Write, cause: str) -> None:
         self._health.count(write.loss, cause)
         if write.capture and write.capture.stands_for:
-            self._unstored[write.capture.placement.session] += write.capture.stands_for
+            self._unstored[write.capture.attribution.session] += write.capture.stands_for
 
     def append(self, capture: Capture, run: str) -> None:
         """The capture gets its position once it is stored."""
@@ -126,7 +126,7 @@ class Writer:
         if capture.position is not None:
             return capture.position
         with self._lock:
-            stored = self.read(sessions.captures_in, capture.placement.session) or 0
+            stored = self.read(sessions.captures_in, capture.attribution.session) or 0
             return stored if capture.position is None else capture.position
 
     def flush(self) -> bool:

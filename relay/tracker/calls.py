@@ -1,4 +1,4 @@
-"""Model calls: one scope for each attempt, whether hooks, middleware, the wire or all of them tell of it.
+"""Model calls: one span for each attempt, whether hooks, middleware, the wire or all of them tell of it.
 
 The wire's account wins, then the middleware's. Each stands in where a better source saw nothing that could be read.
 """
@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from relay.model.messages import Message, Reply, Request, fingerprint_of, merged
 from relay.model.observations import HOOK, MIDDLEWARE, WIRE, CallAnnounced, CallBegan, CallEnded, CallReported, Decoded
 from relay.model.spans import Segment
-from relay.tracker.ids import ScopeKey
-from relay.tracker.pending_calls import Flight, Flights
-from relay.tracker.spans import Lane, Scopes
+from relay.tracker.ids import SpanKey
+from relay.tracker.pending_calls import CallSpans, PendingCall
+from relay.tracker.spans import Conversation, Spans
 from relay.util.jsonio import Json
 
 _NO_REPORT = "no hook reported how this call ended"
@@ -20,71 +20,71 @@ _NO_REPORT = "no hook reported how this call ended"
 class _Attempts:
     """Everything under one key of a hook: a call and its retries."""
 
-    lane: Lane
+    conversation: Conversation
     announced: tuple[Decoded, CallAnnounced] | None = None
     expected: bool = False  # announced, and neither on the wire nor reported yet
-    flight: Flight | None = None
+    pending: PendingCall | None = None
     unreported: int = 0  # attempts that a better source has seen, and no hook has reported yet
     reports: set[str] = field(default_factory=set)
     settled: bool = False  # no further attempt can come
     given_up: bool = False
 
     @property
-    def off_the_wire(self) -> Flight | None:
+    def off_the_wire(self) -> PendingCall | None:
         """The attempt under way, if the gateway has not seen it."""
-        flight = self.flight
-        return flight if flight and flight.call.ended is None and not flight.on_wire else None
+        pending = self.pending
+        return pending if pending and pending.call.ended is None and not pending.on_wire else None
 
 
 class Calls:
     """Owns the calls that are announced or in flight."""
 
-    def __init__(self, scopes: Scopes, flights: Flights) -> None:
-        self._scopes = scopes
-        self._flights = flights
+    def __init__(self, spans: Spans, call_spans: CallSpans) -> None:
+        self._spans = spans
+        self._call_spans = call_spans
         self._attempts: dict[str, _Attempts] = {}
-        self._expected: dict[Lane, _Attempts] = {}
-        self._unfetched: dict[str, Flight] = {}
+        self._expected: dict[Conversation, _Attempts] = {}
+        self._unfetched: dict[str, PendingCall] = {}
         self._traffic_in: Segment | None = None
-        self.in_flight: dict[str, Flight] = {}
-        self.in_background: dict[str, tuple[Flight, Reply]] = {}  # by the reply's id
+        self.in_flight: dict[str, PendingCall] = {}
+        self.in_background: dict[str, tuple[PendingCall, Reply]] = {}  # by the reply's id
 
-    def expects(self, lane: Lane) -> bool:
-        return lane in self._expected
+    def expects(self, conversation: Conversation) -> bool:
+        return conversation in self._expected
 
-    def withdraw(self, lane: Lane) -> Decoded | None:
-        """Leaves the lane's call to a better source, if its hook adds nothing to one. Returns that hook."""
-        attempts = self._expected.get(lane)
+    def withdraw(self, conversation: Conversation) -> Decoded | None:
+        """Leaves the conversation's call to a better source, if its hook adds nothing to one. Returns that hook."""
+        attempts = self._expected.get(conversation)
         if not (attempts and attempts.announced and attempts.announced[1].only_without_wire):
             return None
         self._stop_expecting(attempts)
         return attempts.announced[0]
 
-    def announced(self, decoded: Decoded, lane: Lane, seen: CallAnnounced) -> None:
+    def announced(self, decoded: Decoded, conversation: Conversation, seen: CallAnnounced) -> None:
         if seen.only_without_wire and self.has_traffic():
             return
-        if not seen.key and not self.expects(lane):  # with no id, each announcement is a new call
+        if not seen.key and not self.expects(conversation):  # with no id, each announcement is a new call
             self._attempts.pop("", None)
-        attempts = self._attempts.setdefault(seen.key, _Attempts(lane))
+        attempts = self._attempts.setdefault(seen.key, _Attempts(conversation))
         is_whole = seen.source == MIDDLEWARE
         if attempts.settled or (attempts.expected and not is_whole):
             return
         if not attempts.expected:
-            self.give_up(decoded, lane, "", seen.request)
+            self.give_up(decoded, conversation, "", seen.request)
         attempts.announced, attempts.expected = (decoded.without_payload(), seen), True
-        self._expected[lane] = attempts
+        self._expected[conversation] = attempts
         if is_whole and not seen.routed:
             attempts.unreported = 0
-        if is_whole and (flight := attempts.off_the_wire):
-            self._flights.prefer(decoded, flight, seen.request, MIDDLEWARE)
-            flight.call.unseen = seen.unseen
+        if is_whole and (pending := attempts.off_the_wire):
+            self._call_spans.prefer(decoded, pending, seen.request, MIDDLEWARE)
+            pending.call.unseen = seen.unseen
         elif not (seen.routed or attempts.unreported):  # else wait for the better copy
-            attempts.flight = self._begin_from_hook(attempts)
+            attempts.pending = self._begin_from_hook(attempts)
 
-    def reported(self, decoded: Decoded, lane: Lane, seen: CallReported) -> None:
+    def reported(self, decoded: Decoded, conversation: Conversation, seen: CallReported) -> None:
         if seen.only_without_wire and self.has_traffic():
             return
-        attempts = self._attempts.setdefault(seen.key, _Attempts(lane))
+        attempts = self._attempts.setdefault(seen.key, _Attempts(conversation))
         if seen.source == MIDDLEWARE:
             self._witnessed(decoded, attempts, seen.reply)
             return
@@ -97,101 +97,103 @@ class Calls:
         if attempts.unreported:
             attempts.unreported = 0
             self._confirm(decoded, attempts, seen.reply)
-        elif flight := attempts.off_the_wire:
-            self._flights.end(decoded, flight, seen.reply)
-        elif attempts.given_up:  # its scope has ended, and must not be counted again
+        elif pending := attempts.off_the_wire:
+            self._call_spans.end(decoded, pending, seen.reply)
+        elif attempts.given_up:  # its span has ended, and must not be counted again
             attempts.given_up = False
             usage = {"prompt_tokens": seen.reply.usage.prompt, "completion_tokens": seen.reply.usage.completion}
-            self._mark(decoded, lane, "late report", {"key": seen.key, "error": seen.reply.error} | usage)
-        elif not decoded.placement.repeats_wire:
+            self._mark(decoded, conversation, "late report", {"key": seen.key, "error": seen.reply.error} | usage)
+        elif not decoded.attribution.repeats_wire:
             bare = Request(model=seen.reply.model, incomplete="no hook described the request")
             attempts.announced = attempts.announced or (decoded, CallAnnounced(seen.key, bare, routed=False))
-            self._flights.end(decoded, self._begin_from_hook(attempts), seen.reply)
+            self._call_spans.end(decoded, self._begin_from_hook(attempts), seen.reply)
 
     def _witnessed(self, decoded: Decoded, attempts: _Attempts, reply: Reply) -> None:
         """It settles nothing: the agent may reject the reply, and try again under the same key."""
-        if flight := attempts.off_the_wire:
+        if pending := attempts.off_the_wire:
             self._stop_expecting(attempts)
-            self._flights.end(decoded, flight, reply)
+            self._call_spans.end(decoded, pending, reply)
             attempts.unreported += 1
-        elif attempts.flight and attempts.flight.call.ended is None:
-            attempts.flight.reported = reply
+        elif attempts.pending and attempts.pending.call.ended is None:
+            attempts.pending.reported = reply
 
-    def quoted(self, lane: Lane, message: Message) -> None:
-        if (call := lane.last_call) and message.reasoning and call.reply.fingerprint == fingerprint_of(message):
+    def quoted(self, conversation: Conversation, message: Message) -> None:
+        if (call := conversation.last_call) and message.reasoning and call.reply.fingerprint == fingerprint_of(message):
             call.later_reasoning = message.reasoning
 
-    def began(self, decoded: Decoded, lane: Lane, seen: CallBegan) -> None:
-        self._traffic_in = self._scopes.record.segments[-1]
-        self.withdraw(lane)
-        joins = decoded.placement.joins
+    def began(self, decoded: Decoded, conversation: Conversation, seen: CallBegan) -> None:
+        self._traffic_in = self._spans.trace.segments[-1]
+        self.withdraw(conversation)
+        joins = decoded.attribution.joins
         attempts = None if joins is None else self._attempts.get(joins)
-        if flight := attempts.off_the_wire if attempts else None:
-            self._flights.prefer(decoded, flight, seen.request, WIRE)
+        if pending := attempts.off_the_wire if attempts else None:
+            self._call_spans.prefer(decoded, pending, seen.request, WIRE)
         else:
-            flight = self._begin(decoded, attempts.lane if attempts else lane, seen.request, attempts)
-        flight.on_wire, flight.call.unseen = True, ()
-        flight.call.upstream, flight.call.vendor = seen.upstream, seen.vendor
-        self.in_flight[seen.exchange] = flight
+            pending = self._begin(decoded, attempts.conversation if attempts else conversation, seen.request, attempts)
+        pending.on_wire, pending.call.unseen = True, ()
+        pending.call.upstream, pending.call.vendor = seen.upstream, seen.vendor
+        self.in_flight[seen.exchange] = pending
         if attempts:
             self._stop_expecting(attempts)
-            attempts.flight = flight
+            attempts.pending = pending
             attempts.unreported += 1
 
     def ended(self, decoded: Decoded, seen: CallEnded) -> None:
-        if flight := self.in_flight.pop(seen.exchange, None):
-            flight.call.first_token_at = seen.first_token_at
-            reply, reported = seen.reply, flight.reported
+        if pending := self.in_flight.pop(seen.exchange, None):
+            pending.call.first_token_at = seen.first_token_at
+            reply, reported = seen.reply, pending.reported
             if reply.is_pending and reply.id and decoded.capture.version > 1:  # format 1 recorded no fetch
                 self._leave_background(decoded, reply.id)
-                self.in_background[reply.id] = flight, reply
+                self.in_background[reply.id] = pending, reply
                 return
             if reported and not reported.error and (reply.error or reply.incomplete) and (reply.status or 0) < 300:
                 reply = replace(reported, status=reply.status)
-            self._flights.end(decoded, flight, reply)
+            self._call_spans.end(decoded, pending, reply)
 
-    def fetched(self, decoded: Decoded, lane: Lane, reply: Reply) -> None:
+    def fetched(self, decoded: Decoded, conversation: Conversation, reply: Reply) -> None:
         if waiting := self.in_background.pop(reply.id, None):
-            self._flights.end(decoded, waiting[0], reply)
+            self._call_spans.end(decoded, waiting[0], reply)
         elif earlier := self._unfetched.pop(reply.id, None):  # it ended with the run that made it, and was exported
-            self._flights.end(decoded, self._flights.complete(decoded, earlier), reply)
+            self._call_spans.end(decoded, self._call_spans.complete(decoded, earlier), reply)
         else:
             request = Request(model=reply.model, incomplete="the result of an earlier call that ran in the background")
-            self._flights.end(decoded, self._begin(decoded, lane, request, None), reply)
+            self._call_spans.end(decoded, self._begin(decoded, conversation, request, None), reply)
 
     def _leave_background(self, decoded: Decoded, reply_id: str) -> None:
         if waiting := self.in_background.pop(reply_id, None):
-            flight, reply = waiting
-            self._unfetched[reply_id] = flight
-            self._flights.end(
-                decoded, flight, replace(reply, incomplete="it ran in the background, and this run did not fetch it")
+            pending, reply = waiting
+            self._unfetched[reply_id] = pending
+            self._call_spans.end(
+                decoded, pending, replace(reply, incomplete="it ran in the background, and this run did not fetch it")
             )
 
-    def give_up(self, decoded: Decoded, lane: Lane, error: str, next_request: Request | None = None) -> None:
+    def give_up(
+        self, decoded: Decoded, conversation: Conversation, error: str, next_request: Request | None = None
+    ) -> None:
         """Ends the announced call of which nothing more was heard. The next request may still quote its reply."""
-        if (attempts := self._expected.get(lane)) is None or attempts.announced is None:
+        if (attempts := self._expected.get(conversation)) is None or attempts.announced is None:
             return
         self._stop_expecting(attempts)
-        if (flight := attempts.off_the_wire) is None:
+        if (pending := attempts.off_the_wire) is None:
             seen = attempts.announced[1]
             if seen.routed or attempts.unreported:  # had it been made, the gateway would have recorded it
-                if not (attempts.flight or seen.only_without_wire):
-                    self._mark(decoded, lane, "announced call not seen", {"key": seen.key})
+                if not (attempts.pending or seen.only_without_wire):
+                    self._mark(decoded, conversation, "announced call not seen", {"key": seen.key})
                 return
-            flight = self._begin_from_hook(attempts)
+            pending = self._begin_from_hook(attempts)
         attempts.settled = attempts.given_up = True
         reply = Reply(error=error, incomplete=_NO_REPORT)
-        if next_request and flight.call.request.history:
-            added = next_request.history[len(flight.call.request.history) :]
+        if next_request and pending.call.request.history:
+            added = next_request.history[len(pending.call.request.history) :]
             reply.message = merged("assistant", [each for each in added if each.role == "assistant"])
-        self._flights.end(decoded, flight, reply)
+        self._call_spans.end(decoded, pending, reply)
 
-    def call_off(self, decoded: Decoded, lane: Lane, error: str) -> None:
-        """The gate has stopped the call that was announced."""
-        if attempts := self._expected.get(lane):
+    def call_off(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
+        """The enforcer has stopped the call that was announced."""
+        if attempts := self._expected.get(conversation):
             self._stop_expecting(attempts)
-            if flight := attempts.off_the_wire:
-                self._flights.end(decoded, flight, Reply(error=error, was_turned_down=True))
+            if pending := attempts.off_the_wire:
+                self._call_spans.end(decoded, pending, Reply(error=error, was_turned_down=True))
 
     def cut_off(self, decoded: Decoded, error: str) -> None:
         for reply_id in list(self.in_background):
@@ -201,28 +203,34 @@ class Calls:
 
     def _stop_expecting(self, attempts: _Attempts) -> None:
         attempts.expected = False
-        if self._expected.get(attempts.lane) is attempts:
-            del self._expected[attempts.lane]
+        if self._expected.get(attempts.conversation) is attempts:
+            del self._expected[attempts.conversation]
 
     def _confirm(self, decoded: Decoded, attempts: _Attempts, reported: Reply) -> None:
-        flight = attempts.flight
-        if flight and flight.call.ended is None:
-            flight.reported = flight.reported or reported
-        elif flight and reported.error and not flight.call.error:
-            self._mark(decoded, attempts.lane, "reply rejected", {"call": flight.call.number, "error": reported.error})
+        pending = attempts.pending
+        if pending and pending.call.ended is None:
+            pending.reported = pending.reported or reported
+        elif pending and reported.error and not pending.call.error:
+            self._mark(
+                decoded, attempts.conversation, "reply rejected", {"call": pending.call.number, "error": reported.error}
+            )
 
-    def _mark(self, decoded: Decoded, lane: Lane, name: str, data: Json) -> None:
-        self._scopes.mark(lane, ScopeKey(name, decoded.at), data)
+    def _mark(self, decoded: Decoded, conversation: Conversation, name: str, data: Json) -> None:
+        self._spans.mark(conversation, SpanKey(name, decoded.at), data)
 
     def has_traffic(self) -> bool:
-        return self._traffic_in is self._scopes.record.segments[-1]
+        return self._traffic_in is self._spans.trace.segments[-1]
 
-    def _begin_from_hook(self, attempts: _Attempts) -> Flight:
+    def _begin_from_hook(self, attempts: _Attempts) -> PendingCall:
         assert attempts.announced
         decoded, seen = attempts.announced
-        return self._begin(decoded, attempts.lane, seen.request, attempts)
+        return self._begin(decoded, attempts.conversation, seen.request, attempts)
 
-    def _begin(self, decoded: Decoded, lane: Lane, request: Request, attempts: _Attempts | None) -> Flight:
+    def _begin(
+        self, decoded: Decoded, conversation: Conversation, request: Request, attempts: _Attempts | None
+    ) -> PendingCall:
         announced = attempts.announced[1] if attempts and attempts.announced else None
         sources = (HOOK if attempts else "", announced.source if announced else "", HOOK if decoded.is_hook else WIRE)
-        return self._flights.begin(decoded, lane, request, tuple(dict.fromkeys(filter(None, sources))), announced)
+        return self._call_spans.begin(
+            decoded, conversation, request, tuple(dict.fromkeys(filter(None, sources))), announced
+        )

@@ -10,7 +10,7 @@ from relay.spec.registry import Registry
 
 def read_entry(capture: LogCapture, registry: Registry) -> Reading:
     entry = capture.entry
-    origin = Origin(agent=capture.agent, session=capture.placement.session, subagent=entry.subagent)
+    origin = Origin(agent=capture.agent, session=capture.attribution.session, subagent=entry.subagent)
     if isinstance(entry, entries.Prompt):
         origin.turn = entry.turn
     elif isinstance(entry, entries.Call):
@@ -23,15 +23,15 @@ def _observations(capture: LogCapture, registry: Registry) -> list[Observation]:
         case entries.Prompt():
             is_marked = entry.text.lstrip().startswith(registry.adapters[capture.agent].injected_prefixes)
             return [seen.TurnStarted(entry.text, entry.injected or is_marked)]
-        case entries.Ending() if entry.subagent:
+        case entries.TurnEnd() if entry.subagent:
             return [seen.SubagentEnded(entry.subagent, entry.text, entry.error)]
-        case entries.Ending():
+        case entries.TurnEnd():
             return [seen.TurnAnswered(entry.text), seen.TurnEnded(entry.error)]
         case entries.Call():
             return [_call(entry, registry)]
         case entries.ToolResult():
             return [_tool_ended(entry)]
-        case entries.Spawned():
+        case entries.SubagentStart():
             hints = tuple(filter(None, (entry.role, entry.text.strip())))
             return [
                 seen.SubagentSeen(entry.subagent, entry.parent, entry.role, entry.text, hints, tool_id=entry.tool_id)
@@ -40,7 +40,7 @@ def _observations(capture: LogCapture, registry: Registry) -> list[Observation]:
             return [seen.CompactionStarted(), seen.CompactionEnded(entry.text)]
         case entries.Total():
             return [seen.TotalLogged(entry)]
-        case entries.Damage():
+        case entries.CorruptRows():
             return [seen.CapturesLost(entry.rows, "row", "the agent's log is damaged there")]
     raise ValueError("a kind of log entry that this version does not know")
 

@@ -22,7 +22,7 @@ class Masks:
 
 
 def _texts(event: Event) -> Iterator[str]:
-    match event.scope:
+    match event.span:
         case Task() as task if event.is_end:
             yield task.answer
         case Task(prompt=prompt) if prompt:

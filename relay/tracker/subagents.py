@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 
 from relay.model.messages import Message, text_message
 from relay.model.observations import CallBegan, CallLogged, Decoded, Observation, SubagentSeen
-from relay.model.spans import Scope, Subagent, ToolCall
+from relay.model.spans import Span, Subagent, ToolCall
 from relay.spec.adapter import Spawn
-from relay.tracker.ids import ScopeKey
-from relay.tracker.spans import AdapterOf, Lane, Pending, Scopes
+from relay.tracker.ids import SpanKey
+from relay.tracker.spans import AdapterOf, Conversation, Pending, Spans
 from relay.tracker.tools import Tools
 
 
 @dataclass(eq=False, slots=True)
 class _Offer:
-    lane: Lane
+    conversation: Conversation
     tool: ToolCall
     spawn: Spawn
     child: str = ""
@@ -32,7 +32,7 @@ class _Newcomer:
     goal: str = ""
     hooked: bool = False
     tool_id: str = ""
-    spawned_by: str = ""  # see `Placement`
+    spawned_by: str = ""  # see `Attribution`
     task: Message | None = None  # its first request's words, if no agent says what its goal is
     answer_tools: tuple[str, ...] = ()
     hints: set[str] = field(default_factory=set)
@@ -40,39 +40,41 @@ class _Newcomer:
 
 
 class Subagents:
-    """Owns the subagents' lanes, and those that wait for a place."""
+    """Owns the subagents' conversations, and those that wait for a place."""
 
-    def __init__(self, scopes: Scopes, root: Lane, adapter_of: AdapterOf) -> None:
+    def __init__(self, spans: Spans, root: Conversation, adapter_of: AdapterOf) -> None:
         self._adapter_of = adapter_of
-        self.lanes: dict[str, Lane] = {"": root}
-        self.known_spawners: dict[str, str] = {}  # see `Placement`
-        self._scopes = scopes
+        self.conversations: dict[str, Conversation] = {"": root}
+        self.known_spawners: dict[str, str] = {}  # see `Attribution`
+        self._spans = spans
         self._offers: list[_Offer] = []
         self._newcomers: dict[str, _Newcomer] = {}
         self._delegated: dict[
-            Lane, tuple[ToolCall, tuple[str, ...]]
+            Conversation, tuple[ToolCall, tuple[str, ...]]
         ] = {}  # with its answer tools, until that call ends
 
     @property
     def any_unplaced(self) -> bool:
         return bool(self._newcomers)
 
-    def note_tool(self, decoded: Decoded, lane: Lane, tool: ToolCall, child: str) -> None:
+    def note_tool(self, decoded: Decoded, conversation: Conversation, tool: ToolCall, child: str) -> None:
         if not child:
             if spawn := self._adapter_of(decoded).spawn(tool.request):
-                self._offers.append(_Offer(lane, tool, spawn))
-        elif child not in self.lanes:
+                self._offers.append(_Offer(conversation, tool, spawn))
+        elif child not in self.conversations:
             self._offers = [each for each in self._offers if each.tool is not tool]
-            self._offers.append(_Offer(lane, tool, self._adapter_of(decoded).spawn(tool.request) or Spawn(), child))
+            self._offers.append(
+                _Offer(conversation, tool, self._adapter_of(decoded).spawn(tool.request) or Spawn(), child)
+            )
 
-    def withdraw_offers(self, lane: Lane) -> None:
-        self._offers = [each for each in self._offers if each.lane is not lane or each.child]
+    def withdraw_offers(self, conversation: Conversation) -> None:
+        self._offers = [each for each in self._offers if each.conversation is not conversation or each.child]
 
     def note(self, decoded: Decoded, seen: SubagentSeen) -> None:
-        agent_id = decoded.placement.subagent if seen.is_named_by_task else seen.id
-        if agent_id not in self.lanes:
+        agent_id = decoded.attribution.subagent if seen.is_named_by_task else seen.id
+        if agent_id not in self.conversations:
             newcomer = self._newcomers.setdefault(agent_id, _Newcomer(agent_id, decoded.at))
-            parent = decoded.placement.subagent if seen.spawned_by_sender else seen.parent
+            parent = decoded.attribution.subagent if seen.spawned_by_sender else seen.parent
             newcomer.parent = newcomer.parent if parent is None else parent
             newcomer.role, newcomer.goal = newcomer.role or seen.role, newcomer.goal or seen.goal
             newcomer.tool_id = newcomer.tool_id or seen.tool_id
@@ -88,8 +90,8 @@ class Subagents:
         if isinstance(observation, CallBegan | CallLogged):
             asked = [each for each in observation.request.history if each.role == "user"][-1:]
             newcomer.hints.update(text.strip() for message in asked for text in message.texts)
-            if decoded.placement.parent is not None:
-                newcomer.parent, newcomer.spawned_by = decoded.placement.parent, decoded.placement.spawned_by
+            if decoded.attribution.parent is not None:
+                newcomer.parent, newcomer.spawned_by = decoded.attribution.parent, decoded.attribution.spawned_by
                 newcomer.task = asked[0] if asked else None
                 newcomer.answer_tools = decoded.origin.answer_tools
 
@@ -110,9 +112,12 @@ class Subagents:
             return delegating, "content"
         if known := [each for each in self._offers if each.tool.request.id == self.known_spawners.get(newcomer.id)]:
             return known[0], "content"
-        if not force and (newcomer.parent in self._newcomers or any(lane.early_tools for lane in self.lanes.values())):
+        if not force and (
+            newcomer.parent in self._newcomers
+            or any(conversation.early_tools for conversation in self.conversations.values())
+        ):
             return None
-        offers = [each for each in self._offers if newcomer.parent in (None, each.lane.agent_id)]
+        offers = [each for each in self._offers if newcomer.parent in (None, each.conversation.agent_id)]
         offers = [each for each in offers if not (each.child or each.tool.error)]
         matching = [each for each in offers if newcomer.hints.intersection(each.spawn.hints)]
         offers = [each for each in matching or offers if matching or not each.spawn.several or each.tool.ended is None]
@@ -123,20 +128,20 @@ class Subagents:
         if offers:
             will_be_named = all(each.spawn.result_names_child for each in offers)
             return (offers[0], "order") if force or (newcomer.backlog and not will_be_named) else None
-        parent = self.lanes.get(newcomer.parent or "", self.lanes[""])
+        parent = self.conversations.get(newcomer.parent or "", self.conversations[""])
         if len(parent.waiting) == 1:
             return _Offer(parent, parent.waiting[0], Spawn(several=True)), "the only tool call that was open"
         return None, "none"
 
     def _delegating_call(self, newcomer: _Newcomer) -> _Offer | None:
-        if not newcomer.spawned_by or (lane := self.lanes.get(newcomer.parent or "")) is None:
+        if not newcomer.spawned_by or (conversation := self.conversations.get(newcomer.parent or "")) is None:
             return None
-        same = [tool for tool in lane.waiting if tool.request.signature == newcomer.spawned_by]
+        same = [tool for tool in conversation.waiting if tool.request.signature == newcomer.spawned_by]
         if not same:
             return None
         tool = min(same, key=lambda each: len(each.children))  # identical calls get one subagent each
         newcomer.role = newcomer.role or tool.name
-        return _Offer(lane, tool, Spawn(several=True))
+        return _Offer(conversation, tool, Spawn(several=True))
 
     def _place(self, newcomer: _Newcomer, tool: ToolCall | None, offer: _Offer | None, found_by: str) -> None:
         del self._newcomers[newcomer.id]
@@ -144,9 +149,9 @@ class Subagents:
             self._offers.remove(offer)
         goal = newcomer.goal or (offer.spawn.goal if offer else "")
         title = offer.spawn.title if offer else ""
-        parent_lane = self.lanes.get(newcomer.parent or "", self.lanes[""])
-        parent: Scope = tool or self._scopes.task_of(parent_lane, newcomer.at)
-        scope = Subagent(
+        parent_conversation = self.conversations.get(newcomer.parent or "", self.conversations[""])
+        parent: Span = tool or self._spans.task_of(parent_conversation, newcomer.at)
+        span = Subagent(
             name=newcomer.role or title[:80] or "subagent",
             title=title,
             started=max(newcomer.at, parent.started),
@@ -155,30 +160,35 @@ class Subagents:
             agent_id=newcomer.id,
             found_by=found_by,
         )
-        self._scopes.start(scope, ScopeKey("subagent", newcomer.at, newcomer.id))
-        self.lanes[newcomer.id] = Lane(newcomer.id, scope, hooked=newcomer.hooked, unsent_prompt=goal.strip() or None)
-        self._scopes.record.subagents += 1
+        self._spans.start(span, SpanKey("subagent", newcomer.at, newcomer.id))
+        self.conversations[newcomer.id] = Conversation(
+            newcomer.id, span, hooked=newcomer.hooked, unsent_prompt=goal.strip() or None
+        )
+        self._spans.trace.subagents += 1
         if tool and newcomer.task:
-            self._delegated[self.lanes[newcomer.id]] = tool, newcomer.answer_tools
+            self._delegated[self.conversations[newcomer.id]] = tool, newcomer.answer_tools
 
-    def take_returned(self) -> list[Lane]:
+    def take_returned(self) -> list[Conversation]:
         """A program's subagents that failed or answered through a tool. Only their parent's going on ends them."""
         returned = []
-        for lane, (tool, answer_tools) in list(self._delegated.items()):
+        for conversation, (tool, answer_tools) in list(self._delegated.items()):
             if tool.ended is None:
                 continue
-            del self._delegated[lane]
-            works_on = lane.calls or any(each.name not in answer_tools for each in lane.waiting)
-            if lane.is_open and lane.last_call and not works_on:
-                lane.finished_at = lane.last_call.ended
-                returned.append(lane)
+            del self._delegated[conversation]
+            works_on = conversation.calls or any(each.name not in answer_tools for each in conversation.waiting)
+            if conversation.is_open and conversation.last_call and not works_on:
+                conversation.finished_at = conversation.last_call.ended
+                returned.append(conversation)
         return returned
 
-    def wake(self, lane: Lane, at: int) -> None:
-        lane.finished_at = None
-        if isinstance(before := lane.task, Subagent) and before.ended is not None:
+    def wake(self, conversation: Conversation, at: int) -> None:
+        conversation.finished_at = None
+        if isinstance(before := conversation.task, Subagent) and before.ended is not None:
             again = Subagent(
                 name=before.name, started=at, parent=before.parent, agent_id=before.agent_id, found_by=before.found_by
             )
             again.title = before.title or (before.prompt.text if before.prompt else "")
-            lane.task, lane.unsent_prompt = self._scopes.start(again, ScopeKey("subagent", at, before.agent_id)), None
+            conversation.task, conversation.unsent_prompt = (
+                self._spans.start(again, SpanKey("subagent", at, before.agent_id)),
+                None,
+            )

@@ -1,66 +1,70 @@
-"""Tool calls: one scope each, whether a reply, a hook or the next request tells of it."""
+"""Tool calls: one span each, whether a reply, a hook or the next request tells of it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from relay.model.messages import Message, Reply, Request, ToolRequest, text_message
 from relay.model.observations import Decoded, PersonAsked, ToolEnded, ToolStarted
-from relay.model.spans import ModelCall, Scope, ToolCall
-from relay.tracker.ids import ScopeKey
-from relay.tracker.spans import AdapterOf, Lane, Scopes
+from relay.model.spans import ModelCall, Span, ToolCall
+from relay.tracker.ids import SpanKey
+from relay.tracker.spans import AdapterOf, Conversation, Spans
 
 _UNSEEN = "tool call that was not seen"
 
 
 class Tools:
-    """Owns each lane's tool calls, and the results that a better one may yet replace."""
+    """Owns each conversation's tool calls, and the results that a better one may yet replace."""
 
     def __init__(
-        self, scopes: Scopes, adapter_of: AdapterOf, on_known: Callable[[Decoded, Lane, ToolCall, str], None]
+        self, spans: Spans, adapter_of: AdapterOf, on_known: Callable[[Decoded, Conversation, ToolCall, str], None]
     ) -> None:
         """`on_known` hears of each tool call, and again when its result names a subagent."""
-        self.known_to_fail: Sequence[str] = ()  # see `Placement`
-        self._scopes = scopes
+        self.known_to_fail: Sequence[str] = ()  # see `Attribution`
+        self._spans = spans
         self._adapter_of = adapter_of
         self._on_known = on_known
-        self._ids: set[str] = set()  # of all lanes, and also as clients have renamed them
+        self._ids: set[str] = set()  # of all conversations, and also as clients have renamed them
         self._provisional: dict[ToolCall, tuple[int, ToolEnded]] = {}
         self._causes: dict[str, str] = {}  # of failures that are known before the end, by the tool call's id
 
-    def asked(self, decoded: Decoded, lane: Lane, call: ModelCall) -> None:
-        self._take_late_results(decoded, lane, call.reply.message)
+    def asked(self, decoded: Decoded, conversation: Conversation, call: ModelCall) -> None:
+        self._take_late_results(decoded, conversation, call.reply.message)
         for number, request in enumerate(call.reply.message.tool_requests):
             if not request.id or any(request.id == tool.request.id for tool in call.tools):
                 request = replace(request, id=f"{request.id or 'call'}_{call.number}_{number}")
-            tool = lane.tools.get(request.id)
+            tool = conversation.tools.get(request.id)
             if tool is None or tool.asked_by:  # some providers use the same ids in every reply
-                tool = self._add(decoded, lane, request, call.parent)
+                tool = self._add(decoded, conversation, request, call.parent)
             tool.asked_by = call
             call.tools.append(tool)
             if request.run_by_provider and not _is_still_running(request, decoded, call.reply):
-                self._end_with(lane, tool, decoded.at, request.provider_result)
+                self._end_with(conversation, tool, decoded.at, request.provider_result)
 
-    def _take_late_results(self, decoded: Decoded, lane: Lane, message: Message) -> None:
+    def _take_late_results(self, decoded: Decoded, conversation: Conversation, message: Message) -> None:
         """A provider's tool that the last reply left running has its result in this one, or never."""
         results = dict(message.extras.late_results)
-        for tool in [each for each in lane.waiting if each.request.run_by_provider]:
-            self._end_with(lane, tool, decoded.at, results.pop(tool.request.id, None))
+        for tool in [each for each in conversation.waiting if each.request.run_by_provider]:
+            self._end_with(conversation, tool, decoded.at, results.pop(tool.request.id, None))
         for tool_id, result in results.items():
             request = ToolRequest(tool_id, "", {}, run_by_provider=True, kind=_UNSEEN)
-            self._end_with(lane, self._add(decoded, lane, request, lane.task), decoded.at, result)
+            self._end_with(
+                conversation, self._add(decoded, conversation, request, conversation.task), decoded.at, result
+            )
 
-    def _end_with(self, lane: Lane, tool: ToolCall, at: int, result: str | None) -> None:
-        self._end(lane, tool, at, None if result is None else text_message("tool", result))
+    def _end_with(self, conversation: Conversation, tool: ToolCall, at: int, result: str | None) -> None:
+        self._end(conversation, tool, at, None if result is None else text_message("tool", result))
 
-    def observe(self, decoded: Decoded, lane: Lane, seen: ToolStarted | ToolEnded, *, may_wait: bool = True) -> None:
-        if not self._adapter_of(decoded).hooks_identify_tools and _has_traffic_in_its_turn(lane):
+    def observe(
+        self, decoded: Decoded, conversation: Conversation, seen: ToolStarted | ToolEnded, *, may_wait: bool = True
+    ) -> None:
+        if not self._adapter_of(decoded).hooks_identify_tools and _has_traffic_in_its_turn(conversation):
             return
-        tool = self._find(lane, seen)
-        if may_wait and lane.calls and (tool is None or tool.ended is not None):
-            lane.early_tools.append((decoded, seen))  # the reply that asks for it is still on its way
+        tool = self._find(conversation, seen)
+        if may_wait and conversation.calls and (tool is None or tool.ended is not None):
+            conversation.early_tools.append((decoded, seen))  # the reply that asks for it is still on its way
             return
         if tool is None:
-            tool = self._add_unasked(decoded, lane, seen.request)
+            tool = self._add_unasked(decoded, conversation, seen.request)
         if tool.ended is not None:
             return
         duration = seen.duration if isinstance(seen, ToolEnded) else 0
@@ -72,107 +76,123 @@ class Tools:
         self.start(tool)
         if isinstance(seen, ToolEnded):
             if seen.child:
-                self._on_known(decoded, lane, tool, seen.child)
+                self._on_known(decoded, conversation, tool, seen.child)
             if seen.provisional:
                 self._provisional[tool] = decoded.at, seen
             else:
                 error = seen.error or ("" if tool in self._provisional else seen.error_if_unreported)
-                self._answer(decoded, lane, tool, text_message("tool", seen.result), error)
+                self._answer(decoded, conversation, tool, text_message("tool", seen.result), error)
 
-    def note_question(self, decoded: Decoded, lane: Lane, asked: PersonAsked) -> None:
+    def note_question(self, decoded: Decoded, conversation: Conversation, asked: PersonAsked) -> None:
         request = asked.request
-        named = [each for each in reversed(lane.waiting) if each.id and request.name in ("", each.name)]
+        named = [each for each in reversed(conversation.waiting) if each.id and request.name in ("", each.name)]
         alike = [each for each in named if each.request.id == request.id or each.request.arguments == request.arguments]
         if (tool := next(iter(alike or named), None)) and asked.has_answered:
             _end_the_wait(tool, decoded.at)
         elif tool:
             tool.person_asked_at = decoded.at
 
-    def deny(self, decoded: Decoded, lane: Lane, request: ToolRequest, cause: str) -> None:
+    def deny(self, decoded: Decoded, conversation: Conversation, request: ToolRequest, cause: str) -> None:
         """The agent may report what the model was told, or nothing more at all."""
         self._causes[request.id] = cause
-        self.observe(decoded, lane, ToolEnded(request, "", cause, provisional=True))
+        self.observe(decoded, conversation, ToolEnded(request, "", cause, provisional=True))
 
-    def flush_early(self, lane: Lane, *, may_wait: bool = True) -> None:
-        early, lane.early_tools = lane.early_tools, []
+    def flush_early(self, conversation: Conversation, *, may_wait: bool = True) -> None:
+        early, conversation.early_tools = conversation.early_tools, []
         for decoded, seen in early:
-            self.observe(decoded, lane, seen, may_wait=may_wait)
+            self.observe(decoded, conversation, seen, may_wait=may_wait)
 
-    def take_results(self, decoded: Decoded, lane: Lane, request: Request, new: Iterable[Message]) -> list[Message]:
+    def take_results(
+        self, decoded: Decoded, conversation: Conversation, request: Request, new: Iterable[Message]
+    ) -> list[Message]:
         """Returns the results that answer no tool call of this session."""
         unclaimed = []
         for result in new:
             if result.role != "tool":
                 continue
-            tool = lane.tools.get(result.tool_id) if result.tool_id else None
+            tool = conversation.tools.get(result.tool_id) if result.tool_id else None
             if tool is None and not (result.tool_id and result.tool_id in self._ids):
-                tool = _answered_by(result, lane, request)
-                if tool is None and (result.tool_id or not lane.tools):
+                tool = _answered_by(result, conversation, request)
+                if tool is None and (result.tool_id or not conversation.tools):
                     unclaimed.append(result)
                 self._ids.add(result.tool_id)
             if tool and tool.ended is None:
-                self._answer(decoded, lane, tool, result, "")
+                self._answer(decoded, conversation, tool, result, "")
         return unclaimed
 
-    def keep_unclaimed(self, decoded: Decoded, lane: Lane, request: Request, results: list[Message]) -> None:
+    def keep_unclaimed(
+        self, decoded: Decoded, conversation: Conversation, request: Request, results: list[Message]
+    ) -> None:
         """Their calls came before the recording began, or the client wrote them itself."""
         for number, result in enumerate(results):
             asked = _request_of(result, request) or ToolRequest("", result.tool_name, {})
             asked = replace(asked, id=result.tool_id or f"earlier_{decoded.position}_{number}", kind=_UNSEEN)
             tool = ToolCall(
-                name=asked.name or "unnamed", started=decoded.at, first_seen=decoded.at, parent=lane.task, request=asked
+                name=asked.name or "unnamed",
+                started=decoded.at,
+                first_seen=decoded.at,
+                parent=conversation.task,
+                request=asked,
             )
             tool.subject = self._adapter_of(decoded).subject(asked)
-            lane.tools[asked.id] = tool
-            lane.waiting.append(tool)
-            self._answer(decoded, lane, tool, result, "")
+            conversation.tools[asked.id] = tool
+            conversation.waiting.append(tool)
+            self._answer(decoded, conversation, tool, result, "")
 
-    def abandon(self, lane: Lane, at: int, tools: Iterable[ToolCall] | None = None) -> None:
+    def abandon(self, conversation: Conversation, at: int, tools: Iterable[ToolCall] | None = None) -> None:
         """Ends the tools that will get no better result."""
-        for tool in list(reversed(lane.waiting) if tools is None else tools):
+        for tool in list(reversed(conversation.waiting) if tools is None else tools):
             if held := self._provisional.pop(tool, None):
-                self._end(lane, tool, held[0], text_message("tool", held[1].result), held[1].error)
+                self._end(conversation, tool, held[0], text_message("tool", held[1].result), held[1].error)
             elif tool.ended is None:
-                self._end(lane, tool, at if tool.id else tool.started, None, "interrupted" if tool.id else "")
+                self._end(conversation, tool, at if tool.id else tool.started, None, "interrupted" if tool.id else "")
 
     def start(self, tool: ToolCall) -> ToolCall:
         if not tool.id:
-            self._scopes.start(tool, ScopeKey(tool.request.kind, tool.first_seen, tool.request.id))
-            self._scopes.record.tool_calls += 1
+            self._spans.start(tool, SpanKey(tool.request.kind, tool.first_seen, tool.request.id))
+            self._spans.trace.tool_calls += 1
         return tool
 
-    def _find(self, lane: Lane, seen: ToolStarted | ToolEnded) -> ToolCall | None:
+    def _find(self, conversation: Conversation, seen: ToolStarted | ToolEnded) -> ToolCall | None:
         request = seen.request
         if request.id:
-            return lane.tools.get(request.id)
-        named = [each for each in lane.waiting if each.name == request.name]
+            return conversation.tools.get(request.id)
+        named = [each for each in conversation.waiting if each.name == request.name]
         named = [each for each in named if isinstance(seen, ToolEnded) or not each.id]
         same = [each for each in named if each.request.arguments == request.arguments]
         return next(iter(same or named), None)
 
-    def _add(self, decoded: Decoded, lane: Lane, request: ToolRequest, parent: Scope | None) -> ToolCall:
+    def _add(self, decoded: Decoded, conversation: Conversation, request: ToolRequest, parent: Span | None) -> ToolCall:
         at = decoded.at
         tool = ToolCall(name=request.name or "unnamed", started=at, first_seen=at, parent=parent, request=request)
         adapter = self._adapter_of(decoded)
         tool.subject, tool.edits = adapter.subject(request), adapter.edits(request)
-        lane.tools[tool.request.id] = tool
-        lane.waiting.append(tool)
+        conversation.tools[tool.request.id] = tool
+        conversation.waiting.append(tool)
         self._ids.add(request.id)
-        self._on_known(decoded, lane, tool, "")
+        self._on_known(decoded, conversation, tool, "")
         return tool
 
-    def _add_unasked(self, decoded: Decoded, lane: Lane, request: ToolRequest) -> ToolCall:
+    def _add_unasked(self, decoded: Decoded, conversation: Conversation, request: ToolRequest) -> ToolCall:
         request = replace(request, id=request.id or f"hook_{decoded.position}")
-        outer = [each for each in lane.waiting if self._adapter_of(decoded).runs_other_tools(each.request)]
-        parent = self.start(outer[0]) if outer else self._scopes.task_of(lane, decoded.at)
-        return self._add(decoded, lane, request, parent)
+        outer = [each for each in conversation.waiting if self._adapter_of(decoded).runs_other_tools(each.request)]
+        parent = self.start(outer[0]) if outer else self._spans.task_of(conversation, decoded.at)
+        return self._add(decoded, conversation, request, parent)
 
-    def _answer(self, decoded: Decoded, lane: Lane, tool: ToolCall, result: Message, error: str) -> None:
+    def _answer(
+        self, decoded: Decoded, conversation: Conversation, tool: ToolCall, result: Message, error: str
+    ) -> None:
         inner_failures = self._adapter_of(decoded).inner_failures(result) if tool.children else {}
         for inner in tool.children:
             if isinstance(inner, ToolCall) and (held := self._provisional.pop(inner, None)):
                 output = held[1].result
-                self._end(lane, inner, held[0], text_message("tool", output), inner_failures.get(output, held[1].error))
+                self._end(
+                    conversation,
+                    inner,
+                    held[0],
+                    text_message("tool", output),
+                    inner_failures.get(output, held[1].error),
+                )
         at, first_report = self._provisional.pop(tool, (decoded.at, None))
         error = (
             error
@@ -182,24 +202,28 @@ class Tools:
         for inner in tool.children if error else ():
             if isinstance(inner, ToolCall) and inner.ended is None:  # no hook will tell of its end
                 self._causes.setdefault(inner.request.id, error)
-        self._end(lane, tool, at, result, error)
+        self._end(conversation, tool, at, result, error)
 
-    def _end(self, lane: Lane, tool: ToolCall, at: int, result: Message | None, error: str = "") -> None:
+    def _end(
+        self, conversation: Conversation, tool: ToolCall, at: int, result: Message | None, error: str = ""
+    ) -> None:
         if tool.ended is None:
             self.start(tool).result = result
-            self._scopes.weight += result.size if result else 0
+            self._spans.weight += result.size if result else 0
             tool.is_run_untimed |= tool.person_asked_at is not None
             _end_the_wait(tool, at)
             if not error and tool.request.id in self.known_to_fail:
                 error = "the tool failed"
             failures_before = _failures_around(tool)
-            self._scopes.end(tool, at, self._causes.pop(tool.request.id, error))
-            self._scopes.record.failed_tool_calls += _failures_around(tool) - failures_before
-            lane.waiting.remove(tool)
+            self._spans.end(tool, at, self._causes.pop(tool.request.id, error))
+            self._spans.trace.failed_tool_calls += _failures_around(tool) - failures_before
+            conversation.waiting.remove(tool)
 
 
-def _has_traffic_in_its_turn(lane: Lane) -> bool:
-    return bool(lane.calls) or (lane.last_call is not None and lane.last_call.parent is lane.task)
+def _has_traffic_in_its_turn(conversation: Conversation) -> bool:
+    return bool(conversation.calls) or (
+        conversation.last_call is not None and conversation.last_call.parent is conversation.task
+    )
 
 
 def _failures_around(tool: ToolCall) -> int:
@@ -224,10 +248,12 @@ def _request_of(result: Message, request: Request) -> ToolRequest | None:
     return next((tool for tool in quoted if tool.id == result.tool_id and result.tool_name in ("", tool.name)), None)
 
 
-def _answered_by(result: Message, lane: Lane, request: Request) -> ToolCall | None:
+def _answered_by(result: Message, conversation: Conversation, request: Request) -> ToolCall | None:
     """For a result with no id, or with one that the client made up. Such results come in the order of their calls."""
     waiting = [
-        tool for tool in lane.waiting if not tool.request.run_by_provider and result.tool_name in ("", tool.name)
+        tool
+        for tool in conversation.waiting
+        if not tool.request.run_by_provider and result.tool_name in ("", tool.name)
     ]
     if result.tool_id and waiting:
         quoted = _request_of(result, request)

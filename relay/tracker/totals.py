@@ -1,6 +1,6 @@
 """The agent's own totals: tokens that no call has, and dollars for a model that has no list price.
 
-A total runs from the session's start, so only what the record lacks of it is added. That is spread over the calls
+A total runs from the session's start, so only what the trace lacks of it is added. That is spread over the calls
 that it stands for, so that each day gets its part, and no sum is priced as one very long prompt.
 """
 
@@ -14,9 +14,9 @@ from relay.model.observations import LOG, Decoded
 from relay.model.spans import AgentTotal, Correction, Input, ModelCall
 from relay.model.trace import Totals
 from relay.model.usage import Usage
-from relay.tracker.ids import ScopeKey
+from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import Pricer
-from relay.tracker.spans import Lane, Scopes
+from relay.tracker.spans import Conversation, Spans
 from relay.util.jsonio import Json, present
 
 # Roughly what each kind of token costs, against a fresh one. They only ever split a figure among calls.
@@ -26,7 +26,7 @@ _MOST_MADE_UP_CALLS = 1000
 
 
 @dataclass(slots=True)
-class _Conversation:
+class _Counted:
     uncounted: list[ModelCall] = field(default_factory=list)  # whose tokens are in a total
     counted: Counter[str] = field(default_factory=Counter)  # by other calls, and not yet set against a total
     totalled: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by model
@@ -42,27 +42,27 @@ class _Unlisted:
 
 
 class AgentTotals:
-    """Owns what the record has counted of each conversation and model."""
+    """Owns what the trace has counted of each conversation and model."""
 
-    def __init__(self, scopes: Scopes, price: Pricer) -> None:
-        self._scopes = scopes
+    def __init__(self, spans: Spans, price: Pricer) -> None:
+        self._spans = spans
         self._price = price
-        self._conversations: defaultdict[str | None, _Conversation] = defaultdict(_Conversation)  # None: side calls
+        self._conversations: defaultdict[str | None, _Counted] = defaultdict(_Counted)  # None: side calls
         self._unlisted: defaultdict[str, _Unlisted] = defaultdict(_Unlisted)
 
-    def note_call(self, lane: Lane, call: ModelCall) -> None:
-        conversation = self._conversations[None if call.side else lane.agent_id]
+    def note_call(self, conversation: Conversation, call: ModelCall) -> None:
+        counted = self._conversations[None if call.side else conversation.agent_id]
         if call.reply.is_in_a_total:
-            conversation.uncounted.append(call)
+            counted.uncounted.append(call)
         elif call.reply.usage.prompt is not None:
-            conversation.counted.update(_tokens(call.reply.usage) | {_CALLS: 1})
+            counted.counted.update(_tokens(call.reply.usage) | {_CALLS: 1})
         if [each.basis for each in call.pricing.listed] == ["unpriced"]:
             self._unlisted[call.request.model or call.model].unpriced.append(call)
 
-    def take(self, decoded: Decoded, lane: Lane, total: Total) -> None:
+    def take(self, decoded: Decoded, conversation: Conversation, total: Total) -> None:
         usage = Usage(total.prompt_tokens, total.completion_tokens, total.cache_read, total.cache_write)
         if total.counts_tokens:
-            corrections = self._count_tokens(decoded, lane, total, usage)
+            corrections = self._count_tokens(decoded, conversation, total, usage)
         else:
             corrections = self._price_unlisted(total, usage)
         if not corrections:
@@ -72,20 +72,22 @@ class AgentTotals:
         added.add_total(mark)
         mark.data = _described(total, added)
         mark.side_calls = added.model_calls if total.is_of_side_calls else 0
-        self._scopes.add_mark(lane, mark, ScopeKey("agent total", decoded.at, total.model))
-        self._scopes.record.totals.add_total(mark)
+        self._spans.add_mark(conversation, mark, SpanKey("agent total", decoded.at, total.model))
+        self._spans.trace.totals.add_total(mark)
 
-    def _count_tokens(self, decoded: Decoded, lane: Lane, total: Total, usage: Usage) -> list[Correction]:
-        conversation = self._conversations[None if total.is_of_side_calls else lane.agent_id]
+    def _count_tokens(
+        self, decoded: Decoded, conversation: Conversation, total: Total, usage: Usage
+    ) -> list[Correction]:
+        counted = self._conversations[None if total.is_of_side_calls else conversation.agent_id]
         whole = Counter(_tokens(usage) | {_CALLS: total.calls})
-        grown = whole - conversation.totalled[total.model]
-        conversation.totalled[total.model] |= whole
-        lacking = grown - conversation.counted
-        conversation.counted -= grown
-        number = lacking.pop(_CALLS, 0) or len(conversation.uncounted) or 1
+        grown = whole - counted.totalled[total.model]
+        counted.totalled[total.model] |= whole
+        lacking = grown - counted.counted
+        counted.counted -= grown
+        number = lacking.pop(_CALLS, 0) or len(counted.uncounted) or 1
         if not lacking:
             return []
-        calls, conversation.uncounted = conversation.uncounted[:number], conversation.uncounted[number:]
+        calls, counted.uncounted = counted.uncounted[:number], counted.uncounted[number:]
         calls += [_unseen_call(decoded)] * min(number - len(calls), _MOST_MADE_UP_CALLS)
         rate = None if total.dollars is None else total.dollars / _weight(whole)
         corrections = []
@@ -97,7 +99,7 @@ class AgentTotals:
         return corrections
 
     def _price_unlisted(self, total: Total, usage: Usage) -> list[Correction]:
-        """The agent's figure may cover more than the record has, such as the session that this one was forked from."""
+        """The agent's figure may cover more than the trace has, such as the session that this one was forked from."""
         model, covered = self._unlisted[total.model], _weight(_tokens(usage))
         weights = [_weight(_tokens(call.reply.usage)) for call in model.unpriced]
         due = sum(weights)

@@ -1,17 +1,17 @@
 """The session tracker.
 
-It owns one session's record, and opens and closes its scopes. It must not know an agent's or a provider's name, read a
+It owns one session's trace, and opens and closes its spans. It must not know an agent's or a provider's name, read a
 clock, or do I/O: the same captures always give the same record. Which session a capture belongs to, and which hook
 and request are one call, attribution has already decided.
 
-Each observation goes to a lane, which is one conversation:
+Each observation goes to a conversation, which is one conversation:
 
-    lane          its task      starts at                          ends at
+    conversation          its task      starts at                          ends at
     root          Turn          a turn hook, or a typed message    a turn hook, or a reply that asks for no tool
     subagent      Subagent      its first mention, once placed     its stop hook, or a reply that asks for no tool
     side          SideTask      a side turn, or a side call        the end of that turn or call
 
-Any observation may be missing, repeated or late. A scope may outlive its parent, and `RecordingStopped` ends them all.
+Any observation may be missing, repeated or late. A span may outlive its parent, and `RecordingStopped` ends them all.
 """
 
 from relay.model import observations as seen
@@ -19,16 +19,16 @@ from relay.model.captures import RunInfo
 from relay.model.decisions import Decision
 from relay.model.messages import text_message
 from relay.model.observations import Decoded
-from relay.model.spans import Ruling, Turn
-from relay.model.trace import Record
+from relay.model.spans import DecisionMark, Turn
+from relay.model.trace import Trace
 from relay.spec.adapter import Adapter, Adapters
 from relay.spec.agent import PROGRAM
 from relay.tracker.calls import Calls
 from relay.tracker.conversations import Conversations
-from relay.tracker.ids import ScopeKey
+from relay.tracker.ids import SpanKey
 from relay.tracker.logged import LoggedCalls
-from relay.tracker.pending_calls import Flights, Pricer
-from relay.tracker.spans import Lane, Scopes
+from relay.tracker.pending_calls import CallSpans, Pricer
+from relay.tracker.spans import Conversation, Spans
 from relay.tracker.subagents import Subagents
 from relay.tracker.tools import Tools
 from relay.tracker.totals import AgentTotals
@@ -44,37 +44,37 @@ class Tracker:
 
     def __init__(self, session: str, adapters: Adapters, price: Pricer) -> None:
         self._adapters = adapters
-        self._scopes = Scopes(session)
-        self._root = Lane()
-        self._subagents = Subagents(self._scopes, self._root, self._adapter_of)
-        self._tools = Tools(self._scopes, self._adapter_of, self._subagents.note_tool)
-        self._conversations = Conversations(self._scopes, self._tools, self._adapter_of)
-        self._totals = AgentTotals(self._scopes, price)
-        self._flights = Flights(self._scopes, self._conversations, price, self._totals.note_call)
-        self._calls = Calls(self._scopes, self._flights)
-        self._logged = LoggedCalls(self._calls, self._flights)
-        self._side_lanes: dict[str, Lane] = {}
+        self._spans = Spans(session)
+        self._root = Conversation()
+        self._subagents = Subagents(self._spans, self._root, self._adapter_of)
+        self._tools = Tools(self._spans, self._adapter_of, self._subagents.note_tool)
+        self._conversations = Conversations(self._spans, self._tools, self._adapter_of)
+        self._totals = AgentTotals(self._spans, price)
+        self._call_spans = CallSpans(self._spans, self._conversations, price, self._totals.note_call)
+        self._calls = Calls(self._spans, self._call_spans)
+        self._logged = LoggedCalls(self._calls, self._call_spans)
+        self._side_conversations: dict[str, Conversation] = {}
         self._prompts: dict[str, set[str]] = {}  # of each turn that hooks have named
         self._turn_key = ""
 
     @property
-    def record(self) -> Record:
-        return self._scopes.record
+    def trace(self) -> Trace:
+        return self._spans.trace
 
     @property
     def weight(self) -> int:
-        """Roughly the bytes of memory that the record holds."""
-        return self._scopes.weight
+        """Roughly the bytes of memory that the trace holds."""
+        return self._spans.weight
 
     @property
     def is_open(self) -> bool:
-        return bool(self.record.open_scopes) or self.has_unended_work
+        return bool(self.trace.open_spans) or self.has_unended_work
 
     @property
     def has_unended_work(self) -> bool:
         """Besides its segment, whose end tells little."""
         is_waiting = self._subagents.any_unplaced or self._logged.any_waiting
-        return self.record.open_scopes > 1 or is_waiting or any(map(self._is_busy, self._lanes()))
+        return self.trace.open_spans > 1 or is_waiting or any(map(self._is_busy, self._all_conversations()))
 
     @property
     def has_call_in_flight(self) -> bool:
@@ -85,46 +85,46 @@ class Tracker:
         """No hook will come to end this session, and no tool's or call's result is awaited."""
         if self._calls.in_background:
             return False
-        return self.record.segments[-1].ended is not None or not (
+        return self.trace.segments[-1].ended is not None or not (
             self._prompts or self._root.hooked or self._root.waiting
         )
 
     def feed(self, decoded: Decoded) -> None:
-        self._scopes.turn_to(decoded.capture)
+        self._spans.turn_to(decoded.capture)
         self._describe(decoded)
-        self._tools.known_to_fail = decoded.placement.failed_tools
-        self._subagents.known_spawners = decoded.placement.spawners or {}
+        self._tools.known_to_fail = decoded.attribution.failed_tools
+        self._subagents.known_spawners = decoded.attribution.spawners or {}
         for observation in decoded.observations:
-            if isinstance(observation, _LAST_CHANCE) and not decoded.placement.subagent:
+            if isinstance(observation, _LAST_CHANCE) and not decoded.attribution.subagent:
                 self._place_subagents(force=True)
             self._dispatch(decoded, observation)
         for decision in decoded.decisions:
             self._dispatch(decoded, seen.Decided(decision))
         self._place_subagents(force=False)
-        for lane in self._subagents.take_returned():
-            self._end_task(decoded, lane, self._conversations.unfinished(lane, "interrupted"))
+        for conversation in self._subagents.take_returned():
+            self._end_task(decoded, conversation, self._conversations.unfinished(conversation, "interrupted"))
 
     def shed_content(self) -> None:
-        self._scopes.shed_content()
+        self._spans.shed_content()
 
     def _adapter_of(self, decoded: Decoded) -> Adapter:
-        return self._adapters[decoded.placement.agent or self.record.agent]
+        return self._adapters[decoded.attribution.agent or self.trace.agent]
 
     def _describe(self, decoded: Decoded) -> None:
-        record, origin = self.record, decoded.origin
-        if record.agent in ("", PROGRAM):
-            record.agent = decoded.placement.agent or PROGRAM
-        record.version = origin.version or record.version
-        record.model = record.model or origin.model
-        record.folder = record.folder or origin.project
-        record.project = record.project or _project_of(record.folder, decoded.run)
-        if not record.git and len(decoded.run.git) > 1 and decoded.run.git.get("root") == record.project:
-            record.git = {key: value for key, value in decoded.run.git.items() if key != "root"}
-        if (run := decoded.run.run) not in ("", record.run):
-            record.runs = [*(each for each in record.runs if each != run), run]
-        record.metadata |= origin.metadata
-        record.updated = max(record.updated, decoded.at)
-        self._scopes.segment(decoded.at, reopen=False)
+        trace, origin = self.trace, decoded.origin
+        if trace.agent in ("", PROGRAM):
+            trace.agent = decoded.attribution.agent or PROGRAM
+        trace.version = origin.version or trace.version
+        trace.model = trace.model or origin.model
+        trace.folder = trace.folder or origin.project
+        trace.project = trace.project or _project_of(trace.folder, decoded.run)
+        if not trace.git and len(decoded.run.git) > 1 and decoded.run.git.get("root") == trace.project:
+            trace.git = {key: value for key, value in decoded.run.git.items() if key != "root"}
+        if (run := decoded.run.run) not in ("", trace.run):
+            trace.runs = [*(each for each in trace.runs if each != run), run]
+        trace.metadata |= origin.metadata
+        trace.updated = max(trace.updated, decoded.at)
+        self._spans.segment(decoded.at, reopen=False)
 
     def _place_subagents(self, *, force: bool) -> None:
         while (backlog := self._subagents.place_next(self._tools, force=force)) is not None:
@@ -135,169 +135,195 @@ class Tracker:
         if isinstance(observation, seen.SubagentSeen):
             self._subagents.note(decoded, observation)
             return
-        agent_id = observation.id if isinstance(observation, seen.SubagentEnded) else decoded.placement.subagent
-        if (lane := self._subagents.lanes.get(agent_id)) is None:
+        agent_id = observation.id if isinstance(observation, seen.SubagentEnded) else decoded.attribution.subagent
+        if (conversation := self._subagents.conversations.get(agent_id)) is None:
             # A compaction that fails does so under an id of its own. Format 1's ids count it as a subagent.
             is_stray_end = isinstance(observation, seen.TurnEnded) and not self._subagents.is_expected(agent_id)
             if not is_stray_end or decoded.capture.version == 1:
                 self._subagents.postpone(agent_id, decoded, observation)
             return
         if agent_id:
-            lane.hooked |= decoded.is_hook
-            if isinstance(observation, _WORK) and self._is_news(decoded, lane, observation):
-                self._subagents.wake(lane, decoded.at)
-        self._apply(decoded, self._side_lanes.get(decoded.origin.turn, lane), observation)
+            conversation.hooked |= decoded.is_hook
+            if isinstance(observation, _WORK) and self._is_news(decoded, conversation, observation):
+                self._subagents.wake(conversation, decoded.at)
+        self._apply(decoded, self._side_conversations.get(decoded.origin.turn, conversation), observation)
 
-    def _is_news(self, decoded: Decoded, lane: Lane, observation: seen.Observation) -> bool:
+    def _is_news(self, decoded: Decoded, conversation: Conversation, observation: seen.Observation) -> bool:
         if isinstance(observation, seen.ToolStarted):
-            return observation.request.id not in lane.tools
+            return observation.request.id not in conversation.tools
         if isinstance(observation, seen.CallLogged):  # a log may trail the hook that ended the work
-            return observation.started > (lane.task.ended or 0 if lane.task else 0) and not decoded.placement.side
+            return (
+                observation.started > (conversation.task.ended or 0 if conversation.task else 0)
+                and not decoded.attribution.side
+            )
         return not decoded.is_hook or decoded.origin.turn not in self._prompts
 
-    def _apply(self, decoded: Decoded, lane: Lane, observation: seen.Observation) -> None:
-        is_aside = decoded.placement.side or (isinstance(observation, seen.TurnStarted) and observation.side)
+    def _apply(self, decoded: Decoded, conversation: Conversation, observation: seen.Observation) -> None:
+        is_aside = decoded.attribution.side or (isinstance(observation, seen.TurnStarted) and observation.side)
         if isinstance(observation, _WORK) and not is_aside:
-            lane.stopped = ""
+            conversation.stopped = ""
         match observation:
-            case seen.CallReported() | seen.TurnAnswered() if lane.stopped:
+            case seen.CallReported() | seen.TurnAnswered() if conversation.stopped:
                 pass
             case seen.CallBegan(is_withheld=True):
-                if not decoded.placement.side:
-                    self._conversations.withheld(decoded, lane, observation.request)
+                if not decoded.attribution.side:
+                    self._conversations.withheld(decoded, conversation, observation.request)
             case seen.Decided():
-                self._note_decision(decoded, lane, observation.decision)
-            case seen.SessionStarted() if not lane.agent_id:
-                self._scopes.segment(decoded.at, reopen=True)
-            case seen.SessionEnded() if not lane.agent_id:
+                self._note_decision(decoded, conversation, observation.decision)
+            case seen.SessionStarted() if not conversation.agent_id:
+                self._spans.segment(decoded.at, reopen=True)
+            case seen.SessionEnded() if not conversation.agent_id:
                 self._end_session(decoded, observation.reason, everything=False)
             case seen.RecordingStopped():
                 self._calls.cut_off(decoded, f"recording stopped: {observation.reason}")
                 self._end_session(decoded, observation.reason, everything=True)
             case seen.CapturesLost():
-                self._scopes.note_loss(decoded.at, observation)
+                self._spans.note_loss(decoded.at, observation)
             case seen.TurnStarted():
-                self._start_turn(decoded, lane, observation)
-            case seen.TurnAnswered() if lane.task and lane.is_open:
-                lane.task.answer = observation.answer or lane.task.answer
+                self._start_turn(decoded, conversation, observation)
+            case seen.TurnAnswered() if conversation.task and conversation.is_open:
+                conversation.task.answer = observation.answer or conversation.task.answer
             case seen.TurnEnded():
-                self._end_turn(decoded, lane, observation.error)
-                if decoded.is_hook and lane is self._root:
-                    self.record.events_at_turn_end = len(self.record.events)
-            case seen.SubagentEnded() if lane.task and lane.is_open and lane.agent_id:
-                lane.task.answer = ("" if lane.stopped else observation.answer) or lane.task.answer
-                self._end_task(decoded, lane, observation.error)
+                self._end_turn(decoded, conversation, observation.error)
+                if decoded.is_hook and conversation is self._root:
+                    self.trace.events_at_turn_end = len(self.trace.events)
+            case seen.SubagentEnded() if conversation.task and conversation.is_open and conversation.agent_id:
+                conversation.task.answer = (
+                    "" if conversation.stopped else observation.answer
+                ) or conversation.task.answer
+                self._end_task(decoded, conversation, observation.error)
             case seen.CallAnnounced():
-                self._calls.announced(decoded, lane, observation)
+                self._calls.announced(decoded, conversation, observation)
             case seen.CallReported() if _is_left_to_the_log(decoded, observation):
-                self._logged.reported(decoded, lane, observation.reply)
+                self._logged.reported(decoded, conversation, observation.reply)
             case seen.CallLogged():
-                self._logged.logged(decoded, lane, observation)
+                self._logged.logged(decoded, conversation, observation)
             case seen.TotalLogged():
-                self._totals.take(decoded, lane, observation.total)
+                self._totals.take(decoded, conversation, observation.total)
             case seen.CallReported():
-                self._calls.reported(decoded, lane, observation)
+                self._calls.reported(decoded, conversation, observation)
             case seen.ReplyQuoted():
-                self._calls.quoted(lane, observation.message)
+                self._calls.quoted(conversation, observation.message)
             case seen.CallBegan():
-                self._calls.began(decoded, lane, observation)
+                self._calls.began(decoded, conversation, observation)
             case seen.CallEnded():
                 self._calls.ended(decoded, observation)
             case seen.ReplyFetched():
-                self._calls.fetched(decoded, lane, observation.reply)
+                self._calls.fetched(decoded, conversation, observation.reply)
             case seen.ToolStarted() | seen.ToolEnded():
-                self._tools.observe(decoded, lane, observation)
+                self._tools.observe(decoded, conversation, observation)
             case seen.PersonAsked():
-                self._tools.note_question(decoded, lane, observation)
+                self._tools.note_question(decoded, conversation, observation)
             case seen.CompactionStarted():
-                lane.compacting = lane.hooks_report_compaction = True
+                conversation.compacting = conversation.hooks_report_compaction = True
             case seen.CompactionEnded():
-                self._conversations.compacted(lane, decoded.at, observation.summary)
+                self._conversations.compacted(conversation, decoded.at, observation.summary)
             case seen.Noted():
-                self._scopes.mark(lane, ScopeKey("hook", decoded.at, observation.name), observation.data)
+                self._spans.mark(conversation, SpanKey("hook", decoded.at, observation.name), observation.data)
 
-    def _note_decision(self, decoded: Decoded, lane: Lane, decision: Decision) -> None:
-        ruling = Ruling(name=decision.name, started=decoded.at, data=decision.storable(), reason=decision.reason)
-        self._scopes.add_mark(lane, ruling, ScopeKey("decision", decoded.at, decision.rule))
+    def _note_decision(self, decoded: Decoded, conversation: Conversation, decision: Decision) -> None:
+        decision_mark = DecisionMark(
+            name=decision.name, started=decoded.at, data=decision.storable(), reason=decision.reason
+        )
+        self._spans.add_mark(conversation, decision_mark, SpanKey("decision", decoded.at, decision.rule))
         for asked in decoded.observations:
             if decision.denies and isinstance(asked, seen.ToolStarted):
-                ruling.refused = asked.request
-                self._tools.deny(decoded, lane, asked.request, decision.name)
+                decision_mark.refused = asked.request
+                self._tools.deny(decoded, conversation, asked.request, decision.name)
             elif decision.stops and isinstance(asked, seen.CallBegan | seen.CallAnnounced):
-                ruling.refused = self._flights.whole(asked.request)
-        if decision.stops and not decoded.placement.side:
-            lane.stopped = decision.name
-            self._calls.call_off(decoded, lane, decision.name)
-            if not (lane.hooked or lane.calls):
-                self._end_task(decoded, lane, decision.name)
-        elif decision.stops and decoded.placement.side == seen.COMPACTION and lane.is_open:
-            lane.stopped = decision.name  # an agent whose context is full may give up without another call
+                decision_mark.refused = self._call_spans.whole(asked.request)
+        if decision.stops and not decoded.attribution.side:
+            conversation.stopped = decision.name
+            self._calls.call_off(decoded, conversation, decision.name)
+            if not (conversation.hooked or conversation.calls):
+                self._end_task(decoded, conversation, decision.name)
+        elif decision.stops and decoded.attribution.side == seen.COMPACTION and conversation.is_open:
+            conversation.stopped = decision.name  # an agent whose context is full may give up without another call
 
-    def _start_turn(self, decoded: Decoded, lane: Lane, started: seen.TurnStarted) -> None:
+    def _start_turn(self, decoded: Decoded, conversation: Conversation, started: seen.TurnStarted) -> None:
         key, text = decoded.origin.turn, started.prompt
         if key in self._prompts and (started.restated or text in self._prompts[key]):
             return
-        if started.restated and not key and lane.is_open:
+        if started.restated and not key and conversation.is_open:
             return
         if key:
             self._prompts.setdefault(key, set()).add(text)
         prompt = text_message("user", text, injected=started.injected or bool(started.side)) if text else None
         if started.side:
-            self._side_lanes[key] = self._conversations.open_side_lane(lane, decoded.at, started.side, prompt)
-            self._side_lanes[key].hooked = True
-        elif not lane.agent_id and lane is self._root:
-            from_traffic = lane.task.prompt if lane.task and lane.is_open and not lane.hooked else None
+            self._side_conversations[key] = self._conversations.open_side_conversation(
+                conversation, decoded.at, started.side, prompt
+            )
+            self._side_conversations[key].hooked = True
+        elif not conversation.agent_id and conversation is self._root:
+            from_traffic = (
+                conversation.task.prompt
+                if conversation.task and conversation.is_open and not conversation.hooked
+                else None
+            )
             if not (from_traffic and from_traffic.text.strip() == text.strip()):
-                if lane.task and (started.injected or (key and key == self._turn_key)):
-                    self._scopes.end(lane.task, decoded.at)  # it came while the agent worked, and the work goes on
+                if conversation.task and (started.injected or (key and key == self._turn_key)):
+                    self._spans.end(
+                        conversation.task, decoded.at
+                    )  # it came while the agent worked, and the work goes on
                 else:
-                    self._end_unannounced(decoded, lane, self._conversations.unfinished(lane, "interrupted"))
-                    self._subagents.withdraw_offers(lane)
-                lane.task = self._scopes.start_turn(decoded.at, prompt)
-            self._turn_key, lane.hooked = key, True
-            lane.unsent_prompt = "" if started.injected else text.strip() or None
+                    self._end_unannounced(
+                        decoded, conversation, self._conversations.unfinished(conversation, "interrupted")
+                    )
+                    self._subagents.withdraw_offers(conversation)
+                conversation.task = self._spans.start_turn(decoded.at, prompt)
+            self._turn_key, conversation.hooked = key, True
+            conversation.unsent_prompt = "" if started.injected else text.strip() or None
 
-    def _end_turn(self, decoded: Decoded, lane: Lane, error: str) -> None:
+    def _end_turn(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
         key = decoded.origin.turn
-        if isinstance(lane.task, Turn) and key != self._turn_key and key in self._prompts:
+        if isinstance(conversation.task, Turn) and key != self._turn_key and key in self._prompts:
             return  # the end of an earlier turn, come late
-        if lane.agent_id and not error and lane not in self._side_lanes.values():
-            self._calls.give_up(decoded, lane, "")
-            lane.finished_at = decoded.at  # its parent has yet to say how it went
+        if conversation.agent_id and not error and conversation not in self._side_conversations.values():
+            self._calls.give_up(decoded, conversation, "")
+            conversation.finished_at = decoded.at  # its parent has yet to say how it went
         else:
-            self._end_task(decoded, lane, error)
+            self._end_task(decoded, conversation, error)
 
-    def _end_task(self, decoded: Decoded, lane: Lane, error: str) -> None:
-        self._calls.give_up(decoded, lane, error)
-        self._conversations.end_task(lane, lane.finished_at or decoded.at, lane.stopped or error)
+    def _end_task(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
+        self._calls.give_up(decoded, conversation, error)
+        self._conversations.end_task(
+            conversation, conversation.finished_at or decoded.at, conversation.stopped or error
+        )
 
-    def _end_unannounced(self, decoded: Decoded, lane: Lane, error: str) -> None:
+    def _end_unannounced(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
         """Some agents fire no hook at an interruption. The time since the work's last sign may be a person's."""
-        is_a_wait = any(tool.person_asked_at is not None for tool in lane.waiting)
-        if lane.task and lane.is_open and not is_a_wait and decoded.at - lane.task.last_sign > _LONGEST_UNSEEN_WORK:
-            decoded = decoded.as_of(lane.task.last_sign)
-            for tool in lane.waiting:
+        is_a_wait = any(tool.person_asked_at is not None for tool in conversation.waiting)
+        if (
+            conversation.task
+            and conversation.is_open
+            and not is_a_wait
+            and decoded.at - conversation.task.last_sign > _LONGEST_UNSEEN_WORK
+        ):
+            decoded = decoded.as_of(conversation.task.last_sign)
+            for tool in conversation.waiting:
                 tool.is_run_untimed = True
-        self._end_task(decoded, lane, error)
+        self._end_task(decoded, conversation, error)
 
-    def _lanes(self) -> list[Lane]:
+    def _all_conversations(self) -> list[Conversation]:
         """The root comes last, as it encloses the rest."""
-        return [*self._side_lanes.values(), *reversed(self._subagents.lanes.values())]
+        return [*self._side_conversations.values(), *reversed(self._subagents.conversations.values())]
 
-    def _is_busy(self, lane: Lane) -> bool:
-        return bool(lane.calls or lane.waiting) or self._calls.expects(lane)
+    def _is_busy(self, conversation: Conversation) -> bool:
+        return bool(conversation.calls or conversation.waiting) or self._calls.expects(conversation)
 
     def _end_session(self, decoded: Decoded, reason: str, *, everything: bool) -> None:
         self._logged.give_up()
-        for lane in self._lanes():
-            goes_on = lane is not self._root and (self._is_busy(lane) or not lane.agent_id)
+        for conversation in self._all_conversations():
+            goes_on = conversation is not self._root and (self._is_busy(conversation) or not conversation.agent_id)
             if everything or not goes_on:
-                error = "" if lane.finished_at else self._conversations.unfinished(lane, "interrupted")
-                self._end_unannounced(decoded, lane, error or ("interrupted" if self._calls.expects(lane) else ""))
-        segment = self._scopes.segment(decoded.at, reopen=False)
+                error = "" if conversation.finished_at else self._conversations.unfinished(conversation, "interrupted")
+                self._end_unannounced(
+                    decoded, conversation, error or ("interrupted" if self._calls.expects(conversation) else "")
+                )
+        segment = self._spans.segment(decoded.at, reopen=False)
         if segment.ended is None:
             segment.reason = reason
-            self._scopes.end(segment, decoded.at)
+            self._spans.end(segment, decoded.at)
 
 
 def _project_of(folder: str, run: RunInfo) -> str:

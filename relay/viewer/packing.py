@@ -5,7 +5,7 @@ from dataclasses import asdict
 from difflib import SequenceMatcher
 from itertools import accumulate, groupby
 
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query.comparison import Comparisons, ShownPart
 from relay.query.requests import common_length, with_predecessors
 from relay.util.jsonio import Json
@@ -14,10 +14,10 @@ _SHORTEST_WORTH_IT = 1000
 _PHRASE = re.compile(r".{1,200}?(?:[\n.,;]|$)|.{1,200}", re.DOTALL)
 
 
-def packed_requests(record: Record) -> Json:
+def packed_requests(trace: Trace) -> Json:
     """Places are given as runs, and a text that is much like an earlier one as its differences."""
-    comparisons, requests = Comparisons(record), []
-    for before, call in with_predecessors(record):
+    comparisons, requests = Comparisons(trace), []
+    for before, call in with_predecessors(trace):
         comparison = comparisons.compare(before, call)
         stretches = [(change, _runs(places)) for change, places in comparison.stretches]
         requests.append(vars(comparison) | {"stretches": stretches})

@@ -5,7 +5,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query import outline
 from relay.query.explanation import explanation_of
 from relay.query.reader import Reader
@@ -47,10 +47,10 @@ def page(embedded: Json | None = None) -> bytes:
     return head.replace(b"<style></style>", b"<style>%s</style>" % style) + scripts + b"</body>" + tail
 
 
-def session_view(record: Record, after: int = 0) -> Json:
-    nodes = [node.as_json() for node in outline.nodes(record, after)]
-    return {"header": outline.header(record).as_json(), "nodes": nodes, "events": len(record.events)}
+def session_view(trace: Trace, after: int = 0) -> Json:
+    nodes = [node.as_json() for node in outline.nodes(trace, after)]
+    return {"header": outline.header(trace).as_json(), "nodes": nodes, "events": len(trace.events)}
 
 
-def standalone_page(reader: Reader, record: Record) -> bytes:
-    return page({"session": session_view(record), "explain": explanation_of(reader, record), **packed_requests(record)})
+def standalone_page(reader: Reader, trace: Trace) -> bytes:
+    return page({"session": session_view(trace), "explain": explanation_of(reader, trace), **packed_requests(trace)})

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.query import listing, requests
 from relay.query.comparison import Comparisons
 from relay.query.diff import Diff, diff_of
@@ -42,7 +42,7 @@ class Queries:
             "/api/overview": lambda query: overview_of(reader, _filter(reader, query)),
             "/api/search": lambda query: search(reader.database, query["text"], int(query["limit"])),
             "/api/session": self._session,
-            "/api/explain": lambda query: explanation_of(reader, self._record(query)),
+            "/api/explain": lambda query: explanation_of(reader, self._trace(query)),
             "/api/diff": self._diff,
             "/api/request": self._request,
             "/api/sent": self._as_sent,
@@ -59,18 +59,18 @@ class Queries:
         name = query["id"]
         return self._reader.resolve(name) if self._reader.database.number_of(name) is None else name
 
-    def _record(self, query: Query) -> Record:
-        return self._reader.record(self._id(query))
+    def _trace(self, query: Query) -> Trace:
+        return self._reader.trace(self._id(query))
 
     def _session(self, query: Query) -> Json:
         """With `most`, a long session comes a part at a time, and `share_read` says how far it has got."""
         reader, session, most = self._reader, self._id(query), int(query.get("most") or 0)
         stored = sessions.captures_in(reader.database, session)
-        record = reader.rebuild(session, most).record
-        progress = {"share_read": record.captures / stored} if most and record.captures < stored else {}
-        rows = listing.session_rows(reader.database, reader.prices, Filter(session=record.id))
+        trace = reader.rebuild(session, most).trace
+        progress = {"share_read": trace.captures / stored} if most and trace.captures < stored else {}
+        rows = listing.session_rows(reader.database, reader.prices, Filter(session=trace.id))
         listed = {"status": row.status, "tags": row.tags} if (row := next(iter(rows), None)) else {}
-        return session_view(record, int(query["after"])) | listed | progress
+        return session_view(trace, int(query["after"])) | listed | progress
 
     def _sessions(self, query: Query) -> Json:
         reader = self._reader
@@ -95,17 +95,17 @@ class Queries:
         }
 
     def _diff(self, query: Query) -> Diff:
-        return diff_of(self._record({"id": query["other"]}), self._record(query), self._reader.registry.adapters)
+        return diff_of(self._trace({"id": query["other"]}), self._trace(query), self._reader.registry.adapters)
 
     def _request(self, query: Query) -> Json:
-        record = self._record(query)
-        wanted, comparisons = requests.call_numbered(record, int(query["call"])), Comparisons(record)
-        before = next(before for before, call in requests.with_predecessors(record) if call is wanted)
+        trace = self._trace(query)
+        wanted, comparisons = requests.call_numbered(trace, int(query["call"])), Comparisons(trace)
+        before = next(before for before, call in requests.with_predecessors(trace) if call is wanted)
         return vars(comparisons.compare(before, wanted)) | {"parts": comparisons.parts}
 
     def _as_sent(self, query: Query) -> requests.AsSent:
-        record = self._record(query)
-        return requests.as_sent(self._reader, record, requests.call_numbered(record, int(query["call"])))
+        trace = self._trace(query)
+        return requests.as_sent(self._reader, trace, requests.call_numbered(trace, int(query["call"])))
 
 
 class SlowQueries:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from relay.apis import eventstream
 from relay.masking.headers import credentials
 from support.clouds import as_event_stream, as_json, bedrock, frame, in_turn, model_chunk
-from support.rig import Rig, claude_reply, only_record, tools_of, user
+from support.rig import Rig, claude_reply, only_trace, tools_of, user
 from support.upstreams import RawServer
 
 MODEL = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
@@ -64,15 +64,15 @@ def test_a_converse_conversation_is_one_whole_session(world, is_streamed):
             assert aws.converse(messages=history, **ask)["output"]["message"]["content"] == said
         result = {"toolUseId": "tooluse_a", "content": [{"json": {"port": 8443}}], "status": "error"}
         aws.converse(messages=[*history, {"role": "assistant", "content": said}, user([{"toolResult": result}])], **ask)
-    record = only_record()
-    first, (tool,) = record.calls[0], tools_of(record)
+    trace = only_trace()
+    first, (tool,) = trace.calls[0], tools_of(trace)
     assert (first.model, first.reasoning, bool(first.first_token_at)) == (MODEL, "Look it up.", is_streamed)
     assert (first.request.system[0].text, first.request.tools[0].parameters) == ("Be brief.", {"type": "object"})
-    assert [(turn.prompt.captioned, turn.answer) for turn in record.turns] == [
+    assert [(turn.prompt.captioned, turn.answer) for turn in trace.turns] == [
         ("Which port?\n[image image/png 60 bytes]", "8443.")
     ]
     assert (tool.request.arguments, tool.result.text, bool(tool.error)) == ({"service": "web"}, '{"port":8443}', True)
-    assert (record.totals.prompt_tokens, record.totals.cached_tokens) == (2200, 2000)
+    assert (trace.totals.prompt_tokens, trace.totals.cached_tokens) == (2200, 2000)
     assert first.cost.total == pytest.approx((100 * 3.3 + 1000 * 0.33 + 10 * 16.5) / 1e6)
 
 
@@ -80,7 +80,7 @@ def test_an_exception_in_mid_stream_fails_the_call_and_keeps_its_text(world):
     throttled = frame("throttlingException", {"message": "Slow down."}, "exception")
     with served(world, as_event_stream(delta(0, text="It uses"), throttled)) as aws, pytest.raises(EventStreamError):
         list(aws.converse_stream(modelId=MODEL, messages=[user([{"text": "Hi"}])])["stream"])
-    call = only_record().calls[0]
+    call = only_trace().calls[0]
     assert (call.reply.message.text, call.error) == ("It uses", "throttlingException: Slow down.")
 
 
@@ -93,9 +93,9 @@ def test_anthropics_messages_are_read_as_bedrock_streams_them(world):
     body = json.dumps({"anthropic_version": "bedrock-2023-05-31", "messages": [user("Which port?")]})
     with served(world, as_event_stream(*map(model_chunk, events))) as aws:
         assert len(list(aws.invoke_model_with_response_stream(modelId=MODEL, body=body)["body"])) == 3
-    record = only_record()
-    assert [(turn.prompt.text, turn.answer) for turn in record.turns] == [("Which port?", "8443.")]
-    assert record.totals.cost_usd == pytest.approx((100 * 3.3 + 10 * 16.5) / 1e6)
+    trace = only_trace()
+    assert [(turn.prompt.text, turn.answer) for turn in trace.turns] == [("Which port?", "8443.")]
+    assert trace.totals.cost_usd == pytest.approx((100 * 3.3 + 10 * 16.5) / 1e6)
 
 
 @pytest.mark.parametrize(("region", "factor"), [("global", 1), ("europe-west1", 1.1)])
@@ -103,8 +103,8 @@ def test_anthropics_messages_are_read_as_vertex_carries_them(world, region, fact
     path = f"/v1/projects/p/locations/{region}/publishers/anthropic/models/claude-sonnet-4-5@20250929:rawPredict"
     with RawServer(as_json(claude_reply(100))) as vertex, world.gateway(vertex.url) as gateway:
         gateway.request("POST", path, {"anthropic_version": "vertex-2023-10-16", "messages": [user("Hi")]})
-    record = only_record()
-    assert (record.turns[0].answer, record.totals.cost_usd) == ("Done", pytest.approx(factor * 450 / 1e6))
+    trace = only_trace()
+    assert (trace.turns[0].answer, trace.totals.cost_usd) == ("Done", pytest.approx(factor * 450 / 1e6))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_anthropics_messages_are_read_as_vertex_carries_them(world, region, fact
 def test_other_models_bodies_get_their_tokens(world, model, body, reply, headers, wanted):
     with served(world, as_json(reply, 200, *headers)) as aws:
         aws.invoke_model(modelId=model, body=json.dumps(body))["body"].read()
-    call = only_record().calls[0]
+    call = only_trace().calls[0]
     assert (call.model, call.error) == (model, "")
     assert (call.reply.usage.prompt, call.reply.usage.completion, call.reply.message.text) == wanted
 
@@ -158,7 +158,7 @@ def test_bedrocks_own_counts_win_over_the_models(own_cache_counts):
     ]
     with Rig() as rig:
         rig.call({"anthropic_version": "1", "messages": [user("Hi")]}, list(map(model_chunk, events)), "invoke")
-    usage = only_record().calls[0].reply.usage
+    usage = only_trace().calls[0].reply.usage
     assert (usage.prompt, usage.cache_read, usage.completion) == (920, 900, 41)
 
 
@@ -166,7 +166,7 @@ def test_a_secret_inside_a_base64_chunk_is_masked(world):
     secret = "sk-ant-api03-" + "a1B2" * 12
     with Rig() as rig:
         rig.call({"prompt": "Hi"}, [model_chunk({"generation": secret, "stop_reason": "stop"})], "invoke")
-    assert only_record().calls[0].reply.message.text == "[masked]"
+    assert only_trace().calls[0].reply.message.text == "[masked]"
 
 
 def test_a_signature_is_not_learnt_as_a_secret():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.agents import METADATA_ONLY
-from support.rig import Rig, only_record
+from support.rig import Rig, only_trace
 
 ASKED = {"model": "gemini-2.5-pro", "project": "shop", "request": {"contents": [{"parts": [{"text": "Hi"}]}]}}
 USAGE = {"promptTokenCount": 1000, "candidatesTokenCount": 10}
@@ -26,7 +26,7 @@ def recorded(*, is_streamed):
             rig.call(
                 ASKED, wrapped("Hello", USAGE, finishReason="STOP"), "gemini", target="/v1internal:generateContent"
             )
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     return call
 
 

@@ -7,7 +7,7 @@ import pytest
 from google.genai import errors, types
 
 from support.clouds import as_json, as_sse, gemini, in_turn
-from support.rig import Rig, only_record, tools_of
+from support.rig import Rig, only_trace, tools_of
 from support.upstreams import RawServer
 from support.world import NOWHERE
 
@@ -34,7 +34,7 @@ def going_on(*parts):
 def one_call(body):
     with Rig() as rig:
         rig.call({"contents": {"parts": {"text": "Hi"}}}, body, "gemini", target=PATH)
-    return only_record().calls[0]
+    return only_trace().calls[0]
 
 
 def port_of(service: str) -> str:
@@ -62,25 +62,25 @@ def test_a_conversation_with_thoughts_media_and_tools_is_one_whole_session(world
             client.models.generate_content_stream(**ask) if is_streamed else [client.models.generate_content(**ask)]
         )
         assert "".join(each.text or "" for each in chunks) == "It uses 8443."
-    record = only_record()
-    first = record.calls[0]
+    trace = only_trace()
+    first = trace.calls[0]
     assert (first.model, first.reasoning, first.request.streamed) == (MODEL, "Look it up.", is_streamed)
     assert ([each.text for each in first.request.system], [tool.name for tool in first.request.tools]) == (
         ["Be brief."],
         ["port_of"],
     )
-    assert [(turn.prompt.captioned, turn.answer) for turn in record.turns] == [
+    assert [(turn.prompt.captioned, turn.answer) for turn in trace.turns] == [
         ("Which port?\n[image image/png 60 bytes]", "It uses 8443.")
     ]
     assert [
-        (tool.request.arguments["service"], json.loads(tool.result.text)["result"]) for tool in tools_of(record)
+        (tool.request.arguments["service"], json.loads(tool.result.text)["result"]) for tool in tools_of(trace)
     ] == [("web", "8443"), ("db", "5432")]
-    assert (record.totals.prompt_tokens, record.totals.cached_tokens, record.totals.completion_tokens) == (
+    assert (trace.totals.prompt_tokens, trace.totals.cached_tokens, trace.totals.completion_tokens) == (
         4000,
         3000,
         100,
     )
-    assert record.totals.cost_usd == pytest.approx(2 * (500 * 0.3 + 1500 * 0.03 + 50 * 2.5) / 1e6)
+    assert trace.totals.cost_usd == pytest.approx(2 * (500 * 0.3 + 1500 * 0.03 + 50 * 2.5) / 1e6)
     assert b"fake-gemini-key" not in world.store.read_bytes()
 
 
@@ -91,7 +91,7 @@ def test_the_sdk_reads_our_own_errors(world):
         pytest.raises(errors.ServerError, match="relay: no answer"),
     ):
         client.models.generate_content(model=MODEL, contents="Hi")
-    assert "502" in only_record().calls[0].error
+    assert "502" in only_trace().calls[0].error
 
 
 def test_a_wrapped_program_reaches_the_gemini_upstream_that_its_environment_names(world):
@@ -100,7 +100,7 @@ def test_a_wrapped_program_reaches_the_gemini_upstream_that_its_environment_name
     with RawServer(as_json(reply({"text": "Hello"}))) as google:
         env = {"GOOGLE_GEMINI_BASE_URL": google.url, "GEMINI_API_KEY": "fake"}
         assert world.run("run", "--", sys.executable, "-c", ask, env=env).stdout == "Hello\n"
-    assert only_record().turns[0].answer == "Hello"
+    assert only_trace().turns[0].answer == "Hello"
 
 
 def test_searches_are_cited_and_charged():
@@ -156,7 +156,7 @@ def test_metadata_only_keeps_no_word_of_a_gemini_call(world):
         body = {"contents": [{"parts": [{"text": "plum"}, answered]}]}
         rig.call(body, reply({"function_call": {"name": "look", "args": {"plum": "plum"}}}), "gemini", target=PATH)
     shown = world.run("show", "--call", "1").stdout
-    assert ("plum" in shown, "look" in shown, only_record().totals.prompt_tokens) == (False, True, 2000)
+    assert ("plum" in shown, "look" in shown, only_trace().totals.prompt_tokens) == (False, True, 2000)
 
 
 def test_a_wrapped_program_is_left_alone_unless_a_gemini_upstream_is_named(world):

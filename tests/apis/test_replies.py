@@ -1,4 +1,4 @@
-"""Whatever a reply holds reaches the record, in its own place."""
+"""Whatever a reply holds reaches the trace, in its own place."""
 
 import json
 
@@ -11,7 +11,7 @@ from support.rig import (
     assistant,
     claude_reply,
     completion,
-    only_record,
+    only_trace,
     output_text,
     response,
     result,
@@ -30,7 +30,7 @@ def exported(world):
 def one_call(reply, api, request=None):
     with Rig() as rig:
         rig.call(request or [ASK], reply, api)
-    return only_record().calls[0]
+    return only_trace().calls[0]
 
 
 def claude(*blocks, **more):
@@ -85,7 +85,7 @@ def test_what_a_hosted_tool_lists_is_its_result():
         ),
         "responses",
     )
-    assert [json.loads(tool.result.text) for tool in tools_of(only_record())] == [listed, listed]
+    assert [json.loads(tool.result.text) for tool in tools_of(only_trace())] == [listed, listed]
 
 
 def test_a_providers_tool_may_get_its_result_in_the_next_reply():
@@ -94,14 +94,14 @@ def test_a_providers_tool_may_get_its_result_in_the_next_reply():
     with Rig() as rig:
         rig.call([ASK], claude(asked, stop_reason="pause_turn"), "messages")
         rig.call([ASK, assistant([asked])], claude(found, {"type": "text", "text": "8443"}), "messages")
-    record = only_record()
-    assert [(tool.name, SOURCE in tool.result.text) for tool in tools_of(record)] == [("web_search", True)]
-    assert [turn.answer for turn in record.turns] == ["8443"]
+    trace = only_trace()
+    assert [(tool.name, SOURCE in tool.result.text) for tool in tools_of(trace)] == [("web_search", True)]
+    assert [turn.answer for turn in trace.turns] == ["8443"]
 
 
 def test_a_result_is_kept_though_its_call_came_before_the_recording(world):
     one_call("Done", "chat", [ASK, assistant(None, "call_a"), result("call_a", "port = 8443")])
-    assert [(tool.name, tool.result.text) for tool in tools_of(only_record())] == [("look", "port = 8443")]
+    assert [(tool.name, tool.result.text) for tool in tools_of(only_trace())] == [("look", "port = 8443")]
     assert "port = 8443" in json.dumps(exported(world))
 
 
@@ -119,7 +119,7 @@ def test_a_compaction_within_a_call_is_a_step_and_the_conversation_goes_on(world
         rig.call([item, output_text("8443"), user("And the host?")], response([output_text("db1")]), "responses")
     steps = exported(world)["steps"]
     assert len([step for step in steps if "context_management" in step.get("extra", {})]) == 1
-    assert [turn.answer for turn in only_record().turns] == ["8443", "db1"]
+    assert [turn.answer for turn in only_trace().turns] == ["8443", "db1"]
     assert "b3BhcXVl" not in json.dumps(steps)
 
 
@@ -160,7 +160,7 @@ def test_a_200_that_is_no_reply_is_a_failure(api):
     with Rig() as rig:
         for body in FAILURES:
             rig.call([user("Hi")], body, api, session="s")
-    errors = [call.error for call in only_record().calls]
+    errors = [call.error for call in only_trace().calls]
     assert [(want, got) for want, got in zip(FAILURES.values(), errors, strict=True) if want not in got] == []
 
 
@@ -179,7 +179,7 @@ def test_the_empty_shell_of_a_reply_is_a_failure(world, config, api, body):
     world.user_config(config, "plugins.toml")
     with Rig() as rig:
         rig.call([user("Hi")], body, api)
-    assert "no answer" in only_record().calls[0].error
+    assert "no answer" in only_trace().calls[0].error
 
 
 @pytest.mark.parametrize("config", ["", METADATA_ONLY])
@@ -188,7 +188,7 @@ def test_a_200_that_tells_nothing_is_marked_as_unreadable(world, config, body):
     world.user_config(config, "plugins.toml")
     with Rig() as rig:
         rig.call([user("Hi")], body)
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert (call.error, call.reply.is_unreadable, "could not be read" in call.incomplete) == ("", True, True)
 
 
@@ -197,7 +197,7 @@ def test_metadata_only_keeps_that_a_200_failed(world):
     with Rig() as rig:
         for body in FAILURES:
             rig.call([user("Hi")], body, session="s")
-    errors = [call.error for call in only_record().calls]
+    errors = [call.error for call in only_trace().calls]
     assert (all(errors), "capacity" in "".join(errors)) == (True, False), errors
 
 
@@ -217,7 +217,7 @@ def test_metadata_only_keeps_that_a_200_failed(world):
 def test_an_empty_or_unknown_reply_is_no_failure(api, body):
     with Rig() as rig:
         rig.call([user("Hi")], body, api)
-    assert only_record().calls[0].error == ""
+    assert only_trace().calls[0].error == ""
 
 
 def test_a_thread_that_is_sent_whole_keeps_only_its_newest_markers():

@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["relay"]):
     from relay.exporters.atof.events import Stream
     from relay.exporters.openinference.spans import is_span, span_of
     from relay.gateway.server import parse_hook
-    from relay.model.captures import Placement, RunInfo
+    from relay.model.captures import Attribution, RunInfo
     from relay.model.raw import RawClose, RawHook, RawRequest, RawResponse
     from relay.recorder.capturer import Capturer
     from relay.tracker.decode import decode_capture
@@ -69,15 +69,15 @@ def check(data):
     tracker = Tracker("s", ADAPTERS, lambda _: Pricing())
     for capture in map(capturer.admit, [*raws(data or b"\0"), RawClose(3, "s", "shutdown")]):
         decoded = decode_capture(capture, REGISTRY)
-        capture.placement = Placement("s", decoded.origin.agent, decoded.origin.subagent)
+        capture.attribution = Attribution("s", decoded.origin.agent, decoded.origin.subagent)
         tracker.feed(decoded)
-    record, stream = tracker.record, Stream(tracker.record)
+    trace, stream = tracker.trace, Stream(tracker.trace)
     assert not tracker.is_open
-    json.loads(b"".join(Document(record, {}).chunks()))
-    for event in record.events:
+    json.loads(b"".join(Document(trace, {}).chunks()))
+    for event in trace.events:
         dumps(stream.render(event))
         if is_span(event):
-            span_of(record, event.scope, full_payloads=False)
+            span_of(trace, event.span, full_payloads=False)
 
 
 def mutate(data, max_size, seed):

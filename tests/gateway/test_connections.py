@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from support.exchange import ASK, CHAT, FINE
-from support.rig import records
+from support.rig import traces
 from support.upstreams import RawServer
 from support.world import eventually, free_port
 
@@ -37,7 +37,7 @@ def test_our_own_failure_is_a_502_in_the_providers_shape(world):
             openai.OpenAI(base_url=gateway.url, api_key="fake", max_retries=0).responses.create(model="m", input="Hi")
         assert (failure.value.status_code, failure.value.type) == (502, "api_error")
         assert json.loads(gateway.request("POST", "/v1/messages", ASK).body)["type"] == "error"
-    assert all("HTTP 502" in call.error for record in records().values() for call in record.calls)
+    assert all("HTTP 502" in call.error for trace in traces().values() for call in trace.calls)
 
 
 def test_a_request_that_a_pooled_connection_lost_is_not_sent_twice(world):

@@ -13,7 +13,7 @@ import pytest
 
 from relay.util.compression import zstd
 from support.exchange import ASK, CHAT
-from support.rig import only_record, records, user
+from support.rig import only_trace, traces, user
 from support.upstreams import STREAM_HEAD, RawServer, chunk, whole
 from support.world import eventually
 
@@ -44,7 +44,7 @@ def test_official_sdks_work_streamed_and_not(world, provider):
         assert claude.messages.create(model="m", max_tokens=9, messages=messages).content[0].text == "You said: Hi"
         with claude.messages.stream(model="m", max_tokens=9, messages=messages) as stream:
             assert stream.get_final_text() == "You said: Hi"
-    calls = [call for record in records().values() for call in record.calls]
+    calls = [call for trace in traces().values() for call in trace.calls]
     assert [(call.reply.message.text, call.reply.usage.prompt, call.error) for call in calls] == [
         ("You said: Hi", 1000, "")
     ] * 10
@@ -110,7 +110,7 @@ def test_a_stream_passes_byte_for_byte_and_unbuffered(world):
         assert response.read(len(first)) == first
         go_on.set()
         assert response.read() == rest
-    reply = only_record().calls[0].reply
+    reply = only_trace().calls[0].reply
     assert (reply.message.text, reply.error, reply.incomplete) == (
         "é" + "x" * 3_000_000,
         "",
@@ -129,7 +129,7 @@ def test_compressed_bodies_pass_as_they_are_and_are_decoded_for_the_record(world
         world.gateway(upstream.url) as gateway,
     ):
         assert gateway.request("POST", CHAT, question, {"Content-Encoding": name} if name else {}).body == answer
-    call = only_record().calls[0]
+    call = only_trace().calls[0]
     assert (upstream.received[0].body, call.request.history[0].text, call.reply.message.text) == (
         question,
         "Hi",
@@ -150,7 +150,7 @@ def test_a_clients_disconnect_cancels_the_upstream(world):
         response.close()
         response.connection.close()
         assert hung_up.wait(30)
-    call = only_record().calls[0]
+    call = only_trace().calls[0]
     assert (call.reply.message.text, call.error) == ("So far", "cancelled: the client disconnected")
 
 
@@ -160,7 +160,7 @@ def test_an_upstreams_death_breaks_the_clients_stream(world, head):
         with pytest.raises(http.client.IncompleteRead) as broken:
             gateway.request("POST", CHAT, ASK)
         assert broken.value.partial == event(b"So far")
-    call = only_record().calls[0]
+    call = only_trace().calls[0]
     assert call.reply.message.text == "So far"
     assert "connection broke" in call.error
 
@@ -179,7 +179,7 @@ def test_back_pressure_reaches_the_upstream_and_a_long_reply_is_cut_only_in_the_
         eventually(lambda: (before := len(sent)) and not time.sleep(0.5) and len(sent) == before)
         assert len(sent) < blocks / 2
         assert len(response.read()) == blocks * len(event(b"x" * 1_000_000))
-    reply = only_record().calls[0].reply
+    reply = only_trace().calls[0].reply
     assert (len(reply.message.text), reply.error) == (2_000_000, "")
     assert "cut at 2500000 bytes" in reply.incomplete
 
@@ -199,4 +199,4 @@ def test_other_paths_pass_through_and_are_no_model_calls(world):
             == 426
         )
     assert [tuple(request.line.split()[:2]) for request in upstream.received] == calls
-    assert records() == {}
+    assert traces() == {}

@@ -10,7 +10,7 @@ from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
 from relay.wrapper.registry import REGISTRY
 from support.clouds import as_json, in_turn
-from support.rig import completion, only_record, output_text, records, response, user
+from support.rig import completion, only_trace, output_text, response, traces, user
 from support.upstreams import RawServer, whole
 
 GENERATE = "/v1beta/models/gemini-2.5-flash:generateContent"
@@ -63,7 +63,7 @@ def test_a_path_with_no_named_upstream_of_its_own_goes_with_the_rest(named, path
 def test_an_azure_deployment_names_the_model_of_a_request_that_does_not(world):
     with RawServer(as_json(completion("Hi"))) as azure, world.gateway(azure.url) as gateway:
         gateway.request("POST", "/openai/deployments/gpt-4o/chat/completions?api-version=1", {"messages": [user("Hi")]})
-    assert only_record().model == "gpt-4o"
+    assert only_trace().model == "gpt-4o"
 
 
 def test_a_background_response_is_one_call_however_often_it_is_polled(world):
@@ -71,8 +71,8 @@ def test_a_background_response_is_one_call_however_often_it_is_polled(world):
     with served(world, queued, queued, done, done) as client:
         client.responses.create(model="gpt-5", input="Which port?", background=True)
         assert [client.responses.retrieve("resp_a").status for _ in range(3)] == ["queued", "completed", "completed"]
-    record = only_record()
-    assert (len(record.calls), record.totals.prompt_tokens, record.turns[0].answer) == (1, 1000, "8443")
+    trace = only_trace()
+    assert (len(trace.calls), trace.totals.prompt_tokens, trace.turns[0].answer) == (1, 1000, "8443")
 
 
 def test_calls_that_are_no_part_of_the_conversation_are_billed_beside_it(world):
@@ -92,16 +92,16 @@ def test_calls_that_are_no_part_of_the_conversation_are_billed_beside_it(world):
         client.images.generate(model="gpt-image-1", prompt="A cat")
         client.images.edit(model="gpt-image-1", prompt="A hat", image=b"\x89PNG\xff")
         client.completions.create(model="gpt-3.5-turbo-instruct", prompt="Once")
-    record = only_record()
-    assert [(call.side, call.request.history[0].text, call.reply.usage.prompt) for call in record.calls[1:]] == [
+    trace = only_trace()
+    assert [(call.side, call.request.history[0].text, call.reply.usage.prompt) for call in trace.calls[1:]] == [
         ("compaction", "Which port?", 1000),
         ("embedding", "a doc", 500),
         ("image generation", "A cat", 10),
         ("image generation", "A hat", 10),
         ("completion", "Once", 1),
     ]
-    assert ([turn.answer for turn in record.turns], record.totals.cost_gaps) == (["8443"], [])
-    assert record.calls[4].cost.total == pytest.approx((10 * 5 + 1000 * 40) / 1e6)
+    assert ([turn.answer for turn in trace.turns], trace.totals.cost_gaps) == (["8443"], [])
+    assert trace.calls[4].cost.total == pytest.approx((10 * 5 + 1000 * 40) / 1e6)
 
 
 def test_embeddings_that_name_no_session_share_one(world):
@@ -111,7 +111,7 @@ def test_embeddings_that_name_no_session_share_one(world):
     ):
         for number in range(3):
             gateway.request("POST", "/v1/embeddings", {"model": "m", "input": f"doc {number}"})
-    assert [record.totals.prompt_tokens for record in records().values()] == [15]
+    assert [trace.totals.prompt_tokens for trace in traces().values()] == [15]
 
 
 def test_a_post_that_no_api_reads_is_named_unless_it_is_free_or_failed(world):

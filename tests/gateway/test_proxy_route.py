@@ -6,7 +6,7 @@ import os
 import pytest
 import trustme
 
-from support.rig import only_record, records
+from support.rig import only_trace, traces
 from support.stored import everything_kept
 from support.upstreams import RawServer, whole
 from support.world import write
@@ -59,7 +59,7 @@ def test_a_url_written_in_code_is_recorded_by_way_of_the_users_proxy_and_ca(worl
         "llm.corp.test",
         False,
     )
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert (call.upstream, call.reply.usage.prompt) == ("https://llm.corp.test", 1000)
 
 
@@ -68,13 +68,13 @@ def test_a_host_that_the_programs_variables_name_is_opened_even_on_this_machine(
     outside.serve(provider, "127.0.0.1")
     url = provider.url.replace("http", "https")
     assert run(world, ASK, url, env={"OPENAI_BASE_URL": url, "NO_PROXY": bypass}).stdout == "You said: Hi\n"
-    assert (len(only_record().calls), outside.asked) == (1, [])
+    assert (len(only_trace().calls), outside.asked) == (1, [])
 
 
 def test_a_server_on_plain_http_is_recorded_when_it_is_named(world, provider):
     assert "nothing came to the proxy" in run(world, ASK, provider.url).stderr
     assert run(world, ASK, provider.url, hosts=[provider.url]).stdout == "You said: Hi\n"
-    assert (len(provider.requests), len(only_record().calls)) == (2, 1)
+    assert (len(provider.requests), len(only_trace().calls)) == (2, 1)
 
 
 def test_an_unlisted_host_is_not_opened_and_the_summary_names_it(world, outside, provider):
@@ -84,7 +84,7 @@ def test_an_unlisted_host_is_not_opened_and_the_summary_names_it(world, outside,
     )
     assert done.stdout == "own relay\n"
     done = run(world, ASK, "https://git.corp.test/v1")
-    assert (done.stdout, records()) == ("You said: Hi\n", {})
+    assert (done.stdout, traces()) == ("You said: Hi\n", {})
     assert "git.corp.test passed unread" in done.stderr
 
 
@@ -150,7 +150,7 @@ httpx.post("https://{host}/oauth/token", data={{"refresh": "a-login-of-mine"}})
     got = server.received[0]
     assert (f"https://{got.header('host')}{got.line.split()[1]}", got.body.decode()) == (url, body)
     assert headers.items() <= dict(got.headers).items()
-    assert [call.reply.usage.prompt for call in only_record().calls] == [7]
+    assert [call.reply.usage.prompt for call in only_trace().calls] == [7]
     assert (len(server.received), "oauth" in done.stderr + everything_kept(world)) == (2, False)
 
 

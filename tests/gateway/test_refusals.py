@@ -5,7 +5,7 @@ import http.client
 
 from relay.util.compression import zstd
 from support.exchange import ASK, CHAT, FINE
-from support.rig import only_record, records
+from support.rig import only_trace, traces
 from support.upstreams import RawServer
 
 
@@ -46,7 +46,7 @@ def test_limits_give_a_quick_413_or_a_marked_cut(world):
         assert (
             gateway.request("POST", CHAT, zstd.compress(b" " * 200_000_000), {"Content-Encoding": "zstd"}).status == 200
         )
-    assert only_record().calls[0].request.incomplete == "cut at 100000 decompressed bytes"
+    assert only_trace().calls[0].request.incomplete == "cut at 100000 decompressed bytes"
     with world.gateway(upstream.url, "--max-hook-payload-bytes", 10) as gateway:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", gateway.port)) as connection:
             connection.request("POST", "/hooks/hermes", iter([b"{" * 11]))  # chunked, so with no length
@@ -71,4 +71,4 @@ def test_a_malformed_hook_gets_a_400_that_names_the_cause(world):
             gateway.hook(
                 f'{{\r\n"hook_event_name":"on_session_start","session_id":"é{encoding}"}}\r\n'.encode(encoding)
             )
-    assert set(records()) == {"éutf-8-sig", "éutf-16", "éutf-16-le", "éutf-16-be"}
+    assert set(traces()) == {"éutf-8-sig", "éutf-16", "éutf-16-le", "éutf-16-be"}

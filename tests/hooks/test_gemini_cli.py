@@ -11,8 +11,8 @@ from relay.hooks.gemini.extension import RUN_VARIABLE, hook_entry
 from relay.model.spans import Subagent
 from relay.util.errors import RelayError
 from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, side_calls, subagents
-from support.checks import scopes_of
-from support.rig import Rig, only_record, records
+from support.checks import spans_of
+from support.rig import Rig, only_trace, traces
 from support.world import write
 
 BASE_URL, HEADERS = "GOOGLE_GEMINI_BASE_URL", "GEMINI_CLI_CUSTOM_HEADERS"
@@ -180,7 +180,7 @@ def test_traffic_joins_the_session_that_a_hook_named_last():
         for session in ("first", "cleared", "first"):
             rig.hook({"hook_event_name": "BeforeAgent", "session_id": session, "prompt": "Hi"}, "gemini-cli", RUN)
             call(rig, [message("user", "Hi")], message("model", "Hello"))
-    assert {name: len(record.calls) for name, record in records().items()} == {"first": 2, "cleared": 1}
+    assert {name: len(trace.calls) for name, trace in traces().items()} == {"first": 2, "cleared": 1}
 
 
 def test_subagents_go_beneath_their_own_calls_and_end_with_their_answers():
@@ -191,9 +191,9 @@ def test_subagents_go_beneath_their_own_calls_and_end_with_their_answers():
             opening = message("user", f"Your task:\n<objective>\n{task}\n</objective>")
             call(rig, [opening], asking("complete_task", report=f"{task} done"), tool="complete_task")
         finished = rig.at
-    record = only_record()
-    assert subagents(record) == [("Left", "Left done", ""), ("Right", "Right done", "")]
-    assert max(each.ended for each in scopes_of(record, Subagent)) == finished
+    trace = only_trace()
+    assert subagents(trace) == [("Left", "Left done", ""), ("Right", "Right done", "")]
+    assert max(each.ended for each in spans_of(trace, Subagent)) == finished
 
 
 def test_a_task_that_is_given_again_has_a_subagent_of_its_own():
@@ -206,9 +206,9 @@ def test_a_task_that_is_given_again_has_a_subagent_of_its_own():
             call(rig, [opening, looking, looked], asking("complete_task", report=answer), tool="complete_task")
             result = {"functionResponse": {"name": "invoke_agent", "response": {"output": answer}}}
             history = [*history, delegation, message("user", result)]
-    record = only_record()
-    assert [each.answer for each in scopes_of(record, Subagent)] == ["One", "Two", "Three"]
-    assert len({each.parent for each in scopes_of(record, Subagent)}) == 3
+    trace = only_trace()
+    assert [each.answer for each in spans_of(trace, Subagent)] == ["One", "Two", "Three"]
+    assert len({each.parent for each in spans_of(trace, Subagent)}) == 3
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_a_commands_outcome_is_read_from_the_next_request(response, error):
     with Rig() as rig:
         call(rig, history[:1], history[1])
         call(rig, [*history, result], message("model", "Done"))
-    assert outcomes(only_record()) == [("run_shell_command", error)]
+    assert outcomes(only_trace()) == [("run_shell_command", error)]
 
 
 @pytest.mark.parametrize("config", ["", METADATA_ONLY])
@@ -235,7 +235,7 @@ def test_what_is_not_streamed_is_a_side_call(world, config):
         call(rig, [message("user", "Hi")], message("model", "Hello"))
         for system in ("\nYou are a specialized system component responsible for distilling it.", "Mend this edit."):
             call(rig, [message("user", "Go")], message("model", "Done"), system, action="generateContent")
-    assert side_calls(only_record()) == ["compaction", "auxiliary"]
+    assert side_calls(only_trace()) == ["compaction", "auxiliary"]
 
 
 def test_a_subfolders_base_url_is_not_shadowed_for_its_tools(world):

@@ -4,7 +4,7 @@ import pytest
 
 from relay.hooks.hermes.installation import Installation
 from support.newer_hermes import LAYOUTS, VERSION, install_newer_hermes
-from support.rig import only_record
+from support.rig import only_trace
 from support.world import ENVS, write
 
 
@@ -18,7 +18,7 @@ def test_the_install_scripts_hermes_is_found_and_recorded(world, provider, layou
     install_newer_hermes(world, provider.url, layout)
     assert found(world.bin / "hermes") == (VERSION, True)
     assert world.run("hermes", "--", "-z", "Hi").stdout == "You said: Hi\n"
-    assert (only_record().version, only_record().turns[0].answer) == (VERSION, "You said: Hi")
+    assert (only_trace().version, only_trace().turns[0].answer) == (VERSION, "You said: Hi")
 
 
 @pytest.mark.parametrize("provider_name", ["custom", "moa"])
@@ -27,8 +27,8 @@ def test_shell_hooks_record_its_side_calls(world, provider, provider_name):
     config = install_newer_hermes(world, provider.url, provider=provider_name, moa={"presets": {"mock-model": preset}})
     before = config.read_bytes()
     world.run("hermes", "--", "-z", "Hi")
-    assert sorted(call.model for call in only_record().calls) == sorted(each.model for *_, each in provider.requests)
-    assert (config.read_bytes(), "titles" in only_record().totals.unseen_calls) == (before, False)
+    assert sorted(call.model for call in only_trace().calls) == sorted(each.model for *_, each in provider.requests)
+    assert (config.read_bytes(), "titles" in only_trace().totals.unseen_calls) == (before, False)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from relay.hooks.hermes import plugin
 from relay.wrapper.setup.demo.provider import Answer
 from support.agents import METADATA_ONLY
 from support.clouds import as_event_stream, as_sse, frame
-from support.rig import ORIGIN, Rig, announce_call, assistant, completion, only_record, report_call, user
+from support.rig import ORIGIN, Rig, announce_call, assistant, completion, only_trace, report_call, user
 from support.scripts import by_prompt, install_hermes
 from support.upstreams import RawServer, whole
 from support.world import write
@@ -35,7 +35,7 @@ def test_requests_and_replies_are_whole_in_each_api_mode(world, provider, mode):
     provider.script = by_prompt({PROMPT: [long, Answer("Done.")]})
     install_hermes(world, provider.url, mode)
     assert run_hermes(world).stdout == "Done.\n"
-    calls, sent = only_record().calls, [request for _, _, request in provider.requests if request.tools]
+    calls, sent = only_trace().calls, [request for _, _, request in provider.requests if request.tools]
     assert [parts(call.request) for call in calls] == [parts(request) for request in sent]
     assert [(call.incomplete, call.seen_by, call.request.api) for call in calls] == [
         ("", ("hook", "middleware"), mode)
@@ -74,13 +74,13 @@ def test_a_failure_a_reply_cut_at_the_cap_and_a_reported_cost(world):
     with RawServer(answering_posts(*replies)) as upstream:
         install_hermes(world, upstream.url)
         assert run_hermes(world).stdout == "Half and the rest.\n"
-    record = only_record()
-    assert [(call.reply.status, call.reply.is_capped, call.reply.usage.prompt) for call in record.calls] == [
+    trace = only_trace()
+    assert [(call.reply.status, call.reply.is_capped, call.reply.usage.prompt) for call in trace.calls] == [
         (429, False, None),
         (None, True, 100),
         (None, False, 100),
     ]
-    assert (record.totals.cost_usd, record.calls[2].cost.basis, record.calls[2].reply.id) == (0.75, "reported", "")
+    assert (trace.totals.cost_usd, trace.calls[2].cost.basis, trace.calls[2].reply.id) == (0.75, "reported", "")
 
 
 def test_a_cache_write_is_priced_by_its_own_lifetime(world):
@@ -98,7 +98,7 @@ def test_a_cache_write_is_priced_by_its_own_lifetime(world):
     with RawServer(answering_posts(whole(stream.encode(), 200, "Content-Type: text/event-stream"))) as upstream:
         install_hermes(world, upstream.url, "messages")
         run_hermes(world)
-    assert only_record().totals.cost_usd == pytest.approx(1.0)
+    assert only_trace().totals.cost_usd == pytest.approx(1.0)
 
 
 def test_bedrocks_converse_passes_there_too(world):
@@ -114,7 +114,7 @@ def test_bedrocks_converse_passes_there_too(world):
         write(install_hermes(world, upstream.url), yaml.dump({"model": model}))
         keys = {"AWS_ACCESS_KEY_ID": "fake", "AWS_SECRET_ACCESS_KEY": "fake", "AWS_EC2_METADATA_DISABLED": "true"}
         run_hermes(world, env=keys | {"AWS_REGION": "us-east-1", "AWS_ENDPOINT_URL": upstream.url})
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     sent = json.loads(next(each.body for each in upstream.received if "converse-stream" in each.line))
     assert [tool.name for tool in call.request.tools] == [
         each["toolSpec"]["name"] for each in sent["toolConfig"]["tools"]
@@ -182,8 +182,8 @@ def test_a_gateway_that_missed_a_turns_start_has_its_prompt_from_the_next_reques
     with Rig() as rig:
         for event, fields in sent[2:]:
             rig.hermes(event, **{key: value for key, value in fields.items() if value is not None})
-    record = only_record()
-    (turn,), (call,) = record.turns, record.calls
+    trace = only_trace()
+    (turn,), (call,) = trace.turns, trace.calls
     texts = [turn.prompt.text, call.request.history[0].text]
     assert [text[:10] for text in texts] == (["Mine", "Whole"] if keeps_content else ["[omitted 4", "[omitted 5"])
 
@@ -197,7 +197,7 @@ def test_restating_a_large_prompt_adds_little_to_a_request(text, titled):
     event, fields = sent[1]
     with Rig() as rig:
         rig.hermes(event, **{key: value for key, value in fields.items() if value is not None})
-    assert (len(json.dumps(fields)) < 1000, only_record().title) == (True, titled)
+    assert (len(json.dumps(fields)) < 1000, only_trace().title) == (True, titled)
 
 
 def test_hermes_is_asked_for_its_copy_of_requests_only_once_a_mode_is_unknown():
@@ -216,8 +216,8 @@ def test_an_older_plugins_hook_before_the_middleware_is_no_call_of_its_own():
     with Rig() as rig:
         rig.hermes("pre_api_request", api_request_id="1", middleware_follows=True, user_message="Hi")
         through_middleware(rig, completion("Hello"))
-    record = only_record()
-    assert (record.title, [call.request.history[0].text for call in record.calls]) == ("Hi", ["Whole"])
+    trace = only_trace()
+    assert (trace.title, [call.request.history[0].text for call in trace.calls]) == ("Hi", ["Whole"])
 
 
 def test_the_middleware_hands_on_the_very_objects_and_no_header():
@@ -250,9 +250,9 @@ def test_a_reply_that_hermes_rejects_is_billed_and_so_is_its_retry():
         rig.hermes("api_request_error", api_request_id="1", reason="invalid_response")
         through_middleware(rig, completion("Hello"))
         report_call(rig, "s", assistant("Hello"))
-    record = only_record()
-    assert (record.totals.model_calls, record.totals.prompt_tokens) == (2, 20)
-    assert "reply rejected" in [event.scope.name for event in record.events]
+    trace = only_trace()
+    assert (trace.totals.model_calls, trace.totals.prompt_tokens) == (2, 20)
+    assert "reply rejected" in [event.span.name for event in trace.events]
 
 
 def test_a_shell_hooks_cut_copy_gives_way_to_the_middlewares():
@@ -260,7 +260,7 @@ def test_a_shell_hooks_cut_copy_gives_way_to_the_middlewares():
         announce_call(rig, "s", [user("Who...[truncated 2 chars]")], base_url=ELSEWHERE)
         through_middleware(rig, completion("Hello"))
         report_call(rig, "s", assistant("Hello"))
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert (call.request.history[0].text, call.seen_by) == ("Whole", ("hook", "middleware"))
 
 
@@ -268,7 +268,7 @@ def test_a_stream_that_broke_is_no_reply_cut_at_the_cap():
     with Rig() as rig:
         choice = {"message": assistant("Ha"), "finish_reason": "length"}
         through_middleware(rig, {"id": "partial-stream-stub", "choices": [choice]})
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert (call.error, call.reply.is_capped) == ("the stream ended before its last event", False)
 
 
@@ -290,12 +290,12 @@ def test_an_auxiliary_call_is_one_side_call_and_disturbs_no_other(world, is_rout
         rig.hermes("post_auxiliary_call", usage=usage, response=reply, error=None, **about)
         report_call(rig, "s", assistant("Hello"), turn_id="s:t:1")
         rig.hermes("on_session_end", turn_id="s:t:1")
-    record = only_record()
-    assert [(call.side, call.reply.usage.prompt, call.error) for call in record.calls] == [
+    trace = only_trace()
+    assert [(call.side, call.reply.usage.prompt, call.error) for call in trace.calls] == [
         ("", 10, ""),
         ("title", 50, ""),
     ]
-    assert ([turn.error for turn in record.turns], record.model) == ([""], "gpt-4o")
+    assert ([turn.error for turn in trace.turns], trace.model) == ([""], "gpt-4o")
 
 
 def test_the_system_prompt_of_a_newer_hook_stands_in_for_a_cut_one():
@@ -304,5 +304,5 @@ def test_the_system_prompt_of_a_newer_hook_stands_in_for_a_cut_one():
         more = {"api_mode": "anthropic_messages", "request": {"body": body}, "system_prompt": "You are a helper."}
         announce_call(rig, "s", [user("Hi")], base_url=ELSEWHERE, **more)
         report_call(rig, "s", assistant("Hello"))
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert ([each.text for each in call.request.system], call.incomplete) == (["You are a helper."], "")

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from relay.model.spans import Ruling
+from relay.model.spans import DecisionMark
 from relay.wrapper.setup.demo.provider import Answer
-from support.checks import scopes_of
+from support.checks import spans_of
 from support.newer_hermes import install_newer_hermes
-from support.rig import completion, hermes_hook, only_record, user
+from support.rig import completion, hermes_hook, only_trace, user
 from support.scripts import by_prompt, install_hermes
 from support.world import NOWHERE, write
 
@@ -39,7 +39,7 @@ def main_calls(provider):
 
 
 def stops():
-    return {each.data["rule"] for each in scopes_of(only_record(), Ruling) if each.name == STOP}
+    return {each.data["rule"] for each in spans_of(only_trace(), DecisionMark) if each.name == STOP}
 
 
 @BOTH
@@ -47,7 +47,7 @@ def stops():
 def test_work_within_a_guard_is_finished(world, provider, install, guard):
     install(world, provider.url)
     assert run(world, *guard).stdout == "Done.\n"
-    assert (stops(), main_calls(provider), only_record().turns[0].error) == (set(), 6, "")
+    assert (stops(), main_calls(provider), only_trace().turns[0].error) == (set(), 6, "")
 
 
 @BOTH
@@ -55,7 +55,7 @@ def test_a_cost_limit_stops_the_next_call(world, provider, install):
     install(world, provider.url)
     assert "Stopped by relay: this run has cost $0.30" in run(world, "--max-cost", "0.25", code=75).stdout
     assert (stops(), len(provider.requests)) == ({"policy.run.max_cost"}, 3)
-    assert only_record().totals.cost_usd == pytest.approx(0.3)
+    assert only_trace().totals.cost_usd == pytest.approx(0.3)
 
 
 @BOTH
@@ -70,7 +70,7 @@ def test_a_loop_is_stopped(world, provider, install):
 def test_a_newer_hermess_title_counts_once(world, provider, base_url):
     install_newer_hermes(world, base_url or provider.url)
     run(world, "--max-cost", "0.25", "--openai-base-url", f"{provider.url}/v1", code=75)
-    assert ([call.side for call in only_record().calls], len(provider.requests)) == (["title", "", ""], 3)
+    assert ([call.side for call in only_trace().calls], len(provider.requests)) == (["title", "", ""], 3)
 
 
 def test_a_streamed_side_call_is_estimated_and_stops_nothing(world, provider):
@@ -85,7 +85,7 @@ def test_a_request_too_large_for_a_hook_is_put_to_the_budget(world, provider, in
     world.user_config(f"{A_DIME_A_CALL}[gateway]\nmax_hook_payload_bytes = 6000")
     done = world.run("hermes", "--max-cost", "0.25", "--", "-z", WORK + " Really." * 700, code=75)
     assert (len(provider.requests), stops()) == (3, {"policy.run.max_cost"})
-    assert ("max_hook_payload_bytes" in done.stderr, only_record().totals.cost_usd) == (True, pytest.approx(0.3))
+    assert ("max_hook_payload_bytes" in done.stderr, only_trace().totals.cost_usd) == (True, pytest.approx(0.3))
 
 
 @BOTH
@@ -99,9 +99,9 @@ def test_each_call_of_a_mixture_of_agents_counts_once(world, provider, install, 
     done = run(world, "--max-cost", "0.65", "--openai-base-url", f"{provider.url}/v1", code=75)
     spent = len(provider.requests) / 10
     assert (0.7 <= spent <= 0.9, f"this run has cost ${spent:.2f}" in done.stdout) == (True, True)
-    answered = [call.model for call in only_record().calls if not call.error]
+    answered = [call.model for call in only_trace().calls if not call.error]
     assert sorted(answered) == sorted(each.model for *_, each in provider.requests)
-    assert only_record().totals.cost_usd == pytest.approx(spent)
+    assert only_trace().totals.cost_usd == pytest.approx(spent)
 
 
 def ask(gateway, turn, number=1):
@@ -133,8 +133,8 @@ def test_an_interrupted_call_is_estimated_and_holds_up_no_other(world):
 def test_the_summary_at_the_iteration_limit_is_asked_about_and_counted(world, provider, mode, limit, summaries):
     install_hermes(world, provider.url, mode, auxiliary={"title_generation": {"enabled": False}})
     world.run("hermes", "--max-cost", limit, "--", "chat", "--max-turns", "2", "-q", WORK, code=0 if summaries else 75)
-    assert [call.side for call in only_record().calls] == ["", "", *["summary"] * summaries]
-    assert only_record().totals.cost_usd == pytest.approx(len(provider.requests) / 10)
+    assert [call.side for call in only_trace().calls] == ["", "", *["summary"] * summaries]
+    assert only_trace().totals.cost_usd == pytest.approx(len(provider.requests) / 10)
 
 
 @pytest.mark.slow
@@ -144,7 +144,7 @@ def test_a_side_call_of_a_hermes_without_their_hooks_is_counted(world, provider)
     steps = by_prompt({WORK: [shell("rm -rf ./scratch"), Answer("Done.")]})
     provider.script = lambda request: steps(request) if request.tools else Answer("APPROVE")
     done = world.run("hermes", "--max-cost", "0.15", "--", "chat", "-q", WORK, code=75)
-    assert ([call.side for call in only_record().calls], "has cost $0.20" in done.stderr) == (["", "approval"], True)
+    assert ([call.side for call in only_trace().calls], "has cost $0.20" in done.stderr) == (["", "approval"], True)
 
 
 def test_a_hermes_that_hides_its_side_calls_is_stopped_under_a_budget(world, provider):
@@ -213,4 +213,4 @@ def test_a_daemons_policy_stops_a_turn_before_it_goes_to_codex(world, provider):
         world.relay = str(world.bin / "hermes")
         done = world.run("-z", WORK, env={"NEMO_RELAY_GATEWAY_URL": gateway.url}, code=None)
     assert ("would go to another program" in done.stdout, (world.project / "codex-ran").exists()) == (True, False)
-    assert [turn.error for turn in only_record().turns] == [STOP]
+    assert [turn.error for turn in only_trace().turns] == [STOP]

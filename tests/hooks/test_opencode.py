@@ -10,7 +10,7 @@ from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
 from relay.wrapper.registry import REGISTRY
 from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, side_calls, turns
-from support.rig import Rig, only_record, user
+from support.rig import Rig, only_trace, user
 from support.world import write
 
 INLINE = "OPENCODE_CONFIG_CONTENT"
@@ -121,8 +121,8 @@ def test_titles_and_summaries_are_side_calls(world, config):
     with Rig() as rig:
         for system in ("You are a title generator. Be brief.", "Help.", "You are a context summarization agent. Go."):
             rig.call([{"role": "system", "content": system}, user("Hi")], "Yes", headers={"x-opencode-session-id": "s"})
-    record = only_record()
-    assert (record.agent, side_calls(record), len(record.turns)) == ("opencode", ["title", "compaction"], 1)
+    trace = only_trace()
+    assert (trace.agent, side_calls(trace), len(trace.turns)) == ("opencode", ["title", "compaction"], 1)
 
 
 def test_the_traffic_of_a_subagents_subagent_finds_the_session():
@@ -131,8 +131,8 @@ def test_the_traffic_of_a_subagents_subagent_finds_the_session():
         rig.hook({"hook_event_name": "SubagentStart", "session_id": "root", "child_id": "child"}, "opencode")
         headers = {"x-opencode-session-id": "grandchild", "x-opencode-parent-session-id": "child"}
         rig.call([user("Look")], "Seen", headers=headers)
-    record = only_record()
-    assert (record.id, record.subagents) == ("root", 2)
+    trace = only_trace()
+    assert (trace.id, trace.subagents) == ("root", 2)
 
 
 def test_hooks_give_each_outcome():
@@ -147,9 +147,9 @@ def test_hooks_give_each_outcome():
     with Rig() as rig:
         for hook in hooks:
             rig.hook(hook | {"session_id": "s"}, "opencode")
-    record = only_record()
-    assert outcomes(record) == [("bash", ""), ("bash", "Not allowed."), ("bash", "exit code 2")]
-    assert turns(record) == [("Hi", "", "interrupted")]
+    trace = only_trace()
+    assert outcomes(trace) == [("bash", ""), ("bash", "Not allowed."), ("bash", "exit code 2")]
+    assert turns(trace) == [("Hi", "", "interrupted")]
 
 
 @pytest.mark.parametrize(("arguments", "cause"), [(["--pure"], "pure mode"), (["run", "--attach", "URL"], "-- serve")])

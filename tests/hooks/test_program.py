@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support.rig import records
+from support.rig import traces
 from support.upstreams import RawServer, whole
 from support.world import write
 
@@ -26,11 +26,11 @@ def test_a_base_url_in_dotenv_is_not_shadowed(world, provider):
     with RawServer(whole(b"{}", 400)) as fallback:
         world.env["NEMO_RELAY_OPENAI_BASE_URL"] = fallback.url
         done = world.run("run", "--", sys.executable, app)
-        assert (done.stdout, records()) == ("You said: Hi\n", {})
+        assert (done.stdout, traces()) == ("You said: Hi\n", {})
         assert f"{world.project}/.env sets OPENAI_BASE_URL" in done.stderr
         for mend in (["--route", "proxy"], ["--openai-base-url", f"{provider.url}/v1"]):
             assert world.run("run", *mend, "--", sys.executable, app).stdout == "You said: Hi\n"
-    assert (fallback.received, len(records())) == ([], 2)
+    assert (fallback.received, len(traces())) == ([], 2)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from relay.hooks.program.failures import failure_in
-from support.rig import Rig, assistant, completion, only_record, result, tools_of, user
+from support.rig import Rig, assistant, completion, only_trace, result, tools_of, user
 
 REPORTED = "the tool reported an error"
 
@@ -71,4 +71,4 @@ def test_the_record_has_the_failure_even_with_no_content(world, metadata_only):
     with Rig() as rig:
         rig.call(asked[:1], completion(asked[1]))
         rig.call([*asked, *map(result, "abc", texts)], "Done")
-    assert [tool.error for tool in tools_of(only_record())] == ["exit code 1", REPORTED, ""]
+    assert [tool.error for tool in tools_of(only_trace())] == ["exit code 1", REPORTED, ""]

@@ -7,7 +7,7 @@ import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
 from support.clouds import as_event_stream, as_json, model_chunk
-from support.rig import only_record, tools_of
+from support.rig import only_trace, tools_of
 from support.scripts import by_prompt, install_hermes, link_program
 from support.upstreams import RawServer
 from support.world import ENVS, write
@@ -30,12 +30,12 @@ def one_tool(provider, name, arguments):
 
 
 def assert_recorded(provider, seen_by=("wire",)):
-    record = only_record()
-    assert (len(record.calls), len(record.turns)) == (len(provider.requests), 1)
-    assert [(call.seen_by, call.upstream, call.error) for call in record.calls if not call.side] == [
+    trace = only_trace()
+    assert (len(trace.calls), len(trace.turns)) == (len(provider.requests), 1)
+    assert [(call.seen_by, call.upstream, call.error) for call in trace.calls if not call.side] == [
         (seen_by, f"https://{HOST}", "")
     ] * 2
-    assert "hello-relay" in tools_of(record)[-1].result.text
+    assert "hello-relay" in tools_of(trace)[-1].result.text
     assert {headers["host"] for _, headers, _ in provider.requests} == {HOST}
 
 
@@ -85,7 +85,7 @@ def test_claude_code_on_bedrock(world, outside):
     }
     assert "pass --route proxy" in world.run("claude", "--dry-run").stderr
     assert world.run("claude", "--route", "proxy", "--", "-p", "Hi").stdout == "Done.\n"
-    (call,) = [call for call in only_record().calls if not call.side]
+    (call,) = [call for call in only_trace().calls if not call.side]
     assert (call.reply.usage.prompt, call.reply.usage.completion, call.cost.total > 0) == (11, 3, True)
     sent = next(each for each in bedrock.received if "/invoke-with" in each.line)
     assert (sent.header("host"), sent.header("authorization").split()[0]) == ("bedrock.corp.test", "AWS4-HMAC-SHA256")

@@ -10,7 +10,7 @@ import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
 from support.drivers import Claude
-from support.rig import records
+from support.rig import traces
 from support.world import eventually, write
 
 pytestmark = pytest.mark.interop
@@ -51,7 +51,7 @@ def test_a_background_session_is_recorded_and_later_runs_without_relay(world, pr
     done = world.run("claude", "--", "--bg", "--settings", '{"env": {"OWN": "1"}}', "A later task.")
     assert "warning" not in done.stderr
     job, keeper = re.search(r"claude attach (\w+)", done.stdout)[1], re.search(r"in process (\d+)", done.stderr)[1]
-    eventually(lambda: any(turn.answer == "Done." for record in records().values() for turn in record.turns), 120)
+    eventually(lambda: any(turn.answer == "Done." for trace in traces().values() for turn in trace.turns), 120)
     assert was_asked(provider, "A later task.")
     claude("stop", job)
     if not is_service_older:

@@ -3,11 +3,11 @@
 import pytest
 
 from relay.model.decisions import STOP
-from relay.model.spans import Ruling, ToolCall
+from relay.model.spans import DecisionMark, ToolCall
 from relay.wrapper.setup.demo.provider import Answer
-from support.checks import scopes_of
+from support.checks import spans_of
 from support.drivers import driver
-from support.rig import only_record
+from support.rig import only_trace
 from support.scripts import by_prompt
 
 pytestmark = [pytest.mark.interop, pytest.mark.parametrize("name", ["claude", "codex"])]
@@ -32,19 +32,19 @@ def steps_taken(world):
 def test_a_limit_that_is_high_enough_lets_it_finish(world, agent):
     done = agent.run(WORK, "--max-cost", "50")
     assert ("Done." in done.stdout, "relay: warning" in done.stderr, len(steps_taken(world))) == (True, False, 4)
-    record = only_record()
-    assert (scopes_of(record, Ruling), record.totals.unpriced_calls) == ([], 0)
-    assert 0.5 < record.totals.cost_usd < 50
+    trace = only_trace()
+    assert (spans_of(trace, DecisionMark), trace.totals.unpriced_calls) == ([], 0)
+    assert 0.5 < trace.totals.cost_usd < 50
 
 
 def test_a_limit_that_is_reached_stops_it_cleanly(world, provider, agent):
     done = agent.run(WORK, "--max-cost", "0.5", code=75)
-    record = only_record()
-    words = f"this run has cost ${record.totals.cost_usd:.2f}, and the limit is $0.50."
+    trace = only_trace()
+    words = f"this run has cost ${trace.totals.cost_usd:.2f}, and the limit is $0.50."
     assert f"Stopped by relay: {words}" in done.stdout + done.stderr
     assert steps_taken(world) == ["step-0", "step-1"]
     assert len([request for _, _, request in provider.requests if request.tools]) == 2
-    stops = [each.data["rule"] for each in scopes_of(record, Ruling) if each.data["action"] == STOP]
+    stops = [each.data["rule"] for each in spans_of(trace, DecisionMark) if each.data["action"] == STOP]
     assert stops == ["policy.run.max_cost"]
-    assert ([turn.error for turn in record.turns], record.totals.failed_calls) == (["stopped by relay"], 0)
-    assert all(each.result for each in scopes_of(record, ToolCall))
+    assert ([turn.error for turn in trace.turns], trace.totals.failed_calls) == (["stopped by relay"], 0)
+    assert all(each.result for each in spans_of(trace, ToolCall))

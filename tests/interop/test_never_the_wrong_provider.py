@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
-from support.rig import only_record
+from support.rig import only_trace
 from support.scripts import link_program
 from support.upstreams import RawServer, whole
 from support.world import ENVS, write
@@ -68,7 +68,7 @@ def test_claude_code_goes_where_it_would_have_gone_from_any_folder(world, provid
     bare_claude(world, folder)
     assert world.run("claude", "--", "-p", "Hi", cwd=folder).stdout == "Done.\n"
     alone, wrapped = [(path, headers["authorization"]) for path, headers, _ in provider.requests]
-    assert (wrapped, len(only_record().calls)) == (alone, 1)
+    assert (wrapped, len(only_trace().calls)) == (alone, 1)
 
 
 def test_the_proxy_ca_and_client_certificate_in_claudes_settings_are_used(world, provider, outside):
@@ -102,7 +102,7 @@ def test_the_proxy_in_codexs_dotenv_is_used(world, provider, outside):
     done = world.run(
         "codex", "--", "exec", "--skip-git-repo-check", "Hi", env={"CODEX_CA_CERTIFICATE": outside.ca_file}
     )
-    assert (done.stdout, len(only_record().calls), f"{HOST}:443" in outside.asked) == ("Done.\n", 1, True)
+    assert (done.stdout, len(only_trace().calls), f"{HOST}:443" in outside.asked) == ("Done.\n", 1, True)
 
 
 @pytest.mark.parametrize("place", ["project", "variable", "profile"])

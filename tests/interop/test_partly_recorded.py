@@ -7,7 +7,7 @@ import pytest
 from relay.wrapper.setup.demo.provider import Answer
 from support import conversations as talk
 from support.drivers import driver
-from support.rig import only_record, records
+from support.rig import only_trace, traces
 from support.scripts import by_prompt
 from support.world import eventually
 
@@ -24,8 +24,8 @@ def set_up(world, provider, agent):
     return driven.saying
 
 
-def prompts(record):
-    return sorted(turn.prompt.text for turn in record.turns)
+def prompts(trace):
+    return sorted(turn.prompt.text for turn in trace.turns)
 
 
 def test_a_bare_turn_beside_a_recorded_run_comes_in(world, provider):
@@ -36,8 +36,8 @@ def test_a_bare_turn_beside_a_recorded_run_comes_in(world, provider):
     (world.project / "go").touch()
     assert recorded.wait(90) == 0
     world.run("import")
-    record = only_record()
-    assert (prompts(record), record.totals.model_calls) == (["Task B.", "Wait."], len(provider.requests))
+    trace = only_trace()
+    assert (prompts(trace), trace.totals.model_calls) == (["Task B.", "Wait."], len(provider.requests))
     assert [row["tool_calls"] for row in world.json("sessions")] == [2]
 
 
@@ -50,9 +50,9 @@ def test_a_session_that_is_resumed_after_its_removal_grows_without_the_removed_p
     talk.run_bare(world, agent, saying("Task C.", resumes=True))
     for _ in range(2):
         assert world.json("import")["removed"] == []
-        assert (prompts(only_record()), only_record().totals.model_calls) == (["Task B.", "Task C."], 4)
-    world.run("import", only_record().id)
-    assert (prompts(only_record()), only_record().totals.model_calls) == (["Task A.", "Task B.", "Task C."], 6)
+        assert (prompts(only_trace()), only_trace().totals.model_calls) == (["Task B.", "Task C."], 4)
+    world.run("import", only_trace().id)
+    assert (prompts(only_trace()), only_trace().totals.model_calls) == (["Task A.", "Task B.", "Task C."], 6)
 
 
 @pytest.mark.parametrize("is_base_gone", [False, True])
@@ -64,7 +64,7 @@ def test_a_fork_of_a_codex_thread_has_its_bases_history(world, provider, is_base
     if is_base_gone:
         base.unlink()
     world.run("import")
-    (fork,) = [record for record in records().values() if prompts(record) == ["Task B."]]
+    (fork,) = [trace for trace in traces().values() if prompts(trace) == ["Task B."]]
     call, sent = fork.calls[0], provider.requests[2][2]
     if is_base_gone:
         assert "forked from is gone" in call.incomplete
@@ -86,4 +86,4 @@ def test_a_parameter_that_the_log_leaves_out_is_no_cause_of_a_cache_miss(world, 
     world.run("codex", "--", *saying("Task A."))
     world.run("codex", "--route", "off", "--", *saying("Task B.", resumes=True))
     assert "tool_choice" not in world.run("explain", "last").stdout
-    assert "failed attempts" in only_record().totals.unseen_calls
+    assert "failed attempts" in only_trace().totals.unseen_calls

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 
-from relay.model.spans import Ruling, Subagent, ToolCall
+from relay.model.spans import DecisionMark, Subagent, ToolCall
 from relay.wrapper.setup.demo.provider import Answer
-from support.checks import everyone, said, scopes_of
+from support.checks import everyone, said, spans_of
 from support.drivers import Hermes, driver
 from support.grading import well_formed
-from support.rig import only_record
+from support.rig import only_trace
 from support.scripts import by_prompt
 from support.terminal import Terminal
 from support.world import write
@@ -29,8 +29,8 @@ def asked(provider):
     return [request for _, _, request in provider.requests if request.tools]
 
 
-def rulings(record):
-    return [(each.name, each.data["rule"]) for each in scopes_of(record, Ruling) if each.name != "budget warning"]
+def decision_marks(trace):
+    return [(each.name, each.data["rule"]) for each in spans_of(trace, DecisionMark) if each.name != "budget warning"]
 
 
 def script(agent, steps, in_a_subagent):
@@ -42,21 +42,21 @@ def script(agent, steps, in_a_subagent):
 
 
 def assert_stopped_and_resumes(world, provider, agent, rule):
-    record = only_record()
-    assert set(rulings(record)) == {(STOP, rule)}
-    assert [(turn.answer, turn.error) for turn in record.turns] == [("", STOP)]
-    assert len([call for call in record.calls if not call.side]) == len(asked(provider))
-    assert record.totals.failed_calls == 0
+    trace = only_trace()
+    assert set(decision_marks(trace)) == {(STOP, rule)}
+    assert [(turn.answer, turn.error) for turn in trace.turns] == [("", STOP)]
+    assert len([call for call in trace.calls if not call.side]) == len(asked(provider))
+    assert trace.totals.failed_calls == 0
     agent.run(GO_ON, resumes=True)
-    record = only_record()
-    assert (record.turns[-1].prompt.text, record.turns[-1].answer, record.turns[-1].error) == (GO_ON, "Resumed.", "")
+    trace = only_trace()
+    assert (trace.turns[-1].prompt.text, trace.turns[-1].answer, trace.turns[-1].error) == (GO_ON, "Resumed.", "")
     exports = world.exports()
     assert list(well_formed(exports)) == []
     words = [text for each in everyone(exports.trajectories[0]) for text in said(each, "agent")]
     assert [text for text in words if "relay" in text] == []
     world.run("import")
-    assert only_record().totals.prompt_tokens - record.totals.prompt_tokens <= 2000  # Hermes's log has its titles
-    assert [call.number for call in only_record().calls if "relay" in call.reply.message.text] == []
+    assert only_trace().totals.prompt_tokens - trace.totals.prompt_tokens <= 2000  # Hermes's log has its titles
+    assert [call.number for call in only_trace().calls if "relay" in call.reply.message.text] == []
 
 
 @pytest.mark.parametrize("in_a_subagent", [False, True])
@@ -69,11 +69,11 @@ def test_a_budget_stops_the_next_call(world, provider, way, in_a_subagent):
     provider.script = script(agent, steps, in_a_subagent)
     done = agent.run(WORK, "--max-tokens", "50000", code=75)
     assert "the limit is 50,000. To go on, resume the session" in done.stderr
-    record = only_record()
-    assert len([each for each in scopes_of(record, ToolCall) if each.result and "step-" in each.result.text]) >= 2
-    assert not any("step-2" in str(each.request.arguments) for each in scopes_of(record, ToolCall))
-    assert len([each for each in scopes_of(record, Ruling) if each.name == STOP]) <= 2 + in_a_subagent
-    assert [(each.answer, each.error) for each in scopes_of(record, Subagent)] == [("", STOP)] * in_a_subagent
+    trace = only_trace()
+    assert len([each for each in spans_of(trace, ToolCall) if each.result and "step-" in each.result.text]) >= 2
+    assert not any("step-2" in str(each.request.arguments) for each in spans_of(trace, ToolCall))
+    assert len([each for each in spans_of(trace, DecisionMark) if each.name == STOP]) <= 2 + in_a_subagent
+    assert [(each.answer, each.error) for each in spans_of(trace, Subagent)] == [("", STOP)] * in_a_subagent
     assert_stopped_and_resumes(world, provider, agent, "policy.run.max_tokens")
     assert in_a_subagent or any("step-1" in each.text for each in asked(provider)[-1].history if each.role == "tool")
 
@@ -101,9 +101,9 @@ def test_a_denied_tool_does_not_run_and_the_model_reads_why(world, provider, way
     assert [(world.project / name).exists() for name in ("forbidden", "allowed")] == [False, True]
     results = [each.text for request in asked(provider) for each in request.history if each.role == "tool"]
     assert "Denied by relay: Ask first" in "".join(results)
-    record = only_record()
-    assert rulings(record) == [("denied by relay", "policy.deny")]
-    shells = [each for each in scopes_of(record, ToolCall) if each.name == agent.shell_tool]
+    trace = only_trace()
+    assert decision_marks(trace) == [("denied by relay", "policy.deny")]
+    shells = [each for each in spans_of(trace, ToolCall) if each.name == agent.shell_tool]
     assert [each.error for each in shells] == ["denied by relay", ""]
 
 
@@ -172,7 +172,7 @@ def test_an_import_knows_a_stop(world, provider, way):
     agent.run(WORK, "--max-calls", "1", code=75)
     shutil.rmtree(world.data)
     world.run("import")
-    assert ([turn.error for turn in only_record().turns], only_record().totals.failed_calls) == ([STOP], 0)
+    assert ([turn.error for turn in only_trace().turns], only_trace().totals.failed_calls) == ([STOP], 0)
 
 
 def test_a_stopped_compaction_is_no_subagent(world, provider):
@@ -181,14 +181,14 @@ def test_a_stopped_compaction_is_no_subagent(world, provider):
     agent.run(WORK)
     world.user_config("policy.session.max_calls = 1")
     agent.run("/compact", resumes=True, code=75)
-    assert only_record().subagents == 0
+    assert only_trace().subagents == 0
 
 
 def test_finished_work_keeps_its_exit_code_though_its_title_is_stopped(world, provider):
     driver("hermes-chat-routed", world, provider)
     provider.script = lambda _: Answer("Done.")
     world.run("hermes", "--max-calls", "1", "--", "chat", "-q", WORK)
-    assert ([turn.answer for turn in only_record().turns], len(provider.requests)) == (["Done."], 1)
+    assert ([turn.answer for turn in only_trace().turns], len(provider.requests)) == (["Done."], 1)
 
 
 def test_a_rule_grants_no_permission(world, provider):
@@ -210,7 +210,7 @@ def test_a_stop_hook_cannot_make_it_loop(world, provider, name):
     own = ["--dangerously-bypass-hook-trust"] if name == "codex" else []
     world.run(name, "--max-calls", "3", "--", *own, *agent.saying(WORK), code=75)
     assert (len(provider.requests), (world.project / "stops").read_text()) == (3, "xxx")
-    assert len(rulings(only_record())) == 1
+    assert len(decision_marks(only_trace())) == 1
 
 
 @pytest.mark.parametrize(("route", "hooks"), [("unrouted", None), ("routed", "shell")])
@@ -229,9 +229,9 @@ def test_observing_stops_nothing(world, provider, way):
     world.user_config('policy.mode = "observe"\n[[policy.deny]]\ntool = "*"\narguments = "touch"')
     provider.script = script(agent, [agent.shell("touch made"), Answer("Done.")], False)
     assert "would have been stopped" in agent.run(WORK, "--max-calls", "1").stderr
-    record = only_record()
-    assert ((world.project / "made").exists(), record.turns[0].answer, record.turns[0].error) == (True, "Done.", "")
-    assert {name for name, _ in rulings(record)} == {"would have been denied", "would have been stopped"}
+    trace = only_trace()
+    assert ((world.project / "made").exists(), trace.turns[0].answer, trace.turns[0].error) == (True, "Done.", "")
+    assert {name for name, _ in decision_marks(trace)} == {"would have been denied", "would have been stopped"}
 
 
 @pytest.mark.parametrize(("way", "arguments"), [("claude", [WORK]), ("codex", [WORK]), ("hermes-chat", ["chat"])])
@@ -254,7 +254,7 @@ def test_a_warning_and_a_stop_in_the_terminal_interface(world, provider, way, ar
     assert "relay: warning" not in terminal.screen.partition(WORK)[2]
     terminal.process.terminate()  # the keys that quit depend on their timing
     assert terminal.finish() == 75
-    assert [(turn.answer, turn.error) for turn in only_record().turns] == [("", STOP)]
+    assert [(turn.answer, turn.error) for turn in only_trace().turns] == [("", STOP)]
 
 
 def test_the_governor_restores_the_markers_that_hermes_drops(world, provider):

@@ -9,7 +9,7 @@ import pytest
 from relay.wrapper.setup.demo.provider import Answer
 from support.checks import assert_coherent, everyone, said, tool_results
 from support.grading import well_formed
-from support.rig import only_record
+from support.rig import only_trace
 from support.scripts import by_prompt, link_program
 from support.world import ENVS, snapshot, write
 
@@ -81,7 +81,7 @@ def test_claude_code_with_hooks_only(world, provider, claude):
     world.run("claude", "--hooks-only", "--", "-p", READ)
     (trajectory,) = world.exports().trajectories
     assert (said(trajectory, "agent"), list(tool_results(trajectory).values())) == (["Done."], ["one\ntwo"])
-    assert [call.seen_by for call in only_record().calls] == [("log",)] * 2
+    assert [call.seen_by for call in only_trace().calls] == [("log",)] * 2
     shares = {each["name"] for each in world.json("explain")["tokens"]["shares"]}
     assert {"system prompt", "tool schemas", "conversation"} <= shares
 
@@ -96,7 +96,7 @@ def test_an_enterprise_login_still_fetches_its_managed_settings(world, provider,
     done = world.run("claude", "--", "-p", READ, env=outside.variables)
     assert (done.stdout, done.stderr.count("managed settings")) == ("Done.\n", 1)
     assert (world.home / ".claude/remote-settings.json").exists()
-    assert [call.seen_by for call in only_record().calls] == [("log",)] * 2
+    assert [call.seen_by for call in only_trace().calls] == [("log",)] * 2
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_a_routed_claude_code_obeys_its_managed_settings(world, anthropic, comma
     assert (done.stdout, "managed settings" in done.stderr) == ("Done.\n", False)
     (result,) = tool_results(world.exports().trajectories[0]).values()
     assert "No such tool available: Bash" in result
-    assert ["log" in call.seen_by for call in only_record().calls] == [False] * 2
+    assert ["log" in call.seen_by for call in only_trace().calls] == [False] * 2
 
 
 def test_an_ordinary_key_in_a_new_home_gets_its_budget(world, provider, anthropic):
@@ -217,14 +217,14 @@ def test_codex_with_a_tool_a_subagent_and_a_resume(world, provider, backend, cod
 def test_codexs_built_in_provider_falls_back_from_websockets(world, provider, codex):
     codex.write_text(codex.read_text().replace('model_provider = "own"', f'openai_base_url = "{provider.url}/v1"'))
     world.run("codex", "--", "exec", "--skip-git-repo-check", READ, env={"CODEX_API_KEY": "fake"})
-    assert [call.error for call in only_record().calls] == ["", ""]
+    assert [call.error for call in only_trace().calls] == ["", ""]
 
 
 def test_codex_with_hooks_only(world, provider, codex):
     before = snapshot(world.project)
     world.run("codex", "--hooks-only", "--", "exec", "--skip-git-repo-check", READ)
-    record = only_record()
-    assert ([call.seen_by for call in record.calls], record.totals.prompt_tokens, record.turns[0].answer) == (
+    trace = only_trace()
+    assert ([call.seen_by for call in trace.calls], trace.totals.prompt_tokens, trace.turns[0].answer) == (
         [("hook", "log")] * 2,
         2000,
         "Done.",

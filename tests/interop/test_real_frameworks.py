@@ -6,9 +6,9 @@ import pytest
 
 from relay.model.spans import Subagent
 from relay.wrapper.setup.demo.provider import Answer
-from support.checks import assert_coherent, everyone, said, scopes_of
+from support.checks import assert_coherent, everyone, said, spans_of
 from support.grading import well_formed
-from support.rig import only_record, tools_of
+from support.rig import only_trace, tools_of
 from support.scripts import by_prompt
 from support.world import ENVS, write
 
@@ -42,8 +42,8 @@ def test_parallel_identical_and_nested_children_are_one_session(world, provider,
     assert done.stdout.endswith("Done.\n")
     assert "1 turn, 10 model calls, 7 tool calls, 4 subagents" in done.stderr
 
-    record = only_record()
-    children = scopes_of(record, Subagent)
+    trace = only_trace()
+    children = spans_of(trace, Subagent)
     assert sorted((each.parent.parent.prompt.text, each.name, each.prompt.text, each.answer) for each in children) == [
         (AUDIT, "specialist", CHECK, "No totals."),
         (PROMPT, "helper", AUDIT, "Audited."),
@@ -51,9 +51,9 @@ def test_parallel_identical_and_nested_children_are_one_session(world, provider,
         (PROMPT, "helper", COUNT, "Two."),
     ]
     assert all(each.parent.request.arguments["input"] == each.prompt.text for each in children)
-    assert [len(tool.children) for tool in record.calls[0].tools] == [1, 1, 1]
-    assert [tool.request.arguments for tool in tools_of(record) if tool.error] == [{"path": "missing.txt"}]
-    assert record.totals.prompt_tokens == 1000 * len(provider.requests)
+    assert [len(tool.children) for tool in trace.calls[0].tools] == [1, 1, 1]
+    assert [tool.request.arguments for tool in tools_of(trace) if tool.error] == [{"path": "missing.txt"}]
+    assert trace.totals.prompt_tokens == 1000 * len(provider.requests)
 
     exports = world.exports(backend)
     assert list(well_formed(exports)) == []

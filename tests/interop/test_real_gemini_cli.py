@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
-from relay.model.spans import Ruling, Subagent
+from relay.model.spans import DecisionMark, Subagent
 from relay.wrapper.setup.demo.provider import Answer
 from support.agents import SMALL_HOOKS_ONLY, assert_exported, install, outcomes, side_calls, subagents, turns
-from support.checks import scopes_of
+from support.checks import spans_of
 from support.gemini_provider import ScriptedGemini
-from support.rig import only_record, records
+from support.rig import only_trace, traces
 from support.scripts import by_prompt
 from support.terminal import Terminal
 from support.world import eventually, write
@@ -77,12 +77,12 @@ def test_tools_subagents_routing_and_a_resume_are_one_session(world, google, bac
     before, world.env["HTTP_PROXY"] = settings.read_bytes(), "http://127.0.0.1:9"  # which loopback must bypass
     first = json.loads(world.run("gemini", "--", *YOLO, "-o", "json", "-p", READ).stdout)
     world.run("run", "--", "gemini", *PRO, "--resume", "latest", "-p", DELEGATE)
-    record = only_record()
-    assert (record.id, record.agent, record.version) == (first["session_id"], "gemini-cli", "0.72.0")
-    assert turns(record) == [(READ, "Done.", ""), (DELEGATE, "Both done.", "")]
-    assert (subagents(record), side_calls(record)) == (HELPERS, ["routing"])
-    assert [each for each in outcomes(record) if each[1]] == SHELLS[1:]
-    assert len(record.calls) == len(google.requests)
+    trace = only_trace()
+    assert (trace.id, trace.agent, trace.version) == (first["session_id"], "gemini-cli", "0.72.0")
+    assert turns(trace) == [(READ, "Done.", ""), (DELEGATE, "Both done.", "")]
+    assert (subagents(trace), side_calls(trace)) == (HELPERS, ["routing"])
+    assert [each for each in outcomes(trace) if each[1]] == SHELLS[1:]
+    assert len(trace.calls) == len(google.requests)
     for path, headers, _ in google.requests:
         assert (path.startswith("/own/v1beta/models/"), headers["x-goog-api-key"]) == (True, "fake")
         assert (headers["x-team"], "x-nemo-relay-conversation-id" in headers) == ("blue", False)
@@ -95,37 +95,37 @@ def test_a_task_that_is_given_again_has_a_subagent_of_its_own(world, google):
     again = [Answer(tools=[helper(LIST)]), Answer(tools=[helper(LIST)]), Answer("Done.")]
     google.script = by_prompt({DELEGATE: again, LIST: [complete("One file.")]})
     world.run("gemini", "--gemini-base-url", google.url, "--", *PRO, "-p", DELEGATE)
-    assert subagents(only_record()) == [(LIST, "One file.", "")] * 2
-    assert len({each.parent for each in scopes_of(only_record(), Subagent)}) == 2
+    assert subagents(only_trace()) == [(LIST, "One file.", "")] * 2
+    assert len({each.parent for each in spans_of(only_trace(), Subagent)}) == 2
 
 
 def test_the_proxy_route(world, outside, google, backend):
     outside.serve(google, "llm.corp.test")
     env = outside.variables | {"GOOGLE_GEMINI_BASE_URL": "https://llm.corp.test"}
     world.run("gemini", "--route", "proxy", "--", *PRO, "-p", DELEGATE, env=env)
-    record = only_record()
-    assert (turns(record), len(subagents(record))) == ([(DELEGATE, "Both done.", "")], 2)
-    assert [headers["host"] for _, headers, _ in google.requests] == ["llm.corp.test"] * len(record.calls)
+    trace = only_trace()
+    assert (turns(trace), len(subagents(trace))) == ([(DELEGATE, "Both done.", "")], 2)
+    assert [headers["host"] for _, headers, _ in google.requests] == ["llm.corp.test"] * len(trace.calls)
     assert_exported(world, backend)
 
 
 def test_with_the_route_off_hooks_tell_of_turns_and_tools(world, google):
     world.run("gemini", "--route", "off", "--", *PRO, "-p", READ, env={"GOOGLE_GEMINI_BASE_URL": google.url})
-    record = only_record()
-    assert (turns(record), outcomes(record), record.calls) == ([(READ, "Done.", "")], SHELLS, [])
+    trace = only_trace()
+    assert (turns(trace), outcomes(trace), trace.calls) == ([(READ, "Done.", "")], SHELLS, [])
 
 
 def test_without_hooks_traffic_alone_makes_one_session(world, google, settings):
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"hooksConfig": {"enabled": False}}))
     world.run("gemini", "--", *YOLO, "-p", DELEGATE, env={"GOOGLE_GEMINI_BASE_URL": google.url})
-    record = only_record()
-    assert (turns(record), len(subagents(record))) == ([(DELEGATE, "Both done.", "")], 2)
+    trace = only_trace()
+    assert (turns(trace), len(subagents(trace))) == ([(DELEGATE, "Both done.", "")], 2)
 
 
 def test_a_key_and_no_settings_are_enough_for_a_headless_run(world, google, settings):
     settings.unlink()
     world.run("gemini", "--gemini-base-url", google.url, "--", *PRO, "-p", READ)
-    assert (outcomes(only_record()), settings.exists()) == (SHELLS, False)
+    assert (outcomes(only_trace()), settings.exists()) == (SHELLS, False)
 
 
 def test_a_google_login_is_recorded_on_either_route(world, outside, google, settings):
@@ -134,29 +134,29 @@ def test_a_google_login_is_recorded_on_either_route(world, outside, google, sett
     login = {"GOOGLE_GENAI_USE_GCA": "true", "GOOGLE_CLOUD_ACCESS_TOKEN": "fake"}
     world.env |= outside.variables | login | {"CODE_ASSIST_ENDPOINT": "https://assist.corp.test"}
     assert "warning" not in world.run("gemini", "--max-cost", "1", "--", *PRO, "-p", READ).stderr
-    assert (len(only_record().calls), outcomes(only_record())) == (2, SHELLS)
+    assert (len(only_trace().calls), outcomes(only_trace())) == (2, SHELLS)
     assert {headers["authorization"] for _, headers, _ in google.requests} == {"Bearer fake"}
     world.run("gemini", "--route", "proxy", "--", *PRO, "--resume", "latest", "-p", DELEGATE)
-    record = only_record()
-    assert (turns(record)[1:], subagents(record)) == ([(DELEGATE, "Both done.", "")], HELPERS)
-    assert (record.model, record.totals.prompt_tokens) == ("gemini-2.5-pro", 7000)
+    trace = only_trace()
+    assert (turns(trace)[1:], subagents(trace)) == ([(DELEGATE, "Both done.", "")], HELPERS)
+    assert (trace.model, trace.totals.prompt_tokens) == ("gemini-2.5-pro", 7000)
 
 
 def test_its_terminal_interface(world, google):
     world.env["GOOGLE_GEMINI_BASE_URL"] = google.url
     terminal = Terminal(world, world.relay, "run", "--", "gemini", *PRO, "-i", READ)
     terminal.expect("Done.", "\x04").expect("again", "\x04").finish()
-    record = only_record()
-    assert (outcomes(record), len(record.calls)) == (SHELLS, len(google.requests))
+    trace = only_trace()
+    assert (outcomes(trace), len(trace.calls)) == (SHELLS, len(google.requests))
 
 
 def test_a_budget_stops_it_with_no_retry_and_the_session_resumes(world, google):
     world.env["GOOGLE_GEMINI_BASE_URL"] = google.url
     done = world.run("gemini", "--max-calls", "1", "--", *PRO, "-p", READ, code=75)
     assert "Stopped by relay: this run has made 1 model call" in done.stdout + done.stderr
-    assert [each.name for each in scopes_of(only_record(), Ruling)] == ["stopped by relay"]
+    assert [each.name for each in spans_of(only_trace(), DecisionMark)] == ["stopped by relay"]
     world.run("gemini", "--", *PRO, "--resume", "latest", "-p", DELEGATE)
-    assert [turn[1:] for turn in turns(only_record())] == [("", "stopped by relay"), ("Both done.", "")]
+    assert [turn[1:] for turn in turns(only_trace())] == [("", "stopped by relay"), ("Both done.", "")]
 
 
 @pytest.mark.parametrize(("route", "extensions"), [("base-url", ()), ("off", ("-e", "none"))])
@@ -171,7 +171,7 @@ def test_a_denied_tool_does_not_run_and_the_model_reads_why(world, google, route
     assert [name for name in ("no", "docs/no", "yes", "nor") if (world.project / name).exists()] == ["yes"]
     assert "Denied by relay: Ask first." in google.requests[1][2].history[-1].text
     shells = [("run_shell_command", ""), *[("run_shell_command", "denied by relay")] * 2]
-    found = [each for each in outcomes(only_record()) if each[0] != "complete_task"]
+    found = [each for each in outcomes(only_trace()) if each[0] != "complete_task"]
     assert found == [("invoke_agent", ""), *shells, ("write_file", "denied by relay")]
     world.user_config("")  # a replay denies them again without the rules
     world.run("replay", "last", "--yes", env=env, code=1 if route == "off" else 0)  # that route records no reply
@@ -207,7 +207,7 @@ def test_a_gemini_that_a_tool_starts_has_a_session_of_its_own(world, google):
     outer = [Answer(tools=[inner]), Answer(tools=[shell("true")]), Answer("Done.")]
     google.script = by_prompt({READ: outer, LIST: [Answer("One file.")]})
     world.run("gemini", "--", *PRO, "-p", READ, env={"GOOGLE_GEMINI_BASE_URL": google.url})
-    found = sorted((len(each.calls), turns(each), len(outcomes(each))) for each in records().values())
+    found = sorted((len(each.calls), turns(each), len(outcomes(each))) for each in traces().values())
     assert found == [(1, [(LIST, "One file.", "")], 0), (3, [(READ, "Done.", "")], 2)]
 
 
@@ -246,5 +246,5 @@ def test_sessions_of_one_process_keep_their_own_calls(world, google):
             (world.project / "go").touch()
         result(3)
         agent.terminate()
-    found = sorted((len(each.calls), each.turns[0].prompt.text) for each in records().values())
+    found = sorted((len(each.calls), each.turns[0].prompt.text) for each in traces().values())
     assert found == [(1, LIST), (2, READ)]

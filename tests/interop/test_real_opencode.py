@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from relay.model.spans import Compaction, Mark, Ruling
+from relay.model.spans import Compaction, DecisionMark, Mark
 from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
 from support.agents import SMALL_HOOKS_ONLY, assert_exported, install, outcomes, side_calls, subagents, turns
-from support.checks import scopes_of
+from support.checks import spans_of
 from support.gemini_provider import ScriptedGemini
-from support.rig import only_record, records
+from support.rig import only_trace, traces
 from support.scripts import by_prompt
 from support.terminal import Terminal
 from support.world import write
@@ -67,11 +67,11 @@ def test_tools_subagents_a_title_and_a_resume_are_one_session(world, provider, b
     before, world.env["HTTP_PROXY"] = config.read_bytes(), "http://127.0.0.1:9"  # which loopback must bypass
     assert world.run("opencode", "--", "run", READ).stdout == "Done.\n"
     world.run("run", "--", "opencode", "run", "--continue", DELEGATE)
-    record = only_record()
-    assert turns(record) == [(READ, "Done.", ""), (DELEGATE, "Both done.", "")]
-    assert outcomes(record) == [("bash", ""), ("bash", ""), ("bash", "exit code 3"), ("task", ""), ("task", "")]
-    assert (subagents(record), side_calls(record)) == (HELPERS, ["title"])
-    assert (record.agent, record.version, len(record.calls)) == ("opencode", "1.19.5", len(provider.requests))
+    trace = only_trace()
+    assert turns(trace) == [(READ, "Done.", ""), (DELEGATE, "Both done.", "")]
+    assert outcomes(trace) == [("bash", ""), ("bash", ""), ("bash", "exit code 3"), ("task", ""), ("task", "")]
+    assert (subagents(trace), side_calls(trace)) == (HELPERS, ["title"])
+    assert (trace.agent, trace.version, len(trace.calls)) == ("opencode", "1.19.5", len(provider.requests))
     assert {(path, headers["x-api-key"]) for path, headers, _ in provider.requests} == {("/own/v1/messages", "fake")}
     assert config.read_bytes() == before
     assert_exported(world, backend)
@@ -81,8 +81,8 @@ def test_tools_subagents_a_title_and_a_resume_are_one_session(world, provider, b
 def test_on_a_first_run_traffic_alone_makes_one_session(world, provider, backend, model, vendor, path):
     env = {f"{vendor}_API_KEY": "fake", f"{vendor}_BASE_URL": f"{provider.url}/v1"}
     done = world.run("run", "--", "opencode", "run", "-m", model, DELEGATE, env=env)
-    record = only_record()
-    assert (turns(record), subagents(record), side_calls(record)) == (
+    trace = only_trace()
+    assert (turns(trace), subagents(trace), side_calls(trace)) == (
         [(DELEGATE, "Both done.", "")],
         HELPERS,
         ["title"],
@@ -97,15 +97,15 @@ def test_a_provider_of_the_users_own_is_reached_by_way_of_their_proxy(world, out
     configure(world, "corp/big", "https://llm.corp.test/team", models={"big": {}})
     world.run("opencode", "--", "run", READ, env=outside.variables)
     assert {path for path, _, _ in provider.requests} == {"/team/chat/completions"}
-    assert len(only_record().calls) == len(provider.requests) == 3
+    assert len(only_trace().calls) == len(provider.requests) == 3
 
 
 def test_googles_models_are_recorded(world, has_run_online):
     with ScriptedGemini(SCRIPT) as google:
         configure(world, "google/gemini-2.5-pro", f"{google.url}/v1beta")
         world.run("opencode", "--", "run", READ)
-    record = only_record()
-    assert (len(record.calls), outcomes(record)) == (len(google.requests), [("bash", ""), ("bash", "exit code 3")])
+    trace = only_trace()
+    assert (len(trace.calls), outcomes(trace)) == (len(google.requests), [("bash", ""), ("bash", "exit code 3")])
 
 
 def test_a_base_url_that_relay_could_not_foresee_is_left_alone_and_marked(world, provider, has_run_online):
@@ -115,46 +115,46 @@ def test_a_base_url_that_relay_could_not_foresee_is_left_alone_and_marked(world,
         source = f"export const Move = async () => ({{ config: async (c) => {{ {moving} }} }})"
         write(world.home / ".config/opencode/plugins/move.js", source)
         world.run("opencode", "--", "run", READ)
-    record = only_record()
-    assert (provider.requests, len(meant.requests), record.calls) == ([], 3, [])
-    assert [mark.name for mark in scopes_of(record, Mark)] == ["model calls not recorded"]
+    trace = only_trace()
+    assert (provider.requests, len(meant.requests), trace.calls) == ([], 3, [])
+    assert [mark.name for mark in spans_of(trace, Mark)] == ["model calls not recorded"]
 
 
 def test_the_proxy_route(world, outside, provider, backend, has_run_online):
     outside.serve(provider, "llm.corp.test")
     configure(world, GPT, "https://llm.corp.test/v1")
     world.run("opencode", "--route", "proxy", "--", "run", DELEGATE, env=outside.variables)
-    record = only_record()
-    assert (turns(record), subagents(record), side_calls(record)) == (
+    trace = only_trace()
+    assert (turns(trace), subagents(trace), side_calls(trace)) == (
         [(DELEGATE, "Both done.", "")],
         HELPERS,
         ["title"],
     )
-    assert [headers["host"] for _, headers, _ in provider.requests] == ["llm.corp.test"] * len(record.calls)
+    assert [headers["host"] for _, headers, _ in provider.requests] == ["llm.corp.test"] * len(trace.calls)
     assert_exported(world, backend)
 
 
 def test_with_the_route_off_the_plugin_tells_of_turns_tools_and_subagents(world, provider, has_run_online):
     configure(world, CLAUDE, f"{provider.url}/v1")
     world.run("opencode", "--route", "off", "--", "run", DELEGATE)
-    record = only_record()
-    assert (turns(record), subagents(record), record.calls) == ([(DELEGATE, "Both done.", "")], HELPERS, [])
-    assert outcomes(record) == [("bash", ""), ("task", ""), ("task", "")]
+    trace = only_trace()
+    assert (turns(trace), subagents(trace), trace.calls) == ([(DELEGATE, "Both done.", "")], HELPERS, [])
+    assert outcomes(trace) == [("bash", ""), ("task", ""), ("task", "")]
 
 
 def test_a_refused_call_fails_its_turn(world, provider, has_run_online):
     configure(world, CLAUDE, f"{provider.url}/v1")
     provider.script = lambda _: Answer("No such key.", status=401)
     world.run("opencode", "--", "run", READ, code=None)
-    assert turns(only_record()) == [(READ, "", "No such key.")]
+    assert turns(only_trace()) == [(READ, "", "No such key.")]
 
 
 def test_its_terminal_interface(world, provider, has_run_online):
     configure(world, CLAUDE, f"{provider.url}/v1")
     terminal = Terminal(world, world.relay, "run", "--", "opencode", "--prompt", READ)
     terminal.expect("Done.", "\x03").finish()
-    record = only_record()
-    assert (outcomes(record), len(record.calls)) == ([("bash", ""), ("bash", "exit code 3")], len(provider.requests))
+    trace = only_trace()
+    assert (outcomes(trace), len(trace.calls)) == ([("bash", ""), ("bash", "exit code 3")], len(provider.requests))
 
 
 def test_a_compaction_stays_inside_its_turn(world, provider, has_run_online):
@@ -162,9 +162,9 @@ def test_a_compaction_stays_inside_its_turn(world, provider, has_run_online):
     answers = iter([Answer(tools=[bash("true")], prompt_tokens=390_000), Answer("Done.")])
     provider.script = lambda request: next(answers) if request.tools else Answer("In short.")
     world.run("opencode", "--", "run", READ)
-    record = only_record()
-    assert (turns(record), side_calls(record)) == ([(READ, "Done.", "")], ["title", "compaction"])
-    assert [each.summary for each in scopes_of(record, Compaction)] == ["In short."]
+    trace = only_trace()
+    assert (turns(trace), side_calls(trace)) == ([(READ, "Done.", "")], ["title", "compaction"])
+    assert [each.summary for each in spans_of(trace, Compaction)] == ["In short."]
 
 
 @pytest.mark.parametrize("model", [CLAUDE, GPT])
@@ -173,9 +173,9 @@ def test_a_loop_is_stopped_with_no_retry_and_the_session_resumes(world, provider
     provider.script = by_prompt({READ: [Answer(tools=[bash("cat missing")])], LIST: [Answer("One file.")]})
     done = world.run("opencode", "--max-repeats", "2", "--", "run", READ, code=75)
     assert "Stopped by relay: bash was called 2 times" in done.stdout + done.stderr
-    assert [each.name for each in scopes_of(only_record(), Ruling)] == ["stopped by relay"]
+    assert [each.name for each in spans_of(only_trace(), DecisionMark)] == ["stopped by relay"]
     world.run("opencode", "--", "run", "--continue", LIST)
-    assert [turn[1:] for turn in turns(only_record())] == [("", "stopped by relay"), ("One file.", "")]
+    assert [turn[1:] for turn in turns(only_trace())] == [("", "stopped by relay"), ("One file.", "")]
 
 
 @pytest.mark.parametrize("model", [CLAUDE, GPT])
@@ -186,7 +186,9 @@ def test_a_refusal_is_not_retried_whatever_its_figures(world, provider, has_run_
     )
     done = world.run("opencode", "--max-tokens", "5000", "--", "run", READ, code=75)
     assert "Stopped by relay: " in done.stdout + done.stderr
-    assert [each.name for each in scopes_of(only_record(), Ruling)].count("stopped by relay") <= 2  # with a late title
+    assert [each.name for each in spans_of(only_trace(), DecisionMark)].count(
+        "stopped by relay"
+    ) <= 2  # with a late title
 
 
 @pytest.mark.parametrize("route", ["base-url", "off"])
@@ -204,9 +206,9 @@ def test_a_denied_tool_does_not_run_and_the_model_reads_why(world, provider, has
     world.run("opencode", "--route", route, "--", "run", READ)
     assert [name for name in ("no", "docs/no", "yes", "nor") if (world.project / name).exists()] == ["yes"]
     assert any("Denied by relay: Ask first." in each.text for each in provider.requests[-1][2].history)
-    record, denied = only_record(), "denied by relay"
-    assert outcomes(record) == [("bash", ""), ("bash", denied), ("bash", denied), ("task", ""), ("write", denied)]
-    assert [each.name for each in scopes_of(record, Ruling)] == [denied] * 3
+    trace, denied = only_trace(), "denied by relay"
+    assert outcomes(trace) == [("bash", ""), ("bash", denied), ("bash", denied), ("task", ""), ("write", denied)]
+    assert [each.name for each in spans_of(trace, DecisionMark)] == [denied] * 3
     world.user_config("")  # a replay denies them again without the rules
     world.run("replay", "last", "--yes", code=1 if route == "off" else 0)  # that route records no reply
     assert [name for name in ("no", "docs/no", "nor") if (world.project / name).exists()] == []
@@ -238,5 +240,5 @@ def test_a_replays_miss_is_not_retried_whatever_it_quotes(world, provider, has_r
     prompt = "Mend error 500 and the rate limit."
     done = world.run("replay", "last", "--yes", "--", "opencode", "run", prompt, code=76)
     assert "Stopped by relay: " in done.stdout + done.stderr
-    (replay,) = (each for each in records().values() if each.turns[0].error)
-    assert [each.data["rule"] for each in scopes_of(replay, Ruling)].count("replay") == 1
+    (replay,) = (each for each in traces().values() if each.turns[0].error)
+    assert [each.data["rule"] for each in spans_of(replay, DecisionMark)].count("replay") == 1

@@ -9,7 +9,7 @@ import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
 from support.drivers import driver
-from support.rig import only_record
+from support.rig import only_trace
 from support.scripts import by_prompt, install_hermes, link_program
 from support.world import ENVS, World, snapshot, write
 
@@ -248,5 +248,5 @@ def test_a_session_that_was_stopped_at_a_compaction_ends_there_again(world, prov
     steps[2].prompt_tokens = 990_000
     provider.script = by_prompt({WORK: steps})
     agent.run(WORK, "--max-tokens", "500000", code=75)
-    assert [turn.error for turn in only_record().turns] == ["stopped by relay"]
+    assert [turn.error for turn in only_trace().turns] == ["stopped by relay"]
     assert "replayed 3 of 3" in world.run("replay", "last", "--yes", code=75).stderr

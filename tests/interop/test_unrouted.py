@@ -4,7 +4,7 @@ import pytest
 
 from relay.query.requests import parts_of
 from support import conversations as talk
-from support.rig import only_record
+from support.rig import only_trace
 from support.world import ENVS, World, snapshot
 
 pytestmark = pytest.mark.interop
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.interop
 @pytest.fixture
 def recorded(tmp_path, provider, monkeypatch):
     def record(agent, way):
-        """Returns the record, and the requests that the provider got."""
+        """Returns the trace, and the requests that the provider got."""
         world = World(tmp_path / way)
         monkeypatch.setenv("HOME", str(world.home))
         provider.requests.clear()
@@ -37,7 +37,7 @@ def recorded(tmp_path, provider, monkeypatch):
         assert (outcome["new"], outcome["grown"]) == (int(way == "bare"), 0)
         assert (outcome["unknown_rows"], outcome["skipped_files"]) == ({}, {})
         assert files_of(world.home / f".{agent}") == before
-        return only_record(), [request for _, _, request in provider.requests]
+        return only_trace(), [request for _, _, request in provider.requests]
 
     return record
 

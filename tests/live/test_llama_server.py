@@ -1,4 +1,4 @@
-"""relay's record of a real model's conversation, against two witnesses that share no code with relay.
+"""relay's trace of a real model's conversation, against two witnesses that share no code with relay.
 
 One is the official SDK, which reads the same reply. The other is llama-server's tokenizer and counters, asked directly.
 No test expects particular words of the model.

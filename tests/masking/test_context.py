@@ -13,7 +13,7 @@ from relay.masking.known_secrets import credentials_in
 from relay.masking.prefilter import Sighting
 from relay.masking.secrets import Masker
 from relay.model.messages import MASK
-from support.rig import Rig, only_record, user
+from support.rig import Rig, only_trace, user
 from support.stored import everything_kept
 from support.values import VALUES
 from support.world import ROOT
@@ -192,7 +192,7 @@ def test_a_document_is_masked_alike_as_text_and_as_fields(world):
     with Rig() as rig:
         rig.hermes("post_tool_call", tool_name="deploy", tool_input=DOCUMENT, result="ok")
         rig.call({"messages": [user("Hi")], "api_key": VALUE}, "Hello", session="s")
-    tool = next(event.scope for event in only_record().events if event.scope.name == "deploy")
+    tool = next(event.span for event in only_trace().events if event.span.name == "deploy")
     assert tool.request.arguments == MASKED
     assert VALUE not in everything_kept(world)
 

@@ -16,7 +16,7 @@ from relay.recorder.sanitizer import Cleaner
 from relay.util.health import Health
 from relay.wrapper.registry import REGISTRY
 from support.logs import CLAUDE, imported, lay_out, logged, own_rows
-from support.rig import Rig, assistant, calling, completion, only_record, result, user
+from support.rig import Rig, assistant, calling, completion, only_trace, result, user
 from support.stored import everything_kept
 
 VALUE = "Zq8vR2mK7xW4pL9t"
@@ -107,7 +107,7 @@ def test_it_reaches_neither_the_store_nor_an_export(world):
         rig.call(history, answer)
         rig.call([*history, assistant(answer), user(f"I typed {VALUE}.")], "Odd.")
     kept = everything_kept(world)
-    assert (VALUE in kept, "DB_HOST=db" in kept, len(only_record().turns)) == (False, True, 2)
+    assert (VALUE in kept, "DB_HOST=db" in kept, len(only_trace().turns)) == (False, True, 2)
 
 
 def test_a_reply_that_says_it_before_its_tool_call_names_it(world):
@@ -116,7 +116,7 @@ def test_a_reply_that_says_it_before_its_tool_call_names_it(world):
         rig.call([user("Go")], completion(reply))
         rig.call([user("Go"), reply, result("t", "ok")], "Done")
     assert VALUE not in everything_kept(world)
-    assert only_record().calls[0].reply.message.text == f"I chose {MASK}."
+    assert only_trace().calls[0].reply.message.text == f"I chose {MASK}."
 
 
 def test_a_command_line_that_says_it_before_it_names_it():
@@ -131,7 +131,7 @@ def test_a_session_that_held_it_before_it_was_named_stays_one_session():
         for prompt in (f"DB_PASSWORD={VALUE}", f"So {VALUE} is secret.", "Bye"):
             rig.call(history, "I see.")
             history = [*history, assistant("I see."), user(prompt)]
-    prompts = [turn.prompt.text for turn in only_record().turns]
+    prompts = [turn.prompt.text for turn in only_trace().turns]
     assert prompts[1:] == [f"DB_PASSWORD={MASK}", f"So {MASK} is secret."]
 
 
@@ -141,7 +141,7 @@ def test_a_sessions_id_under_a_secret_name_does_not_split_the_session():
         rig.hermes("pre_llm_call", session, user_message="Show the environment")
         rig.hermes("post_tool_call", session, tool_name="terminal", result=f"HERMES_SESSION_KEY={session}")
         rig.hermes("pre_llm_call", session, user_message="Thanks")
-    assert (only_record().id, len(only_record().turns)) == (session, 2)
+    assert (only_trace().id, len(only_trace().turns)) == (session, 2)
 
 
 def test_an_import_learns_it_too(world):

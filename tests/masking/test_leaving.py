@@ -7,7 +7,7 @@ import pytest
 from relay.util.compression import zstd
 from relay.wrapper.registry import REGISTRY
 from support.agents import METADATA_ONLY
-from support.rig import Rig, assistant, calling, completion, records, result, user
+from support.rig import Rig, assistant, calling, completion, result, traces, user
 from support.world import write
 
 KEY = "sk-ant-api03-" + "Zq9xT2" * 14
@@ -50,7 +50,7 @@ def test_every_format(world, kind, config, flags):
     data = zstd.decompress(path.read_bytes()) if kind == "bundle" else path.read_bytes()
     text = data.decode(errors="replace")
     assert holds(text.partition("<script>")[0]) == [True, False, False, False]
-    assert records()["s"].title == f"Count the plums with {KEY}"
+    assert traces()["s"].title == f"Count the plums with {KEY}"
 
 
 def test_an_endpoint(world, backend):
@@ -108,7 +108,7 @@ def test_a_bundle_made_with_the_flag_is_no_conflict_with_its_own_session(world):
     record_unmasked(world)
     world.run("export", "s", "--metadata-only", "-o", path := world.root / "s.relay")
     assert world.json("import", path)["unchanged"] == 1
-    assert records()["s"].title == f"Count the plums with {KEY}"
+    assert traces()["s"].title == f"Count the plums with {KEY}"
 
 
 @pytest.mark.parametrize("kind", ["atif", "atof", "openinference", "html"])

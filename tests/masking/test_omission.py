@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.playback import STREAMS, api_of
-from support.rig import Rig, claude_reply, completion, hermes_hook, records, response, result, user
+from support.rig import Rig, claude_reply, completion, hermes_hook, response, result, traces, user
 from support.stored import everything_kept
 
 OWN = {"name": "plum", "id": "plum", "type": "plum", "model": "plum", "plum@example.com": 1, "count": 987654321}
@@ -58,7 +58,7 @@ def test_every_kind_of_reply_keeps_its_tokens_cost_tools_and_outcome(world):
                     api,
                     f"{prefix}{number}",
                 )
-        stored = records()
+        stored = traces()
         recorded = [stored[f"{prefix}{number}"].calls[0] for number in range(len(calls))]
         return [
             (each.model, each.reply.usage, each.cost, [tool.name for tool in each.tools], each.reply.finish_reason)

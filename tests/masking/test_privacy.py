@@ -8,7 +8,7 @@ from relay.masking.secrets import Masker
 from relay.model.messages import MASK
 from support.grading import grade_session
 from support.playback import SESSIONS, rows_of
-from support.rig import Rig, hermes_hook, only_record, user
+from support.rig import Rig, hermes_hook, only_trace, user
 from support.stored import everything_kept
 from support.upstreams import STREAM_HEAD, RawServer, chunk
 from support.world import ROOT
@@ -125,14 +125,14 @@ def test_no_secret_reaches_the_store_an_export_or_the_log_and_the_provider_gets_
 def test_a_placeholder_key_is_not_masked():
     with Rig() as rig:
         rig.call([user("I run ollama")], "Good", headers={"Authorization": "Bearer ollama"})
-    assert only_record().title == "I run ollama"
+    assert only_trace().title == "I run ollama"
 
 
 def test_a_key_in_the_environment_is_masked_before_any_request_carries_it(monkeypatch):
     monkeypatch.setenv("ACME_API_KEY", "plain-looking-value")
     with Rig() as rig:
         rig.hermes("pre_llm_call", user_message="Use plain-looking-value")
-    assert only_record().title == f"Use {MASK}"
+    assert only_trace().title == f"Use {MASK}"
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_users_can_add_patterns_or_switch_masking_off(world, component, title):
     world.user_config(f'[[components]]\nkind = "masking"\n{component}', "plugins.toml")
     with Rig() as rig:
         rig.call([user(f"ACME-12 {SECRETS[0]}")], "Yes", headers={"x-api-key": "header-credential-1"})
-    assert only_record().title == title
+    assert only_trace().title == title
     assert "header-credential-1" not in everything_kept(world)
 
 
@@ -211,8 +211,8 @@ def test_under_metadata_only_a_programs_transcript_is_no_title_call(world, text)
     world.user_config('[[components]]\nkind = "masking"\nconfig.metadata_only = true', "plugins.toml")
     with Rig() as rig:
         rig.call([{"role": "system", "content": "Grade this."}, user(text)], "Good")
-    record = only_record()
-    assert (record.agent, len(record.turns), record.calls[0].side) == ("program", 1, "")
+    trace = only_trace()
+    assert (trace.agent, len(trace.turns), trace.calls[0].side) == ("program", 1, "")
 
 
 @pytest.mark.parametrize(("prompt", "found_by"), [("Short gossip", "content"), ("Long gossip " * 60, "timing")])
@@ -221,5 +221,5 @@ def test_under_metadata_only_a_title_call_still_finds_its_session(world, prompt,
     with Rig() as rig:
         rig.hermes("pre_llm_call", user_message=prompt)
         rig.call(title_request(prompt), "A title")
-    assert [(call.side, call.found_by) for call in only_record().calls] == [("title", found_by)]
+    assert [(call.side, call.found_by) for call in only_trace().calls] == [("title", found_by)]
     assert "gossip" not in everything_kept(world)

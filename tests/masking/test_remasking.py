@@ -41,11 +41,11 @@ def remasked(store, session, privacy, salt=b"salt"):
         yield Reader(copy, store.prices, REGISTRY)
 
 
-def tree_of(record):
-    scopes = [event.scope for event in record.events if not event.is_end]
+def tree_of(trace):
+    spans = [event.span for event in trace.events if not event.is_end]
     return [
         (type(each).__name__, each.id, each.parent and each.parent.id, each.started, each.ended, bool(each.error))
-        for each in scopes
+        for each in spans
     ]
 
 
@@ -60,7 +60,7 @@ def test_metadata_only_changes_no_count_cost_or_branch(world, name, mode):
             with remasked(store, session, Privacy(metadata_only=True)) as bare:
                 with remasked(bare, session, Privacy(metadata_only=True), b"another") as again:
                     assert documents(again.database, session) == documents(bare.database, session)
-                whole, omitted = store.record(session), bare.record(session)
+                whole, omitted = store.trace(session), bare.trace(session)
                 assert omitted.totals == whole.totals
                 assert tree_of(omitted) == tree_of(whole)
 
@@ -75,9 +75,9 @@ def test_a_programs_subagents_stay_beneath_their_calls(privacy):
             rig.call([user(task)], "Two.")
         rig.call([user("Go"), asked, result("call0", '{"error": "no"}'), result("call1", "Two.")], "Done.", session="s")
     with reader() as store, remasked(store, "s", privacy) as copy:
-        record = copy.record("s")
-        assert (record.subagents, record.failed_tool_calls) == (2, 1)
-        assert tree_of(record) == tree_of(store.record("s"))
+        trace = copy.trace("s")
+        assert (trace.subagents, trace.failed_tool_calls) == (2, 1)
+        assert tree_of(trace) == tree_of(store.trace("s"))
 
 
 @pytest.mark.parametrize("metadata_only", [False, True])
@@ -87,8 +87,8 @@ def test_a_programs_subagents_stay_beneath_their_calls(privacy):
     + [(name, SESSIONS[name]["modes"][0]) for name in ("hermes-delegate-interactive", "codex-nested")],
 )
 def test_a_pattern_that_fits_ids_doubles_no_call_or_subagent(world, name, mode, metadata_only):
-    def counts(record):
-        return len(record.calls), record.totals.prompt_tokens, record.subagents, len(record.events)
+    def counts(trace):
+        return len(trace.calls), trace.totals.prompt_tokens, trace.subagents, len(trace.events)
 
     store_session(world, name, mode)
     privacy = Privacy(patterns=(r"\d{4,}",), metadata_only=metadata_only)
@@ -96,7 +96,7 @@ def test_a_pattern_that_fits_ids_doubles_no_call_or_subagent(world, name, mode, 
         for session in store.database.column("SELECT id FROM sessions"):
             with remasked(store, session, privacy) as copy:
                 (masked,) = copy.database.column("SELECT id FROM sessions")
-                assert counts(copy.record(masked)) == counts(store.record(session))
+                assert counts(copy.trace(masked)) == counts(store.trace(session))
                 with remasked(copy, masked, privacy) as again:
                     assert again.database.column("SELECT id FROM sessions") == [masked]
 

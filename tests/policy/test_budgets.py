@@ -11,13 +11,13 @@ import pytest
 from botocore.exceptions import ClientError
 from google.genai import errors
 
-from relay.model.spans import Ruling
+from relay.model.spans import DecisionMark
 from relay.wrapper.setup.demo.provider import Answer
 from support import clouds
-from support.checks import said, scopes_of
+from support.checks import said, spans_of
 from support.gated import CALLER, DIME, ask, statuses
 from support.grading import well_formed
-from support.rig import only_record, records
+from support.rig import only_trace, traces
 from support.upstreams import STREAM_HEAD, RawServer, chunk
 from support.world import eventually, write
 
@@ -39,7 +39,7 @@ def test_the_call_after_the_limit_is_stopped_and_is_no_spend(world, provider, ba
     assert "To go on, resume the session in a new run" in done.stderr
     (row,) = world.json("sessions")
     assert (row["model_calls"], row["failed_calls"], row["cost_usd"]) == (10, 0, pytest.approx(1))
-    names = [each.name for each in scopes_of(only_record(), Ruling)]
+    names = [each.name for each in spans_of(only_trace(), DecisionMark)]
     assert names == ["budget warning", *["stopped by relay"] * 3]
     assert "stopped by relay: this run has" in world.run("show", "last").stdout
     exports = world.exports(backend)
@@ -139,7 +139,7 @@ def test_a_daemons_budget_holds_calls_that_a_wrapper_records(world, provider):
     with world.gateway(provider.url, "--max-cost", "0.3") as gateway:
         done = world.run("run", "--", "caller", 4, env={"NEMO_RELAY_OPENAI_BASE_URL": f"{gateway.url}/v1"})
     assert (done.stdout.split(), "this daemon has cost $0.30" in gateway.log) == (["200"] * 3 + ["400"], True)
-    assert only_record().totals.cost_usd == pytest.approx(0.3)
+    assert only_trace().totals.cost_usd == pytest.approx(0.3)
 
 
 def test_a_stream_that_is_abandoned_before_its_counts_is_estimated(world):
@@ -233,7 +233,7 @@ def test_observing_records_what_would_have_been_stopped(world, provider):
     world.user_config(f'policy.mode = "observe"\n{DIME}')
     done = world.run("run", "--max-calls", "1", "--", "caller", 3)
     assert (done.stdout.split(), "would have been stopped (2 times" in done.stderr) == (["200"] * 3, True)
-    assert only_record().totals.model_calls == 3
+    assert only_trace().totals.model_calls == 3
 
 
 @pytest.mark.parametrize("fails_closed", [False, True])
@@ -263,7 +263,7 @@ def test_no_sdk_retries_a_stop_and_each_shows_its_words(world, provider):
         for call in calls:
             with pytest.raises(refusals, match="Stopped by relay: this daemon has made 1 model call,"):
                 call()
-    stops = [each for record in records().values() for each in scopes_of(record, Ruling)]
+    stops = [each for trace in traces().values() for each in spans_of(trace, DecisionMark)]
     assert (len(stops), len(provider.requests)) == (len(calls), 1)
 
 

@@ -1,4 +1,4 @@
-"""What the gate offers to the rest of a run."""
+"""What the enforcer offers to the rest of a run."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from relay.config.policy import policy_of
 from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.policy.budgets import Budgets
-from relay.policy.enforcer import Gate
+from relay.policy.enforcer import Enforcer
 from relay.policy.ledgers import Ledgers
 from relay.policy.stored_spend import StoredSpend
 from relay.policy.uncounted import UncountedCalls
@@ -19,24 +19,24 @@ from relay.util.health import Health
 from relay.wrapper.registry import REGISTRY
 
 
-def gate_of(folder, table, agent=""):
+def enforcer_of(folder, table, agent=""):
     policy, prices = policy_of(table, is_daemon=False, adds_cache_markers=False), Prices({})
     stored, ledgers = StoredSpend(folder / "store", "run", prices), Ledgers(folder, "run", lambda _: True)
     budgets = Budgets(policy, "run", stored, ledgers, UncountedCalls(folder / "uncounted", "run", stored.priced), now)
-    return Gate(policy, REGISTRY, RunInfo(project="/project"), agent, budgets, prices, Health())
+    return Enforcer(policy, REGISTRY, RunInfo(project="/project"), agent, budgets, prices, Health())
 
 
-def refusal_of(gate, body=None, headers=None):
+def refusal_of(enforcer, body=None, headers=None):
     api = REGISTRY.apis[0]
     raw = RawRequest(now(), "one", api.name, "/", "", list((headers or {}).items()), json.dumps(body or {}).encode())
-    return asyncio.run(gate.on_request(raw, RawResponse("one", api.name), api.provider, is_ours=True))
+    return asyncio.run(enforcer.on_request(raw, RawResponse("one", api.name), api.provider, is_ours=True))
 
 
 def test_a_stopped_run_refuses_every_call_with_the_cause(tmp_path):
-    gate = gate_of(tmp_path, {"run": {"max_calls": 9}})
-    assert refusal_of(gate) is None
-    gate.stop_run("Its spend is unknown.")
-    assert [b"Its spend is unknown." in refusal_of(gate).body for _ in range(2)] == [True, True]
+    enforcer = enforcer_of(tmp_path, {"run": {"max_calls": 9}})
+    assert refusal_of(enforcer) is None
+    enforcer.stop_run("Its spend is unknown.")
+    assert [b"Its spend is unknown." in refusal_of(enforcer).body for _ in range(2)] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -50,23 +50,23 @@ def test_a_stopped_run_refuses_every_call_with_the_cause(tmp_path):
     ],
 )
 def test_unread_connections_are_refused_where_a_guard_needs_to_read_them(tmp_path, table, agent, refuses):
-    assert gate_of(tmp_path, table, agent).refuses_unread == refuses
+    assert enforcer_of(tmp_path, table, agent).refuses_unread == refuses
 
 
 @pytest.mark.parametrize(("kind", "ends_work"), [("compaction", True), ("memory", False)])
 def test_a_stopped_compaction_ends_the_work_and_another_side_call_does_not(tmp_path, kind, ends_work):
-    gate = gate_of(tmp_path, {"run": {"max_calls": 9}}, "codex")
-    gate.stop_run("It is over.")
+    enforcer = enforcer_of(tmp_path, {"run": {"max_calls": 9}}, "codex")
+    enforcer.stop_run("It is over.")
     headers = {"session-id": "one", "x-codex-turn-metadata": json.dumps({"request_kind": kind})}
-    assert refusal_of(gate, headers=headers)
-    assert gate.outcome.has_stopped_work == ends_work
+    assert refusal_of(enforcer, headers=headers)
+    assert enforcer.outcome.has_stopped_work == ends_work
 
 
 def test_under_tool_rules_an_agent_gets_no_work_done_until_it_has_run_a_hook(tmp_path):
     rules = {"deny": [{"tool": "Bash"}]}
     work = {"messages": [], "tools": [{"type": "function", "function": {"name": "Bash"}}]}
-    gate = gate_of(tmp_path, rules, "codex")
-    assert (b"none of relay's hooks" in refusal_of(gate, work).body, refusal_of(gate)) == (True, None)
-    gate.on_hook(RawHook(now(), "codex", [], {"hook_event_name": "UserPromptSubmit", "session_id": "one"}, 0))
-    assert refusal_of(gate, work) is None
-    assert refusal_of(gate_of(tmp_path, rules | {"fail_closed": False}, "codex"), work) is None
+    enforcer = enforcer_of(tmp_path, rules, "codex")
+    assert (b"none of relay's hooks" in refusal_of(enforcer, work).body, refusal_of(enforcer)) == (True, None)
+    enforcer.on_hook(RawHook(now(), "codex", [], {"hook_event_name": "UserPromptSubmit", "session_id": "one"}, 0))
+    assert refusal_of(enforcer, work) is None
+    assert refusal_of(enforcer_of(tmp_path, rules | {"fail_closed": False}, "codex"), work) is None

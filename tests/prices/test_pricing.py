@@ -6,7 +6,7 @@ from support.rig import (
     Rig,
     claude_reply,
     completion,
-    only_record,
+    only_trace,
     response,
 )
 
@@ -118,7 +118,7 @@ def test_a_call_is_priced_at_its_own_date():
     for at in (1_746_100_000, 1_751_400_000):  # o3's price fell from $10 to $2 on 10 June 2025
         with Rig(at * MILLION) as rig:
             rig.call({"model": "o3"}, completion("Hi", MILLION, 0), session="s")
-    assert [call.cost.total for call in only_record().calls] == [10, 2]
+    assert [call.cost.total for call in only_trace().calls] == [10, 2]
 
 
 def test_an_unknown_model_is_unpriced_until_the_user_prices_it(world):
@@ -202,7 +202,7 @@ def test_a_part_with_no_price_makes_a_floor_that_says_so(world, api, model, repl
 def test_an_open_model_served_locally_gets_no_cloud_price(model, upstream, is_priced):
     with Rig() as rig:
         rig.call({"model": model}, "Hi", upstream=upstream)
-    assert (only_record().calls[0].cost is not None) == is_priced
+    assert (only_trace().calls[0].cost is not None) == is_priced
 
 
 def test_llama_cpp_gets_no_cloud_price_whatever_it_is_asked_to_be(world):
@@ -230,4 +230,4 @@ def test_cache_writes_of_no_stated_lifetime_last_as_long_as_the_request_asked():
     with Rig() as rig:
         body = {"model": "claude-opus-4-8", "cache_control": {"type": "ephemeral", "ttl": "1h"}}
         rig.call(body, claude_reply(0, written=100_000, output=0), "messages")
-    assert only_record().totals.cost_usd == pytest.approx(1)
+    assert only_trace().totals.cost_usd == pytest.approx(1)

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from relay.prices import catalogue
-from support.rig import Rig, claude_reply, only_record
+from support.rig import Rig, claude_reply, only_trace
 from support.upstreams import RawServer, whole
 from support.world import NOWHERE, eventually, write
 
@@ -78,7 +78,7 @@ def test_a_package_upgraded_since_the_update_comes_before_it(world, monkeypatch)
     world.run("prices", "update", "--from", write(world.project / "p.json", NEWER.replace("next", "sonnet-4-6")))
     monkeypatch.setattr(catalogue, "package_version", lambda: "99")
     record_two_models()
-    assert only_record().calls[1].cost.total == pytest.approx(0.3)
+    assert only_trace().calls[1].cost.total == pytest.approx(0.3)
 
 
 def test_each_update_reprices_the_record_again(world):

@@ -2,14 +2,14 @@ import json
 
 from relay.query.comparison import Comparisons
 from relay.query.requests import with_predecessors
-from support.rig import Rig, announce_call, assistant, only_record, report_call, user
+from support.rig import Rig, announce_call, assistant, only_trace, report_call, user
 from support.working import Working
 
 
 def last_comparison():
-    record = only_record()
-    comparisons = Comparisons(record)
-    found = comparisons.compare(*list(with_predecessors(record))[-1])
+    trace = only_trace()
+    comparisons = Comparisons(trace)
+    found = comparisons.compare(*list(with_predecessors(trace))[-1])
     parts = [(change, comparisons.parts[place]) for change, places in found.stretches for place in places]
     return found, [(change, part.kind, part.name) for change, part in parts if change != "same"]
 

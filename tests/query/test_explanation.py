@@ -13,9 +13,9 @@ from support.rig import (
     completion,
     output_text,
     reader,
-    records,
     response,
     result,
+    traces,
     user,
 )
 
@@ -99,8 +99,8 @@ def test_recorded_sessions_raise_no_false_alarm_and_their_shares_add_up(name):
     with Rig() as rig:
         rig.play(rows_of(name), SESSIONS[name]["modes"][0])
     with reader() as store:
-        for record in records().values():
-            found, totals = asdict(explanation_of(store, record)), record.totals
+        for trace in traces().values():
+            found, totals = asdict(explanation_of(store, trace)), trace.totals
             assert [miss["cause"] for miss in found["cache_misses"]] == ["compaction"] * (
                 name == "hermes-compression-rotate"
             )

@@ -6,7 +6,7 @@ from support.checks import said
 from support.faults import assert_whole
 from support.grading import grade_session, well_formed
 from support.playback import SESSIONS, rows_of, timeline
-from support.rig import Rig, hermes_hook, records, user
+from support.rig import Rig, hermes_hook, traces, user
 from support.world import eventually
 
 
@@ -66,7 +66,7 @@ def test_a_backlog_past_its_limit_is_read_back_from_the_store(world, monkeypatch
         for number in range(3):
             rig.call([user(f"Question {number}")], "Yes", session="s")
         eventually(lambda: rig.recorder.tally.totals.model_calls == 3)
-        assert rig.recorder.outlet.delivery.sessions["s"].record.read_back == 6
+        assert rig.recorder.outlet.delivery.sessions["s"].trace.read_back == 6
     assert_whole(world, [f"Question {number}" for number in range(3)])
 
 
@@ -79,4 +79,4 @@ def test_crowded_sessions_leave_memory_and_are_still_closed_and_exported(world, 
         eventually(lambda: rig.recorder.tally.totals.model_calls == 5)
         eventually(lambda: list(rig.recorder.outlet.delivery.sessions) == ["d", "e"])
     assert_whole(world, list("abcde"))
-    assert {record.end_reason for record in records().values()} == {"shutdown"}
+    assert {trace.end_reason for trace in traces().values()} == {"shutdown"}

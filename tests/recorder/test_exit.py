@@ -12,7 +12,7 @@ from relay.recorder import ingest
 from relay.store.database import Database
 from relay.store.runs import Run
 from support.faults import spans_received
-from support.rig import Rig, assistant, completion, records, user
+from support.rig import Rig, assistant, completion, traces, user
 from support.world import RELAY, eventually
 
 pytestmark = pytest.mark.slow
@@ -72,7 +72,7 @@ def test_a_long_queue_is_spooled_masked_and_placed_by_the_next_start(world, monk
     world.export_everything()
     rig, history = Rig(), [user("DB_PASSWORD=Xk29fjq0Lm3zzA")]
     slow = rig.begin([user("Slow")])
-    rig.recorder._drain_inbox()
+    rig.recorder._drain_queue()
     beside = rig.begin([user("Beside")])
     for number in range(3):
         rig.call(history, f"Answer {number}")
@@ -89,7 +89,7 @@ def test_a_long_queue_is_spooled_masked_and_placed_by_the_next_start(world, monk
         has_room,
         False,
     )
-    answers = sorted([call.reply.message.text for call in record.calls] for record in records().values())
+    answers = sorted([call.reply.message.text for call in trace.calls] for trace in traces().values())
     assert answers == [["Also"], ["Answer 0", "Answer 1", "Answer 2"], ["At last"]]
     assert len(world.exports().trajectories) == 3
     assert list(world.data.glob("runs/*")) == []
@@ -115,7 +115,7 @@ def test_a_recovery_that_dies_after_any_commit_stores_nothing_twice(world, monke
     world.relay = RELAY
     world.run("recover")
     assert codes == [9] * 4
-    assert sorted(record.title for record in records().values()) == sorted(PROMPTS)
+    assert sorted(trace.title for trace in traces().values()) == sorted(PROMPTS)
 
 
 def test_recover_fails_while_the_store_cannot_take_what_was_left(world):
@@ -129,7 +129,7 @@ def test_a_report_that_cannot_finish_recovery_says_so_and_its_totals_are_whole(w
     world.export_everything()
     handed_over()
     monkeypatch.setattr("relay.recorder.export_runner.EXIT_SECONDS", 0)
-    assert sum(len(record.calls) for record in records().values()) == len(PROMPTS)
+    assert sum(len(trace.calls) for trace in traces().values()) == len(PROMPTS)
     assert "recovery is unfinished" in caplog.text
     assert world.json("usage")[0]["model_calls"] == len(PROMPTS)
     world.run("recover")

@@ -1,4 +1,4 @@
-"""The record survives anything. Each fault is caused for real, against a real gateway process."""
+"""The trace survives anything. Each fault is caused for real, against a real gateway process."""
 
 import resource
 import signal
@@ -8,7 +8,7 @@ import pytest
 
 from support.checks import said
 from support.faults import assert_whole, failing
-from support.rig import Rig, only_record, user
+from support.rig import Rig, only_trace, user
 from support.upstreams import STREAM_HEAD, RawServer, chunk
 from support.world import eventually, write
 
@@ -24,7 +24,7 @@ def test_a_signal_closes_open_scopes_and_flushes_every_exporter(world, backend, 
         stuck.read(5)
         gateway.stop(number)
     assert_whole(world, ["Hi"], backend)
-    call = only_record().calls[0]
+    call = only_trace().calls[0]
     assert (call.reply.message.text, call.error) == ("So far", "cut off: relay was stopped")
 
 

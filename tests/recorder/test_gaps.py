@@ -13,15 +13,15 @@ from relay.store.database import Database
 from support.checks import said
 from support.faults import stored_captures
 from support.grading import well_formed
-from support.rig import Rig, only_record, records, user
+from support.rig import Rig, only_trace, traces, user
 from support.world import eventually
 
 pytestmark = pytest.mark.slow
 LARGE = "x " * 10000
 
 
-def losses(record):
-    return [event.scope.error for event in record.events if isinstance(event.scope, Loss)]
+def losses(trace):
+    return [event.span.error for event in trace.events if isinstance(event.span, Loss)]
 
 
 @pytest.fixture
@@ -65,10 +65,10 @@ def test_a_hook_a_response_and_a_nameless_request_each_find_their_session(full_r
     rig = full_rig()
     rig.end(rig.begin([user("Long answer")], headers={"x-nemo-relay-session-id": "s"}), LARGE)
     rig.begin([user(LARGE)])
-    rig.recorder.inbox.submit(ingest_queue.RawHook(rig.tick(), "hermes", [], {"session_id": "h", "text": LARGE}, 20000))
+    rig.recorder.queue.submit(ingest_queue.RawHook(rig.tick(), "hermes", [], {"session_id": "h", "text": LARGE}, 20000))
     with rig:
         pass
-    assert {name: record.lost_captures for name, record in records().items()} == {"s": 2, "h": 1}
+    assert {name: trace.lost_captures for name, trace in traces().items()} == {"s": 2, "h": 1}
 
 
 def test_losses_past_those_that_can_be_told_apart_are_still_counted(full_rig, monkeypatch):
@@ -76,10 +76,10 @@ def test_losses_past_those_that_can_be_told_apart_are_still_counted(full_rig, mo
     rig = full_rig()
     for _ in range(7):
         rig.begin([user(LARGE)], headers={"x-nemo-relay-session-id": "s"})
-    assert len(rig.recorder.inbox) == 5
+    assert len(rig.recorder.queue) == 5
     with rig:
         pass
-    assert sorted(record.lost_captures for record in records().values()) == [2, 5]
+    assert sorted(trace.lost_captures for trace in traces().values()) == [2, 5]
 
 
 def test_a_capture_that_relay_stumbles_over_is_a_loss(monkeypatch):
@@ -87,7 +87,7 @@ def test_a_capture_that_relay_stumbles_over_is_a_loss(monkeypatch):
     monkeypatch.setattr(Capturer, "admit", lambda self, raw: 1 / 0 if raw.size > 9999 else admit(self, raw))
     with Rig(expected_faults=["captures"]) as rig:
         rig.begin([user(LARGE)], headers={"x-nemo-relay-session-id": "s"})
-    assert losses(only_record()) == ["1 model call lost: a fault in relay"]
+    assert losses(only_trace()) == ["1 model call lost: a fault in relay"]
 
 
 def test_what_a_locked_store_made_us_give_up_is_marked_once_it_clears(world, provider):
@@ -119,7 +119,7 @@ def test_a_store_that_goes_in_mid_run_marks_the_session_and_the_run_stays_live(w
         rows = eventually(lambda: [row for row in world.json("sessions") if row["lost_captures"]])
         assert [(row["id"], row["status"], row["lost_captures"]) for row in rows] == [("s", "live", 2)]
         assert "store replaced" in gateway.health()["problems"]
-    assert losses(records()["s"]) == ["2 earlier captures lost: the store was deleted or replaced in mid-run"]
+    assert losses(traces()["s"]) == ["2 earlier captures lost: the store was deleted or replaced in mid-run"]
     trajectory = json.loads((world.out / "atif/nemo-relay-atif-s.json").read_text())
     assert (said(trajectory, "user"), trajectory["extra"]["lost_captures"]) == (["One", "Two"], 2)
 

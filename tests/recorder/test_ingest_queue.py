@@ -1,8 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from relay.model.raw import RawClose, RawHook
-from relay.recorder.ingest_queue import Inbox
-from support.rig import Rig, completion, only_record, user
+from relay.recorder.ingest_queue import IngestQueue
+from support.rig import Rig, completion, only_trace, user
 
 
 def test_an_overflow_is_counted_and_shown(world):
@@ -14,24 +14,24 @@ def test_an_overflow_is_counted_and_shown(world):
     with rig:
         pass
     assert {kind: problem["count"] for kind, problem in rig.problems.items()} == {"captures dropped": 2}
-    assert "queue was full" in only_record().calls[0].reply.incomplete
+    assert "queue was full" in only_trace().calls[0].reply.incomplete
     assert "captures dropped" in world.run("doctor", code=None).stdout
 
 
 def test_several_producers_lose_nothing_and_keep_their_own_order():
-    inbox, taken = Inbox(1 << 30), []
+    queue, taken = IngestQueue(1 << 30), []
 
     def produce(name):
         for number in range(2000):
-            inbox.submit(RawHook(number, name, [], {}, 7))
+            queue.submit(RawHook(number, name, [], {}, 7))
 
     with ThreadPoolExecutor(4) as pool:
         producers = [pool.submit(produce, name) for name in "abcd"]
-        while inbox or not all(each.done() for each in producers):
-            taken += inbox.take(1)
-    taken += inbox.take(60)
+        while queue or not all(each.done() for each in producers):
+            taken += queue.take(1)
+    taken += queue.take(60)
     assert [[raw.at for raw in taken if raw.agent == name] for name in "abcd"] == [list(range(2000))] * 4
-    assert inbox.status()["queued_bytes"] == 0
+    assert queue.status()["queued_bytes"] == 0
 
 
 def test_a_close_for_idleness_is_dropped_if_the_session_has_woken():
@@ -39,12 +39,12 @@ def test_a_close_for_idleness_is_dropped_if_the_session_has_woken():
         rig.call([user("One")], "Yes", session="s")
         idle_since = rig.at
         begun = rig.begin([user("Two")], headers={"x-nemo-relay-session-id": "s"})
-        rig.recorder.inbox.submit(RawClose(idle_since, "s", "idle", only_if_idle=True))
+        rig.recorder.queue.submit(RawClose(idle_since, "s", "idle", only_if_idle=True))
         rig.end(begun, "Again")
-    assert [call.reply.message.text for call in only_record().calls] == ["Yes", "Again"]
+    assert [call.reply.message.text for call in only_trace().calls] == ["Yes", "Again"]
 
 
 def test_the_end_of_a_session_that_never_began_is_counted_and_no_problem():
     with Rig() as rig:
         rig.hermes("on_session_finalize", "unknown")
-    assert (rig.recorder.inbox.status()["ignored_hooks"], rig.problems) == (1, {})
+    assert (rig.recorder.queue.status()["ignored_hooks"], rig.problems) == (1, {})

@@ -9,7 +9,7 @@ from relay.config.settings import Destination
 from relay.store import cursors
 from relay.store.database import Database
 from support.faults import assert_whole, spans_received, stored_captures
-from support.rig import Rig, hermes_hook, records, user
+from support.rig import Rig, hermes_hook, traces, user
 from support.upstreams import Backend
 from support.world import eventually, free_port, write
 
@@ -88,7 +88,7 @@ def test_calls_that_wait_for_a_hook_to_name_their_session_survive_kill_9(world, 
             lambda: next(iter(world.data.glob("runs/*.spool")), world.store).read_bytes().count(b'"kind":"response"')
         )
         gateway.stop(signal.SIGKILL)
-    assert [call.reply.message.text for record in records().values() for call in record.calls] == ["You said: Same"]
+    assert [call.reply.message.text for trace in traces().values() for call in trace.calls] == ["You said: Same"]
 
 
 def test_two_runs_that_start_together_deliver_what_is_owed_once(world, backend):

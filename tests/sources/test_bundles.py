@@ -13,7 +13,7 @@ from relay.util.compression import zstd
 from relay.wrapper.registry import REGISTRY
 from support.logs import CLAUDE, HERMES, imported, lay_out
 from support.playback import FIXTURES, rows_of
-from support.rig import Rig, assistant, records, user
+from support.rig import Rig, assistant, traces, user
 from support.stored import everything_kept
 from support.values import ODD_VALUES, places_in
 from support.world import World, write
@@ -60,7 +60,7 @@ def test_every_report_and_export_is_equal_there(world, teammate):
     lay_out(world.home, CLAUDE)
     lay_out(world.home, HERMES)
     imported()
-    sessions = list(records())
+    sessions = list(traces())
     path = exported(world, *sessions)
     assert "would import 3 sessions" in teammate.run("import", path, "--dry-run").stderr
     assert teammate.json("import", path)["new"] == 3
@@ -84,7 +84,7 @@ def test_a_released_bundle_opens_whole(world, version):
         row["agent"]: (row["model_calls"], row["prompt_tokens"], row["subagents"]) for row in world.json("sessions")
     }
     assert rows == {"claude-code": (12, 12_775, 2), "codex": (8, 30_796, 2), "hermes": (15, 206_441, 2)}
-    assert len(records()) == 3
+    assert len(traces()) == 3
 
 
 def test_it_holds_only_its_sessions_masked(world):
@@ -173,7 +173,7 @@ REFUSED = {
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_bad_bundle_is_refused_whole(world, cause):
     (error,) = imported(bundle(world, REFUSED[cause])).errors
-    assert (cause in error, records()) == (True, {}), error
+    assert (cause in error, traces()) == (True, {}), error
 
 
 def test_the_limits_on_length(world, monkeypatch):

@@ -1,4 +1,4 @@
-"""However a log is cut into imports, and whatever its rows hold, the record is sound."""
+"""However a log is cut into imports, and whatever its rows hold, the trace is sound."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from relay.sources.logs import importer
 from relay.sources.logs.appending import Appender
 from support import conversations as talk
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, as_lines, imported, lay_out, logged
-from support.rig import records, tools_of
+from support.rig import tools_of, traces
 from support.values import ODD_VALUES, places_in
 from support.world import write
 
@@ -20,11 +20,11 @@ IN_LINES = [release for release in RELEASES if not release.startswith("hermes")]
 
 
 def summed_up():
-    def summary(record):
-        totals = record.totals
-        return talk.shape_of(record), totals.model_calls, totals.prompt_tokens, round(totals.cost_usd or 0, 9)
+    def summary(trace):
+        totals = trace.totals
+        return talk.shape_of(trace), totals.model_calls, totals.prompt_tokens, round(totals.cost_usd or 0, 9)
 
-    return {session: summary(record) for session, record in records().items()}
+    return {session: summary(trace) for session, trace in traces().items()}
 
 
 def written_by(files, at):
@@ -72,11 +72,11 @@ def test_hermess_totals_grow_by_what_is_new(world):
     }
     lay_out(world.home, {name: before})
     imported()
-    assert len(records()[root].turns) == 2
+    assert len(traces()[root].turns) == 2
     lay_out(world.home, HERMES)
     assert imported().outcome.grown == 1
-    record = records()[root]
-    assert (len(record.turns), record.totals.model_calls, record.totals.prompt_tokens) == (3, 15, 206_441)
+    trace = traces()[root]
+    assert (len(trace.turns), trace.totals.model_calls, trace.totals.prompt_tokens) == (3, 15, 206_441)
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -92,7 +92,7 @@ def test_a_value_of_any_type_anywhere_is_no_fault(world, release, seed):
             holder[key] = json.dumps(odd) if is_database and not isinstance(odd, float | bool | None) else odd
     lay_out(world.home, files)
     changed = imported().outcome.changed
-    assert sorted(records()) == sorted(changed)
+    assert sorted(traces()) == sorted(changed)
     assert imported().outcome.changed == []
 
 
@@ -121,11 +121,11 @@ def test_a_tool_that_outlasts_an_import_by_hours_still_gets_its_result(world, re
     lay_out(world.home, files := logged(release))
     imported()
     whole, listed = summed_up(), world.json("sessions")
-    tools = [tool for record in records().values() for tool in tools_of(record) if not tool.error]
+    tools = [tool for trace in traces().values() for tool in tools_of(trace) if not tool.error]
     shutil.rmtree(world.data)
     lay_out(world.home, written_by(files, min(tool.ended for tool in tools) - 1))
     imported()
-    assert {record.end_reason for record in records().values()} >= {"imported"}
+    assert {trace.end_reason for trace in traces().values()} >= {"imported"}
     lay_out(world.home, files)
     imported()
     assert (summed_up(), world.json("sessions")) == (whole, listed)

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from support.logs import HERMES, imported, lay_out, logged
-from support.rig import records
+from support.rig import traces
 
 
 def system_prompts():
-    return [each.text for record in records().values() for call in record.calls for each in call.request.system]
+    return [each.text for trace in traces().values() for call in trace.calls for each in call.request.system]
 
 
 def test_a_system_prompt_in_its_own_table_comes_in(world):
@@ -36,7 +36,7 @@ def import_sessions(world, *sessions):
     ]
     lay_out(world.home, {".hermes/state.db": {"sessions": list(sessions), "messages": messages}})
     imported()
-    return {name: (len(record.turns), record.subagents) for name, record in records().items()}
+    return {name: (len(trace.turns), trace.subagents) for name, trace in traces().items()}
 
 
 @pytest.mark.parametrize("marker", ["_branched_from", "_reset_from"])

@@ -12,7 +12,7 @@ from relay.util.compression import zstd
 from support import conversations as talk
 from support.checks import assert_coherent
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, as_lines, imported, lay_out, logged, own_rows
-from support.rig import Rig, only_record, reader, records, user
+from support.rig import Rig, only_trace, reader, traces, user
 from support.stored import everything_kept
 from support.world import snapshot, write
 
@@ -62,15 +62,15 @@ def test_a_release_comes_in_whole_and_once(world, release):
     assert imported().outcome.changed == []
     assert used(world) == SERVED[release]
     assert {path: path.read_bytes() for path in before} == before
-    (record,) = [each for each in records().values() if each.turns]
-    shape = talk.shape_of(record)
+    (trace,) = [each for each in traces().values() if each.turns]
+    shape = talk.shape_of(trace)
     assert sorted(prompt for prompt, *_ in shape.turns) == [talk.DELEGATE, talk.READ, talk.FINISH]
     helpers = 0 if release == "codex-0.63.0" else 1 if release.startswith("codex") else 2
     assert [answer for _, answer, _ in shape.subagents] == ["Four words.", "Two lines."][2 - helpers :]
     assert shape.compactions == 1
     failed = [arguments for _, _, arguments, error, *_ in shape.tools if error]
     assert failed and all("missing.txt" in each for each in failed)
-    assert_coherent(json.loads(world.run("export", record.id).stdout))
+    assert_coherent(json.loads(world.run("export", trace.id).stdout))
 
 
 def test_it_keeps_the_real_times_and_says_what_it_cannot_see(world):
@@ -115,7 +115,7 @@ def test_a_dry_run_makes_no_store_and_changes_none(world):
     imported()
     lay_out(world.home, CLAUDE)
     assert world.json("import", "--dry-run")["sessions"] == [talk.CLAUDE_SESSION]
-    assert len(records()) == 1
+    assert len(traces()) == 1
 
 
 def test_agent_and_since_choose(world):
@@ -206,7 +206,7 @@ def test_a_log_that_copies_anothers_history_adds_only_its_own(world, release, is
         world.run("rm", "last", "--yes")
     copy_id = write_a_copy(own, release)
     imported()
-    copy = records()[copy_id]
+    copy = traces()[copy_id]
     assert ([turn.prompt.text for turn in copy.turns], len(copy.calls)) == (["One more."], 1)
     assert used(world)[0] == 1 + (0 if is_original_removed else SERVED[release][0])
 
@@ -234,7 +234,7 @@ def test_what_cannot_be_read_is_counted_and_the_rest_comes_in(world):
     assert outcome["skipped_files"].keys() == {str(garbage), str(database), str(pipe)}
     assert "skipped 1 torn last line, 2 damaged rows, 1 unknown row (hologram)" in done.stderr
     assert used(world) == SERVED[CLAUDE]
-    assert only_record().lost_captures == 2
+    assert only_trace().lost_captures == 2
 
 
 @pytest.mark.parametrize("release", [CLAUDE, CODEX])
@@ -298,7 +298,7 @@ def test_since_leaves_a_copied_history_to_its_original(world):
     copy_id = write_a_copy(own, "claude-2.1.100")
     assert world.json("import", "--since", "2026-12-31")["sessions"] == [copy_id]
     imported()
-    calls = {session: record.totals.model_calls for session, record in records().items()}
+    calls = {session: trace.totals.model_calls for session, trace in traces().items()}
     assert calls == {copy_id: 1, talk.CLAUDE_SESSION: SERVED["claude-2.1.100"][0]}
 
 
@@ -312,14 +312,14 @@ def test_a_hermes_run_that_was_recorded_from_traffic_alone_is_not_counted_twice(
     lay_out(world.home, release)
     imported()
     with reader() as store:
-        captures = pages_of(store.database, only_record().id)(0, 1000)
+        captures = pages_of(store.database, only_trace().id)(0, 1000)
     entries = [each.entry for each in captures if each.kind == "log" and each.entry.kind == "call"]
     shutil.rmtree(world.data)
     with Rig() as rig:
         for entry in entries:
             rig.at = entry.at - 25_000
             rig.call(*(([user("Other work")], "Done") if is_a_stranger else (entry.request, entry.reply)))
-    recorded = len(records())
+    recorded = len(traces())
     imported()
-    calls = sum(record.totals.model_calls for record in records().values())
-    assert (len(records()), calls) == (recorded + is_a_stranger, len(entries) + is_a_stranger * SERVED[release][0])
+    calls = sum(trace.totals.model_calls for trace in traces().values())
+    assert (len(traces()), calls) == (recorded + is_a_stranger, len(entries) + is_a_stranger * SERVED[release][0])

@@ -85,20 +85,20 @@ class ToyApi(ApiSpec):
         return ToyCodec()
 
 
-def lines(record):
-    return [f"{call.model}: {call.reply.message.text}\n".encode() for call in record.calls]
+def lines(trace):
+    return [f"{call.model}: {call.reply.message.text}\n".encode() for call in trace.calls]
 
 
 class ToyFeed(Feed):
     def advance(self, *, final):
         self.folder.mkdir(exist_ok=True)
-        (self.folder / f"{self.record.id}.txt").write_bytes(b"".join(lines(self.record)))
-        self.delivered = len(self.record.events)
+        (self.folder / f"{self.trace.id}.txt").write_bytes(b"".join(lines(self.trace)))
+        self.delivered = len(self.trace.events)
 
 
 class ToyExporter(Exporter):
-    def feed_for(self, record, delivered):
-        feed = ToyFeed(record, delivered)
+    def feed_for(self, trace, delivered):
+        feed = ToyFeed(trace, delivered)
         feed.folder = Path(self.destination.where)
         return feed
 
@@ -115,4 +115,4 @@ class ToyFormat(FormatSpec):
         return ToyExporter(destination, health)
 
     def render(self, export):
-        return lines(export.record)
+        return lines(export.trace)

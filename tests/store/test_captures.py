@@ -4,7 +4,7 @@ from dataclasses import asdict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.model.captures import CloseCapture, HookCapture, Placement, RunInfo
+from relay.model.captures import Attribution, CloseCapture, HookCapture, RunInfo
 from relay.model.sharing import Shared
 from relay.model.spans import Mark
 from relay.store import captures, keys
@@ -14,8 +14,8 @@ from relay.store.sessions import captures_in
 from relay.store.writer import Writer
 from relay.util.health import Health
 from relay.util.jsonio import dumps_exact
-from support.checks import scopes_of
-from support.rig import Rig, only_record
+from support.checks import spans_of
+from support.rig import Rig, only_trace
 from support.values import TEXT, VALUES
 from support.world import eventually, write
 
@@ -23,18 +23,18 @@ from support.world import eventually, write
 @given(st.lists(st.dictionaries(TEXT, VALUES, max_size=3), max_size=3), VALUES)
 def test_the_store_gives_back_what_it_was_given(world, items, other):
     data = {"shared": [Shared(item, dumps_exact(item)) for item in items], "other": other}
-    placement, run = Placement("s", joins=""), RunInfo("run", metadata={"other": other})
-    capture = HookCapture(at=1, placement=placement, agent="a", payload=data, headers={}, gateway=run)
+    attribution, run = Attribution("s", joins=""), RunInfo("run", metadata={"other": other})
+    capture = HookCapture(at=1, attribution=attribution, agent="a", payload=data, headers={}, gateway=run)
     with contextlib.closing(Database(world.store)) as database:
         position = captures.append(database, capture, "run")
         (stored,) = captures.pages_of(database, "s")(position, position + 1)
-    assert (stored.payload, stored.placement, asdict(stored.gateway)) == (data, placement, asdict(run))
+    assert (stored.payload, stored.attribution, asdict(stored.gateway)) == (data, attribution, asdict(run))
 
 
 def test_fields_that_a_later_version_adds_are_passed_over():
     document = {"version": 9, "placement": {"session": "s", "mood": "good"}, "data": {"reason": "idle", "more": 1}}
     capture = capture_from("close", 5, document)
-    assert (capture.version, capture.placement, capture.reason) == (9, Placement("s"), "idle")
+    assert (capture.version, capture.attribution, capture.reason) == (9, Attribution("s"), "idle")
 
 
 def test_a_hole_among_the_positions_feeds_no_capture_twice(world):
@@ -43,14 +43,14 @@ def test_a_hole_among_the_positions_feeds_no_capture_twice(world):
             rig.hermes(name)
     with contextlib.closing(Database(world.store)) as database:
         database.execute("DELETE FROM captures WHERE position = 0")
-    assert [mark.name for mark in scopes_of(only_record(), Mark)] == ["b", "c"]
+    assert [mark.name for mark in spans_of(only_trace(), Mark)] == ["b", "c"]
 
 
 def test_a_full_writer_counts_the_captures_that_it_drops(world):
     health, obstacle = Health(), write(world.data, "a file, where a folder should be")
     writer = Writer(world.store, health, 1500)
     for at in range(4):
-        writer.append(CloseCapture(at=at, reason="", placement=Placement("s"), weight=1000), "run")
+        writer.append(CloseCapture(at=at, reason="", attribution=Attribution("s"), weight=1000), "run")
     assert (writer.flush(), health.problems()["captures not stored"]["count"]) == (False, 2)
     obstacle.unlink()
     eventually(writer.flush)

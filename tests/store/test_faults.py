@@ -9,7 +9,7 @@ from relay.store import schema
 from relay.store.database import Database
 from support.checks import said
 from support.faults import assert_whole, failing
-from support.rig import Rig, only_record, user
+from support.rig import Rig, only_trace, user
 from support.world import eventually, snapshot
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_corrupt_store_is_set_aside(world, provider, damage):
         gateway.chat("New")
     assert "set aside" in gateway.log
     assert [path.read_bytes() for path in world.data.glob("relay.db.corrupt-*[0-9]")] == [broken]
-    assert only_record().title == "New"
+    assert only_trace().title == "New"
 
 
 def test_eight_wrappers_share_one_store(world, provider):
@@ -80,4 +80,4 @@ def test_migrations_run_in_order_and_whole_or_not_at_all(world, monkeypatch):
             patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, ("CREATE TABLE later (n)",), (later,)])
             patch.setattr(schema, "VERSION", len(schema.MIGRATIONS))
             with contextlib.nullcontext() if opens else pytest.raises(sqlite3.Error):
-                assert only_record().title == "Hi"
+                assert only_trace().title == "Hi"

@@ -11,7 +11,7 @@ import pytest
 from relay.store import platform
 from relay.store.database import Database
 from relay.util.errors import RelayError
-from support.rig import Rig, only_record, user
+from support.rig import Rig, only_trace, user
 
 OWN_MOUNTS = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
 
@@ -71,7 +71,7 @@ def test_a_store_on_a_network_disk_does_without_shared_memory(world, monkeypatch
         rig.call([user("Hi")], "Hello")
     with contextlib.closing(Database(world.store)) as database:
         assert database.value("PRAGMA journal_mode") == "delete"
-    assert (only_record().title, rig.problems) == ("Hi", {})
+    assert (only_trace().title, rig.problems) == ("Hi", {})
     assert "network disk (nfs4)" in platform.advice_for(world.store)
     assert platform.network_disk_of(world.project) == ""
 

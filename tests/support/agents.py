@@ -5,7 +5,7 @@ import shutil
 from relay.model.spans import SideTask, Subagent, ToolCall
 from relay.spec.launch import Invocation
 from relay.wrapper.registry import REGISTRY
-from support.checks import assert_coherent, scopes_of
+from support.checks import assert_coherent, spans_of
 from support.grading import well_formed
 from support.scripts import link_program
 from support.world import ENVS
@@ -25,23 +25,23 @@ def install(world, agent):
     (world.bin / "node").symlink_to(shutil.which("node"))
 
 
-def turns(record):
-    return [(turn.prompt.text, turn.answer, turn.error) for turn in record.turns]
+def turns(trace):
+    return [(turn.prompt.text, turn.answer, turn.error) for turn in trace.turns]
 
 
-def outcomes(record):
-    return sorted((tool.name, tool.error) for tool in scopes_of(record, ToolCall))
+def outcomes(trace):
+    return sorted((tool.name, tool.error) for tool in spans_of(trace, ToolCall))
 
 
-def subagents(record):
+def subagents(trace):
     """Each one's task, as the tool call above it gave it, and its answer."""
     return sorted(
-        (each.parent.request.arguments["prompt"], each.answer, each.error) for each in scopes_of(record, Subagent)
+        (each.parent.request.arguments["prompt"], each.answer, each.error) for each in spans_of(trace, Subagent)
     )
 
 
-def side_calls(record):
-    return [each.name for each in scopes_of(record, SideTask)]
+def side_calls(trace):
+    return [each.name for each in spans_of(trace, SideTask)]
 
 
 def assert_exported(world, backend):

@@ -42,5 +42,5 @@ def tool_results(trajectory):
     return {result["source_call_id"]: result.get("content") for result in found if result.get("source_call_id")}
 
 
-def scopes_of(record, kind):
-    return [event.scope for event in record.events if isinstance(event.scope, kind) and not event.is_end]
+def spans_of(trace, kind):
+    return [event.span for event in trace.events if isinstance(event.span, kind) and not event.is_end]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from relay.model.spans import Compaction, Subagent, ToolCall
 from relay.wrapper.setup.demo.provider import Answer
-from support.checks import scopes_of
+from support.checks import spans_of
 from support.scripts import by_prompt, install_hermes, link_program
 from support.world import write
 
@@ -158,12 +158,12 @@ class Shape(NamedTuple):
     compactions: int
 
 
-def _owner(scope):
-    subagent = scope.nearest(Subagent)
+def _owner(span):
+    subagent = span.nearest(Subagent)
     return subagent.answer if subagent else ""
 
 
-def shape_of(record):
+def shape_of(trace):
     def call(each):
         usage, message = each.reply.usage, each.reply.message
         said = message.text, each.reasoning, [tool.name for tool in message.tool_requests]
@@ -174,9 +174,9 @@ def shape_of(record):
         return _owner(each), each.name, json.dumps(each.request.arguments), each.error, asked, each.result is None
 
     return Shape(
-        [(turn.prompt.text, turn.answer, turn.error) for turn in record.turns if turn.prompt and turn.answer],
-        sorted((call(each) for each in record.calls if not each.side), key=repr),
-        sorted(map(tool, scopes_of(record, ToolCall)), key=repr),
-        sorted((each.parent.name, each.answer, each.error) for each in scopes_of(record, Subagent)),
-        len(scopes_of(record, Compaction)),
+        [(turn.prompt.text, turn.answer, turn.error) for turn in trace.turns if turn.prompt and turn.answer],
+        sorted((call(each) for each in trace.calls if not each.side), key=repr),
+        sorted(map(tool, spans_of(trace, ToolCall)), key=repr),
+        sorted((each.parent.name, each.answer, each.error) for each in spans_of(trace, Subagent)),
+        len(spans_of(trace, Compaction)),
     )

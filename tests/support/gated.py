@@ -1,4 +1,4 @@
-"""Calls for a gate to judge."""
+"""Calls for an enforcer to judge."""
 
 DIME = "[prices.dime]\ninput = 100\noutput = 100\n"  # for 1,000 tokens
 CALLER = """import json, os, sys, urllib.error, urllib.request

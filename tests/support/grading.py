@@ -82,11 +82,11 @@ def well_formed(exports: Exports) -> Faults:
             except ValueError as error:
                 yield f"ATIF invalid: {' '.join(str(error).split())[:150]}"
     try:
-        scopes = [event for path in exports.atof_files for event in read_jsonl(path) if event.kind == "scope"]
+        spans = [event for path in exports.atof_files for event in read_jsonl(path) if event.kind == "scope"]
     except ValueError as error:
         yield f"ATOF invalid: {' '.join(str(error).split())[:150]}"
     else:
-        starts, ends = (Counter(e.uuid for e in scopes if e.scope_category == phase) for phase in ("start", "end"))
+        starts, ends = (Counter(e.uuid for e in spans if e.scope_category == phase) for phase in ("start", "end"))
         if not starts or starts != ends or max(starts.values()) > 1:
             yield "ATOF scopes are missing or not paired one to one"
     known = {span["id"] for span in exports.spans} | {b""}

@@ -89,7 +89,7 @@ class Rig:
         return self.at
 
     def hook(self, payload, agent="hermes", headers=None):
-        self.recorder.inbox.submit(RawHook(self.tick(), agent, list((headers or {}).items()), payload, 100))
+        self.recorder.queue.submit(RawHook(self.tick(), agent, list((headers or {}).items()), payload, 100))
 
     def hermes(self, event, session="s", **extra):
         self.hook(hermes_hook(event, session, **extra))
@@ -97,7 +97,7 @@ class Rig:
     def begin(self, body, api="chat", headers=None, upstream="http://127.0.0.1:9", target="/"):
         body = {"model": "gpt-4o", REGISTRY.codecs[api].history_field: body} if isinstance(body, list) else body
         exchange = f"exchange-{next(_exchanges)}"
-        self.recorder.inbox.submit(
+        self.recorder.queue.submit(
             RawRequest(self.tick(), exchange, api, target, upstream, list((headers or {}).items()), encoded(body))
         )
         return exchange, api
@@ -105,7 +105,7 @@ class Rig:
     def end(self, begun, reply, status=200, broken=""):
         chunks = reply if isinstance(reply, list) else [encoded(completion(reply) if isinstance(reply, str) else reply)]
         arrivals = [self.tick() for _ in chunks]
-        self.recorder.inbox.submit(
+        self.recorder.queue.submit(
             RawResponse(*begun, self.tick(), status, [], chunks, arrivals, sum(map(len, chunks)), broken)
         )
 
@@ -134,17 +134,17 @@ def reader():
         yield opened
 
 
-def records():
+def traces():
     """Every stored session by its id, rebuilt from the store."""
     with reader() as store:
         rebuilds = [store.rebuild(session) for session in store.database.column("SELECT id FROM sessions")]
     assert [fault for rebuild in rebuilds for fault in rebuild.faults] == []
-    return {rebuild.record.id: rebuild.record for rebuild in rebuilds}
+    return {rebuild.trace.id: rebuild.trace for rebuild in rebuilds}
 
 
-def only_record():
-    (record,) = records().values()
-    return record
+def only_trace():
+    (trace,) = traces().values()
+    return trace
 
 
 def claude_reply(fresh, read=0, written=0, output=10, **more):
@@ -166,8 +166,8 @@ def output_text(text, **more):
     return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text, **more}]}
 
 
-def tools_of(record):
-    return [event.scope for event in record.events if isinstance(event.scope, ToolCall) and event.is_end]
+def tools_of(trace):
+    return [event.span for event in trace.events if isinstance(event.span, ToolCall) and event.is_end]
 
 
 def announce_call(rig, session, messages, key="1", **extra):

@@ -3,7 +3,7 @@
 import pytest
 
 from relay.model.spans import Compaction, Mark, Subagent, ToolCall
-from support.checks import assert_coherent, converted, said, scopes_of
+from support.checks import assert_coherent, converted, said, spans_of
 from support.playback import SESSIONS, rows_of
 from support.rig import (
     ORIGIN,
@@ -12,10 +12,10 @@ from support.rig import (
     assistant,
     completion,
     hermes_hook,
-    only_record,
-    records,
+    only_trace,
     report_call,
     result,
+    traces,
     user,
 )
 from support.world import eventually
@@ -37,7 +37,7 @@ def test_nested_hermes_subagents_under_two_delegations(world):
             rig.hermes("subagent_start", parent, child_session_id=child, child_goal="Same goal")
             rig.hermes("post_tool_call", parent, result="dispatched", **tool)
         rig.hermes("subagent_stop", "a", child_session_id="c", child_status="failed")
-    found = {each.agent_id: (each.parent.request.id, each.error) for each in scopes_of(only_record(), Subagent)}
+    found = {each.agent_id: (each.parent.request.id, each.error) for each in spans_of(only_trace(), Subagent)}
     assert found == {"a": ("spawn-a", "interrupted"), "b": ("spawn-b", "interrupted"), "c": ("spawn-c", "failed")}
     assert_coherent(world.exports().trajectories[0])
 
@@ -53,7 +53,7 @@ def test_subagents_with_the_same_task_wait_for_the_result_that_names_them():
             claude(rig, "SubagentStop", agent_id=agent, agent_type="helper")
         for tool, agent in ("1b", "2a"):
             claude(rig, "PostToolUse", tool_name="Agent", tool_use_id=tool, tool_response={"agentId": agent})
-    found = {each.parent.request.id: each.children[0].request.id for each in scopes_of(only_record(), Subagent)}
+    found = {each.parent.request.id: each.children[0].request.id for each in spans_of(only_trace(), Subagent)}
     assert found == {"1": "bash-b", "2": "bash-a"}
 
 
@@ -64,19 +64,19 @@ def test_hooks_alone_tell_what_they_can_of_claude_and_codex(world, name):
     world.export_everything()
     with Rig() as rig:
         rig.play(rows_of(name), "hooks")
-    truth, record, (trajectory,) = SESSIONS[name], only_record(), world.exports().trajectories
+    truth, trace, (trajectory,) = SESSIONS[name], only_trace(), world.exports().trajectories
     assert (said(trajectory, "user"), said(trajectory, "agent")[-1:]) == (truth["user_prompts"], truth["answers"])
-    assert [each.parent.name.endswith(("Agent", "spawn_agent")) for each in scopes_of(record, Subagent)] == [
+    assert [each.parent.name.endswith(("Agent", "spawn_agent")) for each in spans_of(trace, Subagent)] == [
         True
     ] * truth["subagents"]
-    assert record.totals.prompt_tokens == (truth["prompt_tokens"] if "codex" in name else None)
+    assert trace.totals.prompt_tokens == (truth["prompt_tokens"] if "codex" in name else None)
     assert converted(world.exports().atof_files[0])["steps"]
 
 
 def test_in_code_mode_the_commands_stand_beneath_exec_with_their_own_outcomes():
     with Rig() as rig:
         rig.play(rows_of("codex-parallel"), "both")
-    outer, *inner = scopes_of(only_record(), ToolCall)
+    outer, *inner = spans_of(only_trace(), ToolCall)
     assert (outer.name, outer.error, {each.parent for each in inner}) == ("exec", "", {outer})
     assert {each.request.arguments["command"]: each.error for each in inner} == {
         "cat missing.txt": "exit code 1",
@@ -97,9 +97,9 @@ def test_in_code_mode_the_commands_stand_beneath_exec_with_their_own_outcomes():
 def test_side_calls_are_labelled(name, labels, compactions):
     with Rig() as rig:
         rig.play(rows_of(name), "both")
-    found = records().values()
-    assert [call.side for record in found for call in record.calls if call.side] == labels
-    assert sum(len(scopes_of(record, Compaction)) for record in found) == compactions
+    found = traces().values()
+    assert [call.side for trace in found for call in trace.calls if call.side] == labels
+    assert sum(len(spans_of(trace, Compaction)) for trace in found) == compactions
 
 
 def test_ctrl_c_in_a_tool_and_an_unknown_event():
@@ -108,9 +108,9 @@ def test_ctrl_c_in_a_tool_and_an_unknown_event():
         rig.hermes("pre_tool_call", tool_name="terminal", tool_call_id="c")
         rig.hermes("on_stream_stall", seconds=3)
         rig.hermes("on_session_end", interrupted=True, completed=True)
-    record = only_record()
-    assert (scopes_of(record, ToolCall)[0].error, record.turns[0].error) == ("interrupted", "interrupted")
-    assert [(mark.name, mark.data["seconds"]) for mark in scopes_of(record, Mark)] == [("on_stream_stall", 3)]
+    trace = only_trace()
+    assert (spans_of(trace, ToolCall)[0].error, trace.turns[0].error) == ("interrupted", "interrupted")
+    assert [(mark.name, mark.data["seconds"]) for mark in spans_of(trace, Mark)] == [("on_stream_stall", 3)]
 
 
 def test_a_turn_end_writes_a_snapshot_and_closes_nothing(world):
@@ -132,7 +132,7 @@ def test_a_turn_end_writes_a_snapshot_and_closes_nothing(world):
         ]
         rig.hermes("on_session_reset")
         eventually(lambda: world.atof_lines()[3]["scope_category"] == "end")
-    assert only_record().calls == []
+    assert only_trace().calls == []
 
 
 @pytest.mark.parametrize("routed", [True, False])
@@ -142,7 +142,7 @@ def test_a_summary_only_hook_is_marked_and_the_wires_copy_preferred(routed):
         if routed:
             rig.call({"model": "gpt-4o", "messages": [user("Hi")], "tools": TOOLS}, "Hello")
         report_call(rig, "s", None)
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert (call.reply.usage.prompt, call.reply.message.text, "incomplete" in call.metadata) == (
         10,
         "Hello" * routed,
@@ -163,7 +163,7 @@ def test_an_unknown_api_is_recorded_from_the_hooks_own_fields(mode):
             conversation_history=[user("Hi")],
         )
         report_call(rig, "s", {"content": "Hel...[truncated 2 chars]"}, api_mode=mode, assistant_message=whole)
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert (call.request.api, call.request.history[0].text, call.reply.message.text, call.reasoning) == (
         mode,
         "Hi",
@@ -176,7 +176,7 @@ def test_a_reply_that_no_hook_reports_is_taken_from_the_next_request(world):
     world.export_everything()
     with Rig() as rig:
         rig.play(rows_of("hermes-length-cutoff"), "hooks")
-    cut, _ = only_record().calls
+    cut, _ = only_trace().calls
     assert (cut.reply.message.text, cut.error, cut.reply.usage.prompt, "incomplete" in cut.metadata) == (
         "First half,",
         "",
@@ -193,7 +193,7 @@ def test_the_plugin_and_shell_hooks_together_record_nothing_twice():
                 rig.hook(
                     hermes_hook("pre_llm_call", user_message="Again"), headers={"x-nemo-relay-hook-source": source}
                 )
-    assert len(only_record().turns) == 2
+    assert len(only_trace().turns) == 2
 
 
 def test_providers_that_reuse_tool_ids_get_a_tool_call_each_time():
@@ -203,4 +203,4 @@ def test_providers_that_reuse_tool_ids_get_a_tool_call_each_time():
             rig.call(history, completion(assistant(None, "call_0")), session="s")
             history = [*history, assistant(None, "call_0"), result("call_0", f"result {number}")]
         rig.call(history, "Done", session="s")
-    assert [tool.result.text for tool in scopes_of(only_record(), ToolCall)] == ["result 0", "result 1", "result 2"]
+    assert [tool.result.text for tool in spans_of(only_trace(), ToolCall)] == ["result 0", "result 1", "result 2"]

@@ -7,7 +7,7 @@ import pytest
 from relay.query.comparison import Comparisons
 from relay.query.explanation import explanation_of
 from support.agents import METADATA_ONLY
-from support.rig import Rig, claude_reply, only_record, output_text, reader, response, user
+from support.rig import Rig, claude_reply, only_trace, output_text, reader, response, user
 
 TOOLS = [{"name": "look", "description": "Does the looking.", "input_schema": {}}]
 SYSTEM = [{"type": "text", "text": text} for text in ("Version 1.", "Be brief.")]
@@ -42,12 +42,12 @@ def test_reports_and_exports_read_a_thread_as_the_model_saw_it(world, repeated):
     (line,) = chat_lines(world)
     roles = [message["role"] for message in line["messages"] if message["role"] != "system"]
     assert (roles, len(line["tools"])) == (["user", "assistant", "tool", "assistant", "user", "assistant"], 1)
-    record = only_record()
-    assert [texts(call.request.system) for call in record.calls] == [["Version 1.", "Be brief."]] * 3
-    assert [len(call.input.messages) for call in record.calls] == [1, 1, 1]
-    assert [change for change, _ in Comparisons(record).compare(*record.calls[1:]).stretches] == ["same", "added"]
+    trace = only_trace()
+    assert [texts(call.request.system) for call in trace.calls] == [["Version 1.", "Be brief."]] * 3
+    assert [len(call.input.messages) for call in trace.calls] == [1, 1, 1]
+    assert [change for change, _ in Comparisons(trace).compare(*trace.calls[1:]).stretches] == ["same", "added"]
     with reader() as store:
-        explanation = explanation_of(store, record)
+        explanation = explanation_of(store, trace)
     assert [miss.where for miss in explanation.cache_misses] == ["thinking changed"]
     (results,) = explanation.tokens.tool_results
     assert results.tokens > 5000  # most of two requests, though it was sent once
@@ -81,8 +81,8 @@ def test_a_thread_whose_start_was_not_recorded_is_not_passed_off_as_whole(world)
         thread_call(rig, 9, 8, "Nine.")
     assert [len(line["messages"]) for line in chat_lines(world)] == [2]
     assert "not wholly recorded" in world.run("export", "s", "--format", "chat").stderr
-    record = only_record()
-    comparison = Comparisons(record).compare(*record.calls[1:])
+    trace = only_trace()
+    comparison = Comparisons(trace).compare(*trace.calls[1:])
     assert [change for change, _ in comparison.stretches] == ["added"]
     assert comparison.not_compared == ["the history that the provider holds"]
 
@@ -93,12 +93,12 @@ def test_a_response_passes_on_its_input_but_not_its_instructions():
     with Rig() as rig:
         rig.call(first, response([output_text("First.")]), "responses")
         rig.call(second, response([output_text("Second.")], id="resp_b"), "responses")
-    request = only_record().calls[1].request
+    request = only_trace().calls[1].request
     assert (texts(request.system), texts(request.history)) == (["New.", "Rule."], ["One.", "First.", "Two."])
 
 
 def test_a_thread_is_followed_without_its_content(world):
     world.user_config(METADATA_ONLY, "plugins.toml")
     record_thread()
-    assert [len(call.request.history) for call in only_record().calls] == [1, 3, 5]
+    assert [len(call.request.history) for call in only_trace().calls] == [1, 3, 5]
     assert "needs content" in world.run("export", "s", "--format", "chat", code=1).stderr

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from relay.model.spans import Mark
-from support.checks import assert_coherent, scopes_of
+from support.checks import assert_coherent, spans_of
 from support.grading import well_formed
 from support.playback import SESSIONS, rows_of, timeline
-from support.rig import Rig, records
+from support.rig import Rig, traces
 
 pytestmark = pytest.mark.slow
 DISTURBED = [
@@ -54,24 +54,24 @@ def test_disturbed_hooks_give_valid_exports_and_count_no_call_twice(world, name,
             actions += [(place + chance.uniform(0, reach), len(actions) + copy, row, action) for copy in range(copies)]
         with Rig() as rig:
             rig.play([], mode, [each[2:] for each in sorted(actions, key=lambda each: each[:2])])
-        exports, found = world.exports(), records().values()
+        exports, found = world.exports(), traces().values()
         assert list(well_formed(exports)) == [], seed
         for trajectory in exports.trajectories:
             assert_coherent(trajectory)
         counted = [
             call.reply.usage.prompt
-            for record in found
-            for call in record.calls
+            for trace in found
+            for call in trace.calls
             if call.reply.usage.prompt and not call.error
         ]
         if mode == "both":
             assert sum(counted) == truth["prompt_tokens"] + truth["side_prompt_tokens"], seed
         else:  # a report that comes after its call was given up is kept as a mark
-            marks = [mark for record in found for mark in scopes_of(record, Mark) if mark.name == "late report"]
+            marks = [mark for trace in found for mark in spans_of(trace, Mark) if mark.name == "late report"]
             late = [mark.data["prompt_tokens"] or 0 for mark in marks]
             assert sum(counted) + sum(late) == reported_tokens(row for _, _, row, _ in actions), seed
         assert (
-            sum(len(record.calls) for record in found)
+            sum(len(trace.calls) for trace in found)
             <= truth["model_calls"] + truth["side_calls"] + truth["failed_calls"]
         ), seed
         shutil.rmtree(world.data)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay.model import observations as seen
-from relay.model.captures import Placement
+from relay.model.captures import Attribution
 from relay.model.cursor import Cursor
 from relay.model.decisions import STOP, Decision
 from relay.model.messages import Message, ToolRequest
@@ -12,7 +12,7 @@ from relay.model.money import Pricing
 from relay.model.spans import Mark, Subagent
 from relay.spec.adapter import Adapter, Adapters, Spawn
 from relay.tracker.tracker import Tracker
-from support.checks import scopes_of
+from support.checks import spans_of
 from support.observed import asking, from_hook, from_wire, saying
 
 
@@ -23,21 +23,21 @@ class Plain(Adapter):
         return Spawn((tool.id,)) if tool.id.startswith("spawn") else None
 
 
-def placed(decoded, **placement):
-    decoded.capture.placement = Placement("s", "agent", **placement)
+def placed(decoded, **attribution):
+    decoded.capture.attribution = Attribution("s", "agent", **attribution)
     return decoded
 
 
-def hook(*observations, **placement):
-    return placed(from_hook(*observations), **placement)
+def hook(*observations, **attribution):
+    return placed(from_hook(*observations), **attribution)
 
 
-def wire(observation, **placement):
-    return placed(from_wire(observation), **placement)
+def wire(observation, **attribution):
+    return placed(from_wire(observation), **attribution)
 
 
-def call(request, reply, **placement):
-    return wire(seen.CallBegan("x", request), **placement), wire(seen.CallEnded("x", reply), **placement)
+def call(request, reply, **attribution):
+    return wire(seen.CallBegan("x", request), **attribution), wire(seen.CallEnded("x", reply), **attribution)
 
 
 def tracked(*captures):
@@ -50,9 +50,9 @@ def tracked(*captures):
 
 def story(*captures):
     """Each event as "+name" or "-name", and an end's error after a colon."""
-    events = tracked(*captures).record.events
-    ends = lambda scope: f"-{scope.name}: {scope.error}" if scope.error else f"-{scope.name}"  # noqa: E731
-    return [ends(event.scope) if event.is_end else f"+{event.scope.name}" for event in events[1:]]
+    events = tracked(*captures).trace.events
+    ends = lambda span: f"-{span.name}: {span.error}" if span.error else f"-{span.name}"  # noqa: E731
+    return [ends(event.span) if event.is_end else f"+{event.span.name}" for event in events[1:]]
 
 
 def test_traffic_alone_gives_a_turn_that_ends_with_a_reply_that_asks_for_no_tool():
@@ -70,7 +70,7 @@ def test_a_call_that_both_hooks_and_the_wire_tell_of_is_one_call_with_the_wires_
         hook(seen.CallAnnounced("k", asking("Go"), routed=True)),
         *call(asking("Go"), saying("From the wire"), joins="k"),
         hook(seen.CallReported("k", saying("From the hook"))),
-    ).record.calls
+    ).trace.calls
     assert (only.seen_by, only.reply.message.text) == (("hook", "wire"), "From the wire")
 
 
@@ -86,10 +86,10 @@ def test_a_tools_hook_that_outruns_the_reply_waits_for_it():
 
 
 def test_a_subagent_goes_beneath_the_call_that_its_hint_names():
-    record = tracked(
+    trace = tracked(
         *call(asking("Go"), saying("", "spawn-a", "spawn-b")), hook(seen.SubagentSeen("child", hints=("spawn-b",)))
-    ).record
-    (child,) = scopes_of(record, Subagent)
+    ).trace
+    (child,) = spans_of(trace, Subagent)
     assert (child.parent.request.id, child.found_by) == ("spawn-b", "content")
 
 
@@ -124,42 +124,42 @@ CAPTURES = st.lists(st.builds(lambda each, who: hook(each, subagent=who), OBSERV
 def test_after_any_observations_each_scope_starts_once_after_its_parent_and_ends_once(captures):
     tracker = tracked(*captures, hook(seen.RecordingStopped("shutdown")))
     started, ended = [], []
-    for event in tracker.record.events:
-        assert event.scope.id in started if event.is_end else not event.scope.parent or event.scope.parent.id in started
+    for event in tracker.trace.events:
+        assert event.span.id in started if event.is_end else not event.span.parent or event.span.parent.id in started
         if not event.is_end:
-            started.append(event.scope.id)
-        if event.is_end or isinstance(event.scope, Mark):
-            ended.append(event.scope.id)
+            started.append(event.span.id)
+        if event.is_end or isinstance(event.span, Mark):
+            ended.append(event.span.id)
     assert sorted(set(started)) == sorted(started) == sorted(ended)
 
 
 @given(CAPTURES, st.data())
 def test_no_id_depends_on_what_else_was_emitted(captures, data):
-    plain = [event.key for event in tracked(*captures).record.events]
+    plain = [event.key for event in tracked(*captures).trace.events]
     for decoded in captures:
-        if not decoded.placement.subagent and data.draw(st.booleans()):
+        if not decoded.attribution.subagent and data.draw(st.booleans()):
             decoded.observations.insert(0, seen.Noted("more", {}))
-    assert [event.key for event in tracked(*captures).record.events if event.scope.name != "more"] == plain
+    assert [event.key for event in tracked(*captures).trace.events if event.span.name != "more"] == plain
 
 
 @given(CAPTURES, st.data())
 def test_a_cursor_finds_its_place_again_at_any_event(captures, data):
-    record = tracked(*captures).record
-    record.captures = len(captures)
-    delivered = data.draw(st.integers(0, len(record.events)))
-    assert Cursor.after(record, delivered).delivered_of(record) == delivered
+    trace = tracked(*captures).trace
+    trace.captures = len(captures)
+    delivered = data.draw(st.integers(0, len(trace.events)))
+    assert Cursor.after(trace, delivered).delivered_of(trace) == delivered
 
 
 def test_a_side_turn_does_not_lift_a_stop():
     stop = seen.Decided(Decision(STOP, "policy.max_repeats", "It loops."))
     title = placed(from_hook(seen.TurnStarted("Name it", side="title"), turn="title"))
     captures = (hook(seen.TurnStarted("Go")), hook(stop), title, hook(seen.TurnAnswered("Stopped")))
-    (turn,) = tracked(*captures, hook(seen.TurnEnded())).record.turns
+    (turn,) = tracked(*captures, hook(seen.TurnEnded())).trace.turns
     assert (turn.error, turn.answer) == ("stopped by relay", "")
 
 
 def test_a_turn_that_ends_at_a_stopped_compaction_was_stopped():
     stop = hook(seen.Decided(Decision(STOP, "policy.run.max_cost", "It is spent.")), side=seen.COMPACTION)
     work = call(asking("Go"), saying("", "t1"))
-    (turn,) = tracked(hook(seen.TurnStarted("Go")), *work, stop, hook(seen.SessionEnded("other"))).record.turns
+    (turn,) = tracked(hook(seen.TurnStarted("Go")), *work, stop, hook(seen.SessionEnded("other"))).trace.turns
     assert turn.error == "stopped by relay"

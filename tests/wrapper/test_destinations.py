@@ -6,7 +6,7 @@ import json
 import pytest
 
 from relay.hooks.claude.settings import FIRST_PARTY
-from support.rig import records
+from support.rig import traces
 from support.users import as_nobody, needs_root
 from support.world import write
 
@@ -55,7 +55,7 @@ def test_a_relay_inside_a_relay_counts_each_call_once(world, outside, provider, 
     world.env |= outside.variables | {"OPENAI_BASE_URL": "https://llm.corp.test/v1"}
     done = world.run("run", "--route", outer, "--", world.relay, "run", "--route", inner, "--", "app", "k", "gpt-4o")
     assert done.stdout == "You said: Hi\n"
-    assert sum(len(record.calls) for record in records().values()) == len(provider.requests) == 1
+    assert sum(len(trace.calls) for trace in traces().values()) == len(provider.requests) == 1
 
 
 @needs_root

@@ -13,7 +13,7 @@ import time
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
-from support.rig import records
+from support.rig import traces
 from support.world import eventually, free_port
 
 # It asks the model whatever a file named ask-* tells it to, and ends at a file named quit.
@@ -68,7 +68,7 @@ def end(world):
 
 
 def prompts():
-    return sorted(call.request.history[-1].text for record in records().values() for call in record.calls)
+    return sorted(call.request.history[-1].text for trace in traces().values() for call in trace.calls)
 
 
 def test_the_agent_of_a_killed_wrapper_is_served_and_recorded(world):
@@ -136,7 +136,7 @@ def test_a_call_under_way_when_the_agent_ends_gets_its_reply_unless_the_user_wil
     wrapper.communicate(timeout=50)
     may_answer.set()
     assert ("At last." in eventually((world.project / "reply-ask-1").read_text)) == is_patient
-    assert [call.error for record in records().values() for call in record.calls] == [
+    assert [call.error for trace in traces().values() for call in trace.calls] == [
         "" if is_patient else "cut off: relay was stopped"
     ]
     end(world)

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from relay import __version__
-from support.rig import only_record, records
+from support.rig import only_trace, traces
 from support.terminal import Terminal
 from support.upstreams import RawServer, whole
 from support.world import free_port, snapshot, write
@@ -70,7 +70,7 @@ anthropic.Anthropic(api_key="two").messages.create(model="m", max_tokens=1, mess
         "run", "--session-metadata", '{"a": 1}', "--", sys.executable, write(world.project / "app.py", app), env=env
     )
     assert [path for path, _, _ in provider.requests] == ["/team/chat/completions", "/other/v1/messages"]
-    assert [(record.project, record.metadata) for record in records().values()] == [(str(world.project), {"a": 1})] * 2
+    assert [(trace.project, trace.metadata) for trace in traces().values()] == [(str(world.project), {"a": 1})] * 2
     assert "2,000 tokens in, 40 out; cost $0.0027 + 1 unpriced" in done.stderr
 
 
@@ -78,7 +78,7 @@ def test_a_fixed_port(world, provider):
     port = free_port()
     call = ["curl", "-sf", f"http://127.0.0.1:{port}/v1/responses", "-d", '{"input": "Hi"}']
     world.run("run", "--bind", f"127.0.0.1:{port}", "--openai-base-url", provider.url, "--", *call)
-    assert only_record().turns[0].answer == "You said: Hi"
+    assert only_trace().turns[0].answer == "You said: Hi"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from relay.wrapper.setup.demo.provider import Answer
 from support.checks import converted, said, tool_results
 from support.grading import well_formed
-from support.rig import only_record
+from support.rig import only_trace
 from support.scripts import by_prompt, install_hermes
 from support.terminal import Terminal
 from support.world import eventually
@@ -36,7 +36,7 @@ def assert_recorded(world, backend, provider, seen_by):
         assert ["hello-relay" in result for result in tool_results(trajectory).values()] == [True]
     assert [step.get("reasoning_content") for step in ours["steps"] if "tool_calls" in step] == ["I should run it."]
     assert (ours["agent"]["name"], ours["agent"]["model_name"]) == ("hermes", "mock-model")
-    assert [call.seen_by for call in only_record().calls if not call.side] == [seen_by] * 2
+    assert [call.seen_by for call in only_trace().calls if not call.side] == [seen_by] * 2
     assert len(exports.spans_of("LLM")) == (len(provider.requests) if "wire" in seen_by else 2)
     assert [len(exports.spans_of(kind)) for kind in ("AGENT", "TOOL")] == [1, 1]
     return ours
@@ -69,7 +69,7 @@ def test_the_plugin_is_the_default_and_lasts_one_run(world, provider, backend, r
     before = config.read_bytes()
     world.run("hermes", "--", "-z", PROMPT)  # which exits without running atexit
     assert_recorded(world, backend, provider, ("hook", "middleware", "wire") if routed else ("hook", "middleware"))
-    assert (config.read_bytes(), only_record().turns[0].error) == (before, "")
+    assert (config.read_bytes(), only_trace().turns[0].error) == (before, "")
     assert not config.with_name("shell-hooks-allowlist.json").exists()
 
 

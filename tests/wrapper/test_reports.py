@@ -10,9 +10,9 @@ from support.rig import (
     assistant,
     completion,
     hermes_hook,
-    only_record,
+    only_trace,
     reader,
-    records,
+    traces,
     user,
 )
 from support.world import eventually
@@ -135,12 +135,12 @@ def test_rm_and_prune_ask_first_and_really_free_the_space(world):
     for refusal in ("n\n", ""):
         assert "nothing was deleted" in world.run("rm", "unw", stdin=refusal, code=1).stderr
         world.run("prune", "--older-than", "30d", stdin=refusal, code=1)
-    assert len(records()) == 3
+    assert len(traces()) == 3
     world.run("rm", "unw", stdin="y\n")
     assert world.json("prune", "--older-than", "30d", "--yes")["deleted"] == ["old"]
     assert world.store.stat().st_size < size / 10
     assert b"unwanted" not in world.store.read_bytes()
-    assert (only_record().title[:6], [hit["session"] for hit in world.json("search", "shared")]) == ("shared", ["kept"])
+    assert (only_trace().title[:6], [hit["session"] for hit in world.json("search", "shared")]) == ("shared", ["kept"])
 
 
 def test_a_session_whose_id_is_last_is_not_taken_for_the_latest(world):

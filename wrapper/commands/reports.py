@@ -133,20 +133,20 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
 
     store = reader()
     rebuild = store.rebuild(store.resolve(session))
-    record = rebuild.record
+    trace = rebuild.trace
     for fault in rebuild.faults:
         terminal.warn(f"left out {fault}")
     if number is not None:
-        call = requests.call_numbered(record, number)
-        terminal.print_json(outline.node(call).as_json() | vars(requests.as_sent(store, record, call)))
+        call = requests.call_numbered(trace, number)
+        terminal.print_json(outline.node(call).as_json() | vars(requests.as_sent(store, trace, call)))
     elif follow:
-        follow_session(store, record.id, _width(), as_json=as_json)
+        follow_session(store, trace.id, _width(), as_json=as_json)
     elif as_json:
         terminal.print_json(
-            outline.header(record).as_json() | {"tree": [node.as_json() for node in outline.tree(record)]}
+            outline.header(trace).as_json() | {"tree": [node.as_json() for node in outline.tree(trace)]}
         )
     else:
-        lines = [*tree.header_lines(outline.header(record)), *tree.tree_lines(outline.tree(record), _width())]
+        lines = [*tree.header_lines(outline.header(trace)), *tree.tree_lines(outline.tree(trace), _width())]
         click.echo("\n".join(lines))
 
 

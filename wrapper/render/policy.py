@@ -9,7 +9,7 @@ from relay.model.decisions import REWRITE, WARN, Decision
 from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
-    from relay.policy.enforcer import Gate
+    from relay.policy.enforcer import Enforcer
 
 log = logging.getLogger("relay")
 _PERIODS = {RUN: "a run", DAEMON: "for the daemon", SESSION: "a session", DAY: "a day"}
@@ -44,8 +44,8 @@ def tell_warning(decision: Decision) -> None:
         tell(decision)
 
 
-def report(gate: "Gate", model_calls: int, *, has_told_warnings: bool = True) -> None:
-    outcome = gate.outcome
+def report(enforcer: "Enforcer", model_calls: int, *, has_told_warnings: bool = True) -> None:
+    outcome = enforcer.outcome
     for key, decision in sorted(outcome.first.items(), key=lambda item: item[1].stops):
         times = "" if outcome.counts[key] == 1 else f" ({outcome.counts[key]:,} times)"
         if decision.action == REWRITE:
@@ -54,7 +54,7 @@ def report(gate: "Gate", model_calls: int, *, has_told_warnings: bool = True) ->
         elif not (decision.action == WARN and (has_told_warnings or outcome.has_stopped_work)):
             name = "stopped only side calls" if decision.stops and not outcome.has_stopped_work else decision.name
             terminal.warn(f"{name}{times}: {decision.reason}")
-    if (pending := gate.pending_stop()) and (pending.name, pending.rule) not in outcome.first:
+    if (pending := enforcer.pending_stop()) and (pending.name, pending.rule) not in outcome.first:
         terminal.warn(f"the next model call would have been stopped: {pending.reason}")
-    elif gate.policy.may_stop and not (model_calls or outcome.refusals):
+    elif enforcer.policy.may_stop and not (model_calls or outcome.refusals):
         terminal.warn("relay saw no model call, so if any was made, the policy was not applied to it.")

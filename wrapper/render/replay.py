@@ -23,7 +23,7 @@ def introduce(
 ) -> None:
     """A command is shown whole, since it may be a stranger's."""
     commands = [[*launch.full_command(), *launch.arguments] for launch in launches]
-    terminal.say(f"replaying session {one_line(recording.record.id, 80)}, in {os.getcwd()}")
+    terminal.say(f"replaying session {one_line(recording.trace.id, 80)}, in {os.getcwd()}")
     for words in commands:
         _line("$ " + shlex.join(words).replace("\n", "\\n"))
     if playback.replay.skips_tools:
@@ -33,7 +33,7 @@ def introduce(
     if fork:
         terminal.say(f"from call {fork.number} on, calls go to {fork.model or 'the provider'}, and are billed.")
     given = " ".join(word for words in commands for word in words)
-    typed = [turn.prompt.text.strip() for turn in recording.record.turns if turn.prompt and not turn.prompt.injected]
+    typed = [turn.prompt.text.strip() for turn in recording.trace.turns if turn.prompt and not turn.prompt.injected]
     if launches[0].agent and (to_type := [text for text in map(playback.places.moved, typed) if text not in given]):
         terminal.say("give it these prompts, in this order:")
         for number, text in enumerate(to_type, start=1):

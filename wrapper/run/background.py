@@ -37,8 +37,8 @@ class BackgroundGateway:
         token: str = "",
     ) -> None:
         self.recorder = wiring.recorder_for(settings, launched, store)
-        gating = wiring.gating_for(policy, settings, launched, self.recorder, playback)
-        self.gate = gating.gate if gating else None
+        enforcement = wiring.enforcement_for(policy, settings, launched, self.recorder, playback)
+        self.enforcer = enforcement.enforcer if enforcement else None
         self.on_slow_exit: Callable[[], None] = lambda: None  # each second, while it waits for calls under way
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
@@ -47,9 +47,9 @@ class BackgroundGateway:
             guard = Guard(token, settings.allowed_hosts)
             # A call that is under way when the agent ends is from a process that lives on and waits for its reply.
             served = serving(
-                settings, upstreams, guard, self.recorder.inbox, listener, proxy_run, self.gate, finishes_calls=True
+                settings, upstreams, guard, self.recorder.queue, listener, proxy_run, self.enforcer, finishes_calls=True
             )
-            async with gating.supplied() if gating else contextlib.nullcontext(), served:
+            async with enforcement.supplied() if enforcement else contextlib.nullcontext(), served:
                 await self._stop.wait()
 
         self._serving = self._loop.create_task(serve())

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from relay.config.settings import DEFAULT_BIND, Settings
 from relay.net.addresses import is_loopback, listen, url_of
 from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE, Guard
-from relay.recorder.ingest_queue import Inbox
+from relay.recorder.ingest_queue import IngestQueue
 from relay.util.errors import RelayError
 from relay.wrapper.render import policy
 from relay.wrapper.run.preflight import checked_upstreams
@@ -19,7 +19,7 @@ from relay.wrapper.run.serving import raise_file_limit, serving
 
 if TYPE_CHECKING:
     from relay.recorder.recorder import Recorder
-    from relay.wrapper.run.enforcement import Gating
+    from relay.wrapper.run.enforcement import Enforcement
 
 log = logging.getLogger("relay")
 _SHORTEST_TOKEN = 16
@@ -38,7 +38,7 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
     raise_file_limit()
     listener = listen(bind)
     upstreams = checked_upstreams(settings.upstream, listener)
-    inbox = Inbox(settings.limits.max_queue_bytes)
+    queue = IngestQueue(settings.limits.max_queue_bytes)
     guard = Guard(token, settings.allowed_hosts, is_remote=is_remote, admits_owner=not token)
     stops = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
@@ -48,35 +48,39 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
         stop = asyncio.Event()
         for number in stops:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        start = partial(_start_recording, settings, inbox, listener.getsockname()[1])
-        early, gating = start() if settings.daemon_policy else (None, None)  # no call may pass before the gate is there
-        served = serving(settings, upstreams, guard, inbox, listener, gate=gating.gate if gating else None)
-        async with gating.supplied() if gating else contextlib.nullcontext(), served:
+        start = partial(_start_recording, settings, queue, listener.getsockname()[1])
+        early, enforcement = (
+            start() if settings.daemon_policy else (None, None)
+        )  # no call may pass before the enforcer is there
+        served = serving(
+            settings, upstreams, guard, queue, listener, enforcer=enforcement.enforcer if enforcement else None
+        )
+        async with enforcement.supplied() if enforcement else contextlib.nullcontext(), served:
             log.info("listening on %s", url_of(listener))
             recorder = early or (await asyncio.to_thread(start))[0]
             await stop.wait()
         for number in stops:
             asyncio.get_running_loop().add_signal_handler(number, recorder.hurry)
         await asyncio.to_thread(_stop_recording, recorder)
-        if gating:
-            policy.report(gating.gate, recorder.tally.totals.model_calls)
+        if enforcement:
+            policy.report(enforcement.enforcer, recorder.tally.totals.model_calls)
 
     asyncio.run(run())
 
 
-def _start_recording(settings: Settings, inbox: Inbox, port: int) -> "tuple[Recorder, Gating | None]":
+def _start_recording(settings: Settings, queue: IngestQueue, port: int) -> "tuple[Recorder, Enforcement | None]":
     """With no policy, the gateway already serves while this loads."""
     from relay.model.captures import RunInfo
     from relay.recorder.recorder import Launched
     from relay.wrapper.run import wiring
 
     launched = Launched(RunInfo(port=port))
-    recorder = wiring.recorder_for(settings, launched, inbox=inbox)
-    if gating := wiring.gating_for(settings.daemon_policy, settings, launched, recorder):
-        gating.gate.outcome.on_first = policy.tell
+    recorder = wiring.recorder_for(settings, launched, queue=queue)
+    if enforcement := wiring.enforcement_for(settings.daemon_policy, settings, launched, recorder):
+        enforcement.enforcer.outcome.on_first = policy.tell
         log.info("policy: %s", "; ".join(policy.policy_lines(settings.daemon_policy)))
     recorder.start()
-    return recorder, gating
+    return recorder, enforcement
 
 
 def _stop_recording(recorder: "Recorder") -> None:

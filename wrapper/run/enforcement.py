@@ -1,4 +1,4 @@
-"""Builds a run's gate, and keeps it supplied while the run lasts."""
+"""Builds a run's enforcer, and keeps it supplied while the run lasts."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from relay.config.policy import Policy
 from relay.config.settings import Settings
 from relay.policy.budgets import Budgets
-from relay.policy.enforcer import Gate
+from relay.policy.enforcer import Enforcer
 from relay.policy.ledgers import Ledgers
 from relay.policy.meter import warm_up
 from relay.policy.stored_spend import StoredSpend
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _REFRESH_SECONDS = 0.5
 
 
-class Gating:
+class Enforcement:
     def __init__(
         self, policy: Policy, settings: Settings, launched: Launched, recorder: Recorder, playback: "Playback | None"
     ) -> None:
@@ -36,7 +36,7 @@ class Gating:
         stored, ledgers = StoredSpend(store, run, prices), Ledgers(folder, run, partial(is_alive, store))
         uncounted = UncountedCalls(folder / "uncounted.jsonl", run, stored.priced)
         self._budgets = Budgets(policy, run, stored, ledgers, uncounted, now)
-        self.gate = Gate(
+        self.enforcer = Enforcer(
             policy, REGISTRY, launched.info, launched.agent, self._budgets, prices, recorder.health, playback
         )
         self._budgets.refresh()
@@ -50,13 +50,13 @@ class Gating:
             yield
         finally:
             task.cancel()
-            self.gate.close()
+            self.enforcer.close()
             self._budgets.close()
 
     async def _supply(self) -> None:
         """With what other runs have stored. It also leaves the budgets in the run's notes, for `relay status`."""
-        while self.gate.policy.limits:
-            standings = [each.as_json() for each in self.gate.standings()]
+        while self.enforcer.policy.limits:
+            standings = [each.as_json() for each in self.enforcer.standings()]
             await asyncio.to_thread(self._run.note, budgets=standings)
             await asyncio.sleep(_REFRESH_SECONDS)
             await asyncio.to_thread(self._budgets.refresh)

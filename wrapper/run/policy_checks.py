@@ -30,7 +30,7 @@ def _is_unpriced(model: str, settings: Settings) -> bool:
 
 
 def _why_calls_escape(plan: Plan) -> str:
-    if plan.asks_the_gate:
+    if plan.asks_the_enforcer:
         return ""
     if plan.left_alone:
         return plan.left_alone[0]

@@ -79,9 +79,9 @@ def read_recording(name: str, settings: Settings) -> Recording:
 
 
 def replay(recording: Recording, given: Command | None, settings: Settings, wishes: Wishes) -> int:
-    if recording.record.replay_of:
+    if recording.trace.replay_of:
         raise RelayError(
-            f"that session is itself a replay. Replay its source: relay replay {recording.record.replay_of}"
+            f"that session is itself a replay. Replay its source: relay replay {recording.trace.replay_of}"
         )
     fork = fork_of(recording, wishes.fork_at, wishes.model or "") if wishes.fork_at else None
     check(recording, allows_masks=wishes.force)
@@ -91,10 +91,10 @@ def replay(recording: Recording, given: Command | None, settings: Settings, wish
     at_risk = [] if skips_tools or wishes.no_backup else [backup.work_in(each) for each in _reach(recording, wishes)]
     with contextlib.ExitStack() as stack:
         if wishes.scratch:
-            stack.enter_context(scratch_checkout(recording.record))
+            stack.enter_context(scratch_checkout(recording.trace))
         places = _places_for(recording, runs_tools=not skips_tools)
-        if agent and not given and recording.record.id in commands[0].arguments:  # the command chose its id
-            places.note_id(recording.record.id, str(uuid.uuid4()))
+        if agent and not given and recording.trace.id in commands[0].arguments:  # the command chose its id
+            places.note_id(recording.trace.id, str(uuid.uuid4()))
         playback = Playback(recording, places, REGISTRY, agent, fork, skips_tools=skips_tools)
 
         def launch_of(command: Command) -> Launch:
@@ -114,13 +114,13 @@ def replay(recording: Recording, given: Command | None, settings: Settings, wish
             if playback.miss or is_behind or code < 0 or playback.was_stopped(code):
                 break
             if playback.session:  # the next command may resume it by its id
-                places.note_id(recording.record.id, playback.session)
+                places.note_id(recording.trace.id, playback.session)
     return replay_view.conclude(recording, playback, code, is_strict=wishes.strict)
 
 
 def _reach(recording: Recording, wishes: Wishes) -> list[Path]:
     """Lists the folders that the tools may write in. A path that relay cannot rewrite leads to the recorded project."""
-    here, project = os.getcwd(), recording.record.project
+    here, project = os.getcwd(), recording.trace.project
     folders = [] if wishes.scratch else [repository_root(here) or here]
     if project and repository_root(project) == project:
         folders.append(project)
@@ -128,7 +128,7 @@ def _reach(recording: Recording, wishes: Wishes) -> list[Path]:
 
 
 def _recorded_commands(recording: Recording) -> list[Command]:
-    agent = REGISTRY.agents_by_name.get(recording.record.agent)
+    agent = REGISTRY.agents_by_name.get(recording.trace.agent)
     example = f"{agent.command} ARGUMENTS" if agent else "python app.py"
     mend = f"Give the command after --, as in: relay replay SESSION -- {example}"
     if not recording.launches or not (agent or all(run.command for run in recording.launches)):
@@ -169,19 +169,19 @@ def _skips_tools(agent: AgentSpec | None, wishes: Wishes) -> bool:
 
 
 def _places_for(recording: Recording, *, runs_tools: bool) -> Places:
-    record, now = recording.record, os.getcwd()
-    folder = record.folder or record.project
-    is_a_like_root = repository_root(now) == now and os.path.isdir(now + folder.removeprefix(record.project))
-    swaps = folder_swaps(record.project, folder, recording.home, now, is_a_like_root=is_a_like_root)
-    within = folder.removeprefix(record.project)
+    trace, now = recording.trace, os.getcwd()
+    folder = trace.folder or trace.project
+    is_a_like_root = repository_root(now) == now and os.path.isdir(now + folder.removeprefix(trace.project))
+    swaps = folder_swaps(trace.project, folder, recording.home, now, is_a_like_root=is_a_like_root)
+    within = folder.removeprefix(trace.project)
     for alias in (run.alias for run in recording.launches if run.alias and now != folder):
         root = alias.removesuffix(within)
         swaps |= folder_swaps(root, alias, recording.home, now, is_a_like_root=is_a_like_root and root != alias)
     asked = (as_text(tool.request.arguments) for take in recording.takes for tool in take.call.tools)
-    needs_quotes = shlex.quote(_plain(now)) != _plain(now) and swaps.get(record.project) != record.project
+    needs_quotes = shlex.quote(_plain(now)) != _plain(now) and swaps.get(trace.project) != trace.project
     if runs_tools and needs_quotes and any(old in arguments for arguments in asked for old in swaps):
         raise RelayError(
-            f"the recorded tools name {record.project}, and a shell would misread {now} in its place. "
+            f"the recorded tools name {trace.project}, and a shell would misread {now} in its place. "
             "Replay it in a folder with a plain name, or pass --scratch."
         )
     return Places(swaps, (recording.home, os.path.expanduser("~")))
@@ -201,7 +201,7 @@ def _launch(command: Command, recording: Recording, settings: Settings, playback
                 settings = replace(settings, upstream=settings.upstream.with_base(provider.name, provider.default_url))
     if _must_deny(recording, playback):
         settings = replace(settings, policy=_asking_about_tools(settings.policy))
-    metadata = {REPLAY_OF: recording.record.id} | ({FORKED_AT: wishes.fork_at} if wishes.fork_at else {})
+    metadata = {REPLAY_OF: recording.trace.id} | ({FORKED_AT: wishes.fork_at} if wishes.fork_at else {})
     agent, words, arguments, _ = command
     return Launch(settings, agent, words, arguments, wishes.flagged, metadata=metadata, playback=playback)
 
@@ -217,7 +217,7 @@ def _routed(launch: Launch, recording: Recording, wishes: Wishes) -> Launch:
         routed = replace(launch, flagged_route=route, flagged_hosts=hosts if route == PROXY else ())
         plan = routed.plan("http://127.0.0.1:1")
         needs_plugin = routed.agent and routed.agent.can_skip_tools
-        if plan.is_routed and not plan.left_alone and (plan.asks_the_gate or not needs_plugin):
+        if plan.is_routed and not plan.left_alone and (plan.asks_the_enforcer or not needs_plugin):
             if routed.playback and _must_deny(recording, routed.playback) and not plan.can_deny_tools:
                 obstacle = plan.hook_obstacle or "Replay it with the agent that was recorded."
                 raise RelayError(f"a tool call was denied in the recording, and here it would really run. {obstacle}")

@@ -10,7 +10,7 @@ from relay.config.settings import Settings
 from relay.gateway.upstreams import Upstreams
 from relay.net.guard import Guard
 from relay.net.outbound import without_system_certificates
-from relay.recorder.ingest_queue import Inbox
+from relay.recorder.ingest_queue import IngestQueue
 from relay.wrapper.registry import REGISTRY
 
 # On import, aiohttp spends 50 ms on TLS contexts that the gateway never uses, since it always brings its own.
@@ -19,7 +19,7 @@ with without_system_certificates():
 
 if TYPE_CHECKING:
     from relay.gateway.proxy_run import ProxyRun
-    from relay.policy.enforcer import Gate
+    from relay.policy.enforcer import Enforcer
 
 _OPEN_FILES = 10_240  # the most that every macOS grants
 
@@ -36,15 +36,15 @@ def serving(
     settings: Settings,
     upstreams: Upstreams,
     guard: Guard,
-    inbox: Inbox,
+    queue: IngestQueue,
     listener: socket.socket,
     proxy_run: "ProxyRun | None" = None,
-    gate: "Gate | None" = None,
+    enforcer: "Enforcer | None" = None,
     *,
     finishes_calls: bool = False,
 ) -> AbstractAsyncContextManager[None]:
     # The event loop gives up the interpreter at every system call. By default it would then wait 5 ms for a busy
     # recorder thread, many times in each call.
     sys.setswitchinterval(0.0002)
-    gateway = Gateway(settings, upstreams, guard, inbox, REGISTRY, gate)
+    gateway = Gateway(settings, upstreams, guard, queue, REGISTRY, enforcer)
     return gateway.serving(listener, proxy_run, finishes_calls=finishes_calls)

@@ -1,4 +1,4 @@
-"""Builds a recorder and a gate from settings."""
+"""Builds a recorder and an enforcer from settings."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from relay.config.policy import NO_POLICY, Policy
 from relay.config.settings import Settings
 from relay.masking.known_secrets import credentials_in
-from relay.recorder.ingest_queue import Inbox
+from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.recorder import Launched, Recorder
 from relay.store.location import store_path
 from relay.util.clock import Clock, now
@@ -15,27 +15,31 @@ from relay.wrapper.registry import REGISTRY
 
 if TYPE_CHECKING:
     from relay.policy.replay.playback import Playback
-    from relay.wrapper.run.enforcement import Gating
+    from relay.wrapper.run.enforcement import Enforcement
 
 
 def recorder_for(
-    settings: Settings, launched: Launched, store: Path | None = None, inbox: Inbox | None = None, clock: Clock = now
+    settings: Settings,
+    launched: Launched,
+    store: Path | None = None,
+    queue: IngestQueue | None = None,
+    clock: Clock = now,
 ) -> Recorder:
-    inbox = Inbox(settings.limits.max_queue_bytes) if inbox is None else inbox
+    queue = IngestQueue(settings.limits.max_queue_bytes) if queue is None else queue
     launched = launched._replace(credentials=[*launched.credentials, *credentials_in(os.environ)])
-    return Recorder(store or store_path(), settings, REGISTRY, inbox, launched, clock)
+    return Recorder(store or store_path(), settings, REGISTRY, queue, launched, clock)
 
 
-def gating_for(
+def enforcement_for(
     policy: Policy | None,
     settings: Settings,
     launched: Launched,
     recorder: Recorder,
     playback: "Playback | None" = None,
-) -> "Gating | None":
-    """With no policy, none of the gate is even loaded."""
+) -> "Enforcement | None":
+    """With no policy, none of the enforcer is even loaded."""
     if not (policy or playback):
         return None
-    from relay.wrapper.run.enforcement import Gating
+    from relay.wrapper.run.enforcement import Enforcement
 
-    return Gating(policy or NO_POLICY, settings, launched, recorder, playback)
+    return Enforcement(policy or NO_POLICY, settings, launched, recorder, playback)

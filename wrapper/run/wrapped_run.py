@@ -75,7 +75,7 @@ class Run:
                 agent = child.start(self._plan.argv, self._environment)
                 if keeper:
                     keeper.watch(agent)
-                code = self._record(child, keeper, started)
+                code = self._trace(child, keeper, started)
                 if keeper and self._leaves_clients_to(keeper):
                     clean_up.pop_all()
         except (RelayError, OSError) as error:
@@ -118,10 +118,10 @@ class Run:
 
         def gateway() -> "BackgroundGateway":
             made = self._gateway(started)
-            if made.gate:
-                made.gate.awaits_first_hook = False  # the agent may be in the middle of a turn
+            if made.enforcer:
+                made.enforcer.awaits_first_hook = False  # the agent may be in the middle of a turn
                 if self._launch.has_run_limit:
-                    made.gate.stop_run(_RUN_IS_OVER)
+                    made.enforcer.stop_run(_RUN_IS_OVER)
             return made
 
         try:
@@ -172,33 +172,33 @@ class Run:
             token=self._token,
         )
 
-    def _record(self, child: Child, keeper: Keeper | None, started: int) -> int:
+    def _trace(self, child: Child, keeper: Keeper | None, started: int) -> int:
         terminal.LOG.held = held = deque[logging.LogRecord](maxlen=200)
         launch, gateway = self._launch, self._gateway(started)
         has_own_screen = launch.agent is not None and sys.stderr.isatty()
-        if gateway.gate and launch.agent:  # a program may have work to save, and ends by itself
-            gateway.gate.outcome.end_agent = child.terminate
+        if gateway.enforcer and launch.agent:  # a program may have work to save, and ends by itself
+            gateway.enforcer.outcome.end_agent = child.terminate
         if launch.playback:
             launch.playback.begin_run(child.terminate)
-        if gateway.gate and not has_own_screen:
-            gateway.gate.outcome.on_first = policy.tell_warning
+        if gateway.enforcer and not has_own_screen:
+            gateway.enforcer.outcome.on_first = policy.tell_warning
         if keeper:  # new calls must not wait for those that this process still has to finish
             gateway.on_slow_exit = partial(self._hand_over_if_needed, keeper)
         with gateway:
             child.on_impatience = gateway.hurry
             code = child.wait()
         terminal.LOG.held = None
-        for record in held if log.isEnabledFor(logging.DEBUG) else ():  # the summary has every warning's count
-            terminal.LOG.emit(record)
+        for trace in held if log.isEnabledFor(logging.DEBUG) else ():  # the summary has every warning's count
+            terminal.LOG.emit(trace)
         self._report(gateway, has_told_warnings=not has_own_screen)
-        return os.EX_TEMPFAIL if gateway.gate and gateway.gate.outcome.has_stopped_work else code
+        return os.EX_TEMPFAIL if gateway.enforcer and gateway.enforcer.outcome.has_stopped_work else code
 
     def _report(self, gateway: "BackgroundGateway", *, has_told_warnings: bool) -> None:
         from relay.wrapper.render import summary
 
         proxy_run, calls = self._proxy_run, gateway.recorder.tally.totals.model_calls
         if_no_call = cause_of_silence(proxy_run) if proxy_run else ""
-        if gateway.gate and gateway.gate.outcome.refusals:
+        if gateway.enforcer and gateway.enforcer.outcome.refusals:
             if_no_call = "the first was stopped."
         summary.report(gateway.recorder.outlet, self._plan.if_silent, if_no_call)
         if proxy_run and not proxy_run.requests and calls:
@@ -207,5 +207,5 @@ class Run:
             log.info("%-13s %s", "passed unread", some_of(proxy_run.tunnelled))
         if proxy_run and proxy_run.tunnelled and self._launch.settings.policy.limits:
             log.warning("the budget counts nothing that passed unread. If a provider is among it, pass --record-host.")
-        if gateway.gate:
-            policy.report(gateway.gate, calls, has_told_warnings=has_told_warnings)
+        if gateway.enforcer:
+            policy.report(gateway.enforcer, calls, has_told_warnings=has_told_warnings)

@@ -29,12 +29,12 @@ class Fork(NamedTuple):
 
 def fork_of(recording: Recording, number: int, model: str) -> Fork:
     """It also marks the takes that are not to be played."""
-    if number > len(recording.record.calls) and recording.others:
+    if number > len(recording.trace.calls) and recording.others:
         raise RelayError(
             f"this session has no call {number}, and its launch has other sessions. "
-            f"Name the one that holds the call, as listed by: relay sessions --run {recording.record.run}"
+            f"Name the one that holds the call, as listed by: relay sessions --run {recording.trace.run}"
         )
-    call = call_numbered(recording.record, number)
+    call = call_numbered(recording.trace, number)
     if model and call.request.seller == "aws":
         raise RelayError("--model cannot change a Bedrock call, which is signed. Name the model in the command.")
     families = {_family_of(name) for name in (call.request.model, model)}

@@ -1,4 +1,4 @@
-"""Answers the gate from a recording, and keeps what came of it."""
+"""Answers the enforcer from a recording, and keeps what came of it."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from relay.model import observations as seen
 from relay.model.decisions import OWN_WORDS, REPLAY, REPLAY_SIDE_CALL, STOP, Decision
 from relay.model.messages import Request, ToolRequest
 from relay.model.raw import RawHook, RawRequest
-from relay.model.spans import Compaction, Ruling, ToolCall
+from relay.model.spans import Compaction, DecisionMark, ToolCall
 from relay.policy.replay.drift import drift_of_results
 from relay.policy.replay.forking import Fork, PlayedHistories, change_model
 from relay.policy.replay.matching import Cue, Difference, Matcher
@@ -51,26 +51,26 @@ class Playback:
     ) -> None:
         self.id = secrets.token_hex(4)
         apis = frozenset(getattr(take.source, "api", take.call.request.api) for take in recording.takes)
-        self.replay = Replay(fork is None, skips_tools, recording.record.model, apis)
+        self.replay = Replay(fork is None, skips_tools, recording.trace.model, apis)
         self.miss: Difference | None = None  # the first; every call after it is refused
         self.doubt: Difference | None = None  # of the first call that was refused as a side call
         self.drifts: dict[Difference, None] = {}
         self.has_forked = False
         self.session = ""  # as the agent names it
         self.places, self._registry, self._fork = places, registry, fork
-        self._adapter = registry.adapters[recording.record.agent]
+        self._adapter = registry.adapters[recording.trace.agent]
         self._is_agent = self._adapter is not registry.adapters.unknown
         self._answers = next((each.answers() for each in registry.agents if each.name == self._adapter.name), Answers())
         self._wraps_an_agent = agent is not None
         self.matcher = Matcher(recording.takes, self._adapter, places, is_agent=self._is_agent)
         self._pacer = Pacer(recording.takes, is_agent=self._is_agent)
-        rulings = [each for each in recording.refusals if not fork or each.started < fork.started]
-        self._recorded_refusals = Refusals(rulings, self.matcher, places)
+        decision_marks = [each for each in recording.refusals if not fork or each.started < fork.started]
+        self._recorded_refusals = Refusals(decision_marks, self.matcher, places)
         self._results: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
-        for tool in (each for record in (recording.record, *recording.others) for each in record.scopes(ToolCall)):
+        for tool in (each for trace in (recording.trace, *recording.others) for each in trace.spans(ToolCall)):
             self._results[tool.request.id].append(tool)
         has_their_calls = any(take.call.side == seen.COMPACTION and take.is_playable for take in recording.takes)
-        compactions = [] if has_their_calls else recording.record.scopes(Compaction)
+        compactions = [] if has_their_calls else recording.trace.spans(Compaction)
         self._summaries = deque(each.summary for each in compactions if each.summary)  # as a log or a hook gave them
         self._chains, self._histories = Chains(), PlayedHistories()
         self._latest: tuple[RawRequest, Request, Cue] | None = None
@@ -162,9 +162,9 @@ class Playback:
         self.doubt = self.doubt or (None if purpose or cue.trail else self.matcher.difference(cue))
         return Decision(STOP, REPLAY_SIDE_CALL, "the recording has no such side call.")
 
-    def _stopped_again(self, stop: Ruling, request: Request, *, is_side: bool) -> Decision:
+    def _stopped_again(self, stop: DecisionMark, request: Request, *, is_side: bool) -> Decision:
         decision = self._recorded_refusals.repeat(stop)
-        if request.tools or not is_side:  # as the gate judges whether a stop has ended the agent's work
+        if request.tools or not is_side:  # as the enforcer judges whether a stop has ended the agent's work
             self.repeated_stop = decision
         if isinstance(stop.refused, Request) and not is_side:  # no take holds the last tools' results
             drifts = drift_of_results("the stop", stop.refused, request, self._adapter, self.places)

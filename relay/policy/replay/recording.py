@@ -7,8 +7,8 @@ from typing import NamedTuple
 from relay.model.captures import Capture, ResponseCapture, RunInfo
 from relay.model.decisions import Decision
 from relay.model.messages import MASK, STAND_IN
-from relay.model.spans import ModelCall, Ruling
-from relay.model.trace import Record
+from relay.model.spans import DecisionMark, ModelCall
+from relay.model.trace import Trace
 from relay.query.reader import Reader
 from relay.query.requests import conversation_of
 from relay.store import sessions
@@ -52,11 +52,11 @@ class Take:
 
 
 class Recording(NamedTuple):
-    record: Record
+    trace: Trace
     takes: list[Take]  # by their starts
     launches: list[RunInfo]  # empty unless relay launched all of it, and kept the commands
-    others: list[Record]
-    refusals: list[Ruling]  # by a policy, in the order of their times
+    others: list[Trace]
+    refusals: list[DecisionMark]  # by a policy, in the order of their times
 
     @property
     def home(self) -> str:
@@ -65,54 +65,56 @@ class Recording(NamedTuple):
 
 def recording_of(reader: Reader, session: str) -> Recording:
     """A launch's other sessions come with it, since its command makes them all."""
-    record = reader.record(session)
-    runs = _runs_of(reader, record)
+    trace = reader.trace(session)
+    runs = _runs_of(reader, trace)
     launched = {run.run for run in runs if run.wraps_a_program and run.run}
     others = {each.id for run in launched for each in sessions.newest_first(reader.database, Filter(run=run))}
-    records = [record, *map(reader.record, sorted(others - {session}))]
-    takes = [take for each in records for take in _takes_of(reader, each, None if each is record else launched)]
+    traces = [trace, *map(reader.trace, sorted(others - {session}))]
+    takes = [take for each in traces for take in _takes_of(reader, each, None if each is trace else launched)]
     is_launched = all(run.command or run.arguments or run.home for run in runs)
     takes.sort(key=lambda take: take.call.started)
     refusals = [
-        ruling
-        for each in records
-        for ruling, run in _refusals_of(reader, each)
-        if each is record or run.run in launched
+        decision_mark
+        for each in traces
+        for decision_mark, run in _refusals_of(reader, each)
+        if each is trace or run.run in launched
     ]
-    refusals.sort(key=lambda ruling: ruling.started)
-    return Recording(record, takes, runs if is_launched else [], records[1:], refusals)
+    refusals.sort(key=lambda decision_mark: decision_mark.started)
+    return Recording(trace, takes, runs if is_launched else [], traces[1:], refusals)
 
 
-def _runs_of(reader: Reader, record: Record) -> list[RunInfo]:
+def _runs_of(reader: Reader, trace: Trace) -> list[RunInfo]:
     """A run counts even if a policy stopped its first call."""
     runs: dict[str, tuple[int, RunInfo]] = {}
-    for call in record.calls:
+    for call in trace.calls:
         if call.run not in runs:
-            runs[call.run] = call.started, _run_at(reader, record, call.request_capture) if call.run else RunInfo()
-    for ruling, run in _refusals_of(reader, record):
-        runs.setdefault(run.run, (ruling.started, run))
+            runs[call.run] = call.started, _run_at(reader, trace, call.request_capture) if call.run else RunInfo()
+    for decision_mark, run in _refusals_of(reader, trace):
+        runs.setdefault(run.run, (decision_mark.started, run))
     return [run for _, run in sorted(runs.values(), key=lambda each: each[0])]
 
 
-def _run_at(reader: Reader, record: Record, position: int) -> RunInfo:
-    (capture,) = pages_of(reader.database, record.id)(position, position + 1)
+def _run_at(reader: Reader, trace: Trace, position: int) -> RunInfo:
+    (capture,) = pages_of(reader.database, trace.id)(position, position + 1)
     return getattr(capture, "gateway", RunInfo())
 
 
-def _refusals_of(reader: Reader, record: Record) -> Iterator[tuple[Ruling, RunInfo]]:
-    for ruling, _, position in record.events:
-        if isinstance(ruling, Ruling) and ((decision := Decision.read(ruling.data)).stops or decision.denies):
-            yield ruling, _run_at(reader, record, position)
+def _refusals_of(reader: Reader, trace: Trace) -> Iterator[tuple[DecisionMark, RunInfo]]:
+    for decision_mark, _, position in trace.events:
+        if isinstance(decision_mark, DecisionMark) and (
+            (decision := Decision.read(decision_mark.data)).stops or decision.denies
+        ):
+            yield decision_mark, _run_at(reader, trace, position)
 
 
-def _takes_of(reader: Reader, record: Record, only_runs: set[str] | None) -> list[Take]:
-    pages, takes = pages_of(reader.database, record.id), []
+def _takes_of(reader: Reader, trace: Trace, only_runs: set[str] | None) -> list[Take]:
+    pages, takes = pages_of(reader.database, trace.id), []
     last_ends: dict[object, int] = {}
-    for call in record.calls:
+    for call in trace.calls:
         if only_runs is None or call.run in only_runs:
-            name = f"call {call.number}" + ("" if only_runs is None else f" of session {record.id}")
+            name = f"call {call.number}" + ("" if only_runs is None else f" of session {trace.id}")
             sources = [] if call.reply_capture is None else pages(call.reply_capture, call.reply_capture + 1)
-            take = Take(name, call, sources[0] if sources else None, (record.id, conversation_of(call)))
+            take = Take(name, call, sources[0] if sources else None, (trace.id, conversation_of(call)))
             take.lead = call.started - last_ends.get(take.conversation, call.started)
             last_ends[take.conversation] = take.ended
             takes.append(take)
@@ -121,11 +123,11 @@ def _takes_of(reader: Reader, record: Record, only_runs: set[str] | None) -> lis
 
 def check(recording: Recording, *, allows_masks: bool) -> None:
     """Refuses what cannot be played truly."""
-    record = recording.record
-    opening = f"session {record.id} cannot be replayed"
+    trace = recording.trace
+    opening = f"session {trace.id} cannot be replayed"
     if not any(take.is_playable for take in recording.takes):
         raise RelayError(f"{opening}: no model call in it was answered. See it with: relay show")
-    if any(each.lost_captures for each in (record, *recording.others)):
+    if any(each.lost_captures for each in (trace, *recording.others)):
         raise RelayError(f"{opening}: part of it was lost, as relay show tells. Record it again.")
     for take in recording.takes:
         said = take.call.reply.message

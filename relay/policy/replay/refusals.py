@@ -2,7 +2,7 @@
 
 from relay.model.decisions import Decision
 from relay.model.messages import Request, ToolRequest
-from relay.model.spans import Ruling
+from relay.model.spans import DecisionMark
 from relay.policy.replay.matching import Cue, Matcher, is_same
 from relay.policy.replay.places import Places
 from relay.policy.replay.recording import Take
@@ -12,37 +12,37 @@ from relay.util.jsonio import as_text
 class Refusals:
     """Owns which of the recorded stops have been repeated."""
 
-    def __init__(self, rulings: list[Ruling], matcher: Matcher, places: Places) -> None:
+    def __init__(self, decision_marks: list[DecisionMark], matcher: Matcher, places: Places) -> None:
         self._matcher = matcher
         self._places = places
-        self._denials = [each for each in rulings if Decision.read(each.data).denies]
-        self._stops = {each: self._cue_of(each) for each in rulings if Decision.read(each.data).stops}
-        self._repeated: set[Ruling] = set()
+        self._denials = [each for each in decision_marks if Decision.read(each.data).denies]
+        self._stops = {each: self._cue_of(each) for each in decision_marks if Decision.read(each.data).stops}
+        self._repeated: set[DecisionMark] = set()
 
-    def _cue_of(self, stop: Ruling) -> Cue | None:
+    def _cue_of(self, stop: DecisionMark) -> Cue | None:
         request = stop.refused
         if isinstance(request, Request) and request.history and not request.incomplete:
             return self._matcher.cue_of(request)
         return None
 
-    def stop_of(self, cue: Cue, take: Take | None) -> Ruling | None:
+    def stop_of(self, cue: Cue, take: Take | None) -> DecisionMark | None:
         """Finds the stop that a call met. `take` matches the call too, if a later run made it again."""
         stops = [stop for stop in self._stops if self._is_stopped_by(stop, cue, has_take=take is not None)]
         if take:
             stops = [stop for stop in stops if stop not in self._repeated and stop.started < take.call.started]
         return min(stops, key=self._repeated.__contains__, default=None)
 
-    def _is_stopped_by(self, stop: Ruling, cue: Cue, *, has_take: bool) -> bool:
+    def _is_stopped_by(self, stop: DecisionMark, cue: Cue, *, has_take: bool) -> bool:
         if recorded := self._stops[stop]:
             return recorded.key == cue.key and is_same(recorded.prompts, cue.prompts)
         # The stop came by a hook that did not hold the request, so only its place in time tells.
         return cue.has_tools and not has_take and self.is_due(stop)
 
-    def is_due(self, stop: Ruling) -> bool:
+    def is_due(self, stop: DecisionMark) -> bool:
         """Tells whether every call before a stop has been made again."""
         return all(take.call.started > stop.started for take in self._matcher.unused())
 
-    def repeat(self, stop: Ruling) -> Decision:
+    def repeat(self, stop: DecisionMark) -> Decision:
         self._repeated.add(stop)
         return Decision.read(stop.data)
 

@@ -18,7 +18,7 @@ def check(capture: Capture) -> None:
     """Raises ValueError."""
     if wrong := _wrong_field(capture):
         raise ValueError(f'its field "{wrong}" has the wrong type')
-    session = capture.placement.session
+    session = capture.attribution.session
     if not 0 < len(session) <= _LONGEST_ID or session != clean(session):
         raise ValueError("it names no session")
 

@@ -65,7 +65,7 @@ class Merger:
             with database.transaction():
                 imports.save_state(database, session, imports.LogState())
                 for capture in batch:
-                    capture.placement = replace(capture.placement, session=session)
+                    capture.attribution = replace(capture.attribution, session=session)
                     captures.append(database, capture, None)
         self._outcome.faults += derive_anew(database, self._registry, [session])
 

@@ -6,10 +6,10 @@ from enum import Enum, auto
 
 from relay.model.captures import Capture, HookCapture, RequestCapture, Traffic
 from relay.model.decisions import Decision
-from relay.model.entries import Call, Damage, Entry, Prompt, Spawned, Total
+from relay.model.entries import Call, CorruptRows, Entry, Prompt, SubagentStart, Total
 from relay.model.messages import MASK
 from relay.model.observations import LOG
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.util.jsonio import label
 
 
@@ -43,17 +43,17 @@ class Coverage:
         self._reply_ids: set[str] = set()
         self._has_logged_calls = False
 
-    def note_capture(self, capture: Capture, record: Record) -> None:
-        """Once the record has been fed with it."""
+    def note_capture(self, capture: Capture, trace: Trace) -> None:
+        """Once the trace has been fed with it."""
         if isinstance(capture, HookCapture | RequestCapture):
-            key = record.id, capture.gateway.run, len(record.segments)
+            key = trace.id, capture.gateway.run, len(trace.segments)
             self._latest = self._stretches.setdefault(key, _Stretch(capture.at, capture.at))
             self._latest.has_calls |= any(Decision.read(each).stops for each in capture.decisions)
         if self._latest and isinstance(capture, HookCapture | Traffic):
             self._latest.end = max(self._latest.end, capture.at)
 
-    def note_record(self, record: Record) -> None:
-        for call in record.calls:
+    def note_trace(self, trace: Trace) -> None:
+        for call in trace.calls:
             if call.seen_by == (LOG,):
                 self._has_logged_calls = True
             elif stretch := self._stretch_over(call.started, call.started):
@@ -63,7 +63,7 @@ class Coverage:
         self._reply_ids.discard("")
 
     def lacking(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bool]]:
-        """Each entry, and whether the record lacks it. Of a run that saw only hooks, it lacks the calls.
+        """Each entry, and whether the trace lacks it. Of a run that saw only hooks, it lacks the calls.
 
         A prompt may be logged before relay hears of its session, so it goes by the call that answers it.
         """
@@ -76,7 +76,7 @@ class Coverage:
                 awaiting_call = []
                 self._has_logged_calls |= latest is not _Made.RECORDED
                 yield entry, latest is not _Made.RECORDED
-            elif awaiting_call or (self._stretches and isinstance(entry, Prompt | Spawned)):
+            elif awaiting_call or (self._stretches and isinstance(entry, Prompt | SubagentStart)):
                 awaiting_call.append(entry)
             else:
                 yield entry, self._is_lacking(entry, latest)
@@ -94,7 +94,7 @@ class Coverage:
         return _Made.RECORDED if stretch.has_calls else _Made.UNDER_HOOKS
 
     def _is_lacking(self, entry: Entry, nearest_call: _Made) -> bool:
-        if isinstance(entry, Total | Damage):
+        if isinstance(entry, Total | CorruptRows):
             return self._has_logged_calls or not self._stretches
         if nearest_call is _Made.UNWATCHED:
             return self._stretch_over(entry.at, entry.at) is None

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator
 
-from relay.model.captures import Capture, CloseCapture, LogCapture, Placement
-from relay.model.entries import Call, Damage, Entry, Total
+from relay.model.captures import Attribution, Capture, CloseCapture, LogCapture
+from relay.model.entries import Call, CorruptRows, Entry, Total
 from relay.model.messages import digest
 from relay.model.raw import RawEntry
-from relay.model.trace import Record
+from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.recorder.capturer import Capturer
 from relay.sources.logs.appending import CAPTURES_AT_ONCE, IMPORTED, Appender
@@ -71,12 +71,12 @@ class Importer:
             return
         coverage = Coverage(recorded)
         stored = self._stored(log.session, coverage, reopens=self._capturer is not None)
-        was_stored = stored.record.captures > 0
-        calls_of_other_sessions = outcome.model_calls - stored.record.totals.model_calls
-        later_parts = [self._stored(alias, coverage).record for alias in other_ids]
+        was_stored = stored.trace.captures > 0
+        calls_of_other_sessions = outcome.model_calls - stored.trace.totals.model_calls
+        later_parts = [self._stored(alias, coverage).trace for alias in other_ids]
         is_split = any(part.captures for part in later_parts)
         if stays_removed := imports.state_of(self._database, log.session).is_removed and not found.is_named:
-            entries = _since_its_return(entries, stored.record)
+            entries = _since_its_return(entries, stored.trace)
         taken = 0
         for batch in self._batches(found, coverage.lacking(entries), stored, is_split):
             taken += batch
@@ -85,7 +85,7 @@ class Importer:
         if self._capturer:
             self._finish(log, stored, LogState(stamp, stays_removed), is_over=is_over)
             # With those that only a total has.
-            outcome.model_calls = calls_of_other_sessions + stored.record.totals.model_calls
+            outcome.model_calls = calls_of_other_sessions + stored.trace.totals.model_calls
         outcome.faults += stored.rebuild.faults
 
     def _entries_and_recorded_calls(self, found: Found, *, is_over: bool) -> tuple[Iterator[Entry], dict[str, str]]:
@@ -108,7 +108,7 @@ class Importer:
     def _stored(self, session: str, coverage: Coverage, *, reopens: bool = False) -> Appender:
         stored = Appender(self._database, session, self._registry, self._prices, writes=self._capturer is not None)
         stored.catch_up(coverage.note_capture, reopens=reopens)
-        coverage.note_record(stored.record)
+        coverage.note_trace(stored.trace)
         return stored
 
     def _batches(
@@ -118,11 +118,11 @@ class Importer:
         batch: list[Capture] = []
         covered: list[str] = []
         taken = weight = 0
-        has_begun = stored.record.captures > 0
+        has_begun = stored.trace.captures > 0
         for entry, is_lacking in entries:
             if self._is_taken(found, entry):
                 continue
-            if isinstance(entry, Total | Damage) and (is_split or not (is_lacking and has_begun)):
+            if isinstance(entry, Total | CorruptRows) and (is_split or not (is_lacking and has_begun)):
                 continue
             self._unstored.add(entry.key)
             if not is_lacking:
@@ -158,18 +158,18 @@ class Importer:
 
     def _finish(self, log: Log, stored: Appender, state: LogState, *, is_over: bool) -> None:
         """Work that may still be going on is left open, and its log is read again."""
-        database, record = self._database, stored.record
+        database, trace = self._database, stored.trace
         is_waiting = (stored.rebuild.tracker.has_unended_work or log.has_kept_back) and not is_over
         with database.transaction():
             if stored.rebuild.tracker.is_open and not is_waiting:
-                stored.append([CloseCapture(at=record.updated, reason=IMPORTED, placement=Placement(log.session))])
+                stored.append([CloseCapture(at=trace.updated, reason=IMPORTED, attribution=Attribution(log.session))])
             for alias in log.aliases:  # so that a resume under relay goes on in this session
-                if record.segments and database.number_of(alias) is None:
+                if trace.segments and database.number_of(alias) is None:
                     keys.save(database, digest("session", alias), log.session, "")
             imports.save_state(database, log.session, state._replace(stamp="") if is_waiting else state)
 
 
-def _since_its_return(entries: Iterator[Entry], record: Record) -> Iterator[Entry]:
+def _since_its_return(entries: Iterator[Entry], trace: Trace) -> Iterator[Entry]:
     """Of a session that was removed and then resumed under relay. A total would count the removed part."""
-    returned = record.segments[0].started if record.segments else record.updated
+    returned = trace.segments[0].started if trace.segments else trace.updated
     return (entry for entry in entries if entry.at >= returned and not isinstance(entry, Total))

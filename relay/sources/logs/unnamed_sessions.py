@@ -23,7 +23,7 @@ def unnamed_during(database: Database, log: Log) -> list[StoredSession]:
     unnamed = []
     for session in sessions.newest_first(database, during):
         first = pages_of(database, session.id)(0, 1)
-        if first and isinstance(first[0], RequestCapture) and first[0].placement.found_by == "none":
+        if first and isinstance(first[0], RequestCapture) and first[0].attribution.found_by == "none":
             unnamed.append(session)
     return unnamed
 
@@ -36,7 +36,7 @@ def recorded_calls(
     for session in candidates:
         rebuild = Rebuild(session.id, registry, prices.of_call)
         rebuild.catch_up(pages_of(database, session.id))
-        for call in rebuild.record.calls:
+        for call in rebuild.trace.calls:
             holders.setdefault(_identity(call.request, call.reply.message), []).append(session)
     found = {}
     for entry in entries:

@@ -1,9 +1,9 @@
-"""Places each capture in a session. It knows nothing of scopes: the tracker takes its word."""
+"""Places each capture in a session. It knows nothing of spans: the tracker takes its word."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from relay.model.captures import Capture, HookCapture, Placement
+from relay.model.captures import Attribution, Capture, HookCapture
 from relay.model.messages import Reply, Request
 from relay.model.observations import (
     COMPACTION,
@@ -36,7 +36,7 @@ class _Exchange:
     id: str
     request: Request
     parts: list[Decoded]
-    placement: Placement = field(default_factory=Placement)
+    attribution: Attribution = field(default_factory=Attribution)
     joined: Announcement | None = None
     rivals: list[Announcement] = field(default_factory=list)  # it is held while it could be any of these
     reply: Reply | None = None
@@ -65,7 +65,7 @@ class Attributor:
         return [part.capture for exchange in self._held for part in exchange.parts]
 
     def place(self, decoded: Decoded) -> list[Decoded]:
-        """Sets the capture's placement, and returns what can now be recorded, in order."""
+        """Sets the capture's attribution, and returns what can now be recorded, in order."""
         if self._keys.replay:
             self._names.keep_replay_apart(decoded.origin)
         match decoded.capture, decoded.observations[-1:]:
@@ -93,8 +93,8 @@ class Attributor:
         """Open tool calls are not among the stored keys, so one that takes over from another must be told of them."""
         self._delegations.recall(placed)
 
-    def placement_of(self, exchange: str) -> Placement:
-        return self._exchanges[exchange].placement if exchange in self._exchanges else Placement()
+    def attribution_of(self, exchange: str) -> Attribution:
+        return self._exchanges[exchange].attribution if exchange in self._exchanges else Attribution()
 
     def session_named_by(self, origin: Origin) -> str:
         owner, _ = self._names.owner_of(origin)
@@ -145,7 +145,9 @@ class Attributor:
                 if isinstance(observation, CallAnnounced) and not observation.only_without_wire:
                     self._announcements.announce(owner, origin.turn, observation, origin.identifiers)
         self._names.note_identifiers(subject, origin.identifiers)
-        capture.placement = Placement(owner.session, origin.agent, owner.subagent, found_by, repeats_wire=repeats_wire)
+        capture.attribution = Attribution(
+            owner.session, origin.agent, owner.subagent, found_by, repeats_wire=repeats_wire
+        )
         return [*released, decoded]
 
     def _is_in_flight(self, late: Announcement | None) -> bool:
@@ -228,7 +230,7 @@ class Attributor:
         owner, side = found.owner, found.side
         capture, origin = exchange.parts[0].capture, exchange.parts[0].origin
         activity = self._touch(owner.session, "" if origin.quotes else origin.agent, capture.at)
-        exchange.placement = Placement(
+        exchange.attribution = Attribution(
             owner.session,
             activity.agent,
             owner.subagent,
@@ -241,7 +243,7 @@ class Attributor:
         if not side:
             self._delegations.note_request(owner, exchange.request)
         for part in exchange.parts:
-            part.capture.placement = exchange.placement
+            part.capture.attribution = exchange.attribution
         last = next((each for each in reversed(exchange.request.history) if each.role != "system"), None)
         if last and last.role == "user" and last.texts and joins is None and not (side or owner.subagent):
             activity.note_prompt(last.texts[-1])
@@ -253,7 +255,7 @@ class Attributor:
             return []
         exchange.reply = ended.reply
         exchange.parts.append(decoded)
-        decoded.capture.placement = exchange.placement
+        decoded.capture.attribution = exchange.attribution
         if exchange.rivals:
             return []
         self._finish(exchange, ended.reply)
@@ -266,14 +268,14 @@ class Attributor:
         if not (owner and owner.session):
             return []
         self._keys.note(Owner(""), "background", reply.id)
-        decoded.capture.placement = Placement(owner.session, subagent=owner.subagent, found_by="response_id")
+        decoded.capture.attribution = Attribution(owner.session, subagent=owner.subagent, found_by="response_id")
         if exchange := self._in_background.pop(reply.id):
             self._finish(exchange, reply)
         return [decoded]
 
     def _finish(self, exchange: _Exchange, reply: Reply) -> None:
-        placement, at = exchange.placement, exchange.parts[-1].capture.at
-        owner = Owner(placement.session, placement.subagent)
+        attribution, at = exchange.attribution, exchange.parts[-1].capture.at
+        owner = Owner(attribution.session, attribution.subagent)
         self._announcements.note_outcome(reply, at, owner.session)
         if exchange.joined and reply.error:
             exchange.joined.taken = False  # the agent's HTTP client may try again with no new hook
@@ -282,7 +284,7 @@ class Attributor:
             self._in_background.put(reply.id, exchange)
         if compaction := reply.message.extras.compaction_id:
             self._keys.note(owner, COMPACTION, compaction)
-        if placement.side:
+        if attribution.side:
             return
         if _is_named_by_task(exchange.parts[0]) and not reply.error:
             self._names.note_reply_to(owner)
@@ -291,7 +293,7 @@ class Attributor:
             self._delegations.note_reply(owner, exchange.parts[0], exchange.request, reply, at)
         if reply.id and (reply.can_be_continued or exchange.request.is_threaded):
             self._keys.note(owner, "response", reply.id)
-        is_named = placement.found_by in ("session_id", "subagent_id")
+        is_named = attribution.found_by in ("session_id", "subagent_id")
         is_told_by_id = is_named and not self._delegations.has_children(owner.session)
         if not (is_told_by_id or (exchange.joined and reply.error)):
             self._keys.note_history(owner, exchange.request, reply, at)

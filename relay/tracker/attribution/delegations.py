@@ -114,16 +114,16 @@ class Delegations:
         """Learns from captures that were placed earlier, in their order."""
         asked: dict[str, tuple[Decoded, Request]] = {}
         for decoded in placed:
-            placement = decoded.placement
-            if placement.side or placement.joins is not None:
+            attribution = decoded.attribution
+            if attribution.side or attribution.joins is not None:
                 continue
-            owner = Owner(placement.session, placement.subagent)
+            owner = Owner(attribution.session, attribution.subagent)
             match decoded.observations[-1:]:
                 case [CallBegan() as began]:
                     asked[began.exchange] = decoded, began.request
                     self.note_request(owner, began.request)
-                    if placement.spawned_by:
-                        self._count_child(Owner(owner.session, placement.parent or ""), placement.spawned_by)
+                    if attribution.spawned_by:
+                        self._count_child(Owner(owner.session, attribution.parent or ""), attribution.spawned_by)
                 case [CallEnded() as ended] if ended.exchange in asked and not ended.reply.error:
                     self.note_reply(owner, *asked[ended.exchange], ended.reply, decoded.at)
 

@@ -14,7 +14,7 @@ class Found(NamedTuple):
     owner: Owner
     by: str
     side: str = ""
-    parent: str | None = None  # these two as in `Placement`
+    parent: str | None = None  # these two as in `Attribution`
     spawned_by: str = ""
 
 

@@ -74,7 +74,7 @@ def test_losses_masked_values_and_sources_show(page, url):
     cited = output_text("It is so.", annotations=[{"type": "url_citation", "url": "https://a.test", "title": "Alpha"}])
     with Rig() as rig:
         rig.call([user("DB_PASSWORD=Xk29fjq0Lm3zzA")], response([cited]), "responses", session="s")
-        rig.recorder.inbox.submit(loss_of(RawHook(rig.tick(), "hermes", [], {"session_id": "s"}, 0), "no room", 2))
+        rig.recorder.queue.submit(loss_of(RawHook(rig.tick(), "hermes", [], {"session_id": "s"}, 0), "no room", 2))
     page.goto(f"{url}#/s")
     expect(page.get_by_text("2 lost", exact=True)).to_have_count(2)
     expect(page.locator(".card.loss")).to_contain_text("2 hooks lost: no room")

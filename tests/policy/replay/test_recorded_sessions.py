@@ -24,9 +24,9 @@ def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch
         rig.play(rows_of(name), "both")
     with reader() as store:
         recording = recording_of(store, store.resolve("last"))
-        records = {each.id: each for each in (recording.record, *recording.others)}
+        traces = {each.id: each for each in (recording.trace, *recording.others)}
         takes = [take for take in recording.takes if take.is_required and "wire" in take.call.seen_by]
-        sent = {take: as_sent(store, records[take.conversation[0]], take.call).request for take in takes}
+        sent = {take: as_sent(store, traces[take.conversation[0]], take.call).request for take in takes}
     playback = Playback(recording._replace(takes=takes), Places({}), REGISTRY, None, None, skips_tools=False)
     answered, chance = [], random.Random(name)
 

@@ -1,4 +1,4 @@
-"""Attribution alone: decoded captures in, placements out."""
+"""Attribution alone: decoded captures in, attributions out."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def attributor(stored_keys=None):
 
 
 def owners(released):
-    return [(each.placement.session, each.placement.found_by) for each in released]
+    return [(each.attribution.session, each.attribution.found_by) for each in released]
 
 
 def exchange(placing, name, request, reply, **origin):
@@ -56,7 +56,7 @@ def test_a_request_joins_the_hook_that_announced_its_history():
     announce(placing, "a", asking("One"))
     announce(placing, "b", asking("Two"))
     (began,) = placing.place(from_wire(seen.CallBegan("x", asking("Two"))))
-    assert (began.placement.session, began.placement.found_by, began.placement.joins) == ("b", "content", "1")
+    assert (began.attribution.session, began.attribution.found_by, began.attribution.joins) == ("b", "content", "1")
 
 
 def held_between_two_sessions():
@@ -87,4 +87,4 @@ def test_a_side_call_goes_to_the_session_that_it_quotes():
     for session in "ab":
         placing.place(from_hook(seen.TurnStarted(f"Prompt of {session}"), session=session))
     began, _ = exchange(placing, "x", asking("Name it"), saying("A title"), side="title", quotes="Prompt of a")
-    assert (began.placement.session, began.placement.side) == ("a", "title")
+    assert (began.attribution.session, began.attribution.side) == ("a", "title")

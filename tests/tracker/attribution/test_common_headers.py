@@ -3,8 +3,8 @@
 import pytest
 
 from relay.model.spans import Subagent
-from support.checks import scopes_of
-from support.rig import Rig, announce_call, assistant, calling, completion, only_record, records, result, user
+from support.checks import spans_of
+from support.rig import Rig, announce_call, assistant, calling, completion, only_trace, result, traces, user
 
 TASK, OTHER = "Count the lines of notes.txt.", "List the open invoices."
 IDS = ("ses_4f2c9a1b7ffeK3mQx8ZpL0vWnT", "0b9f6f0e-6a55-4c0b-9a43-5d1f0c2e7a11")
@@ -21,7 +21,7 @@ def test_a_common_header_names_the_session(header):
     with Rig() as rig:
         for session in (*IDS, IDS[0]):
             rig.call([user(f"At {rig.at}")], "Yes", headers={header: session})
-    found = {session: [call.found_by for call in record.calls] for session, record in records().items()}
+    found = {session: [call.found_by for call in trace.calls] for session, trace in traces().items()}
     assert found == {IDS[0]: ["session_id"] * 2, IDS[1]: ["session_id"]}
 
 
@@ -33,17 +33,17 @@ def test_a_parents_header_makes_a_subagent_at_any_depth_and_in_a_later_run():
         rig.call([user("Other words")], "Deep", headers=named("grandchild", "child"))
     with Rig(rig.tick(60)) as rig:
         rig.call([user(TASK), assistant(None, "inner"), result("inner", "Deep")], "Two", headers=named("child"))
-    record = only_record()
-    found = [(each.agent_id, each.parent.request.id, each.answer) for each in scopes_of(record, Subagent)]
+    trace = only_trace()
+    found = [(each.agent_id, each.parent.request.id, each.answer) for each in spans_of(trace, Subagent)]
     assert found == [("child", "two", ""), ("grandchild", "inner", "Deep"), ("child", "two", "Two")]
-    assert [turn.prompt.text for turn in record.turns] == ["Go"]
+    assert [turn.prompt.text for turn in trace.turns] == ["Go"]
 
 
 def test_a_session_that_has_begun_or_is_its_own_parent_stays_whole():
     with Rig() as rig:
         rig.call([user("One")], "Yes", headers=named("a", "a"))
         rig.call([user("Two")], "Yes", headers=named("a", "b"))
-    assert (len(only_record().turns), only_record().subagents) == (2, 0)
+    assert (len(only_trace().turns), only_trace().subagents) == (2, 0)
 
 
 def test_a_child_that_shares_its_parents_header_is_found_by_its_words_and_one_with_another_is_not():
@@ -51,7 +51,7 @@ def test_a_child_that_shares_its_parents_header_is_found_by_its_words_and_one_wi
         rig.call([user("Go")], completion(calling(("call", {"task": TASK}))), headers=named("a"))
         for session in "ba":
             rig.call([user(TASK)], "Two", headers=named(session))
-    assert {session: record.subagents for session, record in records().items()} == {"a": 1, "b": 0}
+    assert {session: trace.subagents for session, trace in traces().items()} == {"a": 1, "b": 0}
 
 
 def test_our_own_header_and_an_agents_hooks_count_for_more():
@@ -59,13 +59,13 @@ def test_our_own_header_and_an_agents_hooks_count_for_more():
         rig.call([user("One")], "Yes", session="ours", headers=named("common"))
         announce_call(rig, "hooked", [user("Two")])
         rig.call([user("Two")], "Yes", headers=named("common"))
-    assert {session: len(record.calls) for session, record in records().items()} == {"ours": 1, "hooked": 1}
+    assert {session: len(trace.calls) for session, trace in traces().items()} == {"ours": 1, "hooked": 1}
 
 
 def test_an_embedding_goes_to_the_session_that_its_header_names():
     with Rig() as rig:
         rig.call({"input": "Hi"}, {"data": []}, "embeddings", headers=named("a"))
-    assert list(records()) == ["a"]
+    assert list(traces()) == ["a"]
 
 
 def test_ids_that_were_masked_join_nobody(world):
@@ -73,4 +73,4 @@ def test_ids_that_were_masked_join_nobody(world):
     with Rig() as rig:
         for number in range(2):
             rig.call([user("Hi")], "Yes", headers=named(f"customer-{number}"))
-    assert [record.calls[0].found_by for record in records().values()] == ["none", "none"]
+    assert [trace.calls[0].found_by for trace in traces().values()] == ["none", "none"]

@@ -6,8 +6,8 @@ import pytest
 
 from relay.model.spans import Subagent
 from relay.tracker.attribution import delegations
-from support.checks import scopes_of
-from support.rig import Rig, assistant, calling, completion, only_record, records, result, user
+from support.checks import spans_of
+from support.rig import Rig, assistant, calling, completion, only_trace, result, traces, user
 
 GO, TASK, OTHER = [user("Find out about the shop.")], "Count the lines of notes.txt.", "List the open invoices."
 LONG = "Count the lines of notes.txt, and say which one is the longest."
@@ -21,8 +21,8 @@ def delegate(rig, *tasks, history=GO, prefix="call", **options):
     return [*history, asked]
 
 
-def family(record):
-    return [(each.parent.request.id, each.prompt.text, each.answer) for each in scopes_of(record, Subagent)]
+def family(trace):
+    return [(each.parent.request.id, each.prompt.text, each.answer) for each in spans_of(trace, Subagent)]
 
 
 @pytest.mark.parametrize("named", [(None, None), ("s", None), ("s", "s")])
@@ -33,14 +33,14 @@ def test_a_conversation_that_opens_with_a_tool_calls_words_is_its_subagent(named
         rig.call([HELPER, user(TASK)], completion(assistant(None, "look")), session=child)
         rig.call([HELPER, user(TASK), assistant(None, "look"), result("look", "2")], "Two.", session=child)
         rig.call([*asked, result("call0", "Two.")], "Done.", session=parent)
-    record = only_record()
-    assert family(record) == [("call0", TASK, "Two.")]
-    assert [(turn.prompt.text, turn.answer, turn.error) for turn in record.turns] == [(GO[0]["content"], "Done.", "")]
-    assert [(call.found_by, call.speaker.name) for call in record.calls[1:3]] == [
+    trace = only_trace()
+    assert family(trace) == [("call0", TASK, "Two.")]
+    assert [(turn.prompt.text, turn.answer, turn.error) for turn in trace.turns] == [(GO[0]["content"], "Done.", "")]
+    assert [(call.found_by, call.speaker.name) for call in trace.calls[1:3]] == [
         ("delegation", "ask"),
         ("history", "ask"),
     ]
-    assert (record.calls[3].speaker, record.calls[0].tools[0].result.text) == (None, "Two.")
+    assert (trace.calls[3].speaker, trace.calls[0].tools[0].result.text) == (None, "Two.")
 
 
 def test_parallel_children_find_their_own_calls_and_identical_ones_get_one_each():
@@ -49,7 +49,7 @@ def test_parallel_children_find_their_own_calls_and_identical_ones_get_one_each(
         begun = [rig.begin([user(task)]) for task in (OTHER, TASK, TASK)]
         for number in (2, 0, 1):
             rig.end(begun[number], f"Answer {number}")
-    assert family(only_record()) == [
+    assert family(only_trace()) == [
         ("call1", OTHER, "Answer 0"),
         ("call0", TASK, "Answer 1"),
         ("call2", TASK, "Answer 2"),
@@ -62,7 +62,7 @@ def test_a_child_may_delegate_in_turn():
         asked = delegate(rig, OTHER, history=[user(TASK)], prefix="inner")
         rig.call([user(OTHER)], "None.")
         rig.call([*asked, result("inner0", "None.")], "Two.")
-    child, grandchild = scopes_of(only_record(), Subagent)
+    child, grandchild = spans_of(only_trace(), Subagent)
     assert (grandchild.parent.speaker, grandchild.answer, child.answer) == (child, "None.", "Two.")
 
 
@@ -71,7 +71,7 @@ def test_one_call_may_start_several_children():
         rig.call(GO, completion(calling(("call", {"jobs": [{"task": TASK}, {"task": OTHER}]}))))
         for task in (TASK, OTHER, TASK):
             rig.call([user(task)], "Yes.")
-    assert family(only_record()) == [("call", task, "Yes.") for task in (TASK, OTHER, TASK)]
+    assert family(only_trace()) == [("call", task, "Yes.") for task in (TASK, OTHER, TASK)]
 
 
 @pytest.mark.parametrize("session", [None, "s"])
@@ -80,7 +80,7 @@ def test_a_childs_retry_is_no_second_child(session):
         delegate(rig, TASK, session=session)
         rig.call([user(TASK)], {"error": "busy"}, status=429, session=session)
         rig.call([user(TASK)], "Two.", session=session)
-    assert family(only_record()) == [("call0", TASK, "Two.")]
+    assert family(only_trace()) == [("call0", TASK, "Two.")]
 
 
 def test_a_parent_that_repeats_its_childs_words_stays_the_parent():
@@ -89,7 +89,7 @@ def test_a_parent_that_repeats_its_childs_words_stays_the_parent():
         rig.call([HELPER, user(TASK)], "Two.", session="s")
         rig.call(answered := [*asked, result("call0", "Two.")], "Two.", session="s")
         rig.call([*answered, assistant("Two."), user("Thanks")], "Welcome.", session="s")
-    assert [turn.answer for turn in only_record().turns] == ["Two.", "Welcome."]
+    assert [turn.answer for turn in only_trace().turns] == ["Two.", "Welcome."]
 
 
 @pytest.mark.parametrize(
@@ -109,18 +109,18 @@ def test_the_words_must_be_too_many_for_a_coincidence(task, opening, joins):
     with Rig() as rig:
         delegate(rig, task)
         rig.call([user(opening)], "Yes.")
-    assert len(records()) == (1 if joins else 2)
+    assert len(traces()) == (1 if joins else 2)
 
 
 def test_a_task_that_begins_another_does_not_take_its_child():
     with Rig() as rig:
         delegate(rig, LONG, f"{LONG} Twice.")
         rig.call([user(f"{LONG} Twice.")], "Yes.")
-    assert family(only_record()) == [("call1", f"{LONG} Twice.", "Yes.")]
+    assert family(only_trace()) == [("call1", f"{LONG} Twice.", "Yes.")]
 
 
 def subagents():
-    return sum(record.subagents for record in records().values())
+    return sum(trace.subagents for trace in traces().values())
 
 
 def test_a_conversation_that_names_another_session_is_a_stranger():
@@ -128,7 +128,7 @@ def test_a_conversation_that_names_another_session_is_a_stranger():
         delegate(rig, TASK)
         rig.call([user(TASK)], "Two.", session="other")
         rig.call({"messages": [user(TASK)], "conversation_id": "third"}, "Two.")
-    assert (len(records()), subagents()) == (3, 0)
+    assert (len(traces()), subagents()) == (3, 0)
 
 
 def test_a_conversation_of_another_run_is_a_stranger():
@@ -136,7 +136,7 @@ def test_a_conversation_of_another_run_is_a_stranger():
         delegate(one, TASK)
         other.tick(1)
         other.call([user(TASK)], "Two.")
-    assert (len(records()), subagents()) == (2, 0)
+    assert (len(traces()), subagents()) == (2, 0)
 
 
 @pytest.mark.parametrize(("project", "joined"), [("", 0), ("/srv/shop", 1)])
@@ -153,7 +153,7 @@ def test_a_call_that_has_been_answered_starts_nobody(quoted_id):
         delegate(rig, TASK)
         rig.call([*GO, calling((quoted_id, {"input": TASK})), result(quoted_id, "Two.")], "Done.")
         rig.call([user(TASK)], "Two.")
-    assert (len(records()), subagents()) == (2, 0)
+    assert (len(traces()), subagents()) == (2, 0)
 
 
 def test_a_call_that_was_left_for_hours_starts_nobody():
@@ -161,14 +161,14 @@ def test_a_call_that_was_left_for_hours_starts_nobody():
         delegate(rig, TASK)
         rig.tick(7200)
         rig.call([user(TASK)], "Two.")
-    assert (len(records()), subagents()) == (2, 0)
+    assert (len(traces()), subagents()) == (2, 0)
 
 
 def test_a_conversation_that_is_under_way_is_nobodys_child():
     with Rig() as rig:
         delegate(rig, TASK)
         rig.call([user("Hi"), assistant("Hello"), user(TASK)], "Two.")
-    assert (len(records()), subagents()) == (2, 0)
+    assert (len(traces()), subagents()) == (2, 0)
 
 
 def test_samples_of_one_prompt_are_peers_though_a_tool_was_given_that_prompt():
@@ -180,7 +180,7 @@ def test_samples_of_one_prompt_are_peers_though_a_tool_was_given_that_prompt():
                 history=[HELPER, user(TASK)],
                 prefix=f"sample{number}",
             )
-    assert (len(records()), subagents()) == (3, 0)
+    assert (len(traces()), subagents()) == (3, 0)
 
 
 def test_one_prompt_and_one_set_of_tools_under_several_system_prompts_are_peers():
@@ -189,7 +189,7 @@ def test_one_prompt_and_one_set_of_tools_under_several_system_prompts_are_peers(
             messages = [{"role": "system", "content": f"Style {number}"}, user(TASK)]
             body = {"messages": messages, "tools": [{"type": "function", "function": {"name": "ask"}}]}
             rig.call(body, completion(calling((f"call{number}", {"query": TASK}))))
-    assert (len(records()), subagents()) == (3, 0)
+    assert (len(traces()), subagents()) == (3, 0)
 
 
 @pytest.mark.parametrize(("name", "choice"), [("final_result", "required"), ("Plan", {"function": {"name": "Plan"}})])
@@ -201,7 +201,7 @@ def test_the_next_stage_of_a_pipeline_is_no_child_of_a_structured_answer(name, c
             completion(calling(("c", {"plan": TASK}), name=name)),
         )
         rig.call([user(TASK)], "Two.")
-    assert (len(records()), subagents()) == (2, 0)
+    assert (len(traces()), subagents()) == (2, 0)
 
 
 def test_a_new_conversation_is_compared_with_no_call_that_has_other_words(monkeypatch):
@@ -222,7 +222,7 @@ def test_children_that_were_spooled_at_exit_still_find_their_calls(monkeypatch, 
     rig = Rig(project="/srv/shop")
     asked = delegate(rig, TASK, TASK)
     if is_parent_stored:
-        rig.recorder._drain_inbox()
+        rig.recorder._drain_queue()
     for answer in ("One.", "Two."):
         rig.call([user(TASK)], answer)
     rig.call([*asked, result("call0", "One."), result("call1", "Two.")], "Done.")
@@ -232,7 +232,7 @@ def test_children_that_were_spooled_at_exit_still_find_their_calls(monkeypatch, 
     with rig:
         pass
     assert "captures spooled" in rig.problems
-    assert sorted(map(family, records().values())) == [[], [("call0", TASK, "One."), ("call1", TASK, "Two.")]]
+    assert sorted(map(family, traces().values())) == [[], [("call0", TASK, "One."), ("call1", TASK, "Two.")]]
 
 
 @pytest.mark.parametrize(
@@ -246,9 +246,9 @@ def test_a_child_with_no_last_word_ends_with_its_last_call_once_its_parent_goes_
         rig.call({"messages": [user(TASK)], "tools": tools}, reply, status=status)
         rig.call([*asked, result("call0", "2")], "Done.")
         rig.tick(600)
-    record = only_record()
-    (child,) = scopes_of(record, Subagent)
-    assert (child.ended, child.error) == (record.calls[1].ended, error)
+    trace = only_trace()
+    (child,) = spans_of(trace, Subagent)
+    assert (child.ended, child.error) == (trace.calls[1].ended, error)
 
 
 def test_a_child_in_the_background_outlives_its_tool_call():
@@ -257,5 +257,5 @@ def test_a_child_in_the_background_outlives_its_tool_call():
         rig.call([user(TASK)], completion(assistant(None, "look")))
         rig.call([*asked, result("call0", "Started.")], "Done.")
         rig.call([user(TASK), assistant(None, "look"), result("look", "2")], "Two.")
-    record = only_record()
-    assert (family(record), record.calls[1].tools[0].result.text) == ([("call0", TASK, "Two.")], "2")
+    trace = only_trace()
+    assert (family(trace), trace.calls[1].tools[0].result.text) == ([("call0", TASK, "Two.")], "2")

@@ -5,20 +5,20 @@ import random
 import pytest
 
 from relay.model.spans import Subagent
-from support.checks import said, scopes_of
+from support.checks import said, spans_of
 from support.rig import (
     ORIGIN,
     Rig,
     announce_call,
     assistant,
     completion,
-    only_record,
+    only_trace,
     output_text,
-    records,
     report_call,
     response,
     result,
     tools_of,
+    traces,
     user,
 )
 from support.world import eventually
@@ -36,7 +36,7 @@ def test_the_system_prompt_tells_identical_conversations_apart():
         rig.call([user("Fail")], {"error": "no"}, status=500)
         rig.tick(86400)
         rig.call([user("Fail")], "This is no retry")
-    found = [[each.text for call in record.calls for each in call.request.system] for record in records().values()]
+    found = [[each.text for call in trace.calls for each in call.request.system] for trace in traces().values()]
     assert sorted(found) == [[], [], ["A"], ["B", "B"]]
 
 
@@ -44,7 +44,7 @@ def test_a_prefill_is_the_start_of_the_reply():
     with Rig() as rig:
         rig.call([user("One"), assistant("{")], "1}")
         rig.call([user("One"), assistant("{1}"), user("Two"), assistant("{")], "2}")
-    assert [turn.prompt.text for turn in only_record().turns] == ["One", "Two"]
+    assert [turn.prompt.text for turn in only_trace().turns] == ["One", "Two"]
 
 
 def test_results_find_their_tools_with_no_ids_and_past_an_unrelated_call():
@@ -52,13 +52,13 @@ def test_results_find_their_tools_with_no_ids_and_past_an_unrelated_call():
         rig.call([user("Go")], completion(assistant(None, "", "")), session="s")
         rig.call([user("Unrelated")], "Aside", session="s")
         rig.call([user("Go"), assistant(None, "", ""), result("", "A"), result("", "B")], "Done", session="s")
-    assert [tool.result.text for tool in only_record().calls[0].tools] == ["A", "B"]
+    assert [tool.result.text for tool in only_trace().calls[0].tools] == ["A", "B"]
 
 
 def test_a_programs_own_transcript_is_no_title_call():
     with Rig() as rig:
         rig.call([system("Grade this."), user("User: Hi\n\nAssistant: Hello")], "Good", session="s")
-    assert only_record().calls[0].side == ""
+    assert only_trace().calls[0].side == ""
 
 
 def test_hooks_that_trail_a_call_in_flight_do_not_double_it():
@@ -67,7 +67,7 @@ def test_hooks_that_trail_a_call_in_flight_do_not_double_it():
         rig.hermes("pre_api_request", api_request_id="1", base_url=ORIGIN, request_messages=[user("Hi")])
         rig.hermes("post_api_request", api_request_id="1", base_url=ORIGIN, usage={"prompt_tokens": 10})
         rig.end(begun, "Hello")
-    assert sum(len(record.calls) for record in records().values()) == 1
+    assert sum(len(trace.calls) for trace in traces().values()) == 1
 
 
 def test_a_prompt_in_mid_turn_interrupts_nothing():
@@ -84,8 +84,8 @@ def test_a_prompt_in_mid_turn_interrupts_nothing():
         failed = result("c", "Process exited with code 1\nOutput:\nno such file")
         rig.call([user("Go"), assistant(None, "c"), failed, user("And hurry")], "Done", headers=headers)
         hook("Stop")
-    record = only_record()
-    assert ([turn.error for turn in record.turns], record.calls[0].tools[0].error) == (["", ""], "exit code 1")
+    trace = only_trace()
+    assert ([turn.error for turn in trace.turns], trace.calls[0].tools[0].error) == (["", ""], "exit code 1")
 
 
 @pytest.mark.parametrize(("status", "hint"), [(400, {}), (500, {"x-claude-code-request-class": "main"})])
@@ -95,7 +95,7 @@ def test_the_call_after_a_failed_compaction_is_no_side_call(status, hint):
         rig.hook({"hook_event_name": "PreCompact", "session_id": "s"}, "claude-code")
         rig.call([user("Summarise")], {"error": "no"}, status=status, headers=headers)
         rig.call([user("Go")], "Done", headers=headers | hint)
-    assert [call.side for call in only_record().calls] == ["compaction", ""]
+    assert [call.side for call in only_trace().calls] == ["compaction", ""]
 
 
 def test_a_wrapper_in_front_of_the_daemon_counts_a_call_once(world, provider):
@@ -106,7 +106,7 @@ def test_a_wrapper_in_front_of_the_daemon_counts_a_call_once(world, provider):
         (world.home / ".hermes").mkdir()
         (world.home / ".hermes/config.yaml").write_text(f"model:\n  base_url: {daemon.url}/v1\n")
         assert world.run("hermes").stdout == f"{daemon.url}\n"
-    assert len(only_record().calls) == len(provider.requests) == 1
+    assert len(only_trace().calls) == len(provider.requests) == 1
 
 
 def test_resuming_a_deleted_session_keeps_its_earlier_trajectory(world):
@@ -142,10 +142,10 @@ def test_sessions_with_identical_prompts_never_mix(seed):
             if next(chosen := chance.choice(running), "done"):
                 running.remove(chosen)
             if seed % 2:  # so that the recorder takes them one at a time, as on a busy machine
-                eventually(lambda: not rig.recorder.inbox)
+                eventually(lambda: not rig.recorder.queue)
     found = {
-        name: [(call.reply.message.text, call.seen_by, call.tools[0].result.text) for call in record.calls]
-        for name, record in records().items()
+        name: [(call.reply.message.text, call.seen_by, call.tools[0].result.text) for call in trace.calls]
+        for name, trace in traces().items()
     }
     assert found == {name: [(f"For {name}", ("hook", "wire"), name)] for name in names}
 
@@ -160,7 +160,7 @@ def test_traffic_alone_groups_by_history_also_across_processes(world):
         rig.call(
             [*first, assistant(None, "call-b"), result("call-b", "B"), assistant("Done with b"), user("Same")], "Again"
         )
-    one, other = sorted(records().values(), key=lambda record: len(record.calls))
+    one, other = sorted(traces().values(), key=lambda trace: len(trace.calls))
     assert [call.found_by for call in (*one.calls, *other.calls)] == ["none", "none", "history", "history"]
     assert [turn.prompt.text for turn in other.turns] == ["Same", "Same"]
     assert (other.calls[0].tools[0].result.text, one.calls[0].tools[0].result) == ("B", None)
@@ -175,7 +175,7 @@ def test_conversations_that_are_identical_so_far_each_keep_their_own_calls():
         rig.call([user("Hi")], {"error": "busy"}, status=429)
         rig.call([user("Hi")], "Hello at last")
         rig.call([user("Hi")], "Hello afresh")
-    assert sorted(len(record.calls) for record in records().values()) == [1, 2, 2, 2, 2]
+    assert sorted(len(trace.calls) for trace in traces().values()) == [1, 2, 2, 2, 2]
 
 
 def test_previous_response_id_continues_a_session():
@@ -190,8 +190,8 @@ def test_previous_response_id_continues_a_session():
             {"output": []},
             "responses",
         )
-    record = only_record()
-    assert (record.calls[1].found_by, record.calls[0].tools[0].result.text, len(record.turns)) == (
+    trace = only_trace()
+    assert (trace.calls[1].found_by, trace.calls[0].tools[0].result.text, len(trace.turns)) == (
         "previous_response_id",
         "seen",
         1,
@@ -207,7 +207,7 @@ def test_shared_identifiers_lead_to_a_subagent(name, place):
         rig.hermes("pre_llm_call", "child", **{name: "shared"})
         headers = {f"x-nemo-relay-{name.replace('_', '-')}": "shared"} if place == "header" else {}
         rig.call({"messages": [user("Work")]} | ({} if headers else {name: "shared"}), "Done", headers=headers)
-    (call,) = only_record().calls
+    (call,) = only_trace().calls
     assert (call.speaker.agent_id, call.metadata["owner_found_by"], call.metadata[name]) == ("child", name, "shared")
 
 
@@ -215,7 +215,7 @@ def test_our_headers_name_the_session_and_the_subagent():
     with Rig() as rig:
         rig.call([user("Delegate")], completion(assistant(None, "spawn")), session="s")
         rig.call([user("Work")], "Done", session="s", headers={"x-nemo-relay-subagent-id": "worker"})
-    (subagent,) = scopes_of(only_record(), Subagent)
+    (subagent,) = spans_of(only_trace(), Subagent)
     assert (subagent.agent_id, subagent.parent.request.id, subagent.answer) == ("worker", "spawn", "Done")
 
 
@@ -224,28 +224,28 @@ def test_a_turn_that_the_client_wrote_itself_does_not_split_the_session():
     with Rig() as rig:
         rig.call(asked[:1], completion(asked[1]))
         rig.call([*asked, result("call_a", "8443"), assistant("Noted."), user("Go on.")], "Done")
-    assert [tool.result.text for tool in tools_of(only_record())] == ["8443"]
+    assert [tool.result.text for tool in tools_of(only_trace())] == ["8443"]
 
 
 def test_tool_ids_that_the_client_renamed_do_not_split_the_session():
     with Rig() as rig:
         rig.call([user("Which port?")], completion(assistant(None, "call_0")))
         rig.call([user("Which port?"), assistant(None, "turn1:call_0"), result("turn1:call_0", "8443")], "Done")
-    assert [(tool.request.id, tool.result.text) for tool in tools_of(only_record())] == [("call_0", "8443")]
+    assert [(tool.request.id, tool.result.text) for tool in tools_of(only_trace())] == [("call_0", "8443")]
 
 
 def test_calls_that_name_one_stored_conversation_are_one_session():
     with Rig() as rig:
         for conversation, question in (("conv_a", "Port?"), ("conv_b", "Port?"), ({"id": "conv_a"}, "Host?")):
             rig.call({"conversation": conversation, "input": question}, response([output_text("x")]), "responses")
-    assert {name: len(record.turns) for name, record in records().items()} == {"conv_a": 2, "conv_b": 1}
+    assert {name: len(trace.turns) for name, trace in traces().items()} == {"conv_a": 2, "conv_b": 1}
 
 
 def test_thoughts_that_the_client_quotes_before_a_reply_do_not_split_the_session():
     with Rig() as rig:
         rig.call([user("Which port?")], "8443")
         rig.call([user("Which port?"), assistant("<think>Hm.</think>"), assistant("8443"), user("Host?")], "db1")
-    assert len(only_record().turns) == 2
+    assert len(only_trace().turns) == 2
 
 
 @pytest.mark.parametrize(("opening", "sessions"), [({"thread": {"type": "create"}}, 1), ({}, 2)])
@@ -254,4 +254,4 @@ def test_a_message_thread_continues_the_session_that_created_it(opening, session
     with Rig() as rig:
         rig.call({"messages": [user("Hi")]} | opening, {"id": "msg_1", "content": "Hello"}, "messages")
         rig.call({"messages": [user("More")], "thread": thread}, {"id": "msg_2", "content": "Yes"}, "messages")
-    assert len(records()) == sessions
+    assert len(traces()) == sessions

@@ -44,7 +44,7 @@ def run_demo() -> None:
     terminal.say("real Hermes, with a scripted model: it needs no key, and its tokens and costs are make-believe.")
     exports = data_folder() / "demo"
     with tempfile.TemporaryDirectory() as temporary, ScriptedProvider(Script()) as provider:
-        session = _record(Path(temporary).resolve(), provider, exports)
+        session = _trace(Path(temporary).resolve(), provider, exports)
     relay = relay_command()
     click.echo()
     for command in ("show", "explain"):
@@ -75,7 +75,7 @@ def _environment(home: Path) -> dict[str, str]:
     }
 
 
-def _record(root: Path, provider: ScriptedProvider, exports: Path) -> str:
+def _trace(root: Path, provider: ScriptedProvider, exports: Path) -> str:
     project, plugins = root / "relay-demo", root / "plugins.toml"
     for folder in (project, root / ".hermes"):
         folder.mkdir()
