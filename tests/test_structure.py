@@ -16,7 +16,7 @@ FORBIDDEN = {
 NEUTRAL = ("tracker", "indexer", "recorder", "masking", "gateway", "query", "store", "model", "sources", "policy")
 # relay's own output and headers, which happen to be spelled like somebody's field.
 OUR_OWN = (
-    r"(session|subagent|request|previous_response|response)_id|finish_reason"
+    r"(session|subagent|request|previous_response|response)_id|finish_reason|tool_calls"
     r"|(prompt|completion)_tokens|x-nemo-relay-.*|user-agent|content-type"
 )
 PURE = (
@@ -65,6 +65,7 @@ def test_the_pure_packages_import_nothing_that_could_read_a_clock_or_do_io(folde
 
 def test_no_field_or_name_of_an_agent_or_provider_gets_past_its_spec():
     neutral = strings_in(*(f"relay/{name}" for name in NEUTRAL))
+    neutral = {text: path for text, path in neutral.items() if "replay" not in path.parts}  # it plays a provider
     fields = {text for text in strings_in("hooks", "relay/apis") if re.fullmatch(r"[a-z]+([_-][a-z]+)+", text)}
     assert {"pause_turn", "hook_event_name", "exit_code", "x-api-key"} <= fields
     shared = (fields | {"extra"}) & neutral.keys()
