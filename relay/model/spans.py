@@ -25,6 +25,7 @@ class Span:
     started: int
     parent: "Span | None" = field(default=None, repr=False)
     id: str = ""  # empty until the span has started
+    index: int = -1  # its place among the session's spans, in the order of their starts
     ended: int | None = None
     error: str = ""
     children: list["Span"] = field(default_factory=list, repr=False)
@@ -111,6 +112,7 @@ class ModelCall(Span):
     seen_by: tuple[str, ...]
     unseen: tuple[str, ...] = ()  # the kinds of call that its best source cannot see
     run: str = ""  # that it was made in
+    is_own: bool = True  # this user paid for it, unlike a call from a colleague's bundle or the demo
     provider: str = ""
     upstream: str = ""
     vendor: str = ""  # whose own host the upstream is. Many speak one API, so the API alone names none.

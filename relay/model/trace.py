@@ -28,6 +28,13 @@ class Event(NamedTuple):
         return f"{self.span.id} {'end' if self.is_end else 'start'}"
 
 
+class Revision(NamedTuple):
+    """A change to a span after its end."""
+
+    span: Span
+    capture: int  # the position of the capture that brought it about
+
+
 @dataclass(kw_only=True)
 class Totals(Sums):
     failed_calls: int = 0
@@ -58,12 +65,19 @@ class Trace:
     project: str = ""  # its repository's root, or else `folder`
     folder: str = ""
     git: Json = field(default_factory=dict)  # as its first launch found it
+    user: str = ""
+    host: str = ""
+    repository: str = ""  # the same for all clones and worktrees
+    branch: str = ""
+    name: str = ""
     metadata: Json = field(default_factory=dict)
     runs: list[str] = field(default_factory=list)  # the one that it was last active in comes last
     segments: list[Segment] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     calls: list[ModelCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    revised: list[Revision] = field(default_factory=list)
+    started_spans: int = 0
     totals: Totals = field(default_factory=Totals)
     tool_calls: int = 0
     failed_tool_calls: int = 0

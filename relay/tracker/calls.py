@@ -120,6 +120,7 @@ class Calls:
     def quoted(self, conversation: Conversation, message: Message) -> None:
         if (call := conversation.last_call) and message.reasoning and call.reply.fingerprint == fingerprint_of(message):
             call.later_reasoning = message.reasoning
+            self._spans.revise(call)
 
     def began(self, decoded: Decoded, conversation: Conversation, seen: CallBegan) -> None:
         self._traffic_in = self._spans.trace.segments[-1]

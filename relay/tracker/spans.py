@@ -7,7 +7,7 @@ from relay.model.captures import Capture
 from relay.model.messages import Message
 from relay.model.observations import CapturesLost, Decoded, Observation, ToolEnded, ToolStarted
 from relay.model.spans import Loss, Mark, ModelCall, Segment, Span, Task, ToolCall, Turn
-from relay.model.trace import Event, S, Trace
+from relay.model.trace import Event, Revision, S, Trace
 from relay.spec.adapter import Adapter
 from relay.tracker.history import History
 from relay.tracker.ids import Ids, SpanKey
@@ -62,6 +62,8 @@ class Spans:
 
     def start(self, span: S, key: SpanKey) -> S:
         span.id = self._ids.starting(span, key)
+        span.index = self.trace.started_spans
+        self.trace.started_spans += 1
         if span.parent:
             span.parent.children.append(span)
         self.trace.events.append(Event(span, False, self._position))
@@ -77,6 +79,11 @@ class Spans:
             self.trace.events.append(Event(span, True, self._position))
             self.trace.open_spans -= 1
             self.trace.masked_values += self._masks.new_in(self.trace.events[-1])
+
+    def revise(self, span: Span) -> None:
+        """Note a change to a span that may have ended, so that its rows are written again."""
+        if span.ended is not None:
+            self.trace.revised.append(Revision(span, self._position))
 
     def mark(self, conversation: Conversation, key: SpanKey, data: Json) -> None:
         self.add_mark(conversation, Mark(name=key.own or key.kind, started=key.at, data=data), key)

@@ -36,6 +36,7 @@ class Tools:
             if tool is None or tool.asked_by:  # some providers use the same ids in every reply
                 tool = self._add(decoded, conversation, request, call.parent)
             tool.asked_by = call
+            self._spans.revise(tool)
             call.tools.append(tool)
             if request.run_by_provider and not _is_still_running(request, decoded, call.reply):
                 self._end_with(conversation, tool, decoded.at, request.provider_result)

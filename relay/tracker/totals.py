@@ -113,6 +113,7 @@ class AgentTotals:
         calls, model.unpriced = model.unpriced, []
         for call, weight in zip(calls, weights, strict=True):
             call.agent_cost = dollars * weight / due
+            self._spans.revise(call)
         return [self._correction(call, call, call.agent_cost) for call in calls]
 
     def _correction(self, call: ModelCall, revised: ModelCall, agent_cost: float | None) -> Correction:
