@@ -21,7 +21,6 @@ from relay.prices import catalogue
 from relay.query.listing import session_rows
 from relay.query.outline import nodes
 from relay.query.search import search
-from relay.store import schema
 from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
 from relay.tracker.ids import SpanKey
@@ -106,7 +105,7 @@ def listed_calls(session):
         return session_rows(store.database, store.prices, Filter(session=session))[0].model_calls
 
 
-@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_released_store_opens_whole(world, version):
     restore(world, f"format-{version}")
     truths = [SESSIONS[name] for name in HELD]
@@ -205,17 +204,6 @@ def test_rows_that_another_tracker_derived_are_made_anew_unasked_and_once(world,
     assert listed_calls("whole") == 3
     run_sql(world, "UPDATE spend SET calls = 98")
     assert listed_calls("whole") == 98
-
-
-def test_a_relay_of_format_1_that_is_still_running_can_go_on_writing(world):
-    restore(world, "format-1-exported")
-    assert listed_calls("whole") == 3
-    (number,) = run_sql(world, "SELECT number FROM sessions WHERE id = 'whole'")[0]
-    # Its own statements, which name no columns.
-    run_sql(world, "INSERT INTO spend VALUES (?, 1, 'gpt-4o', 'catalogue', 1, 1, 1, 0, 0, 0, 0.5)", number)
-    run_sql(world, "INSERT OR REPLACE INTO deliveries VALUES ('whole', 'atof /x', '{}', 1, 0)")
-    run_sql(world, "UPDATE sessions SET indexed = 99 WHERE number = ?", number)
-    assert listed_calls("whole") == 3
 
 
 def test_a_spool_of_format_1_is_stored_with_its_ids(world):

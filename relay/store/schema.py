@@ -1,8 +1,11 @@
 """The store's tables. To change them, append a migration: one that has been released is never edited."""
 
 import sqlite3
+from collections.abc import Callable
 
-MIGRATIONS: list[tuple[str, ...]] = [
+Step = str | Callable[[sqlite3.Connection], None]  # an SQL statement, or a function that runs some
+
+MIGRATIONS: list[tuple[Step, ...]] = [
     (
         """CREATE TABLE sessions (
             number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
@@ -66,6 +69,14 @@ MIGRATIONS: list[tuple[str, ...]] = [
             WITHOUT ROWID""",
     ),
     ("CREATE TABLE tags (session INTEGER NOT NULL, tag TEXT NOT NULL, PRIMARY KEY (session, tag)) WITHOUT ROWID",),
+    (
+        "DROP TRIGGER derived_by_format_1",
+        # Session keys and cursors.
+        "ALTER TABLE clues RENAME TO session_keys",
+        # Captures.
+        # Sessions.
+        # Facts.
+    ),
 ]
 VERSION = len(MIGRATIONS)
 
@@ -76,7 +87,10 @@ def version_of(connection: sqlite3.Connection) -> int:
 
 def migrate(connection: sqlite3.Connection) -> None:
     """Call inside a transaction, so that a store is upgraded whole or not at all."""
-    for statements in MIGRATIONS[version_of(connection) :]:
-        for statement in statements:
-            connection.execute(statement)
+    for steps in MIGRATIONS[version_of(connection) :]:
+        for step in steps:
+            if isinstance(step, str):
+                connection.execute(step)
+            else:
+                step(connection)
     connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
