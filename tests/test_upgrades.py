@@ -53,7 +53,7 @@ def upgrade_the_tracker(monkeypatch):
     end = CallSpans.end
 
     def end_with_a_mark(self, decoded, pending, reply):
-        self._spans.mark(pending.lane, SpanKey("something new", decoded.at), {})
+        self._spans.mark(pending.conversation, SpanKey("something new", decoded.at), {})
         end(self, decoded, pending, reply)
 
     monkeypatch.setattr(CallSpans, "end", end_with_a_mark)
