@@ -85,8 +85,7 @@ class _Root(click.Group):
         except OSError as error:
             message = f"{error.filename or 'a file'}: {error.strerror or error}. Check its permissions, and the disk."
         except sqlite3.Error as error:
-            from relay.store.location import store_path
-            from relay.store.platform import advice_for
+            from relay.store.location import advice_for, store_path
 
             message = f"cannot use the store: {error}.{advice_for(store_path()) or ' Run relay doctor.'}"
         terminal.fail(message)

@@ -9,8 +9,7 @@ from typing import Any
 
 from relay.store import schema
 from relay.store.blobs import Packer
-from relay.store.location import check_version
-from relay.store.platform import network_disk_of
+from relay.store.location import check_version, network_disk_of
 from relay.util.files import make_folder
 
 

@@ -1,15 +1,62 @@
-"""The store as a file: where it is, whether this version may open it, and moving a corrupt one away."""
+"""The store as a file: where it is, what disk it is on, and whether this relay can open it."""
 
 import contextlib
+import functools
 import os
+import re
+import shutil
 import sqlite3
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 from relay.store import schema
-from relay.store.platform import check_sqlite
 from relay.util.errors import RelayError
 from relay.util.files import data_folder, locked_folder
+
+_OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
+_LEAST_ROOM = 1 << 18
+_NETWORK_DISKS = ("nfs", "cifs", "smb", "afp", "afs", "9p", "ceph", "lustre", "gpfs", "webdav", "fuse.sshfs")
+_ANOTHER_PYTHON = "Install relay under another Python, such as one from uv or python.org."
+
+
+@functools.cache
+def check_sqlite() -> None:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise RelayError(f"this Python has SQLite {sqlite3.sqlite_version}, and relay needs 3.24. {_ANOTHER_PYTHON}")
+    with contextlib.closing(sqlite3.connect(":memory:")) as probe:
+        try:
+            probe.execute("CREATE VIRTUAL TABLE probe USING fts5 (text)")
+        except sqlite3.OperationalError:
+            raise RelayError(f"this Python's SQLite lacks FTS5, which relay needs. {_ANOTHER_PYTHON}") from None
+
+
+def network_disk_of(path: Path) -> str:
+    """Return the kind of network disk that holds the path, such as nfs4, or "" for a local disk."""
+    holders = [(folder, kind) for folder, kind in _mounts() if path.resolve().is_relative_to(folder)]
+    _, kind = max(reversed(holders), key=lambda mount: len(mount[0]), default=("", ""))
+    return kind if kind.startswith(_NETWORK_DISKS) else ""
+
+
+def advice_for(path: Path) -> str:
+    """Return a sentence to add to an error if the disk may be its cause, or else ""."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(path.parent).free < _LEAST_ROOM:
+            return " Its disk is full; free a megabyte there."
+    kind = network_disk_of(path)
+    return f" It is on a network disk ({kind}); set NEMO_RELAY_DATA_DIR to a local folder." if kind else ""
+
+
+def _mounts() -> list[tuple[str, str]]:
+    """Return each mount point with its kind of file system, in the order of mounting."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            rows = map(str.split, Path("/proc/self/mounts").read_text(errors="replace").splitlines())
+            return [(row[1].replace("\\040", " "), row[2]) for row in rows]
+        listed = subprocess.run(["/sbin/mount"], capture_output=True, text=True, check=False).stdout
+        return re.findall(r" on (.+) \((\w+)", listed)
+    return []
 
 
 def store_path() -> Path:
@@ -21,7 +68,7 @@ def is_corruption(error: BaseException) -> bool:
 
 
 def refuse_unusable(path: Path) -> None:
-    """Looks without opening the database for writing, which could change it."""
+    """Raise RelayError if SQLite is too old or the store too new. The store is only read, so it stays untouched."""
     check_sqlite()
     with contextlib.suppress(OSError, sqlite3.Error):
         mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"

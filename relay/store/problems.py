@@ -1,8 +1,13 @@
-"""What each run lost or could not do, kept for doctor."""
+"""What doctor reports about a store: what runs lost or could not do, and what they left unfinished."""
 
+import contextlib
+import sqlite3
+from pathlib import Path
 from typing import NamedTuple
 
+from relay.store import cursors, ownership, schema, sessions
 from relay.store.database import Database
+from relay.store.sessions import Filter
 
 
 class Problem(NamedTuple):
@@ -19,3 +24,26 @@ def save(database: Database, run: str, at: int, problem: Problem) -> None:
 def since(database: Database, at: int) -> list[Problem]:
     query = "SELECT kind, sum(count), cause, max(at) FROM problems WHERE at > ? GROUP BY kind"
     return [Problem(kind, times, cause) for kind, times, cause, _ in database.execute(query, (at,))]
+
+
+class Inspection(NamedTuple):
+    sessions: int
+    problems: list[Problem]
+    pending: dict[str, int]
+    dead_runs: list[str]
+
+
+def inspect(path: Path, problems_since: int) -> Inspection | None:
+    """Look the store over without changing it. Return None if it is empty, and raise sqlite3.Error if it is unfit."""
+    with contextlib.closing(Database(path, patience=3, migrates=False)) as database:
+        if (verdict := database.value("PRAGMA quick_check(1)")) != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        database.connection.executescript("BEGIN IMMEDIATE; ROLLBACK")
+        if not schema.version_of(database.connection):
+            return None
+        return Inspection(
+            sessions.total(database, Filter()),
+            since(database, problems_since),
+            cursors.pending(database),
+            ownership.dead_runs(database),
+        )

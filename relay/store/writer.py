@@ -13,8 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from relay.model.captures import Attribution, Capture, GapCapture
 from relay.store import captures, sessions
 from relay.store.database import Database
-from relay.store.location import is_corruption, set_aside
-from relay.store.platform import advice_for
+from relay.store.location import advice_for, is_corruption, set_aside
 from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.health import Health

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from relay.store import platform
+from relay.store import location
 from relay.store.database import Database
 from relay.util.errors import RelayError
 from support.rig import Rig, only_trace, user
@@ -66,21 +66,21 @@ def test_with_no_room_at_all_nothing_is_deleted_and_one_line_says_why(world, lar
 
 
 def test_a_store_on_a_network_disk_does_without_shared_memory(world, monkeypatch):
-    monkeypatch.setattr(platform, "_mounts", lambda: [("/", "ext4"), (str(world.home), "nfs4"), ("/srv", "ext4")])
+    monkeypatch.setattr(location, "_mounts", lambda: [("/", "ext4"), (str(world.home), "nfs4"), ("/srv", "ext4")])
     with Rig() as rig:
         rig.call([user("Hi")], "Hello")
     with contextlib.closing(Database(world.store)) as database:
         assert database.value("PRAGMA journal_mode") == "delete"
     assert (only_trace().title, rig.problems) == ("Hi", {})
-    assert "network disk (nfs4)" in platform.advice_for(world.store)
-    assert platform.network_disk_of(world.project) == ""
+    assert "network disk (nfs4)" in location.advice_for(world.store)
+    assert location.network_disk_of(world.project) == ""
 
 
 def test_this_machines_disks_are_listed():
-    assert "/" in dict(platform._mounts())
+    assert "/" in dict(location._mounts())
 
 
 def test_an_old_sqlite_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 22, 0))
     with pytest.raises(RelayError, match=r"relay needs 3\.24"):
-        platform.check_sqlite.__wrapped__()
+        location.check_sqlite.__wrapped__()

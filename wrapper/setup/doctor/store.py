@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from relay.spec.checks import Finding
-from relay.store.inspection import Inspection, inspect
-from relay.store.location import refuse_unusable, store_path
-from relay.store.platform import check_sqlite, network_disk_of
+from relay.store.location import check_sqlite, network_disk_of, refuse_unusable, store_path
+from relay.store.problems import Inspection, inspect
 from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.files import write_fault
