@@ -18,6 +18,7 @@ lint: .venv/installed-dev
 	"$(BIN)/ruff" format --check --quiet .
 	rm -rf build/types && mkdir -p build/types/relay
 	cd build/types/relay && ln -s ../../../relay/* ../../../hooks ../../../exporters ../../../wrapper .
+	cd build/types && "$(BIN)/lint-imports" --no-logo --no-cache ../../pyproject.toml
 	cd build/types && "$(BIN)/mypy" --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p relay
 
 docs: .venv/installed-dev

@@ -13,8 +13,10 @@ class Bundle(FormatSpec):
     is_text = False
 
     def render(self, export: Export) -> Iterable[bytes]:
+        from relay.query.reader import Reader
         from relay.sources.bundles.writer import bundle_of
 
+        assert isinstance(export.reader, Reader)
         return bundle_of(export.reader.database, [export.trace.id, *export.others])
 
 

@@ -10,8 +10,10 @@ class Html(FormatSpec):
     suffixes = (".html", ".htm")
 
     def render(self, export: Export) -> Iterable[bytes]:
+        from relay.query.reader import Reader
         from relay.viewer.page import standalone_page
 
+        assert isinstance(export.reader, Reader)
         return [standalone_page(export.reader, export.trace)]
 
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from relay.config.rules import COUNT, NAME, PATH, TEXT, URL, Danger, Use, harmless, judged, risky
-from relay.config.settings import Destination
+from relay.model.destination import Destination
 from relay.net.addresses import is_loopback_url
 from relay.spec.checks import Finding
 from relay.spec.output import Surroundings
+from relay.spec.rules import COUNT, NAME, PATH, TEXT, URL, Danger, Use, harmless, judged, risky
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 

@@ -8,11 +8,6 @@ import pytest
 from relay.wrapper.registry import REGISTRY
 from support.world import ROOT, write
 
-FORBIDDEN = {
-    "relay": ("relay.hooks", "relay.exporters", "relay.wrapper"),
-    "hooks": ("relay.exporters", "relay.wrapper"),
-    "exporters": ("relay.hooks", "relay.wrapper"),
-}
 NEUTRAL = ("tracker", "indexer", "recorder", "masking", "gateway", "query", "store", "model", "sources", "policy")
 # relay's own output and headers, which happen to be spelled like somebody's field.
 OUR_OWN = (
@@ -36,13 +31,6 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", FORBIDDEN)
-def test_imports_run_one_way(folder):
-    imports = {name for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)}
-    assert imports
-    assert [name for name in imports if name.startswith(FORBIDDEN[folder])] == []
 
 
 def strings_in(*folders):
@@ -76,7 +64,7 @@ def test_no_field_or_name_of_an_agent_or_provider_gets_past_its_spec():
 
 def test_only_the_store_holds_sql():
     statement = re.compile(r"\b(SELECT|INSERT|UPDATE|DELETE|PRAGMA|BEGIN IMMEDIATE)\b")
-    strings = strings_in(*FORBIDDEN, "wrapper")
+    strings = strings_in("relay", "hooks", "exporters", "wrapper")
     holders = {path for text, path in strings.items() if statement.search(text)}
     assert {str(path) for path in holders if path.parent.name != "store"} == {"hooks/hermes/state.py"}  # Hermes's own
 

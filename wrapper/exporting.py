@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from relay.config.settings import Destination, Settings
+from relay.config.settings import Settings
+from relay.model.destination import Destination
 from relay.net.addresses import host_and_port, without_credentials
 from relay.query.reader import Reader
 from relay.recorder.remasker import remasker_for

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from relay.config.rules import NAME, TABLE, Rule, Unsupported, harmless
-from relay.config.settings import Destination
 from relay.exporters.settings import FILE_NAME, OUTPUT_DIRECTORY, picked
+from relay.model.destination import Destination
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
+from relay.spec.rules import NAME, TABLE, Rule, Unsupported, harmless
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:

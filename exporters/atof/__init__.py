@@ -4,8 +4,6 @@ import socket
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from relay.config.rules import TEXT, Choice, harmless
-from relay.config.settings import Destination
 from relay.exporters.settings import (
     ENDPOINT,
     FILE_NAME,
@@ -15,9 +13,11 @@ from relay.exporters.settings import (
     headers_of,
     picked,
 )
+from relay.model.destination import Destination
 from relay.net.addresses import host_and_port
 from relay.spec.checks import Finding
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
+from relay.spec.rules import TEXT, Choice, harmless
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from relay.config.settings import Destination
 from relay.exporters.atof.events import Stream
 from relay.exporters.transport.failures import BrokenError, BusyError
 from relay.exporters.transport.remote import Remote
+from relay.model.destination import Destination
 from relay.model.trace import Event, Trace
 from relay.spec.exporter import Exporter, Feed
 from relay.util.files import make_folder, safe_name

@@ -5,13 +5,13 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from relay.config.rules import FLAG, NAME, SCALAR, URL, Choice, Danger, Unsupported, Use, harmless, judged
-from relay.config.settings import Destination
 from relay.exporters.openinference.endpoints import DISABLED, is_disabled, otlp_destination
 from relay.exporters.settings import ENDPOINT, HTTP_KEYS, backend_finding
+from relay.model.destination import Destination
 from relay.net.addresses import is_loopback_url
 from relay.spec.checks import Finding
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
+from relay.spec.rules import FLAG, NAME, SCALAR, URL, Choice, Danger, Unsupported, Use, harmless, judged
 from relay.util.errors import RelayError
 from relay.util.health import Health
 from relay.util.jsonio import Json

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from relay.config.settings import Destination
 from relay.exporters.transport.failures import (
     BrokenError,
     BusyError,
@@ -16,6 +15,7 @@ from relay.exporters.transport.failures import (
 )
 from relay.exporters.transport.http import USER_AGENT, timeout_of
 from relay.exporters.transport.reasons import explained
+from relay.model.destination import Destination
 
 _METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
 
-from relay.config.settings import Destination
 from relay.exporters.settings import headers_of
+from relay.model.destination import Destination
 from relay.net.addresses import host_and_port, without_credentials
 from relay.spec.output import Surroundings
 from relay.util.errors import RelayError

@@ -4,7 +4,6 @@ import gzip
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from relay.config.settings import Destination
 from relay.exporters.openinference.channel import Channel
 from relay.exporters.openinference.encoding import as_json, partial_success_in, request_of
 from relay.exporters.openinference.limits import Limits
@@ -12,6 +11,7 @@ from relay.exporters.openinference.spans import OtlpSpan, is_span
 from relay.exporters.transport.failures import BrokenError, RejectedError
 from relay.exporters.transport.reasons import shown
 from relay.exporters.transport.remote import Remote
+from relay.model.destination import Destination
 from relay.model.spans import Span
 from relay.model.trace import Event, Trace
 from relay.util.health import Health

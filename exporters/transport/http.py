@@ -9,7 +9,6 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from relay import __version__
-from relay.config.settings import Destination
 from relay.exporters.transport.failures import (
     BrokenError,
     BusyError,
@@ -19,6 +18,7 @@ from relay.exporters.transport.failures import (
     TooLargeError,
 )
 from relay.exporters.transport.reasons import explained, is_page, is_refusal, reason_in, shown
+from relay.model.destination import Destination
 from relay.net.addresses import without_credentials
 from relay.net.outbound import Network
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from relay.config.settings import Destination
+from relay.model.destination import Destination
 from relay.util.jsonio import parse_object
 
 _LONGEST_REASON = 300

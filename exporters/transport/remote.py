@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
-from relay.config.settings import MIB, Destination
+from relay.config.settings import MIB
 from relay.exporters.transport.failures import BusyError, RefusedError
 from relay.exporters.transport.http import Poster, timeout_of
 from relay.exporters.transport.outbox import Outbox, Parcel
 from relay.exporters.transport.pacing import BatchLimit, Schedule
+from relay.model.destination import Destination
 from relay.model.trace import Event, Trace
 from relay.spec.exporter import Exporter, Feed
 from relay.util.errors import RelayError

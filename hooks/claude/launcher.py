@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from relay.apis.anthropic import ANTHROPIC
-from relay.config.settings import OFF, PROXY
 from relay.hooks.claude.background import SettingsFile, own_folder
 from relay.hooks.claude.settings import (
     FIRST_PARTY,
@@ -25,7 +24,7 @@ from relay.hooks.common.arguments import last_value, option_values
 from relay.hooks.common.dotenv_places import read_dotenvs, shadowed_for_tools
 from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
 from relay.masking.known_secrets import credentials_in
-from relay.net.outbound import BYPASS_VARIABLES, PROXY_VARIABLES, Network
+from relay.net.outbound import BYPASS_VARIABLES, OFF, PROXY, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan
 from relay.util.errors import RelayError
 from relay.util.files import decode_text

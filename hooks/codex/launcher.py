@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from relay.apis.openai import OPENAI
-from relay.config.settings import OFF, PROXY
 from relay.hooks.codex.config import (
     apply_override,
     dotenv_of,
@@ -19,7 +18,7 @@ from relay.hooks.codex.config import (
 from relay.hooks.common.arguments import last_value, option_values
 from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
 from relay.masking.known_secrets import credentials_in
-from relay.net.outbound import PROXY_VARIABLES, Network
+from relay.net.outbound import OFF, PROXY, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan
 from relay.util.jsonio import Json, obj, objects, string
 

@@ -1,9 +1,9 @@
-"""What several agents spell alike, besides their lifecycle events."""
+"""The names of hook fields and headers that specs share with each other and with their adapters."""
 
 import re
 
-from relay.config.rules import Rule
 from relay.spec.kept import IDENTIFIERS, Fields, Keep, Kept, contents, labels
+from relay.spec.rules import Rule
 from relay.util.jsonio import parse_object
 
 _STRING = Rule("a string", lambda value: isinstance(value, str))
@@ -28,3 +28,19 @@ def exit_code_failure(result: str) -> str:
         return ""
     code = (parse_object(result) or {}).get("exit_code")
     return f"exit code {code}" if isinstance(code, int) and code else ""
+
+
+# OpenCode's headers.
+OPENCODE_SESSION_HEADER = "x-opencode-session-id"
+OPENCODE_PARENT_HEADER = "x-opencode-parent-session-id"
+
+
+# Any program's headers, the surest first. OpenCode and Crush send the first, pi the second.
+SESSION_HEADERS = ("x-session-id", "session_id", "session-id", "x-litellm-session-id", "helicone-session-id")
+PARENT_HEADER = "x-parent-session-id"
+# The fields of a tool's result that say how it ended.
+EXIT_CODES = ("exit_code", "returncode", "return_code", "exitCode")
+FAILED_FLAGS = ("is_error", "isError")
+
+
+SESSION_REMINDER = "SessionReminder"  # an event that relay adds to Gemini CLI's, which only names the session

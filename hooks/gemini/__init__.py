@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from relay.spec.answers import Answers
     from relay.spec.launch import Invocation, Plan
 
-SESSION_REMINDER = "SessionReminder"  # an event of relay's own, which only names the session
-
 
 class GeminiCliAgent(AgentSpec):
     name = "gemini-cli"

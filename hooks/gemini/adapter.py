@@ -8,10 +8,9 @@ import re
 from collections.abc import Callable, Mapping
 
 from relay.apis.fields import read_arguments
-from relay.hooks.common.conventions import HOOK_SHAPE
+from relay.hooks.common.conventions import HOOK_SHAPE, SESSION_REMINDER
 from relay.hooks.common.openings import outline_with_opening, side_by_opening
 from relay.hooks.common.tools import CommonTools
-from relay.hooks.gemini import SESSION_REMINDER
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import DENIED

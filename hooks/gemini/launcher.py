@@ -5,14 +5,14 @@ import re
 from collections.abc import Mapping
 
 from relay.apis.google import GEMINI
-from relay.config.settings import BASE_URL, OFF
 from relay.hooks.common.arguments import option_values
+from relay.hooks.common.conventions import SESSION_REMINDER
 from relay.hooks.common.dotenv_places import read_dotenvs, shadowed_for_tools
 from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
-from relay.hooks.gemini import SESSION_REMINDER, extension
+from relay.hooks.gemini import extension
 from relay.hooks.gemini.settings import Settings
 from relay.masking.known_secrets import credentials_in
-from relay.net.outbound import BYPASS_VARIABLES, PROXY_VARIABLES, Network
+from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, OFF, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan
 from relay.util.jsonio import Json
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relay.config.rules import PATH, TABLE, Choice, Rule, harmless, risky
 from relay.config.settings import DEFAULT_BIND
 from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
 from relay.spec.agent import AgentSpec, BetterHooks, Change, SetUp
 from relay.spec.checks import Checkup, Finding
+from relay.spec.rules import PATH, TABLE, Choice, Rule, harmless, risky
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:

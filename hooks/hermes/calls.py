@@ -4,7 +4,6 @@ import ast
 import warnings
 from dataclasses import replace
 
-from relay.apis.base import Codec
 from relay.apis.chat.codec import CHAT
 from relay.apis.chat.usage import read_usage
 from relay.apis.content import Content
@@ -17,6 +16,7 @@ from relay.model.observations import CallAnnounced, CallReported, ReplyQuoted
 from relay.model.sharing import once
 from relay.model.usage import Usage
 from relay.net.addresses import without_credentials
+from relay.spec.codec import Codec
 from relay.util.jsonio import Json, count, label, obj, objects, string
 
 CODECS: dict[str, Codec] = {

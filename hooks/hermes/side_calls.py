@@ -16,10 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .plugin import Forwarder
+from typing import Any, Protocol
 
 AUXILIARY_EVENTS = ("pre_auxiliary_call", "post_auxiliary_call")  # a Hermes that lacks them warns of them
 CODEX_EVENT, SUMMARY_EVENT, BLIND_EVENT = "before_codex_turn", "before_summary", "side_calls_unseen"  # ours
@@ -65,10 +62,19 @@ class _SideCall:
             self._report("post_auxiliary_call", error=error[:2000], **self._about)
 
 
+class _Forwarder(Protocol):
+    @property
+    def has_policy(self) -> bool: ...
+
+    def observe(self, event: str, /, **fields: Any) -> None: ...
+
+    def reason_to_stop(self, event: str, /, **fields: Any) -> str: ...
+
+
 class SideCalls:
     """Owns the wrappers, and what is needed to tell whose side call each one is."""
 
-    def __init__(self, forwarder: "Forwarder", *, has_hooks: bool) -> None:
+    def __init__(self, forwarder: _Forwarder, *, has_hooks: bool) -> None:
         self.are_seen = has_hooks
         self._forwarder = forwarder
         self._mixtures: dict[Any, dict[str, Any]] = {}  # the main calls under way to a mixture, by their turn

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from relay.hooks.common.conventions import HOOK_FIELDS
+from relay.hooks.common.conventions import HOOK_FIELDS, OPENCODE_PARENT_HEADER, OPENCODE_SESSION_HEADER
 from relay.spec.agent import AgentSpec
 from relay.spec.kept import Kept
 
@@ -10,9 +10,6 @@ if TYPE_CHECKING:
     from relay.spec.adapter import Adapter
     from relay.spec.answers import Answers
     from relay.spec.launch import Invocation, Plan
-
-SESSION_HEADER = "x-opencode-session-id"
-PARENT_HEADER = "x-opencode-parent-session-id"
 
 
 class OpenCodeAgent(AgentSpec):
@@ -22,7 +19,7 @@ class OpenCodeAgent(AgentSpec):
     example = "run 'fix the build'"
     subcommands = ("mcp", "pr")
     hook_fields = HOOK_FIELDS
-    kept = Kept(headers=(SESSION_HEADER, PARENT_HEADER))
+    kept = Kept(headers=(OPENCODE_SESSION_HEADER, OPENCODE_PARENT_HEADER))
 
     def adapter(self) -> "Adapter":
         from relay.hooks.opencode.adapter import OpenCode

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from relay.hooks.common.conventions import OPENCODE_PARENT_HEADER, OPENCODE_SESSION_HEADER
 from relay.hooks.common.lifecycle import LifecycleAdapter, tool_request
 from relay.hooks.common.openings import outline_with_opening, side_by_opening
-from relay.hooks.opencode import PARENT_HEADER, SESSION_HEADER
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
@@ -49,12 +49,12 @@ class OpenCode(LifecycleAdapter):
         return None
 
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Reading | None:
-        if not (session := label(headers.get(SESSION_HEADER))):
+        if not (session := label(headers.get(OPENCODE_SESSION_HEADER))):
             return None
         version = re.match(r"opencode/(\d[\w.-]*)", headers.get("user-agent", ""))
         origin = Origin(agent=self.name, version=version[1] if version else "", session=session)
         origin.side, origin.side_unless_first = side_by_opening(request, _SIDES), "auxiliary"
-        if not (parent := label(headers.get(PARENT_HEADER))):
+        if not (parent := label(headers.get(OPENCODE_PARENT_HEADER))):
             return [], origin
         origin.session, origin.subagent = parent, session
         return [seen.SubagentSeen(session)], origin

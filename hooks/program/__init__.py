@@ -2,19 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from relay.hooks.common.conventions import EXIT_CODES, FAILED_FLAGS, PARENT_HEADER, SESSION_HEADERS
 from relay.spec.agent import PROGRAM, AgentSpec
 from relay.spec.kept import Kept
 
 if TYPE_CHECKING:
     from relay.spec.adapter import Adapter
     from relay.spec.launch import Invocation, Plan
-
-# The surest first. OpenCode and Crush send the first, pi the second.
-SESSION_HEADERS = ("x-session-id", "session_id", "session-id", "x-litellm-session-id", "helicone-session-id")
-PARENT_HEADER = "x-parent-session-id"
-# The fields of a tool's result that say how it ended.
-EXIT_CODES = ("exit_code", "returncode", "return_code", "exitCode")
-FAILED_FLAGS = ("is_error", "isError")
 
 
 class AnyProgram(AgentSpec):

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from relay.hooks.common.conventions import PARENT_HEADER, SESSION_HEADERS
 from relay.hooks.common.tools import CommonTools
-from relay.hooks.program import PARENT_HEADER, SESSION_HEADERS
 from relay.hooks.program.failures import failure_in
 from relay.model.messages import MASK, Message, Request, ToolRequest
 from relay.model.observations import Origin, Reading

@@ -7,7 +7,7 @@ import ast
 import re
 import warnings
 
-from relay.hooks.program import EXIT_CODES, FAILED_FLAGS
+from relay.hooks.common.conventions import EXIT_CODES, FAILED_FLAGS
 from relay.util.jsonio import Json, parse_object
 
 _SUCCEEDED_FLAGS = ("success", "ok")

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from relay.apis.anthropic import ANTHROPIC
-from relay.config.settings import BASE_URL
 from relay.hooks.claude import settings as claude
 from relay.hooks.common.dotenv_places import read_dotenvs
 from relay.masking.known_secrets import credentials_in
-from relay.net.outbound import BYPASS_VARIABLES, CA_VARIABLES, PROXY_VARIABLES, Network
+from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, CA_VARIABLES, PROXY_VARIABLES, Network
 from relay.spec.api import Provider
 from relay.spec.launch import Invocation, Plan
 from relay.util.jsonio import obj, parse_object, string

@@ -1,7 +1,7 @@
-"""What a codec does, and the steps that are the same for every API."""
+"""The steps of reading that are the same for every API."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from http import HTTPStatus
 from typing import Any
@@ -14,32 +14,19 @@ from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
 from relay.apis.urls import place_of
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
-from relay.model.messages import Caching, Message, Reply, Request
+from relay.model.messages import Message, Reply, Request
 from relay.model.sharing import once
+from relay.spec.codec import Codec
 from relay.spec.kept import Fields
-from relay.util.jsonio import Json, as_text, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, label, objects, string
 
 _UNREADABLE = "the body could not be read; the store has it"
 _LAST_EVENT = re.compile(rb'"usage\w*":\s*\{|\[DONE\]|"message_stop"')
 
 
-class Codec(ABC):
-    """Reads one wire API. It keeps no state, and must cope with any field being absent or of any type."""
-
-    api: str
-    history_field = "messages"
-    system_field = ""
-    caching = Caching()
-    shape: Fields = COMMON  # what `metadata_only` keeps of its requests and replies
+class BaseCodec(Codec):
+    shape: Fields = COMMON
     first_token: re.Pattern[bytes]  # matches the first event that carries output
-
-    def read_message(self, item: Json) -> tuple[Message, ...]:
-        """An item of a request's history, if its API has one."""
-        return ()
-
-    @abstractmethod
-    def read_reply(self, body: Json) -> Reply | None:
-        """None if the body is no reply of this API."""
 
     @abstractmethod
     def fold(self, events: Iterable[Json]) -> Assembly: ...
@@ -49,11 +36,9 @@ class Codec(ABC):
         return [body]
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
-        """A reply as the stream that a request for `target` expects, with its content type."""
         return sse.written(self.unfold(body)), sse.CONTENT_TYPE
 
     def request_of(self, capture: RequestCapture) -> Request:
-        """The whole capture is given, since some APIs name the model in the URL."""
         body = capture.body
         if body is None:
             body = self.fields_of(capture.headers.get("content-type", ""), capture.text or "")
@@ -68,12 +53,7 @@ class Codec(ABC):
         request.streamed |= place.is_streamed
         return request
 
-    def fields_of(self, content_type: str, text: str) -> Json | None:
-        """Of a request that is no JSON, if its API takes such."""
-        return None
-
     def assembled(self, capture: ResponseCapture) -> Assembly | None:
-        """A response's body as JSON, whether or not it was streamed."""
         if capture.assembly:
             return capture.assembly
         if capture.stream is not None:
@@ -131,27 +111,13 @@ class Codec(ABC):
             streamed=body.get("stream") is True,
         )
 
-    def with_cache_markers(self, request: bytes) -> tuple[Json, int] | None:
-        """For a request that has none, and whose model takes them: its body, and how many it now has."""
-        return None
-
-    def with_history(self, body: Json, earlier: Json, reply: Json) -> Json:
-        """Rewrites a request that continues `reply` as one that itself holds the `earlier` request and that reply."""
-        return body
-
-    def identifier_holders(self, body: Json) -> list[Json]:
-        """The objects in which a caller may put its own ids, the surest first."""
-        return [body, obj(body.get("metadata"))]
-
     def is_stream(self, body: bytes) -> bool:
         return sse.is_event_stream(body)
 
     def may_end_with(self, tail: bytes) -> bool:
-        """Whether a client may take these bytes for a reply's last, and not wait for the connection's end."""
         return _LAST_EVENT.search(tail) is not None
 
     def first_output(self, stream: bytes) -> int | None:
-        """The offset at which the first output stands."""
         found = self.first_token.search(stream)
         return found.start() if found else None
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from relay.apis.urls import has_version, join
 from relay.apis.vendors import PROVIDERS, issuer_of
+from relay.net.addresses import has_version, join
 from relay.spec.api import Provider
 from relay.spec.kept import Kept
 from relay.util.jsonio import Json

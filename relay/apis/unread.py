@@ -2,7 +2,7 @@
 
 import re
 
-from relay.apis.urls import path_of
+from relay.net.addresses import path_of
 from relay.util.jsonio import parse_object
 
 _BILLED_PATH = re.compile(

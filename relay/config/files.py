@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relay.config.policy import POLICY_SHAPE
-from relay.config.rules import FLAG, NAME, TABLE, Choice, Rule, Unsupported
 from relay.config.schema import PLUGINS_FILE, components_shape, config_shape
-from relay.config.tool_rules import likely_meant, selectors_of
 from relay.spec.registry import Registry
+from relay.spec.rules import FLAG, NAME, TABLE, Choice, Rule, Unsupported
+from relay.spec.tool_rules import likely_meant, selectors_of
 from relay.util.errors import RelayError
 from relay.util.files import decode_text
 from relay.util.jsonio import Json, obj

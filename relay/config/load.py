@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 from relay.config import trust
 from relay.config.files import CONFIG, PLUGINS, ConfigFile, dotted, leaves
-from relay.config.policy import DAEMON, DOLLARS, LIMIT_RULES, REPEATS, RUN, policy_of
-from relay.config.rules import COUNT, URL, Rule
-from relay.config.settings import BASE_URL, Destination, Limits, Privacy, Settings, Upstream
+from relay.config.policy import DOLLARS, LIMIT_RULES, REPEATS, policy_of
+from relay.config.settings import Limits, Privacy, Settings
+from relay.model.destination import Destination
+from relay.net.outbound import BASE_URL, Upstream
 from relay.spec.output import Surroundings
+from relay.spec.policy import DAEMON, RUN
 from relay.spec.registry import Registry
+from relay.spec.rules import COUNT, URL, Rule
 from relay.util.errors import RelayError
 from relay.util.files import data_folder
 from relay.util.jsonio import Json, present

@@ -3,7 +3,11 @@
 from dataclasses import fields
 
 from relay.config.policy import POLICY_SHAPE, unless_no_cost_limit
-from relay.config.rules import (
+from relay.config.settings import Limits
+from relay.net.outbound import PROXY, ROUTES
+from relay.spec.agent import AgentSpec
+from relay.spec.registry import Registry
+from relay.spec.rules import (
     COUNT,
     FLAG,
     HOST,
@@ -20,9 +24,6 @@ from relay.config.rules import (
     judged,
     risky,
 )
-from relay.config.settings import PROXY, ROUTES, Limits
-from relay.spec.agent import AgentSpec
-from relay.spec.registry import Registry
 from relay.util.jsonio import Json
 
 _NESTING = Rule("a whole number from 10 to 150", lambda value: type(value) is int and 10 <= value <= 150)

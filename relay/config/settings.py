@@ -1,17 +1,15 @@
 """The settings in force, once every source has been merged."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from relay.config.policy import NO_POLICY, Policy
-from relay.net.addresses import without_credentials
-from relay.net.outbound import Network
-from relay.util.jsonio import Json, present
+from relay.model.destination import Destination
+from relay.net.outbound import BASE_URL, Upstream
+from relay.spec.policy import NO_POLICY, Policy
+from relay.util.jsonio import Json
 
 MIB = 1 << 20
 DEFAULT_BIND = "127.0.0.1:4040"
-BASE_URL, PROXY, OFF = ROUTES = ("base-url", "proxy", "off")  # how an agent's traffic comes to the gateway
 
 
 @dataclass(frozen=True)
@@ -31,51 +29,6 @@ class Privacy:
     mask: bool = True
     patterns: tuple[str, ...] = ()
     metadata_only: bool = False
-
-
-@dataclass(frozen=True)
-class Upstream:
-    base_urls: Mapping[str, str] = field(default_factory=dict)  # by provider; one that is absent has its own host
-    ca_file: str | None = None
-    network: Network = field(default_factory=Network, compare=False)
-    named: frozenset[str] = frozenset()  # the providers whose URL a flag, a variable or the agent's own config gave
-
-    def with_base(self, provider: str, url: str | None) -> "Upstream":
-        """Name a provider's upstream for this run."""
-        if not url:
-            return self
-        return replace(self, base_urls={**self.base_urls, provider: url}, named=self.named | {provider})
-
-
-@dataclass(frozen=True)
-class Destination:
-    """Where one exporter writes. `options` are stored, so that a later run can finish the job; `secrets` are not."""
-
-    kind: str
-    where: str
-    options: Json = field(default_factory=dict)
-    secrets: Json = field(default_factory=dict)
-
-    @staticmethod
-    def at_url(kind: str, url: str, options: Json, headers: dict[str, str]) -> "Destination":
-        where = without_credentials(url)
-        return Destination(kind, where, options, present({"headers": headers, "url": url if url != where else None}))
-
-    @property
-    def key(self) -> str:
-        return f"{self.kind} {self.where}"
-
-    @property
-    def url(self) -> str:
-        """With the login and query that `where` leaves out."""
-        return str(self.secrets.get("url", self.where))
-
-    def inherited(self) -> "Destination":
-        """The same, as another run has begun to fill it: it must not be emptied."""
-        return replace(self, options=self.options | {"inherited": True})
-
-    def storable(self) -> Json:
-        return {"kind": self.kind, "where": self.where, "options": self.options, "has_secrets": bool(self.secrets)}
 
 
 @dataclass(frozen=True)

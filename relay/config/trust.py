@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from relay.config.files import ConfigFile, Key, dotted
-from relay.config.rules import Use
 from relay.net.addresses import without_credentials
+from relay.spec.rules import Use
 from relay.util.files import data_folder, locked_folder, make_folder, write_atomically
 from relay.util.jsonio import Json, dumps, parse_object
 

@@ -10,10 +10,10 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from relay.config.settings import Upstream
 from relay.gateway.tunnels import Dialler
 from relay.gateway.upstreams import Route
 from relay.net.addresses import loopback_port
+from relay.net.outbound import Upstream
 from relay.spec.proxying import INNER_USER
 
 MAX_HEADER_BYTES = 1 << 17

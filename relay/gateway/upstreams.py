@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from urllib.parse import urljoin
 
-from relay.apis.urls import path_of
-from relay.config.settings import Upstream
 from relay.gateway.keys import KeyCheck
-from relay.net.addresses import host_and_port, is_loopback, loopback_port, without_credentials
+from relay.net.addresses import host_and_port, is_loopback, loopback_port, path_of, without_credentials
+from relay.net.outbound import Upstream
 from relay.spec.api import Provider
 from relay.spec.registry import Registry
 from relay.util.errors import RelayError

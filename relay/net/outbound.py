@@ -5,7 +5,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,6 +16,7 @@ from relay.util.errors import RelayError
 if TYPE_CHECKING:
     import ssl
 
+BASE_URL, PROXY, OFF = ROUTES = ("base-url", "proxy", "off")  # how an agent's traffic comes to the gateway
 PROXY_VARIABLES = ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")
 BYPASS_VARIABLES = ("NO_PROXY", "no_proxy")
 CA_VARIABLES = (
@@ -144,3 +145,17 @@ def without_system_certificates() -> Iterator[None]:
             del os.environ["SSL_CERT_FILE"]
         else:
             os.environ["SSL_CERT_FILE"] = chosen
+
+
+@dataclass(frozen=True)
+class Upstream:
+    base_urls: Mapping[str, str] = field(default_factory=dict)  # by provider; one that is absent has its own host
+    ca_file: str | None = None
+    network: Network = field(default_factory=Network, compare=False)
+    named: frozenset[str] = frozenset()  # the providers whose URL a flag, a variable or the agent's own config gave
+
+    def with_base(self, provider: str, url: str | None) -> "Upstream":
+        """Name a provider's upstream for this run."""
+        if not url:
+            return self
+        return replace(self, base_urls={**self.base_urls, provider: url}, named=self.named | {provider})

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from relay.config.policy import CALLS, COST, TOKENS
 from relay.model.money import Charge
+from relay.spec.policy import CALLS, COST, TOKENS
 
 Amount = Counter[str]
 _PARTS_OF_A_DOLLAR = 10**9  # whole numbers, so that ten dimes reach a limit of one dollar

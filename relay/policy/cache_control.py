@@ -1,9 +1,9 @@
 """The cache governor: marks a request that has no cache markers."""
 
-from relay.apis.base import Codec
 from relay.model.decisions import REWRITE, Decision
 from relay.model.raw import RawRequest
 from relay.policy.traffic import lowered
+from relay.spec.codec import Codec
 from relay.util.jsonio import dumps_exact
 
 _SIGNED = "AWS4-"

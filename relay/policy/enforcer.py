@@ -5,7 +5,6 @@ import logging
 from typing import TYPE_CHECKING
 
 from relay.apis import unread
-from relay.config.policy import Policy
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import OWN_WORDS, Decision
@@ -24,6 +23,7 @@ from relay.policy.traffic import lowered, request_in
 from relay.prices.pricing import Prices
 from relay.spec.answers import Answer, Answers
 from relay.spec.api import Provider
+from relay.spec.policy import Policy
 from relay.spec.registry import Registry
 from relay.util.clock import now
 from relay.util.health import Health

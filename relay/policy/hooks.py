@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from relay.config.policy import Policy
 from relay.model import observations as seen
 from relay.model.decisions import DENY, OWN_WORDS, Decision
 from relay.model.messages import Reply, ToolRequest
@@ -16,6 +15,7 @@ from relay.policy.stops import CANNOT_HOLD, Stops
 from relay.policy.tool_rules import rule_against
 from relay.spec.adapter import Adapter
 from relay.spec.answers import Answers
+from relay.spec.policy import Policy
 from relay.util.jsonio import Json
 from relay.util.lru import Lru
 

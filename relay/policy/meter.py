@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
-from relay.apis.base import Codec
 from relay.apis.failures import is_blank
 from relay.model.messages import Reply, Request
 from relay.model.observations import CallAnnounced
@@ -18,6 +17,7 @@ from relay.policy.estimates import Estimates, Prompt
 from relay.policy.ledgers import LONGEST_CALL
 from relay.policy.traffic import call_of, lowered, reply_in, request_in
 from relay.prices.pricing import Prices
+from relay.spec.codec import Codec
 from relay.util.clock import Clock
 
 Listener = Callable[[Caller, ModelCall], None]  # hears once of each priced call, with its caller

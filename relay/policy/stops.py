@@ -1,12 +1,12 @@
 """Whether a session's next model call must be stopped, and why."""
 
-from relay.config.policy import COST, DAEMON, DAY, SESSION, TOKENS, Policy
 from relay.model.decisions import STOP, WARN, Decision
 from relay.model.messages import Request
 from relay.model.money import Charge
 from relay.model.spans import ModelCall
 from relay.policy.budgets import Budgets, Standing
 from relay.policy.uncounted import Uncounted
+from relay.spec.policy import COST, DAEMON, DAY, SESSION, TOKENS, Policy
 from relay.util.lru import Lru
 
 LOOP, CANNOT_HOLD = "policy.max_repeats", "policy"

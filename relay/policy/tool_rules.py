@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from relay.config.policy import ToolRule
-from relay.config.tool_rules import EDIT, GLOB, GREP, READ, SHELL, Selector, Subject
 from relay.model.messages import ToolRequest
 from relay.net.addresses import host_and_port
 from relay.policy.file_rules import Files, matches_a_file
 from relay.spec.adapter import Adapter
+from relay.spec.policy import ToolRule
+from relay.spec.tool_rules import EDIT, GLOB, GREP, READ, SHELL, Selector, Subject
 from relay.util import shell
 from relay.util.jsonio import as_text
 

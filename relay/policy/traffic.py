@@ -1,10 +1,10 @@
 """Reads raw traffic for the enforcer, without the masking and sharing that a capture needs."""
 
-from relay.apis.base import Codec
 from relay.model.captures import RequestCapture, ResponseCapture, RunInfo
 from relay.model.messages import Reply, Request
 from relay.model.raw import Headers, RawRequest, RawResponse
 from relay.model.spans import Input, ModelCall
+from relay.spec.codec import Codec
 from relay.util import compression
 from relay.util.jsonio import parse_object
 

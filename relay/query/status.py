@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from relay.config.policy import CALLS, COST, SESSION, TOKENS
 from relay.query.listing import SessionRow, session_rows
 from relay.query.reader import Reader
+from relay.spec.policy import CALLS, COST, SESSION, TOKENS
 from relay.store import liveness, ownership
 from relay.store.sessions import Filter
 from relay.util.jsonio import Json, objects

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from relay.config.settings import Destination, Settings
+from relay.config.settings import Settings
+from relay.model.destination import Destination
 from relay.recorder.delivery import Delivery
 from relay.recorder.recovery import Recovery
-from relay.spec.exporter import exporter_for
-from relay.spec.registry import Registry
+from relay.spec.registry import Registry, exporter_for
 from relay.store import cursors, problems
 from relay.store.liveness import live_runs
 from relay.store.problems import Problem

@@ -5,11 +5,11 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TypeVar
 
-from relay.config.settings import Destination
+from relay.model.destination import Destination
 from relay.recorder.delivery import Delivery
 from relay.recorder.unspooling import store_unplaced
-from relay.spec.exporter import Exporter, exporter_for
-from relay.spec.registry import Registry
+from relay.spec.exporter import Exporter
+from relay.spec.registry import Registry, exporter_for
 from relay.store import cursors, ownership, settling
 from relay.store.database import Database
 from relay.store.runs import Run

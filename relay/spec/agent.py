@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from relay.config.rules import Rule, Shape
 from relay.spec.checks import Checkup, Finding
 from relay.spec.kept import Kept
+from relay.spec.rules import Rule, Shape
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 

@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from relay.apis.urls import join
+from relay.net.addresses import join
 from relay.spec.kept import Kept
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.apis.base import Codec
+    from relay.spec.codec import Codec
 
 
 class Provider(ABC):

@@ -5,9 +5,8 @@ Exporters pull events from the trace, so nothing queues for one that is down: a 
 
 from abc import ABC, abstractmethod
 
-from relay.config.settings import Destination
+from relay.model.destination import Destination
 from relay.model.trace import Trace
-from relay.spec.registry import Registry
 from relay.util.health import Health
 
 
@@ -62,7 +61,3 @@ class Exporter(ABC):
         self.outputs[path] = None
         if len(self.outputs) > 16:
             del self.outputs[next(iter(self.outputs))]
-
-
-def exporter_for(destination: Destination, registry: Registry, health: Health) -> Exporter:
-    return registry.format_of(destination.kind).exporter(destination, health)

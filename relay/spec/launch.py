@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
-from relay.config.policy import NO_POLICY, Policy
-from relay.config.settings import BASE_URL, Upstream
-from relay.net.outbound import Network
+from relay.net.outbound import BASE_URL, Network, Upstream
 from relay.spec.api import Provider
+from relay.spec.policy import NO_POLICY, Policy
 from relay.spec.proxying import Proxying, ProxyOffer, proxying
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json

@@ -3,18 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from relay.config.rules import NAME, Rule, Shape
-from relay.config.settings import Destination
+from relay.model.destination import Destination
 from relay.spec.checks import Finding
+from relay.spec.rules import NAME, Rule, Shape
 from relay.util.errors import RelayError
 from relay.util.files import write_fault
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
     from relay.model.trace import Trace
-    from relay.query.reader import Reader
     from relay.spec.exporter import Exporter
     from relay.util.health import Health
 
@@ -41,6 +40,12 @@ class Surroundings(NamedTuple):
     warnings: list[str]
 
 
+class Sessions(Protocol):
+    """The stored sessions, as an export reads them."""
+
+    def trace(self, session: str) -> "Trace": ...
+
+
 class Export(NamedTuple):
     """One `relay export`."""
 
@@ -48,7 +53,7 @@ class Export(NamedTuple):
     options: Json
     path: Path | None  # None unless it goes to a file of its own
     suffix: str
-    reader: "Reader"
+    reader: Sessions
     warn: Callable[[str], None]
     others: Sequence[str] = ()  # the ids of further sessions, for a format that holds many
 

@@ -13,8 +13,11 @@ from relay.spec.output import FormatSpec
 from relay.util.errors import RelayError
 
 if TYPE_CHECKING:
-    from relay.apis.base import Codec
+    from relay.model.destination import Destination
     from relay.spec.adapter import Adapters
+    from relay.spec.codec import Codec
+    from relay.spec.exporter import Exporter
+    from relay.util.health import Health
 
 
 @dataclass
@@ -95,3 +98,7 @@ class Registry:
 
 def _spec(row: str) -> Any:
     return importlib.import_module(row).SPEC
+
+
+def exporter_for(destination: "Destination", registry: Registry, health: "Health") -> "Exporter":
+    return registry.format_of(destination.kind).exporter(destination, health)

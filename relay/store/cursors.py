@@ -1,7 +1,7 @@
 """Each destination's cursor in each session, and what it is still owed. Format 1 kept the same in `deliveries`."""
 
-from relay.config.settings import Destination
 from relay.model.cursor import Cursor
+from relay.model.destination import Destination
 from relay.store import schema
 from relay.store.database import Database
 from relay.util.jsonio import Json, dumps, loads

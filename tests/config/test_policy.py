@@ -1,7 +1,7 @@
 import pytest
 
 from relay.config.load import load
-from relay.config.policy import NO_POLICY
+from relay.spec.policy import NO_POLICY
 from relay.util.errors import RelayError
 from relay.wrapper.registry import REGISTRY
 

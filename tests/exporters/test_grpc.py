@@ -6,7 +6,6 @@ import pytest
 from google.rpc.error_details_pb2 import BadRequest, RetryInfo
 from google.rpc.status_pb2 import Status
 
-from relay.config.settings import Destination
 from relay.exporters.openinference.channel import Channel
 from relay.exporters.transport.failures import (
     BrokenError,
@@ -16,6 +15,7 @@ from relay.exporters.transport.failures import (
     SlowError,
     TooLargeError,
 )
+from relay.model.destination import Destination
 from support.otlp import cause_of, send_to
 from support.rig import Rig, user
 from support.world import eventually, free_port

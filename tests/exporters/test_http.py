@@ -8,7 +8,6 @@ import pytest
 import trustme
 from google.rpc.status_pb2 import Status
 
-from relay.config.settings import Destination
 from relay.exporters.transport.failures import (
     BrokenError,
     BusyError,
@@ -18,6 +17,7 @@ from relay.exporters.transport.failures import (
     TooLargeError,
 )
 from relay.exporters.transport.http import Poster, timeout_of
+from relay.model.destination import Destination
 from support.upstreams import RawServer, whole
 from support.world import write
 

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from relay.config.settings import Upstream
 from relay.gateway.keys import KeyCheck
 from relay.gateway.upstreams import Upstreams
+from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
 from support.exchange import CHAT
 from support.rig import user

@@ -6,8 +6,8 @@ import httpx
 import openai
 import pytest
 
-from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
+from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
 from support.clouds import as_json, in_turn
 from support.rig import completion, only_trace, output_text, response, traces, user

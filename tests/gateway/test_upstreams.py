@@ -2,8 +2,8 @@
 
 import pytest
 
-from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
+from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
 from support.exchange import FINE
 from support.upstreams import RawServer, whole

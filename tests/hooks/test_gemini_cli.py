@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from relay.config.policy import policy_of
-from relay.config.settings import Upstream
 from relay.hooks.gemini.extension import RUN_VARIABLE, hook_entry
 from relay.model.spans import Subagent
+from relay.net.outbound import Upstream
 from relay.util.errors import RelayError
 from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, side_calls, subagents
 from support.checks import spans_of

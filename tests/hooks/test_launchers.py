@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from relay.config.settings import Upstream
 from relay.hooks.claude.background import own_folder
 from relay.hooks.claude.settings import FIRST_PARTY
+from relay.net.outbound import Upstream
 from relay.spec.launch import Invocation, Replay
 from relay.wrapper.registry import REGISTRY
 from support.world import write

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from relay.apis.openai import OPENAI
-from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
+from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
 from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, side_calls, turns
 from support.rig import Rig, only_trace, user

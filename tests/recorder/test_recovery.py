@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from relay.config.settings import Destination
+from relay.model.destination import Destination
 from relay.store import cursors
 from relay.store.database import Database
 from support.faults import assert_whole, spans_received, stored_captures

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from relay.apis.base import Codec
-from relay.config.rules import NAME, TEXT, harmless
-from relay.config.settings import Destination
+from relay.apis.base import BaseCodec
 from relay.exporters.settings import OUTPUT_DIRECTORY
 from relay.model import observations as seen
 from relay.model.captures import Assembly
+from relay.model.destination import Destination
 from relay.model.messages import Reply, text_message
 from relay.model.observations import Origin
 from relay.model.usage import Usage
@@ -18,6 +17,7 @@ from relay.spec.checks import Finding
 from relay.spec.exporter import Exporter, Feed
 from relay.spec.launch import Plan
 from relay.spec.output import FormatSpec, Offer
+from relay.spec.rules import NAME, TEXT, harmless
 
 
 class ToyAdapter(Adapter):
@@ -57,7 +57,7 @@ class ToyProvider(Provider):
         return {"oops": message}
 
 
-class ToyCodec(Codec):
+class ToyCodec(BaseCodec):
     api, history_field = "riddles", "asks"
 
     def request_of(self, capture):

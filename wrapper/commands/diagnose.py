@@ -11,9 +11,9 @@ from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
-    from relay.config.policy import Policy
     from relay.config.settings import Settings
     from relay.spec.checks import Finding
+    from relay.spec.policy import Policy
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 

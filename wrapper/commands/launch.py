@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from relay.config.rules import HOST
-from relay.config.settings import OFF, PROXY, ROUTES
+from relay.net.outbound import OFF, PROXY, ROUTES
 from relay.spec.agent import AgentSpec
+from relay.spec.rules import HOST
 from relay.util.errors import RelayError
 from relay.wrapper.commands.options import (
     AGENT,

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from relay.config.settings import BASE_URL, PROXY
+from relay.net.outbound import BASE_URL, PROXY
 from relay.util.errors import RelayError
 from relay.wrapper.commands.launch import split_command
 from relay.wrapper.commands.options import (

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from relay.config.settings import ROUTES
+from relay.net.outbound import ROUTES
 from relay.util.errors import RelayError
 from relay.wrapper.commands.options import AGENT, F, agent_commands, flag_of, with_options, yes_option
 from relay.wrapper.registry import REGISTRY

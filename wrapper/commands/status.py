@@ -67,7 +67,7 @@ def _share(budget: "Json") -> float:
 
 
 def _budget(budget: "Json") -> str:
-    from relay.config.policy import COST, Limit
+    from relay.spec.policy import COST, Limit
 
     limit = Limit(budget["scope"], budget["measure"], budget["limit"])
     noun = "" if limit.measure == COST else f" {limit.measure}"

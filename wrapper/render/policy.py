@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from relay.config.policy import COST, DAEMON, DAY, RUN, SESSION, Policy
 from relay.model.decisions import REWRITE, WARN, Decision
+from relay.spec.policy import COST, DAEMON, DAY, RUN, SESSION, Policy
 from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relay.config.policy import Policy
 from relay.config.settings import Settings
 from relay.gateway.upstreams import Upstreams
 from relay.net.guard import Guard
 from relay.recorder.recorder import Launched
+from relay.spec.policy import Policy
 from relay.wrapper.render import summary
 from relay.wrapper.render.terminal import Progress
 from relay.wrapper.run import wiring

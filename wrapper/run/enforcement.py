@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from relay.config.policy import Policy
 from relay.config.settings import Settings
 from relay.policy.budgets import Budgets
 from relay.policy.enforcer import Enforcer
@@ -16,6 +15,7 @@ from relay.policy.stored_spend import StoredSpend
 from relay.policy.uncounted import UncountedCalls
 from relay.prices.pricing import Prices
 from relay.recorder.recorder import Launched, Recorder
+from relay.spec.policy import Policy
 from relay.store.liveness import is_alive
 from relay.store.location import store_path
 from relay.util.clock import now

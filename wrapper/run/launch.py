@@ -1,37 +1,228 @@
-"""Plans a wrapped run from its settings and flags, and refuses one that cannot work."""
+"""Plans a wrapped run from its settings and flags, refuses one that cannot work, and carries out the rest."""
 
+import contextlib
 import logging
 import os
 import shlex
 import shutil
 import socket
+import sys
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
-from relay.config.policy import RUN
-from relay.config.settings import PROXY, Settings
+from relay.config.settings import Settings
 from relay.gateway.keys import KeyCheck
+from relay.gateway.upstreams import Upstreams
 from relay.net.addresses import is_loopback, listen, url_of
-from relay.net.outbound import Network
+from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE
+from relay.net.outbound import PROXY, Network
 from relay.spec.agent import AgentSpec
 from relay.spec.api import Provider
 from relay.spec.launch import Invocation, Plan
+from relay.spec.policy import RUN
+from relay.store.location import store_path
+from relay.util.clock import now
 from relay.util.errors import RelayError
+from relay.util.git import repository_state
 from relay.util.jsonio import Json
 from relay.wrapper.registry import REGISTRY
-from relay.wrapper.render import terminal
+from relay.wrapper.render import policy, terminal
+from relay.wrapper.run.child import Child
+from relay.wrapper.run.keeper import Keeper, serve_while
 from relay.wrapper.run.policy_checks import check_policy
-from relay.wrapper.run.preflight import checked_upstreams, outer_proxy, relay_command, relay_ports
-from relay.wrapper.run.proxy_route import ProxyRoute
-from relay.wrapper.run.wrapped_run import Run
+from relay.wrapper.run.preflight import STORE_VARIABLE, checked_upstreams, outer_proxy, relay_command, relay_ports
+from relay.wrapper.run.proxy_route import ProxyRoute, cause_of_silence, some_of
 
 if TYPE_CHECKING:
+    from relay.gateway.proxy_run import ProxyRun
     from relay.policy.replay.playback import Playback
+    from relay.wrapper.run.background import BackgroundGateway
+    from relay.wrapper.run.clients import Clients
 
 log = logging.getLogger("relay")
+_RUN_IS_OVER = (
+    "The relay command that counted this run's spending has ended. Start the program again under relay, and use a "
+    "session or day budget for work that goes on in the background."
+)
+
+
+class Run:
+    def __init__(
+        self, launch: "Launch", plan: Plan, upstreams: Upstreams, listener: socket.socket, proxy: ProxyRoute | None
+    ) -> None:
+        self._launch = launch
+        self._plan = plan
+        self._upstreams = upstreams
+        self._listener = listener
+        self._proxy = proxy if plan.proxying else None
+        self._proxy_run: ProxyRun | None = None
+        self._urls = [url_of(listener), *([self._proxy.offer.url] if self._proxy else [])]
+        # These are read before the agent can change or remove the folder.
+        self._project, entered = os.getcwd(), os.environ.get("PWD", "")
+        self._alias = entered if entered != self._project and os.path.realpath(entered) == self._project else ""
+        self._git = repository_state(self._project)
+        # A hook that gives up waiting for the gateway to start hangs up, and then only a token shows whose it was.
+        made_up = RUN_TOKEN_PREFIX + os.urandom(16).hex() if launch.agent else ""
+        self._token = os.environ.get(TOKEN_VARIABLE) or made_up
+
+    def run(self) -> int:
+        """Return the agent's exit code, or the negated signal."""
+        child, code = Child(), None
+        try:
+            with self._plan.prepared(), contextlib.ExitStack() as clean_up:
+                clean_up.callback(self._clean_up)
+                if self._proxy and self._plan.proxying:
+                    self._proxy_run = self._proxy.prepare(self._plan.proxying)
+                for notice in self._plan.notices:
+                    log.warning("%s", notice)
+                # Nothing can answer in a replay's place.
+                keeper = (
+                    None if self._launch.playback else Keeper([*self._listeners, *self._plan.locks], self._take_over)
+                )
+                started = now()
+                # Before the slow imports: the port is open, so the agent's first requests simply wait in its backlog.
+                agent = child.start(self._plan.argv, self._environment)
+                if keeper:
+                    keeper.watch(agent)
+                code = self._record(child, keeper, started)
+                if keeper and self._leaves_clients_to(keeper):
+                    clean_up.pop_all()
+        except (RelayError, OSError) as error:
+            if code is None:
+                raise
+            log.warning(
+                "relay's entries are harmless, but could not be removed: %s The next run will try again.", error
+            )
+        return code or 0
+
+    @property
+    def _listeners(self) -> list[socket.socket]:
+        return [self._listener, *([self._proxy_run.listener] if self._proxy_run else [])]
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        token = {TOKEN_VARIABLE: self._token} if self._token else {}
+        return os.environ | self._plan.environment | {STORE_VARIABLE: str(store_path())} | token
+
+    def _clients(self, agent: int = 0) -> "Clients":
+        from relay.wrapper.run.clients import Clients
+
+        return Clients(self._urls, self._plan.has_detached_clients, agent)
+
+    def _hand_over_if_needed(self, keeper: Keeper) -> None:
+        if not keeper.has_taken_over and self._clients().remain():
+            keeper.hand_over()
+
+    def _leaves_clients_to(self, keeper: Keeper) -> bool:
+        self._hand_over_if_needed(keeper)
+        if keeper.has_taken_over:
+            log.info("%-13s goes on in process %d, until what the agent left running ends", "recording", keeper.pid)
+            return True
+        keeper.dismiss()
+        return False
+
+    def _take_over(self, agent: int) -> None:
+        """Serve the run's clients, in the keeper's process."""
+        started = now()
+
+        def gateway() -> "BackgroundGateway":
+            made = self._gateway(started)
+            if made.enforcer:
+                made.enforcer.awaits_first_hook = False  # the agent may be in the middle of a turn
+                if self._launch.has_run_limit:
+                    made.enforcer.stop_run(_RUN_IS_OVER)
+            return made
+
+        try:
+            serve_while(self._clients(agent).remain, self._listeners, gateway)
+        finally:
+            self._clean_up()
+
+    def _clean_up(self) -> None:
+        """Remove the files that the run's clients needed."""
+        if self._proxy:
+            self._proxy.clean_up()
+        self._plan.clean_up()
+
+    def _gateway(self, started: int) -> "BackgroundGateway":
+        from relay.model.captures import RunInfo
+        from relay.recorder.log_follower import Following
+        from relay.recorder.recorder import Launched
+        from relay.wrapper.run.background import BackgroundGateway
+        from relay.wrapper.run.serving import raise_file_limit
+
+        raise_file_limit()
+        launch, plan, agent = self._launch, self._plan, self._launch.agent
+        info = RunInfo(
+            port=self._listener.getsockname()[1],
+            version=plan.version,
+            project=self._project,
+            alias=self._alias,
+            metadata=launch.metadata,
+            opened_hosts=list(self._proxy_run.hosts) if self._proxy_run else [],
+            git=self._git,
+            command=launch.command,
+            arguments=launch.arguments,
+            home=os.path.expanduser("~"),
+        )
+        if launch.playback:
+            info = replace(info, replay=launch.playback.id)
+        # In a replay, the agent's own totals count calls that nobody was billed for.
+        logs = agent.logs() if agent and agent.has_growing_logs and not launch.playback else None
+        following = Following(logs, os.environ, started, not plan.is_routed) if logs else None
+        return BackgroundGateway(
+            replace(launch.settings, upstream=plan.upstream),
+            self._upstreams,
+            self._listener,
+            Launched(info, agent.name if agent else "", [*plan.credentials, self._token], following),
+            proxy_run=self._proxy_run,
+            policy=launch.settings.policy,
+            playback=launch.playback,
+            token=self._token,
+        )
+
+    def _record(self, child: Child, keeper: Keeper | None, started: int) -> int:
+        terminal.LOG.held = held = deque[logging.LogRecord](maxlen=200)
+        launch, gateway = self._launch, self._gateway(started)
+        has_own_screen = launch.agent is not None and sys.stderr.isatty()
+        if gateway.enforcer and launch.agent:  # a program may have work to save, and ends by itself
+            gateway.enforcer.outcome.end_agent = child.terminate
+        if launch.playback:
+            launch.playback.begin_run(child.terminate)
+        if gateway.enforcer and not has_own_screen:
+            gateway.enforcer.outcome.on_first = policy.tell_warning
+        if keeper:  # new calls must not wait for those that this process still has to finish
+            gateway.on_slow_exit = partial(self._hand_over_if_needed, keeper)
+        with gateway:
+            child.on_impatience = gateway.hurry
+            code = child.wait()
+        terminal.LOG.held = None
+        for record in held if log.isEnabledFor(logging.DEBUG) else ():  # the summary has every warning's count
+            terminal.LOG.emit(record)
+        self._report(gateway, has_told_warnings=not has_own_screen)
+        return os.EX_TEMPFAIL if gateway.enforcer and gateway.enforcer.outcome.has_stopped_work else code
+
+    def _report(self, gateway: "BackgroundGateway", *, has_told_warnings: bool) -> None:
+        from relay.wrapper.render import summary
+
+        proxy_run, calls = self._proxy_run, gateway.recorder.tally.totals.model_calls
+        if_no_call = cause_of_silence(proxy_run) if proxy_run else ""
+        if gateway.enforcer and gateway.enforcer.outcome.refusals:
+            if_no_call = "the first was stopped."
+        summary.report(gateway.recorder.outlet, self._plan.if_silent, if_no_call)
+        if proxy_run and not proxy_run.requests and calls:
+            log.warning("only hooks saw the model calls: %s", cause_of_silence(proxy_run))
+        elif proxy_run and proxy_run.tunnelled and calls:
+            log.info("%-13s %s", "passed unread", some_of(proxy_run.tunnelled))
+        if proxy_run and proxy_run.tunnelled and self._launch.settings.policy.limits:
+            log.warning("the budget counts nothing that passed unread. If a provider is among it, pass --record-host.")
+        if gateway.enforcer:
+            policy.report(gateway.enforcer, calls, has_told_warnings=has_told_warnings)
 
 
 @dataclass(frozen=True)

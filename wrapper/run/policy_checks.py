@@ -1,8 +1,8 @@
 """Whether a launch can keep to its policy."""
 
-from relay.config.policy import COST
 from relay.config.settings import Settings
 from relay.spec.launch import Plan
+from relay.spec.policy import COST
 from relay.util.errors import RelayError
 
 

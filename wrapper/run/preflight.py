@@ -5,9 +5,9 @@ import os
 import socket
 import sys
 
-from relay.config.settings import Upstream
 from relay.gateway.upstreams import Upstreams
 from relay.net.addresses import loopback_port
+from relay.net.outbound import Upstream
 from relay.spec.proxying import USER
 from relay.store import schema
 from relay.store.liveness import live_runs

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relay.config.policy import NO_POLICY, Policy
 from relay.config.settings import Settings
 from relay.masking.known_secrets import credentials_in
 from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.recorder import Launched, Recorder
+from relay.spec.policy import NO_POLICY, Policy
 from relay.store.location import store_path
 from relay.util.clock import Clock, now
 from relay.wrapper.registry import REGISTRY

@@ -12,10 +12,10 @@ from relay.config import trust
 from relay.config.editing import Draft
 from relay.config.files import CONFIG, PLUGINS
 from relay.config.load import first_run_mark, folder_of, nearest_project, project_risks
-from relay.config.rules import Rule
-from relay.config.settings import BASE_URL, PROXY
+from relay.net.outbound import BASE_URL, PROXY
 from relay.spec.agent import AgentSpec, Change, SetUp
 from relay.spec.output import FormatSpec, Offer
+from relay.spec.rules import Rule
 from relay.util.errors import RelayError
 from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json

@@ -6,7 +6,7 @@ from relay.apis.openai import KEPT_BY_OPENAI, OPENAI
 from relay.spec.api import ApiSpec
 
 if TYPE_CHECKING:
-    from relay.apis.base import Codec
+    from relay.spec.codec import Codec
 
 
 class ChatApi(ApiSpec):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from relay.apis.base import Codec
+from relay.apis.base import BaseCodec
 from relay.apis.cache_control import marked
 from relay.apis.caching import diagnosis_of, openai_seconds
 from relay.apis.chat.parts import inner_of, reasoning_of, tool_calls_of
@@ -18,7 +18,7 @@ from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
 from relay.util.jsonio import Json, as_text, label, obj, objects
 
 
-class ChatCompletions(Codec):
+class ChatCompletions(BaseCodec):
     api = "chat"
     shape = CHAT_SHAPE
     caching = Caching(

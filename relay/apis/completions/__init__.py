@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from relay.spec.api import ApiSpec
 
 if TYPE_CHECKING:
-    from relay.apis.base import Codec
+    from relay.spec.codec import Codec
 
 
 class CompletionsApi(ApiSpec):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from relay.apis.base import Codec, plain_request
+from relay.apis.base import BaseCodec, plain_request
 from relay.apis.chat.codec import CHAT
 from relay.apis.fields import first_count, first_string, read_error, update_known
 from relay.model.captures import Assembly
@@ -20,7 +20,7 @@ _COUNTS = "inputTextTokenCount prompt_token_count tokenCount totalOutputTextToke
 _CHOICE = contents(" ".join(_TEXTS)) | labels(" ".join((*_REASONS, _COUNTS)))
 
 
-class Completions(Codec):
+class Completions(BaseCodec):
     api = "completions"
     shape = CHAT.shape | contents(" ".join(_PROMPTS)) | _CHOICE | dict.fromkeys(_CHOICES, _CHOICE)
     history_field = "prompt"

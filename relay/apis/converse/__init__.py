@@ -6,7 +6,7 @@ from relay.spec.api import ApiSpec
 from relay.spec.kept import Kept
 
 if TYPE_CHECKING:
-    from relay.apis.base import Codec
+    from relay.spec.codec import Codec
 
 
 class ConverseApi(ApiSpec):

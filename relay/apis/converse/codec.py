@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from relay.apis import eventstream
-from relay.apis.base import Codec
+from relay.apis.base import BaseCodec
 from relay.apis.content import Content, read_role
 from relay.apis.converse.shape import CONVERSE_SHAPE
 from relay.apis.converse.stream import fold_events
@@ -21,7 +21,7 @@ from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, 
 _MEDIA = ("image", "document", "video", "audio")
 
 
-class BedrockCodec(Codec):
+class BedrockCodec(BaseCodec):
     """Its streams may be AWS's binary ones."""
 
     def is_stream(self, body: bytes) -> bool:

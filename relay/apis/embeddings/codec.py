@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from relay.apis.base import Codec, plain_request
+from relay.apis.base import BaseCodec, plain_request
 from relay.apis.fields import first_count, read_error, reported_cost
 from relay.apis.gemini.parts import read_parts
 from relay.apis.shapes import COMMON
@@ -17,7 +17,7 @@ _INPUTS = ("input", "inputText", "texts", "singleEmbeddingParams", "requests", "
 _OUTPUTS = ("data", "embedding", "embeddings", "predictions")
 
 
-class Embeddings(Codec):
+class Embeddings(BaseCodec):
     api = "embeddings"
     shape = {
         **COMMON,

@@ -7,7 +7,7 @@ from relay.spec.api import ApiSpec
 from relay.spec.kept import Kept
 
 if TYPE_CHECKING:
-    from relay.apis.base import Codec
+    from relay.spec.codec import Codec
 
 # What Gemini CLI asks Code Assist about a Google login, besides its model calls.
 _ACCOUNT_CALLS = (

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from relay.apis.base import Codec
+from relay.apis.base import BaseCodec
 from relay.apis.content import Content, read_role
 from relay.apis.fields import read_error, schema_fields
 from relay.apis.gemini.code_assist import CODE_ASSIST_PATH, unwrapped_reply, unwrapped_request
@@ -12,10 +12,10 @@ from relay.apis.gemini.shape import GEMINI_SHAPE
 from relay.apis.gemini.stream import ARRAY_OPENING, fold_chunks, read_array
 from relay.apis.gemini.usage import usage_of
 from relay.apis.sse import Events
-from relay.apis.urls import path_of
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Message, Reply, Request, ToolSchema
 from relay.model.sharing import once
+from relay.net.addresses import path_of
 from relay.util.jsonio import Json, dumps, label, obj, objects, string
 
 _REASONS = {"1": "STOP", "2": "MAX_TOKENS", "3": "SAFETY", "4": "RECITATION"}  # older SDKs ask for enums as numbers
@@ -23,7 +23,7 @@ _REFUSALS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", 
 _CONTENT_FIELDS = ("contents", "systemInstruction", "tools")
 
 
-class GenerateContent(Codec):
+class GenerateContent(BaseCodec):
     api = "gemini"
     shape = GEMINI_SHAPE
     history_field = "contents"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from relay.apis.base import Codec, plain_request
+from relay.apis.base import BaseCodec, plain_request
 from relay.apis.chat.usage import read_usage
 from relay.apis.fields import counted, first_string, read_error
 from relay.apis.shapes import COMMON
@@ -16,7 +16,7 @@ from relay.spec.kept import contents, labels
 from relay.util.jsonio import Json, label, obj, objects, string
 
 
-class Images(Codec):
+class Images(BaseCodec):
     api = "images"
     shape = COMMON | labels("size quality output_format") | contents("prompt data instances predictions")
     first_token = re.compile(rb'"b64_json"')

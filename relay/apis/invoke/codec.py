@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from relay.apis import eventstream
-from relay.apis.base import Codec
+from relay.apis.base import BaseCodec
 from relay.apis.chat.codec import CHAT
 from relay.apis.completions.codec import COMPLETIONS
 from relay.apis.converse.codec import CONVERSE, BedrockCodec
@@ -76,7 +76,7 @@ class Invoke(BedrockCodec):
         return b"".join(map(eventstream.chunk_of, events)), eventstream.CONTENT_TYPE
 
 
-def _codec_of(first_event: Json) -> Codec:
+def _codec_of(first_event: Json) -> BaseCodec:
     if string(first_event.get("type")).startswith(("message_", "content_block_", "ping")):
         return MESSAGES
     return CONVERSE if first_event.keys() & _CONVERSE_EVENTS else COMPLETIONS

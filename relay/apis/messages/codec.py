@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from relay.apis.base import Codec
+from relay.apis.base import BaseCodec
 from relay.apis.cache_control import marked
 from relay.apis.caching import diagnosis_of, marked_seconds
 from relay.apis.content import Content, read_role, tool_result
@@ -17,7 +17,7 @@ from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
 from relay.util.jsonio import Json, as_text, label, obj, objects, string
 
 
-class AnthropicMessages(Codec):
+class AnthropicMessages(BaseCodec):
     api = "messages"
     shape = MESSAGES_SHAPE
     system_field = "system"

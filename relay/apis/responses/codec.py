@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from relay.apis.base import Codec
+from relay.apis.base import BaseCodec
 from relay.apis.caching import diagnosis_of, openai_seconds
 from relay.apis.content import Content, has_refusal, read_role, tool_result
 from relay.apis.fields import read_arguments, read_error, read_tools, schema_fields
@@ -13,10 +13,10 @@ from relay.apis.responses.shape import RESPONSES_SHAPE
 from relay.apis.responses.stream import fold_response
 from relay.apis.responses.unfolding import events_of
 from relay.apis.responses.usage import image_bills, usage_with_tools
-from relay.apis.urls import path_of
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once
+from relay.net.addresses import path_of
 from relay.util.jsonio import Json, as_text, label, obj, objects, string
 
 _RUN_BY_CLIENT = (
@@ -33,7 +33,7 @@ _LATER_TOOLS = ("mcp_list_tools", "program")  # format 1 did not read these
 _UNFINISHED = ("queued", "in_progress")
 
 
-class Responses(Codec):
+class Responses(BaseCodec):
     api = "responses"
     shape = RESPONSES_SHAPE
     caching = Caching(("tool_choice", "reasoning", "prompt_cache_key", "text", "service_tier"))

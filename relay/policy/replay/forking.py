@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from relay.apis.base import Codec
 from relay.apis.urls import place_of
 from relay.model.decisions import REPLAY, REWRITE, Decision
 from relay.model.raw import RawRequest
 from relay.policy.replay.recording import Recording
 from relay.policy.traffic import decoded, lowered
 from relay.query.requests import call_numbered
+from relay.spec.codec import Codec
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps_exact, parse_object

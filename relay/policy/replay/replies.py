@@ -2,7 +2,6 @@
 
 import secrets
 
-from relay.apis.base import Codec
 from relay.apis.replies import Words, can_say, whole_reply
 from relay.model.captures import LogCapture, ResponseCapture
 from relay.model.entries import Call
@@ -10,6 +9,7 @@ from relay.model.messages import Request
 from relay.policy.replay.places import Places
 from relay.policy.replay.recording import Take
 from relay.spec.answers import Answer
+from relay.spec.codec import Codec
 from relay.util.jsonio import Json, dumps, parse_object
 
 
