@@ -15,6 +15,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every relay from its executable, and none by a fork")
+
+
 def pytest_configure():
     """A suite started in the background, or under nohup, would pass ignored signals on to every child."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -23,9 +27,10 @@ def pytest_configure():
 
 
 @pytest.fixture(autouse=True)
-def world(tmp_path, monkeypatch):
+def world(tmp_path, monkeypatch, request):
     """Also gives the test's own process that world's environment, so that nothing can touch a real home."""
-    world = World(tmp_path)
+    is_cold = request.config.getoption("cold") or request.node.get_closest_marker("cold")
+    world = World(tmp_path, may_fork=not is_cold)
     for name in [name for name in os.environ if not name.startswith(("PYTEST_", "PATH"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(world.home))

@@ -23,8 +23,8 @@ SECRET = "sk-ant-api03-" + "Zq9xT2" * 14
 
 
 @pytest.fixture
-def teammate(tmp_path):
-    return World(tmp_path / "teammate")
+def teammate(tmp_path, world):
+    return World(tmp_path / "teammate", world.may_fork)
 
 
 def converse(turns, session="s", answer="Answer", since=0):

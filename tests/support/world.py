@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from support import fork_server
 from support.grading import Exports
 
 ROOT = Path(__file__).parents[2]
@@ -48,7 +49,8 @@ def snapshot(folder):
 
 
 class World:
-    def __init__(self, root):
+    def __init__(self, root, may_fork=False):
+        self.may_fork = may_fork
         self.root, self.home, self.project, self.bin = root, root / "home", root / "project", root / "bin"
         for folder in (self.home, self.project, self.bin):
             folder.mkdir(parents=True)
@@ -64,9 +66,11 @@ class World:
 
     def run(self, *arguments, code=0, env=None, stdin="", cwd=None):
         argv, env = [self.relay, *map(str, arguments)], self.env | (env or {})
-        done = subprocess.run(
-            argv, cwd=cwd or self.project, env=env, input=stdin, capture_output=True, text=True, timeout=180
-        )
+        cwd = cwd or self.project
+        if self._forks(env):
+            done = fork_server.run(argv, cwd, env, stdin, timeout=180)
+        else:
+            done = subprocess.run(argv, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, timeout=180)
         assert "Traceback" not in done.stderr, done.stderr
         assert code is None or done.returncode == code, done.stdout + done.stderr
         return done
@@ -79,6 +83,19 @@ class World:
         process = subprocess.Popen([self.relay, *map(str, arguments)], env=self.env | (env or {}), **options)
         self.processes.append(process)
         return process
+
+    def spawn_logged(self, *arguments, log, env=None):
+        env = self.env | (env or {})
+        if not self._forks(env):
+            return self.spawn(*arguments, env=env, stderr=log)
+        with open(os.devnull) as nothing:
+            argv = [self.relay, *map(str, arguments)]
+            fork = fork_server.Fork(argv, self.project, env, [nothing, log, log], start_new_session=True)
+        self.processes.append(fork)
+        return fork
+
+    def _forks(self, env):
+        return self.may_fork and self.relay == RELAY and fork_server.can_fork(env)
 
     def stop_processes(self):
         for process in self.processes:
@@ -127,7 +144,7 @@ class Gateway:
         self.log_path = world.root / f"gateway-{len(world.processes)}.log"
         bases = ("--openai-base-url", f"{upstream}/v1", "--anthropic-base-url", upstream)
         with self.log_path.open("wb") as log:
-            self.process = world.spawn("--bind", f"{host}:{self.port}", *bases, *arguments, env=env, stderr=log)
+            self.process = world.spawn_logged("--bind", f"{host}:{self.port}", *bases, *arguments, log=log, env=env)
         eventually(
             lambda: (
                 self.process.poll() is not None

@@ -14,6 +14,8 @@ from support.terminal import Terminal
 from support.upstreams import RawServer, whole
 from support.world import free_port, snapshot, write
 
+pytestmark = pytest.mark.cold
+
 # Python runs no handler for a signal that comes just before it blocks in a read, so this one never blocks for long.
 INTERACTIVE = """import os, select, signal, sys
 signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))

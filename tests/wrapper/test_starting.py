@@ -7,6 +7,8 @@ import pytest
 
 from support.world import write
 
+pytestmark = pytest.mark.cold
+
 LISTS_OPEN_STREAMS = """import pathlib, sys
 pathlib.Path("open").write_text(" ".join(name for name in ("stdin", "stdout", "stderr") if getattr(sys, name)))
 sys.exit(3)
