@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from relay.model.captures import Capture
-from relay.store.documents import capture_from, document_of
+from relay.store.captures import capture_from, document_of
 from relay.store.liveness import runs_folder
 from relay.util.files import locked_folder, make_folder, write_atomically
 from relay.util.jsonio import Json, dumps_exact, loads, objects, parse_object

@@ -9,9 +9,8 @@ from relay.masking.secrets import Masker
 from relay.model.captures import RequestCapture, RunInfo
 from relay.query.reader import Reader
 from relay.recorder.remasker import Remasker
-from relay.store.captures import pages_of
+from relay.store.captures import document_of, pages_of
 from relay.store.database import Database
-from relay.store.documents import document_of
 from relay.wrapper.registry import REGISTRY
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of

@@ -8,8 +8,8 @@ from relay.model.captures import Attribution, CloseCapture, HookCapture, RunInfo
 from relay.model.sharing import Shared
 from relay.model.spans import Mark
 from relay.store import captures, keys
+from relay.store.captures import capture_from
 from relay.store.database import Database
-from relay.store.documents import capture_from
 from relay.store.sessions import captures_in
 from relay.store.writer import Writer
 from relay.util.health import Health

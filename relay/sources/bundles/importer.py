@@ -13,8 +13,8 @@ from relay.sources.logs.appending import CAPTURES_AT_ONCE
 from relay.sources.outcome import Outcome
 from relay.spec.registry import Registry
 from relay.store import captures, imports, ownership, sessions, spend
+from relay.store.captures import document_of
 from relay.store.database import Database
-from relay.store.documents import document_of
 from relay.store.sessions import Filter, StoredSession
 from relay.util.jsonio import as_text
 

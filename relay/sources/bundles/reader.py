@@ -14,8 +14,8 @@ from relay.sources.bundles.limits import LARGEST_CAPTURE, LimitError, Measures, 
 from relay.spec.registry import Registry
 from relay.store import captures, packed
 from relay.store.blobs import Unpacker
+from relay.store.captures import capture_from
 from relay.store.database import Database
-from relay.store.documents import capture_from
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps_exact, loads, parse_object
