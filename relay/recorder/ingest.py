@@ -208,8 +208,7 @@ class Ingest:
         for each in placed:
             self._gaps.note_storing(each.capture)
         placed += [decode_capture(gap, self._registry) for gap in self._gaps.take(at)]
-        for each in placed:
-            self._writer.append(each.capture, self._run.name)
+        self._writer.append([each.capture for each in placed], self._run.name)
         self._writer.flush()
         if placed:
             self._pass_on(placed)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from relay.config.settings import Privacy
@@ -64,8 +65,9 @@ class Remasker:
     def copy(self, source: Database, sessions: Sequence[str], target: Database) -> None:
         with target.transaction():
             for session in sessions:
-                for capture in self.captures_of(source, session):
-                    captures.append(target, capture, None)
+                remasked = self.captures_of(source, session)
+                while page := list(islice(remasked, _PAGE)):
+                    captures.append(target, page, None)
 
     def _remask_with_findings(self, whole: Rebuild, capture: Capture) -> Capture:
         """Only content tells of some failures, and of which call started a subagent. So that is read out first."""

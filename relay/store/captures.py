@@ -4,8 +4,8 @@ A capture is stored as a JSON document. Fields that this version does not know a
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ _KINDS: dict[str, type[Capture]] = {
 
 
 def _stored_fields(kind: type[Any]) -> Json:
-    """Each with its default. Those that all captures have are kept beside the data, or not at all."""
+    """Return the stored fields with their defaults. Those that all captures have are stored elsewhere, if at all."""
     common = {each.name for each in fields(Capture)} if issubclass(kind, Capture) else set()
     return {each.name: each.default for each in fields(kind) if each.name not in common and each.metadata != NOT_STORED}
 
@@ -57,7 +57,7 @@ def _known(kind: type[Any], stored: Json) -> Json:
 
 @functools.lru_cache(maxsize=8)
 def _shared_run(run: RunInfo) -> Shared:
-    """So that it is stored once."""
+    """Return the run as a shared object, so that it is stored once."""
     stored = _written(run) | {"port": run.port}
     return Shared(stored, digest(stored))
 
@@ -81,7 +81,7 @@ def document_of(capture: Capture) -> Json:
 
 
 def capture_from(kind: str, at: int, document: Json) -> Capture:
-    """One of an unknown kind keeps its place, and is a fault when it is decoded."""
+    """Return the capture in a document. One of an unknown kind keeps its place, and is a fault when decoded."""
     capture_type = _KINDS.get(kind, Capture)
     data = _known(capture_type, document["data"])
     if "gateway" in data:
@@ -92,33 +92,57 @@ def capture_from(kind: str, at: int, document: Json) -> Capture:
     return capture_type(at=at, version=document.get("version", 1), attribution=attribution, **data)
 
 
-def append(database: Database, capture: Capture, run: str | None) -> int:
-    """Returns the capture's position in its session, which now belongs to `run`. With None, its owner stays."""
-    return append_as(database, capture, run, partial(database.packer.document, value=document_of(capture)))
+def append(
+    database: Database, batch: Sequence[Capture], run: str | None, documents: Sequence[bytes] | None = None
+) -> list[int]:
+    """Store each capture at the end of its session, and return their positions. Every producer comes through here.
+
+    The sessions now belong to `run`, or keep their owners if that is None. A producer that has packed the captures
+    already gives their `documents`. Call this within a transaction.
+    """
+    ends: dict[str, _SessionEnd] = {}
+    rows, entries = [], []
+    for index, capture in enumerate(batch):
+        session = capture.attribution.session
+        if (end := ends.get(session)) is None:
+            end = ends[session] = _end_of_session(database, capture)
+        document = documents[index] if documents else database.packer.document(end.number, document_of(capture))
+        rows.append((end.number, end.captures, capture.kind, capture.at, document))
+        end.captures += 1
+        if not isinstance(capture, CloseCapture):
+            end.updated_at = max(end.updated_at, capture.at)
+        if isinstance(capture, LogCapture):
+            end.started_at = min(end.started_at, capture.at)
+            entries.append((capture.agent, capture.entry.key, end.number))
+    database.connection.executemany("INSERT INTO captures VALUES (?, ?, ?, ?, ?)", rows)
+    database.connection.executemany(
+        "UPDATE sessions SET captures = ?, started_at = ?, updated_at = ?, run = coalesce(?, run) WHERE number = ?",
+        [(end.captures, end.started_at, end.updated_at, run, end.number) for end in ends.values()],
+    )
+    imports.note_entries(database, entries)
+    return [row[1] for row in rows]
 
 
-def append_as(database: Database, capture: Capture, run: str | None, stored_form: Callable[[int], bytes]) -> int:
-    """`stored_form` is given the session's number."""
-    session, agent = capture.attribution.session, capture.attribution.agent
-    row = database.execute("SELECT number, captures FROM sessions WHERE id = ?", (session,)).fetchone()
-    if row is None:
-        insert = "INSERT INTO sessions (id, agent, started_at, updated_at) VALUES (?, ?, ?, ?)"
-        row = database.execute(insert, (session, agent, capture.at, capture.at)).lastrowid, 0
-    number, position = row
-    database.execute(
-        "INSERT INTO captures VALUES (?, ?, ?, ?, ?)", (number, position, capture.kind, capture.at, stored_form(number))
-    )
-    active_at = 0 if isinstance(capture, CloseCapture) else capture.at
-    database.execute(
-        "UPDATE sessions SET captures = ?, run = coalesce(?, run), updated_at = max(updated_at, ?) WHERE number = ?",
-        (position + 1, run, active_at, number),
-    )
-    if isinstance(capture, LogCapture):
-        imports.note_entry(database, number, capture.agent, capture.entry.key)
-        database.execute(
-            "UPDATE sessions SET started_at = ?1 WHERE number = ?2 AND started_at > ?1", (capture.at, number)
-        )
-    return int(position)
+@dataclass(slots=True)
+class _SessionEnd:
+    """The part of a session's row that an append changes."""
+
+    number: int
+    captures: int
+    started_at: int
+    updated_at: int
+
+
+def _end_of_session(database: Database, first: Capture) -> _SessionEnd:
+    """Read the row of the capture's session, and make it first if the session is new."""
+    session, agent = first.attribution.session, first.attribution.agent
+    query = "SELECT number, captures, started_at, updated_at FROM sessions WHERE id = ?"
+    if row := database.execute(query, (session,)).fetchone():
+        return _SessionEnd(*row)
+    insert = "INSERT INTO sessions (id, agent, started_at, updated_at) VALUES (?, ?, ?, ?)"
+    number = database.execute(insert, (session, agent, first.at, first.at)).lastrowid
+    assert number is not None
+    return _SessionEnd(number, 0, first.at, first.at)
 
 
 def remove_last(database: Database, session: str) -> None:

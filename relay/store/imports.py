@@ -1,5 +1,6 @@
 """What has been read from agents' logs, and which sessions the user has removed."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from relay.model.messages import digest
@@ -20,8 +21,10 @@ def save_state(database: Database, session: str, state: LogState) -> None:
     database.execute("INSERT OR REPLACE INTO logs VALUES (?, ?, ?)", (digest(session), *state))
 
 
-def note_entry(database: Database, session: int, agent: str, key: str) -> None:
-    database.execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", (digest(agent, key), session))
+def note_entries(database: Database, entries: Iterable[tuple[str, str, int]]) -> None:
+    """Note log entries as taken. Each is given as its agent, its key and its session's number."""
+    rows = ((digest(agent, key), session) for agent, key, session in entries)
+    database.connection.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
 
 
 def has_entry(database: Database, agent: str, key: str, *, counts_removed: bool = True) -> bool:

@@ -16,7 +16,7 @@ _KILLED = "they were queued when relay was stopped by force, and may be other se
 
 def append_for(database: Database, run: Run, capture: Capture) -> None:
     is_resumed = ownership.is_recorded_by_another(database, capture.attribution.session, run.name)
-    captures.append(database, capture, None if is_resumed else run.name)
+    captures.append(database, [capture], None if is_resumed else run.name)
 
 
 def store_leftovers(database: Database, run: Run, at: int) -> int:
@@ -71,7 +71,7 @@ def close_sessions(database: Database, run: Run, limit: int) -> list[bool]:
         were_cut_short.append(stored.summary.ended is None and not is_orderly)
         reason = "shutdown" if is_orderly else "interrupted"
         close = CloseCapture(at=stored.updated_at, reason=reason, attribution=Attribution(session))
-        ownership.release(database, session, run.name, captures.append(database, close, None) + 1)
+        ownership.release(database, session, run.name, captures.append(database, [close], None)[0] + 1)
         for destination in run.destinations():
             cursors.owe(database, session, destination)
     return were_cut_short

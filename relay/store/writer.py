@@ -5,10 +5,10 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from relay.model.captures import Attribution, Capture, GapCapture
 from relay.store import captures, sessions
@@ -21,19 +21,20 @@ from relay.util.health import Health
 T = TypeVar("T")
 P = ParamSpec("P")
 _FAULTS = (sqlite3.Error, OSError, RelayError)
+_REFUSALS = (ValueError, OverflowError, RecursionError, sqlite3.DataError, sqlite3.IntegrityError)  # for good
+_NO_ROOM = "the store was out of reach for too long"
+_CHANGE_WEIGHT = 200
 _QUIET_SECONDS = 2.0  # other relay processes take the lock all the time
 _RETRY_SECONDS = 0.2
 _CHECKPOINT_PAGES = 8000  # an index's page changes many times in so many, and is copied once
 
 
-class _Write(NamedTuple):
-    apply: Callable[[Database], Any]
-    weight: int = 200
-    capture: Capture | None = None  # if it stores one, `apply` gives its position
+class _Append(NamedTuple):
+    batch: Sequence[Capture]
+    run: str
 
-    @property
-    def loss(self) -> str:
-        return "captures not stored" if self.capture else "bookkeeping not stored"
+
+_Change = Callable[[Database], object]
 
 
 class Writer:
@@ -45,7 +46,7 @@ class Writer:
         self._max_bytes = max_bytes
         self._lock = threading.RLock()
         self._database: Database | None = None
-        self._pending: list[_Write] = []
+        self._pending: list[_Append | _Change] = []
         self._pending_bytes = 0
         self._unstored = Counter[str]()  # the captures that it had to give up, by session
         self._stores_replaced = 0
@@ -61,14 +62,15 @@ class Writer:
         return self._pending_bytes > self._max_bytes
 
     def stores_replaced(self) -> int:
-        """How often the store has been deleted, replaced or set aside under this run."""
+        """Return how often the store has been deleted, replaced or set aside under this run."""
         with self._lock:
             self._close_if_replaced()
             return self._stores_replaced
 
     def unwritten_captures(self) -> list[Capture]:
         with self._lock:
-            return [write.capture for write in self._pending if write.capture] + self._gaps()
+            batches = [write.batch for write in self._pending if isinstance(write, _Append)]
+            return [capture for batch in batches for capture in batch] + self._gaps()
 
     def _gaps(self) -> list[Capture]:
         cause = "the store could not take them"
@@ -77,28 +79,35 @@ class Writer:
             for session, number in self._unstored.items()
         ]
 
-    def _give_up(self, write: _Write, cause: str) -> None:
-        self._health.count(write.loss, cause)
-        if write.capture and write.capture.stands_for:
-            self._unstored[write.capture.attribution.session] += write.capture.stands_for
+    def _give_up(self, capture: Capture, cause: str) -> None:
+        self._health.count("captures not stored", cause)
+        if capture.stands_for:
+            self._unstored[capture.attribution.session] += capture.stands_for
 
-    def append(self, capture: Capture, run: str) -> None:
-        """The capture gets its position once it is stored."""
-        self._add(_Write(lambda database: captures.append(database, capture, run), capture.weight, capture))
+    def append(self, batch: Sequence[Capture], run: str) -> None:
+        """Queue captures for the next transaction. Each gets its position once it is stored."""
+        with self._lock:
+            taken = []
+            for capture in batch:
+                if self.is_full:
+                    self._give_up(capture, _NO_ROOM)
+                else:
+                    taken.append(capture)
+                    self._pending_bytes += capture.weight
+            if taken:
+                self._pending.append(_Append(taken, run))
 
     def write(self, change: Callable[Concatenate[Database, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
-        self._add(_Write(lambda database: change(database, *args, **kwargs)))
-
-    def _add(self, write: _Write) -> None:
+        """Queue any other change for the next transaction."""
         with self._lock:
-            if not self.is_full:
-                self._pending.append(write)
-                self._pending_bytes += write.weight
+            if self.is_full:
+                self._health.count("bookkeeping not stored", _NO_ROOM)
             else:
-                self._give_up(write, "the store was out of reach for too long")
+                self._pending.append(lambda database: change(database, *args, **kwargs))
+                self._pending_bytes += _CHANGE_WEIGHT
 
     def read(self, query: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        """None if the store cannot be read just now."""
+        """Run the query. Return None if the store cannot be read just now."""
         with self._lock:
             try:
                 return query(self._database or self._open(), *args, **kwargs)
@@ -107,7 +116,7 @@ class Writer:
                 return None
 
     def attempt(self, change: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        """Now and whole, or else not at all: None if the store cannot be written just now."""
+        """Make the change at once, in its own transaction. Return None if the store cannot be written just now."""
         with self._lock:
             try:
                 database = self._open()
@@ -121,7 +130,7 @@ class Writer:
             return result
 
     def stored_before(self, capture: Capture) -> int:
-        """How many of its session's captures the store holds ahead of this one, which may itself still be waiting."""
+        """Count the session's stored captures ahead of this one, which may itself still be waiting."""
         if capture.position is not None:
             return capture.position
         with self._lock:
@@ -129,18 +138,18 @@ class Writer:
             return stored if capture.position is None else capture.position
 
     def flush(self) -> bool:
-        """Whether everything is now stored."""
+        """Try to store all that waits, in one transaction. Return whether everything is now stored."""
         with self._lock:
             if not self.is_behind:
                 return True
             if time.monotonic() - self._failed_at < _RETRY_SECONDS:
                 return False
-            results = self.attempt(self._apply_all)
-            if results is None:
+            stored = self.attempt(self._apply_all)
+            if stored is None:
                 return False
-            for write, position in zip(self._pending, results, strict=True):
-                if write.capture and write.capture.position is None:
-                    write.capture.position = position
+            for capture, position in stored:
+                if capture.position is None:
+                    capture.position = position
             self._pending, self._pending_bytes = [], 0
             self._unstored.clear()
             return True
@@ -151,24 +160,39 @@ class Writer:
                 self._database.close()
                 self._database = None
 
-    def _apply_all(self, database: Database) -> list[Any]:
+    def _apply_all(self, database: Database) -> list[tuple[Capture, int]]:
+        """Make the waiting writes, and return each capture that was stored with its position."""
         given_up_before = self._unstored.copy()
+        stored = []
         try:
-            results = [self._apply(write, database) for write in self._pending]
-            for gap in self._gaps():
-                captures.append(database, gap, None)
+            for write in self._pending:
+                if isinstance(write, _Append):
+                    stored += self._append(database, write.batch, write.run)
+                else:
+                    self._change(database, write)
+            captures.append(database, self._gaps(), None)
         except _FAULTS:
             self._unstored = given_up_before  # the others will be tried again
             raise
-        return results
+        return stored
 
-    def _apply(self, write: _Write, database: Database) -> Any:
+    def _append(self, database: Database, batch: Sequence[Capture], run: str) -> list[tuple[Capture, int]]:
+        """Store a batch. A capture that the store would always refuse is given up, or it would hold up the rest."""
         try:
             with database.savepoint():
-                return write.apply(database)
-        except (ValueError, OverflowError, RecursionError, sqlite3.DataError, sqlite3.IntegrityError) as error:
-            self._give_up(write, repr(error))  # it would fail for ever, and hold up the rest
-            return None
+                return list(zip(batch, captures.append(database, batch, run), strict=True))
+        except _REFUSALS as error:
+            if len(batch) == 1:
+                self._give_up(batch[0], repr(error))
+                return []
+        return [stored for capture in batch for stored in self._append(database, [capture], run)]
+
+    def _change(self, database: Database, change: _Change) -> None:
+        try:
+            with database.savepoint():
+                change(database)
+        except _REFUSALS as error:
+            self._health.count("bookkeeping not stored", repr(error))
 
     def _open(self) -> Database:
         self._close_if_replaced()

@@ -26,7 +26,7 @@ def test_the_store_gives_back_what_it_was_given(world, items, other):
     attribution, run = Attribution("s", joins=""), RunInfo("run", metadata={"other": other})
     capture = HookCapture(at=1, attribution=attribution, agent="a", payload=data, headers={}, gateway=run)
     with contextlib.closing(Database(world.store)) as database:
-        position = captures.append(database, capture, "run")
+        (position,) = captures.append(database, [capture], "run")
         (stored,) = captures.pages_of(database, "s")(position, position + 1)
     assert (stored.payload, stored.attribution, asdict(stored.gateway)) == (data, attribution, asdict(run))
 
@@ -49,8 +49,7 @@ def test_a_hole_among_the_positions_feeds_no_capture_twice(world):
 def test_a_full_writer_counts_the_captures_that_it_drops(world):
     health, obstacle = Health(), write(world.data, "a file, where a folder should be")
     writer = Writer(world.store, health, 1500)
-    for at in range(4):
-        writer.append(CloseCapture(at=at, reason="", attribution=Attribution("s"), weight=1000), "run")
+    writer.append([CloseCapture(at=at, reason="", attribution=Attribution("s"), weight=1000) for at in range(4)], "run")
     assert (writer.flush(), health.problems()["captures not stored"]["count"]) == (False, 2)
     obstacle.unlink()
     eventually(writer.flush)
@@ -71,3 +70,15 @@ def test_a_write_that_fails_midway_leaves_nothing_and_costs_no_other(world):
     assert [writer.read(keys.find, key) for key in (b"half", b"whole")] == [None, ("s", "")]
     assert list(health.problems()) == ["bookkeeping not stored"]
     writer.close()
+
+
+def test_a_capture_that_the_store_refuses_costs_no_other_of_its_batch(world):
+    health = Health()
+    writer = Writer(world.store, health, 1500)
+    times = [("a", 1), ("b", 2), ("a", 1 << 70), ("a", 3)]
+    batch = [CloseCapture(at=at, reason="", attribution=Attribution(session)) for session, at in times]
+    writer.append(batch, "run")
+    assert writer.flush()
+    writer.close()
+    assert [capture.position for capture in batch] == [0, 0, None, 1]
+    assert health.problems()["captures not stored"]["count"] == 1

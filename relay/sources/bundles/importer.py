@@ -66,7 +66,7 @@ class Merger:
                 imports.save_state(database, session, imports.LogState())
                 for capture in batch:
                     capture.attribution = replace(capture.attribution, session=session)
-                    captures.append(database, capture, None)
+                captures.append(database, batch, None)
         self._outcome.faults += derive_anew(database, self._registry, [session])
 
 

@@ -94,4 +94,4 @@ def _load_line(line: bytes, database: Database, measures: Measures, unpacker: Un
     check(capture)
     if capture.kind != fields["capture"]:
         raise ValueError("it is a kind of capture that this relay does not know")
-    captures.append_as(database, capture, None, lambda _: document)
+    captures.append(database, [capture], None, [document])

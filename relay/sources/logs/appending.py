@@ -53,8 +53,8 @@ class Appender:
 
     def append(self, batch: Sequence[Capture]) -> None:
         """Within a transaction."""
-        for capture in batch:
-            capture.position = captures.append(self._database, capture, None)
+        for capture, position in zip(batch, captures.append(self._database, batch, None), strict=True):
+            capture.position = position
             self._derives &= capture.position == self.trace.captures  # else a live run has added some too
             self.rebuild.feed(capture)
         self._derive()

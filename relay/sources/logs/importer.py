@@ -152,8 +152,8 @@ class Importer:
         database = self._database
         with database.transaction():
             stored.append(batch)
-            for key in covered:
-                imports.note_entry(database, database.number_of(found.log.session) or 0, found.agent.name, key)
+            number = database.number_of(found.log.session) or 0
+            imports.note_entries(database, [(found.agent.name, key, number) for key in covered])
         self._unstored.clear()
 
     def _finish(self, log: Log, stored: Appender, state: LogState, *, is_over: bool) -> None:
