@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relay.model.destination import Destination
 from relay.net.addresses import is_loopback_url
-from relay.spec.checks import Finding
+from relay.spec.agent import Finding
 from relay.spec.output import Surroundings
 from relay.spec.rules import COUNT, NAME, PATH, TEXT, URL, Danger, Use, harmless, judged, risky
 from relay.util.errors import RelayError

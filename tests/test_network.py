@@ -5,9 +5,9 @@ import pytest
 import trustme
 import wassima
 
-from relay.gateway.authority import Authority
+from relay.gateway.proxy_run import Authority
 from relay.net.outbound import Network
-from relay.spec.proxying import Bundle
+from relay.spec.launch import Bundle
 
 PROXY = "http://proxy.test:3128"
 

@@ -15,7 +15,7 @@ from relay.exporters.settings import (
 )
 from relay.model.destination import Destination
 from relay.net.addresses import host_and_port
-from relay.spec.checks import Finding
+from relay.spec.agent import Finding
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
 from relay.spec.rules import TEXT, Choice, harmless
 from relay.util.errors import RelayError

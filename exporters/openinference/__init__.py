@@ -9,7 +9,7 @@ from relay.exporters.openinference.endpoints import DISABLED, is_disabled, otlp_
 from relay.exporters.settings import ENDPOINT, HTTP_KEYS, backend_finding
 from relay.model.destination import Destination
 from relay.net.addresses import is_loopback_url
-from relay.spec.checks import Finding
+from relay.spec.agent import Finding
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
 from relay.spec.rules import FLAG, NAME, SCALAR, URL, Choice, Danger, Unsupported, Use, harmless, judged
 from relay.util.errors import RelayError

@@ -6,8 +6,7 @@ from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
 from relay.spec.agent import AgentSpec
 
 if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter
-    from relay.spec.answers import Answers
+    from relay.spec.adapter import Adapter, Answers
     from relay.spec.launch import Invocation, Plan
     from relay.spec.logs import Logs
 

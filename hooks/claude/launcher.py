@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from relay.apis.anthropic import ANTHROPIC
+from relay.apis.providers import ANTHROPIC
 from relay.hooks.claude.background import SettingsFile, own_folder
 from relay.hooks.claude.settings import (
     FIRST_PARTY,

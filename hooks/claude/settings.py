@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from relay.apis.anthropic import ANTHROPIC
+from relay.apis.providers import ANTHROPIC
 from relay.hooks.common.arguments import last_value
 from relay.net.outbound import PROXY_VARIABLES, ClientCertificate, Network
 from relay.spec.launch import Invocation

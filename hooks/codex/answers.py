@@ -2,7 +2,7 @@
 
 from relay.hooks.common.answers import LifecycleAnswers
 from relay.model.raw import RawRequest
-from relay.spec.answers import Answer
+from relay.spec.adapter import Answer
 from relay.spec.api import Provider
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from relay.apis.openai import OPENAI
+from relay.apis.providers import OPENAI
 from relay.hooks.codex.config import (
     apply_override,
     dotenv_of,

@@ -1,6 +1,6 @@
 """The replies to hooks that Claude Code and Codex spell alike."""
 
-from relay.spec.answers import Answers
+from relay.spec.adapter import Answers
 from relay.util.jsonio import Json
 
 _SHOW_A_MESSAGE = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop")

@@ -1,6 +1,6 @@
 """How Gemini CLI is denied a tool."""
 
-from relay.spec.answers import Answers
+from relay.spec.adapter import Answers
 from relay.util.jsonio import Json
 
 

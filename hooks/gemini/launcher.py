@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from relay.apis.google import GEMINI
+from relay.apis.providers import GEMINI
 from relay.hooks.common.arguments import option_values
 from relay.hooks.common.conventions import SESSION_REMINDER
 from relay.hooks.common.dotenv_places import read_dotenvs, shadowed_for_tools

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 
 from relay.config.settings import DEFAULT_BIND
 from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
-from relay.spec.agent import AgentSpec, BetterHooks, Change, SetUp
-from relay.spec.checks import Checkup, Finding
+from relay.spec.agent import AgentSpec, BetterHooks, Change, Checkup, Finding, SetUp
 from relay.spec.rules import PATH, TABLE, Choice, Rule, harmless, risky
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter
-    from relay.spec.answers import Answers
+    from relay.spec.adapter import Adapter, Answers
     from relay.spec.launch import Invocation, Plan
     from relay.spec.logs import Logs
 

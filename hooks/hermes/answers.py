@@ -2,12 +2,12 @@
 
 import uuid
 
-from relay.apis.replies import Words, can_say, streamed_reply, whole_reply
+from relay.apis.replies import ReplyParts, can_render, streamed_reply, whole_reply
 from relay.hooks.hermes.adapter import REVIEW, tool_of
 from relay.hooks.hermes.plugin import TOOL_EVENT
 from relay.model.messages import Request, ToolRequest
 from relay.model.raw import RawRequest
-from relay.spec.answers import Answer, Answers
+from relay.spec.adapter import Answer, Answers
 from relay.spec.api import Provider
 from relay.util.jsonio import Json, dumps, label, obj, parse_object
 
@@ -21,9 +21,9 @@ class HermesAnswers(Answers):
     def refusal(self, request: RawRequest, provider: Provider, words: str) -> Answer:
         """A side call offers no tools, and our words would become its result, such as the session's title."""
         body = parse_object(request.body) or {}
-        if not (body.get("tools") and can_say(request.api)):
+        if not (body.get("tools") and can_render(request.api)):
             return super().refusal(request, provider, words)
-        reply = request.api, Words(words), label(body.get("model")), f"relay{uuid.uuid4().hex}"
+        reply = request.api, ReplyParts(words), label(body.get("model")), f"relay{uuid.uuid4().hex}"
         if body.get("stream"):
             return Answer(200, streamed_reply(*reply), "text/event-stream")
         return Answer(200, dumps(whole_reply(*reply)))

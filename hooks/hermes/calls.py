@@ -4,8 +4,7 @@ import ast
 import warnings
 from dataclasses import replace
 
-from relay.apis.chat.codec import CHAT
-from relay.apis.chat.usage import read_usage
+from relay.apis.chat.codec import CHAT, read_usage
 from relay.apis.content import Content
 from relay.apis.fields import read_error
 from relay.apis.messages.codec import MESSAGES

@@ -14,7 +14,7 @@ from relay.hooks.hermes.installation import Installation
 from relay.hooks.hermes.launcher import MIDDLEWARE_STATES, default_style
 from relay.hooks.hermes.plugin import EVENTS
 from relay.net.addresses import host_and_port, is_loopback_url
-from relay.spec.checks import Checkup, Finding
+from relay.spec.agent import Checkup, Finding
 from relay.util.errors import RelayError
 
 _SET_UP = "run: relay config hermes"

@@ -1,10 +1,10 @@
 """What `metadata_only` keeps of Hermes's hooks, which quote the requests and replies of four APIs."""
 
-from relay.apis.chat.shape import CHAT_SHAPE, MESSAGE
-from relay.apis.converse.shape import CONVERSE_SHAPE
-from relay.apis.messages.shape import MESSAGES_SHAPE
-from relay.apis.responses.shape import ITEM, RESPONSES_SHAPE
-from relay.apis.shapes import PART
+from relay.apis.chat.codec import CHAT_SHAPE, MESSAGE
+from relay.apis.converse.codec import CONVERSE_SHAPE
+from relay.apis.fields import PART
+from relay.apis.messages.codec import MESSAGES_SHAPE
+from relay.apis.responses.codec import ITEM, RESPONSES_SHAPE
 from relay.hooks.common.conventions import HOOK_SHAPE
 from relay.spec.kept import ERROR, Fields, contents, counts, either, labels
 

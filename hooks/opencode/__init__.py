@@ -7,8 +7,7 @@ from relay.spec.agent import AgentSpec
 from relay.spec.kept import Kept
 
 if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter
-    from relay.spec.answers import Answers
+    from relay.spec.adapter import Adapter, Answers
     from relay.spec.launch import Invocation, Plan
 
 

@@ -3,7 +3,7 @@
 import re
 
 from relay.model.raw import RawRequest
-from relay.spec.answers import Answer, Answers
+from relay.spec.adapter import Answer, Answers
 from relay.spec.api import Provider
 from relay.util.jsonio import Json
 

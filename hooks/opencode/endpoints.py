@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from relay.apis.anthropic import ANTHROPIC
-from relay.apis.google import GEMINI
-from relay.apis.openai import OPENAI
+from relay.apis.providers import ANTHROPIC, GEMINI, OPENAI
 from relay.hooks.common.jsonc import value_at
 from relay.hooks.opencode.config import Config
 from relay.spec.api import Provider

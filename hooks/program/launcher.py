@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from relay.apis.anthropic import ANTHROPIC
+from relay.apis.providers import ANTHROPIC
 from relay.hooks.claude import settings as claude
 from relay.hooks.common.dotenv_places import read_dotenvs
 from relay.masking.known_secrets import credentials_in

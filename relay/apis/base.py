@@ -9,8 +9,7 @@ from typing import Any
 from relay.apis import sse
 from relay.apis.content import Content
 from relay.apis.failures import failure_in_place_of_reply, failure_stated, is_blank, lacks_its_answer, page_text
-from relay.apis.fields import read_error, read_tools
-from relay.apis.shapes import COMMON
+from relay.apis.fields import COMMON, read_error, read_tools
 from relay.apis.sse import Events
 from relay.apis.urls import place_of
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
@@ -29,14 +28,14 @@ class BaseCodec(Codec):
     first_token: re.Pattern[bytes]  # matches the first event that carries output
 
     @abstractmethod
-    def fold(self, events: Iterable[Json]) -> Assembly: ...
+    def assemble_events(self, events: Iterable[Json]) -> Assembly: ...
 
-    def unfold(self, body: Json) -> list[Json]:
+    def to_events(self, body: Json) -> list[Json]:
         """Events that `fold` makes this reply of."""
         return [body]
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
-        return sse.written(self.unfold(body)), sse.CONTENT_TYPE
+        return sse.written(self.to_events(body)), sse.CONTENT_TYPE
 
     def request_of(self, capture: RequestCapture) -> Request:
         body = capture.body
@@ -126,7 +125,7 @@ class BaseCodec(Codec):
 
     def assemble(self, stream: bytes) -> Assembly:
         events = self.events_of(stream)
-        assembly = self.fold(events.read)
+        assembly = self.assemble_events(events.read)
         if not (assembly.finished or assembly.body.get("error")) and (failure := self._failure_in(events, assembly)):
             assembly.body["error"] = failure
         return Assembly(assembly.body, assembly.finished or events.is_done, events.unreadable, assembly.gap)
@@ -137,7 +136,7 @@ class BaseCodec(Codec):
         is_ordinary_event = last.get("type") not in (None, "error")  # its `code` may be a program's source
         if not is_ordinary_event and (failure := failure_stated(last)):
             return failure
-        if events.is_done and not events.unreadable and assembly.body == self.fold([]).body:
+        if events.is_done and not events.unreadable and assembly.body == self.assemble_events([]).body:
             return {"type": "the stream ended without a reply"}
         return None
 

@@ -5,9 +5,47 @@ from typing import Any
 
 from relay.model.messages import ToolSchema
 from relay.model.sharing import once
+from relay.spec.kept import ERROR, IDENTIFIERS, Fields, contents, counts, labels, one_of
 from relay.util.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, parse_object, string
 
 _ARGUMENT_DEPTH = 64
+
+_TABLES = ("generationConfig", "generation_config", "inferenceConfig")  # where some APIs keep their settings
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
+_CHOICES = ("n", "candidateCount", "candidate_count")
+
+# A tool's result may be any JSON, so within content a key such as `type` or `name` can be the user's own.
+_PART_TYPES = one_of(
+    "text refusal thinking redacted_thinking input_text output_text summary_text reasoning_text encrypted_content "
+    "image image_url input_image computer_screenshot document document_url file input_file input_audio audio_url "
+    "video_url input_video search_result tool_reference"
+)
+MARKER: Fields = {"cache_control": {"type": one_of("ephemeral"), "ttl": one_of("5m 1h")}}
+PART: Fields = {"type": _PART_TYPES} | contents("text refusal thinking") | MARKER
+
+_FUNCTION = labels("type name model defer_loading") | contents("description parameters input_schema") | MARKER
+TOOL: Fields = _FUNCTION | {"function": _FUNCTION, "custom": _FUNCTION, "tools": _FUNCTION}
+
+COMMON: Fields = {
+    **IDENTIFIERS,
+    **ERROR,
+    **labels("id type object model stream service_tier temperature top_p max_tokens system_fingerprint"),
+    **counts("usage timings"),
+    **contents("message Message msg detail status_msg error_msg errmsg errorMessage"),
+    "errors": counts("code") | contents("message"),
+    **counts("code status_code error_code success"),
+    "Output": labels("__type"),
+    "base_resp": counts("status_code") | contents("status_msg"),
+    "metadata": IDENTIFIERS,
+}
+OPENAI_CACHING = (
+    contents("prompt_cache_key")
+    | labels("prompt_cache_retention")
+    | {
+        "prompt_cache_options": labels("mode ttl"),
+        "prompt_cache_diagnostics": labels("type reason cache_missed_tokens"),
+    }
+)
 
 
 def read_tools(value: Any) -> tuple[ToolSchema, ...]:
@@ -96,3 +134,14 @@ def first_count(*values: Any) -> int | None:
 def counted(units: Json) -> dict[str, int]:
     """Those that are counts, and not zero."""
     return {name: number for name, value in units.items() if (number := count(value))}
+
+
+def output_cap(parameters: Json) -> int | None:
+    """Return the most tokens that all of a reply's choices may hold, or None if the request does not say."""
+    cap = _setting(parameters, _CAPS)
+    return cap and cap * (_setting(parameters, _CHOICES) or 1)
+
+
+def _setting(parameters: Json, names: tuple[str, ...]) -> int | None:
+    tables = (parameters, *(obj(parameters.get(name)) for name in _TABLES))
+    return next(filter(None, (count(table.get(name)) for table in tables for name in names)), None)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from relay.config.policy import POLICY_SHAPE
 from relay.config.schema import PLUGINS_FILE, components_shape, config_shape
+from relay.spec.policy import likely_meant, selectors_of
 from relay.spec.registry import Registry
 from relay.spec.rules import FLAG, NAME, TABLE, Choice, Rule, Unsupported
-from relay.spec.tool_rules import likely_meant, selectors_of
 from relay.util.errors import RelayError
 from relay.util.files import decode_text
 from relay.util.jsonio import Json, obj

@@ -5,9 +5,22 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from relay.spec.policy import CALLS, COST, DAEMON, DAY, MEASURES, RUN, SCOPES, SESSION, TOKENS, Limit, Policy, ToolRule
+from relay.spec.policy import (
+    CALLS,
+    COST,
+    DAEMON,
+    DAY,
+    MEASURES,
+    RUN,
+    SCOPES,
+    SESSION,
+    TOKENS,
+    Limit,
+    Policy,
+    ToolRule,
+    selectors_of,
+)
 from relay.spec.rules import COUNT, FLAG, NAME, PATTERN, Choice, Danger, Rule, Use, harmless, judged
-from relay.spec.tool_rules import selectors_of
 from relay.util.jsonio import Json, obj
 
 OBSERVE = "observe"

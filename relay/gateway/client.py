@@ -14,7 +14,7 @@ from relay.gateway.tunnels import Dialler
 from relay.gateway.upstreams import Route
 from relay.net.addresses import loopback_port
 from relay.net.outbound import Upstream
-from relay.spec.proxying import INNER_USER
+from relay.spec.launch import INNER_USER
 
 MAX_HEADER_BYTES = 1 << 17
 # Servers close an idle connection after 5 s at the earliest. A request that met that close could not be sent again:

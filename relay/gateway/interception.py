@@ -14,13 +14,11 @@ from aiohttp import web
 
 from relay.gateway.proxy import Proxy, describe, error_response
 from relay.gateway.proxy_run import ProxyRun
-from relay.gateway.splicing import readable, splice, splice_socket
-from relay.gateway.tunnels import Dialler, taken_over
+from relay.gateway.tunnels import Dialler, readable, splice, splice_socket, taken_over
 from relay.gateway.upstreams import Route, Upstreams
-from relay.net.addresses import host_and_port
+from relay.net.addresses import authority_of, host_and_port, is_among, origin_of
 from relay.net.guard import matches
-from relay.net.hosts import authority_of, is_among, origin_of
-from relay.spec.proxying import INNER_USER, USER
+from relay.spec.launch import INNER_USER, USER
 from relay.util.errors import RelayError
 from relay.util.health import Health
 

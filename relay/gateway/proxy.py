@@ -12,22 +12,26 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
-from relay.apis.urls import place_of
+from relay.apis.urls import path_without_ids, place_of
 from relay.config.settings import Limits
 from relay.gateway.client import Client
-from relay.gateway.unrecorded import Unrecorded
 from relay.gateway.upstreams import Route, Upstreams
 from relay.model.raw import RawRequest, RawResponse
 from relay.net.addresses import without_credentials
 from relay.recorder.ingest_queue import IngestQueue
-from relay.spec.answers import Answer
+from relay.spec.adapter import Answer
 from relay.spec.api import Provider
 from relay.util.clock import now
 from relay.util.errors import RelayError
+from relay.util.health import Health
 from relay.util.jsonio import dumps
 
 if TYPE_CHECKING:
     from relay.policy.enforcer import Enforcer
+
+
+_NAMED_PATHS = 20
+_CAUSE = "relay does not read this API, so any tokens and cost are in no total"
 
 _HOP_BY_HOP = frozenset(
     (
@@ -49,6 +53,18 @@ _REDIRECT_REFUSED = (
     "Make that place the base URL."
 )
 _ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
+
+
+class Unrecorded:
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self._paths: set[str] = set()
+
+    def count(self, target: str) -> None:
+        path = path_without_ids(target)
+        if len(self._paths) < _NAMED_PATHS:
+            self._paths.add(path)
+        self._health.count(f"unrecorded POST {path if path in self._paths else 'to other paths'}", _CAUSE)
 
 
 class _Relayed(web.StreamResponse):
@@ -180,7 +196,7 @@ class Proxy:
     def _tell_the_enforcer(self, copy: RawResponse) -> None:
         if self._enforcer:
             self._enforcer.on_response(copy)
-            asyncio.get_running_loop().call_soon(self._enforcer.settle)  # once the response's end is on its way
+            asyncio.get_running_loop().call_soon(self._enforcer.catch_up)  # once the response's end is on its way
 
     async def _relay(self, request: web.Request, route: Route, body: bytes, copy: RawResponse) -> web.StreamResponse:
         try:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from relay.policy.enforcer import Enforcer
 
 _HOOKS = "/hooks/"
-_GATE = "x-nemo-relay-gate"
+_FAILURE_MODE_HEADER = "x-nemo-relay-gate"
 _LONGEST_LABEL = 200
 _ACCEPTING_SECONDS = 1  # at exit, for an agent's last hooks
 _DRAINING_SECONDS = 1
@@ -194,7 +194,9 @@ class Gateway:
         # A plugin waits for our replies only if they may matter.
         manner = self._enforcer.manner if self._enforcer else ""
         return web.Response(
-            body=dumps(reply), content_type="application/json", headers={_GATE: manner} if manner else None
+            body=dumps(reply),
+            content_type="application/json",
+            headers={_FAILURE_MODE_HEADER: manner} if manner else None,
         )
 
     def _record(self, hook: RawHook) -> None:

@@ -4,10 +4,8 @@ import re
 import string
 from collections.abc import Iterator
 
-from relay.masking.names import STEMS, SUFFIXES, Holds, held_by
-from relay.masking.prefilter import Sighting
-from relay.masking.shapes import Span
-from relay.masking.values import is_expression, is_identifier, is_scrambled, is_secret
+from relay.masking.shapes import Prefilter, TextRange
+from relay.masking.values import STEMS, SUFFIXES, Holds, held_by, is_expression, is_identifier, is_scrambled, is_secret
 
 _QUOTE = r"""\\{0,7}["'`]"""  # escaped, inside JSON that is no document of its own
 _TRIPLE_QUOTE = "\"{3}|'{3}"
@@ -48,7 +46,7 @@ _SECTION = re.compile(r"^\[[\w .:-]{1,64}\]\r?$", re.MULTILINE)
 _LINE_END = re.compile(r"[ \t]*(?:$|\r|\n|\\[rn]|#)")
 
 
-def assigned_secrets(seen: Sighting) -> Iterator[tuple[Span, Holds]]:
+def assigned_secrets(seen: Prefilter) -> Iterator[tuple[TextRange, Holds]]:
     text, lowered = seen.text, seen.lowered
     for stem, pattern in _NAMES.items():
         at = lowered.find(stem) if stem in seen.lowered_gist else -1
@@ -75,7 +73,7 @@ def _is_known_to_be_innocent(name: str, value: str) -> bool:
     return False
 
 
-def _value_of(text: str, match: re.Match[str]) -> tuple[Span, Holds] | None:
+def _value_of(text: str, match: re.Match[str]) -> tuple[TextRange, Holds] | None:
     before = text[max(0, match.start() - 80) : match.start()]
     lead = before.rstrip(_NAME_CHARACTERS)
     name = before[len(lead) :] + text[match.start() : match.end()]
@@ -107,7 +105,7 @@ def _value_of(text: str, match: re.Match[str]) -> tuple[Span, Holds] | None:
     return (span[0], rest.end() if rest else span[1]), holds
 
 
-def _bare_value(text: str, match: re.Match[str], lead: str, name: str) -> tuple[Span, bool] | None:
+def _bare_value(text: str, match: re.Match[str], lead: str, name: str) -> tuple[TextRange, bool] | None:
     """Where it is, and whether a mere word would be the secret there and not a variable, a type or prose."""
     link = match.lastgroup or ""
     sign = text[match.start(link) : match.end(link)]

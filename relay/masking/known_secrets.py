@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import compress, count
 from urllib.parse import quote
 
-from relay.masking.names import Holds, held_by
-from relay.masking.shapes import Span, continues_a_word
-from relay.masking.values import is_secret
+from relay.masking.shapes import TextRange, continues_a_word
+from relay.masking.values import Holds, held_by, is_secret
 from relay.util.jsonio import dumps_exact
 
 _CREDENTIAL_VARIABLE = re.compile(r"(?:API_?KEY|_TOKEN|_SECRET|ACCESS_KEY|PASSWORD)$")
@@ -71,13 +70,13 @@ class Credentials:
             if places:
                 self._by_block[block] = places
 
-    def find(self, text: str) -> Iterator[Span]:
+    def find(self, text: str) -> Iterator[TextRange]:
         search = self._search_each if len(self._known) <= _FEW else self._search_by_block
         for start, end in search(text):
             if end - start > _NO_WORD_IS_LONGER or not _is_part_of_a_word(text, start, end):
                 yield start, end
 
-    def _search_each(self, text: str) -> Iterator[Span]:
+    def _search_each(self, text: str) -> Iterator[TextRange]:
         for spellings in self._known.values():
             for spelling in spellings:
                 start = text.find(spelling)
@@ -85,7 +84,7 @@ class Credentials:
                     yield start, start + len(spelling)
                     start = text.find(spelling, start + len(spelling))
 
-    def _search_by_block(self, text: str) -> Iterator[Span]:
+    def _search_by_block(self, text: str) -> Iterator[TextRange]:
         """Wherever a value stands, one of its four indexed blocks starts at a multiple of four."""
         blocks = _blocks(text)
         for number in compress(count(), map(self._by_block.__contains__, blocks)):

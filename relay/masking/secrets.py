@@ -10,11 +10,9 @@ from urllib.parse import unquote
 
 from relay.masking.assignments import assigned_secrets, is_secret_field
 from relay.masking.known_secrets import Credentials
-from relay.masking.names import Holds, held_by
 from relay.masking.places import placed_secrets
-from relay.masking.prefilter import Sighting
-from relay.masking.shapes import KeyLines, Span, is_media, shaped_secrets
-from relay.masking.values import is_distinctive
+from relay.masking.shapes import KeyLines, Prefilter, TextRange, is_media, shaped_secrets
+from relay.masking.values import Holds, held_by, is_distinctive
 from relay.model.messages import MASK, STAND_IN
 from relay.util.jsonio import Json, dumps_exact, loads
 from relay.util.lru import Lru
@@ -89,17 +87,17 @@ class Masker:
             text = _mask_matches(pattern, text)
         return text
 
-    def _find(self, text: str) -> Iterator[Span]:
+    def _find(self, text: str) -> Iterator[TextRange]:
         yield from self._credentials.find(text)
         if len(text) >= 8 and not is_media(text):
-            seen = Sighting(text)
+            seen = Prefilter(text)
             yield from shaped_secrets(seen)
             for (start, end), holds in chain(placed_secrets(seen), assigned_secrets(seen)):
                 self._discover(text[start:end], holds)
                 yield start, end
             yield from self._discovered.find(text)
 
-    def _find_beside_colours(self, text: str) -> Iterator[Span]:
+    def _find_beside_colours(self, text: str) -> Iterator[TextRange]:
         """grep --color puts its codes in the middle of a secret, or between a name and its value."""
         offsets, removed = [0], [0]
         for code in _COLOUR.finditer(text):
@@ -107,7 +105,7 @@ class Masker:
             removed.append(removed[-1] + len(code[0]))
         for start, end in self._find(_COLOUR.sub("", text)):
             yield start + removed[bisect_right(offsets, start) - 1], end + removed[bisect_right(offsets, end - 1) - 1]
-        yield from shaped_secrets(Sighting(text))
+        yield from shaped_secrets(Prefilter(text))
 
     def _mask_json(self, text: str) -> str:
         """Such as a tool's arguments. Escapes hide nothing, it stays valid, and its layout is kept."""
@@ -165,7 +163,7 @@ def _is_secret_scalar(name: str, value: Any) -> bool:
     return is_scalar and len(name) <= _SHORT and bool(held_by(name)) and is_secret_field(name, str(value))
 
 
-def _replace(text: str, spans: Iterable[Span]) -> str:
+def _replace(text: str, spans: Iterable[TextRange]) -> str:
     parts, at = [], 0
     for start, end in sorted(spans):
         if start >= at:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from relay.masking.prefilter import Sighting
+_LONG = 4096
 
-Span = tuple[int, int]
+TextRange = tuple[int, int]
 
 # By the literal that each opens with. A match takes all of its run of characters, or has a bounded length, so no text
 # is scanned over and over.
@@ -51,6 +51,23 @@ _BASE64_BEFORE = re.compile(r"[\w+/\r\n-]{119}[_+/-]", re.ASCII)
 _MEDIA = re.compile(r"(?:data:[\w/+.;=-]{1,100},)?[A-Za-z0-9+/]{256,}+={0,2}")
 
 
+class Prefilter:
+    """A text, as the rules look at it. No literal that is looked for may hold a double quote."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.lowered = _lowered(text)
+        # A stream of events is mostly the same few strings, and some sixty literals are looked for.
+        is_repetitive = len(text) > _LONG and text.count('"') > len(text) // 16
+        self.gist = '"'.join(set(text.split('"'))) if is_repetitive else text
+        self.lowered_gist = _lowered(self.gist) if is_repetitive else self.lowered
+
+
+def _lowered(text: str) -> str:
+    """Unlike str.lower, it keeps every offset."""
+    return text.encode("ascii", "replace").lower().decode()
+
+
 def is_media(text: str) -> bool:
     """Base64 and nothing else, in which any shape turns up by chance."""
     return _MEDIA.fullmatch(text) is not None
@@ -60,7 +77,7 @@ def continues_a_word(text: str, start: int) -> bool:
     return _IN_A_WORD.match(text, start) is not None
 
 
-def shaped_secrets(seen: Sighting) -> Iterator[Span]:
+def shaped_secrets(seen: Prefilter) -> Iterator[TextRange]:
     text = seen.text
     for opening, shape in _TOKENS:
         if opening in seen.gist:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from relay.model.entries import Entry
-from relay.net.addresses import host_and_port, loopback_port
-from relay.net.hosts import is_among
+from relay.net.addresses import host_and_port, is_among, loopback_port
 from relay.util.jsonio import Json
 
 CAPTURE_VERSION = 2

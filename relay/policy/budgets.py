@@ -7,11 +7,9 @@ from collections.abc import Hashable, Iterator
 from datetime import date
 from typing import NamedTuple
 
-from relay.policy.amounts import Amount, used
-from relay.policy.callers import Caller
-from relay.policy.ledgers import Ledger, Ledgers
+from relay.policy.ledgers import Amount, Ledger, Ledgers, Uncounted, UncountedCalls, used
 from relay.policy.stored_spend import Spent, StoredSpend
-from relay.policy.uncounted import Uncounted, UncountedCalls
+from relay.policy.traffic import Caller
 from relay.spec.policy import CALLS, COST, DAEMON, DAY, RUN, SESSION, TOKENS, Limit, Policy
 from relay.util.clock import Clock
 from relay.util.errors import RelayError

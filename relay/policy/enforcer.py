@@ -2,36 +2,42 @@
 
 import asyncio
 import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from relay.apis import unread
+from relay.apis import urls
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
-from relay.model.decisions import OWN_WORDS, Decision
+from relay.model.decisions import OWN_WORDS, REWRITE, Decision
 from relay.model.messages import Request
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.model.spans import ModelCall
 from relay.policy.budgets import Budgets, Standing
-from relay.policy.cache_control import add_markers
-from relay.policy.callers import Caller, Callers
-from relay.policy.hooks import Hearing, HookJudge
+from relay.policy.hooks import HookContext, HookJudge
 from relay.policy.loops import Loops
 from relay.policy.meter import Meter
-from relay.policy.outcome import Outcome
 from relay.policy.stops import CANNOT_HOLD, Stops
-from relay.policy.traffic import lowered, request_in
+from relay.policy.traffic import Caller, Callers, lowered, request_in
 from relay.prices.pricing import Prices
-from relay.spec.answers import Answer, Answers
+from relay.spec.adapter import Answer, Answers
 from relay.spec.api import Provider
+from relay.spec.codec import Codec
 from relay.spec.policy import Policy
 from relay.spec.registry import Registry
 from relay.util.clock import now
 from relay.util.health import Health
-from relay.util.jsonio import Json, label
+from relay.util.jsonio import Json, dumps_exact
 from relay.util.lru import Lru
 
 if TYPE_CHECKING:
     from relay.policy.replay.playback import Playback
+
+
+_SIGNED = "AWS4-"
+
+_MOST_REFUSALS = 100  # by then something makes the agent go on, whatever it is told
 
 log = logging.getLogger("relay")
 _FAIL_CLOSED = "policy.fail_closed"
@@ -42,6 +48,40 @@ _NO_HOOKS = (
 )
 _SENDING_SECONDS = 0.01  # By then a call is on its way, and making its estimate does not delay it.
 _WAIT_SECONDS = 0.05  # A waiting call must poll, since no event tells of room that another process makes.
+
+
+def add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> Decision | None:
+    """A request that is signed or compressed is left as it is."""
+    headers = lowered(raw.headers)
+    if "content-encoding" in headers or headers.get("authorization", "").startswith(_SIGNED):
+        return None
+    if (marked := codec.with_cache_markers(raw.body)) is None:
+        return None
+    body, number = marked
+    if not only_observes:
+        raw.body = dumps_exact(body)
+    markers = "1 cache marker" if number == 1 else f"{number} cache markers"
+    return Decision(REWRITE, "adaptive.acg", f"added {markers}.", only_observes)
+
+
+@dataclass
+class Outcome:
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by each decision's name and rule
+    first: dict[tuple[str, str], Decision] = field(default_factory=dict)  # of each of those
+    refusals: int = 0
+    has_stopped_work: bool = False  # and not only a side call, such as one for a title
+    on_first: Callable[[Decision], None] = lambda _: None
+    end_agent: Callable[[], None] = lambda: None  # for when no answer will stop it
+
+    def note(self, decisions: Iterable[Decision]) -> None:
+        for decision in decisions:
+            self.counts[key := (decision.name, decision.rule)] += 1
+            if key not in self.first:
+                self.first[key] = decision
+                self.on_first(decision)
+            self.refusals += decision.stops
+            if decision.stops and self.refusals == _MOST_REFUSALS:
+                self.end_agent()
 
 
 class Enforcer:
@@ -122,34 +162,34 @@ class Enforcer:
 
     def on_hook(self, raw: RawHook) -> Json:
         self.awaits_first_hook = False
-        hearing = Hearing(raw, seen.Origin(), "", self._answers_of(raw.agent), self._registry.adapters[raw.agent])
+        context = HookContext(raw, seen.Origin(), "", self._answers_of(raw.agent), self._registry.adapters[raw.agent])
         observations: list[seen.Observation] = []
         try:
-            observations, hearing.origin = hearing.adapter.read_hook(raw.payload, self._run)
-            hearing.session = self.latest_session = self._callers.session_of_hook(hearing.origin, observations)
-            self.settle()
+            observations, context.origin = context.adapter.read_hook(raw.payload, self._run)
+            context.session = self.latest_session = self._callers.session_of_hook(context.origin, observations)
+            self.catch_up()
             for observation in observations:
-                self._hooks.hear(hearing, observation)
-            self._warn(hearing)
+                self._hooks.judge(context, observation)
+            self._warn(context)
             doubt = self._take_doubt() if any(map(_asks_about_a_call, observations)) else ""
         except Exception as error:
             doubt = _described(error)
         for stop in self._undecided(doubt) if doubt else ():
-            _fail_closed(hearing, observations, stop)
-        raw.decisions = hearing.decisions
+            _fail_closed(context, observations, stop)
+        raw.decisions = context.decisions
         self.outcome.has_stopped_work |= any(each.stops for each in raw.decisions)
         self.outcome.note(raw.decisions)
-        return (self.playback and self.playback.on_hook(raw, observations, hearing.origin)) or hearing.reply
+        return (self.playback and self.playback.on_hook(raw, observations, context.origin)) or context.reply
 
     def stop_run(self, cause: str) -> None:
         """Have a budget or loop guard refuse every further model call. `cause` is whole sentences, with the way on."""
         self._stops.stop_run(cause)
 
     def close(self) -> None:
-        self.settle()
+        self.catch_up()
         self._meter.count_unfetched()
 
-    def settle(self) -> None:
+    def catch_up(self) -> None:
         """Counts what has ended, so that the next call need not wait for that."""
         try:
             self._meter.catch_up()
@@ -161,14 +201,14 @@ class Enforcer:
 
     def pending_stop(self) -> Decision | None:
         """One that the next call would have met."""
-        self.settle()
+        self.catch_up()
         return self._stops.held(self.latest_session)
 
     async def _judge(self, raw: RawRequest, caller: Caller) -> list[Decision]:
         """An estimate stops no call. It only has the call wait until the true figures can judge it."""
         session = self.latest_session = caller.session
         while True:
-            self.settle()
+            self.catch_up()
             has_room = self._meter.reserve_request(caller, raw)
             standings = self._standings_of(caller)
             stop = self._stops.against(session, standings) or self._barred_model(raw, session)
@@ -190,9 +230,9 @@ class Enforcer:
 
     def _judge_unread(self, raw: RawRequest, caller: Caller) -> list[Decision]:
         """Most of what an agent posts besides its model calls is its own bookkeeping, and always passes."""
-        if unread.cancels_work(raw.target) or (caller.agent and not unread.asks_a_model(raw.target, raw.body)):
+        if urls.cancels_work(raw.target) or (caller.agent and not urls.asks_a_model(raw.target, raw.body)):
             return []
-        self.settle()
+        self.catch_up()
         stop = self._stops.against(caller.session, self._standings_of(caller)) or self._against_unread(raw, caller)
         if not (stop and stop.stops):
             self._meter.began(caller)
@@ -206,20 +246,17 @@ class Enforcer:
 
     def _caller_of_unread(self, raw: RawRequest) -> Caller:
         """`Callers.of_request` would take it for the model call that a hook has announced."""
-        headers = lowered(raw.headers)
-        readings = (adapter.read_traffic(headers, Request()) for adapter in self._registry.adapters.known)
-        _, origin = next(filter(None, readings), ([], seen.Origin()))
-        session = label(headers.get("x-nemo-relay-session-id")) or origin.session
-        return Caller(origin.agent or self._agent, session or (self.latest_session if self._agent else ""))
+        _, origin = self._registry.adapters.read_traffic(lowered(raw.headers), Request())
+        return Caller(origin.agent or self._agent, origin.session or (self.latest_session if self._agent else ""))
 
     def _against_unread(self, raw: RawRequest, caller: Caller) -> Decision | None:
         if self._budgets.limits_spend:
             harm = "count what it uses. To let it through, limit only --max-calls"
-        elif self.policy.max_repeats and not caller.agent and unread.involves_tools(raw.body):
+        elif self.policy.max_repeats and not caller.agent and urls.involves_tools(raw.body):
             harm = "see its tool calls. To let it through, set --max-calls in place of --max-repeats"
         else:
             return None
-        path = unread.path_without_ids(raw.target)
+        path = urls.path_without_ids(raw.target)
         return self._stops.stop(CANNOT_HOLD, f"relay does not read the API at {path}, so it cannot {harm}.")
 
     def _must_pass(self, raw: RawRequest, caller: Caller) -> bool:
@@ -256,7 +293,7 @@ class Enforcer:
             if self.policy.may_stop:
                 self._meter.began(caller, raw, response)
             if self._budgets.limits_spend:
-                asyncio.get_running_loop().call_later(_SENDING_SECONDS, self.settle)
+                asyncio.get_running_loop().call_later(_SENDING_SECONDS, self.catch_up)
             rewrite = None
             if self.policy.adds_cache_markers and not caller.is_recorded_elsewhere:
                 rewrite = add_markers(raw, self._registry.codecs[raw.api], only_observes=self.policy.only_observes)
@@ -269,14 +306,14 @@ class Enforcer:
         self._stops.note_call(caller.session, call)
         self._loops.note_call(call.request, call.reply, self._registry.adapters[caller.agent])
 
-    def _warn(self, hearing: Hearing) -> None:
-        hearing.decisions += (new := self._stops.new_warnings(self._stops.standings(hearing.session)))
-        self._keep_to_show(hearing.session, new)
-        if (unshown := self._unshown.get(hearing.session)) and not hearing.reply:
+    def _warn(self, context: HookContext) -> None:
+        context.decisions += (new := self._stops.new_warnings(self._stops.standings(context.session)))
+        self._keep_to_show(context.session, new)
+        if (unshown := self._unshown.get(context.session)) and not context.reply:
             text = "relay: " + " ".join(each.reason for each in unshown)
-            if notice := hearing.answers.notice(hearing.raw.payload, text):
-                hearing.reply = notice
-                self._unshown.pop(hearing.session)
+            if notice := context.answers.notice(context.raw.payload, text):
+                context.reply = notice
+                self._unshown.pop(context.session)
 
     def _keep_to_show(self, session: str, warnings: list[Decision]) -> None:
         if warnings:
@@ -303,14 +340,14 @@ def _asks_about_a_call(observation: seen.Observation) -> bool:
     return isinstance(observation, seen.CallAnnounced) and observation.source == seen.MIDDLEWARE
 
 
-def _fail_closed(hearing: Hearing, observations: list[seen.Observation], stop: Decision) -> None:
+def _fail_closed(context: HookContext, observations: list[seen.Observation], stop: Decision) -> None:
     for each in observations:
         if isinstance(each, seen.ToolStarted):
-            hearing.deny(stop.rule, each.request, stop.reason, observed=stop.observed)
+            context.deny(stop.rule, each.request, stop.reason, observed=stop.observed)
         elif _asks_about_a_call(each):
-            hearing.stop(stop)
+            context.stop(stop)
 
 
 def _described(error: Exception) -> str:
-    log.debug("the gate stumbled", exc_info=error)
+    log.debug("the enforcer stumbled", exc_info=error)
     return f"a fault in relay: {type(error).__name__}"

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from relay.apis.caps import output_cap
+from relay.apis.fields import output_cap
 from relay.model.messages import BYTES_A_TOKEN, Message, Reply, Request, history_key
 from relay.model.spans import ModelCall
 from relay.model.usage import Usage
-from relay.policy.amounts import Amount, amount_of
+from relay.policy.ledgers import Amount, amount_of
 from relay.policy.traffic import continued_by, continues
 from relay.prices.pricing import Prices
 from relay.spec.policy import COST, TOKENS

@@ -8,13 +8,12 @@ from relay.model import observations as seen
 from relay.model.decisions import DENY, OWN_WORDS, Decision
 from relay.model.messages import Reply, ToolRequest
 from relay.model.raw import RawHook
-from relay.policy.callers import Caller, Callers
 from relay.policy.loops import Loops
 from relay.policy.meter import Meter
 from relay.policy.stops import CANNOT_HOLD, Stops
 from relay.policy.tool_rules import rule_against
-from relay.spec.adapter import Adapter
-from relay.spec.answers import Answers
+from relay.policy.traffic import Caller, Callers
+from relay.spec.adapter import Adapter, Answers
 from relay.spec.policy import Policy
 from relay.util.jsonio import Json
 from relay.util.lru import Lru
@@ -31,7 +30,7 @@ _SIDE_CALLS_UNSEEN = "This version of the agent hides its side calls from relay.
 
 
 @dataclass
-class Hearing:
+class HookContext:
     """One hook, and what comes of it."""
 
     raw: RawHook
@@ -91,102 +90,102 @@ class HookJudge:
         self._under_way: Lru[tuple[str, str], str] = Lru(256)  # the key of each turn's latest call
         self._side_tasks: Lru[str, bool] = Lru(256)
 
-    def hear(self, hearing: Hearing, observation: seen.Observation) -> None:
+    def judge(self, context: HookContext, observation: seen.Observation) -> None:
         match observation:
             case seen.ToolStarted():
-                self._tool_started(hearing, observation.request, observation.folder or hearing.origin.project)
+                self._tool_started(context, observation.request, observation.folder or context.origin.project)
             case seen.Noted(name=seen.HANDED_OVER) if self._policy.manner:
-                hearing.stop(self._stops.stop(CANNOT_HOLD, _HANDED_OVER))
+                context.stop(self._stops.stop(CANNOT_HOLD, _HANDED_OVER))
             case _ if not self._policy.may_stop:
                 pass
             case seen.TurnStarted() if observation.side:
-                self._side_tasks.put(hearing.origin.turn, True)
+                self._side_tasks.put(context.origin.turn, True)
             case seen.TurnStarted(restated=False):
-                self._turn_started(hearing, observation)
+                self._turn_started(context, observation)
             case seen.TurnEnded():
-                self._give_up_on_turn(hearing)
+                self._give_up_on_turn(context)
             case seen.ToolEnded():
                 tool = observation.request
-                if self._loops.closes_a_loop(hearing.conversation, tool, observation.result, hearing.adapter):
-                    self._stops.note_loop(hearing.session, tool.name, is_hooked=True)
+                if self._loops.closes_a_loop(context.conversation, tool, observation.result, context.adapter):
+                    self._stops.note_loop(context.session, tool.name, is_hooked=True)
             case seen.CallAnnounced(only_without_wire=False):
-                self._announced(hearing, observation)
+                self._announced(context, observation)
             case seen.CallReported():
-                self._reported(hearing, observation)
+                self._reported(context, observation)
             case seen.Noted(name=seen.NOT_ROUTED):
-                self._unstoppable(hearing)
+                self._unstoppable(context)
             case seen.Noted(name=seen.LAST_CALL):
-                if stop := self._stops.against(hearing.session, self._stops.standings(hearing.session)):
-                    hearing.stop(stop)
+                if stop := self._stops.against(context.session, self._stops.standings(context.session)):
+                    context.stop(stop)
             case seen.Noted(name=seen.SIDE_CALLS_UNSEEN) if self._policy.limits:
-                hearing.decisions.append(self._stops.note_helplessness(hearing.session, _SIDE_CALLS_UNSEEN))
+                context.decisions.append(self._stops.note_helplessness(context.session, _SIDE_CALLS_UNSEEN))
 
-    def _tool_started(self, hearing: Hearing, tool: ToolRequest, folder: str) -> None:
-        self._loops.note_start(hearing.conversation, tool)
-        if rule := rule_against(tool, self._policy.tool_rules, hearing.adapter, folder):
+    def _tool_started(self, context: HookContext, tool: ToolRequest, folder: str) -> None:
+        self._loops.note_start(context.conversation, tool)
+        if rule := rule_against(tool, self._policy.tool_rules, context.adapter, folder):
             reason = rule.reason or "the user has a rule against this tool call."
-            hearing.deny("policy.deny", tool, reason, observed=self._policy.only_observes)
+            context.deny("policy.deny", tool, reason, observed=self._policy.only_observes)
 
-    def _turn_started(self, hearing: Hearing, turn: seen.TurnStarted) -> None:
-        if not (turn.injected or self._callers.is_subagent(hearing.origin)):
-            self._loops.note_prompt(hearing.conversation)
-            self._stops.note_prompt(hearing.session)
+    def _turn_started(self, context: HookContext, turn: seen.TurnStarted) -> None:
+        if not (turn.injected or self._callers.is_subagent(context.origin)):
+            self._loops.note_prompt(context.conversation)
+            self._stops.note_prompt(context.session)
 
-    def _announced(self, hearing: Hearing, call: seen.CallAnnounced) -> None:
-        key, is_asking = (hearing.session, call.key), call.source == seen.MIDDLEWARE
+    def _announced(self, context: HookContext, call: seen.CallAnnounced) -> None:
+        key, is_asking = (context.session, call.key), call.source == seen.MIDDLEWARE
         if is_asking:
-            self._give_up_on_turn(hearing)
-            if not self._may_go(hearing, call):
+            self._give_up_on_turn(context)
+            if not self._may_go(context, call):
                 self._unrouted.pop(key)
                 self._callers.stop_expecting(call.key)
                 return
         if call.routed:
             self._unrouted.pop(key)
-            self._callers.expect(call.key, hearing.raw.at, hearing.caller)
+            self._callers.expect(call.key, context.raw.at, context.caller)
         elif is_asking or not self._unrouted.get(key):
             self._unrouted.put(key, unrouted := _Unrouted(call, is_asking))
             if unrouted.counts_at_once:
-                self._meter.began(hearing.caller)
-                self._under_way.put(hearing.turn, call.key)
+                self._meter.began(context.caller)
+                self._under_way.put(context.turn, call.key)
 
-    def _may_go(self, hearing: Hearing, call: seen.CallAnnounced) -> bool:
+    def _may_go(self, context: HookContext, call: seen.CallAnnounced) -> bool:
         """Judge a call that the agent asks about. If it may not go, the reply says to stop or to wait."""
-        key, session = (hearing.session, call.key), hearing.session
+        key, session = (context.session, call.key), context.session
         # The gateway reserves for a routed call. One that makes other calls would have them wait for itself.
         needs_room = not (call.routed or call.makes_other_calls)
-        has_room = not needs_room or self._meter.reserve(key, hearing.caller, call)
+        has_room = not needs_room or self._meter.reserve(key, context.caller, call)
         stop = self._stops.against(session, self._stops.standings(session))
         stop = stop or self._stops.against_model(call.request, session)
         if stop and (stop.stops or not call.routed):
-            hearing.stop(stop)
+            context.stop(stop)
         if stop and stop.stops:
             self._meter.release(key)
             return False
         if call.can_wait and not has_room:
-            hearing.reply = {"wait": True}
+            context.reply = {"wait": True}
             return False
         return True
 
-    def _give_up_on_turn(self, hearing: Hearing) -> None:
+    def _give_up_on_turn(self, context: HookContext) -> None:
         """No hook reports a call that a person interrupts, but it is billed. A turn makes one call at a time."""
-        if hearing.origin.turn and (key := self._under_way.pop(hearing.turn)) is not None:
-            self._reported(hearing, seen.CallReported(key, Reply()), is_abandoned=True)
+        if context.origin.turn and (key := self._under_way.pop(context.turn)) is not None:
+            self._reported(context, seen.CallReported(key, Reply()), is_abandoned=True)
 
-    def _reported(self, hearing: Hearing, report: seen.CallReported, *, is_abandoned: bool = False) -> None:
-        key = hearing.session, report.key
+    def _reported(self, context: HookContext, report: seen.CallReported, *, is_abandoned: bool = False) -> None:
+        key = context.session, report.key
         self._callers.stop_expecting(report.key)
         if (unrouted := self._unrouted.pop(key)) is None:
             return
         if not unrouted.counts_at_once:
-            self._meter.began(hearing.caller)
+            self._meter.began(context.caller)
         # The hook after a streamed side call comes before its counts.
-        is_side_call = bool(self._side_tasks.get(hearing.origin.turn))
+        is_side_call = bool(self._side_tasks.get(context.origin.turn))
         estimates = is_side_call or is_abandoned
-        self._meter.reported(hearing.caller, unrouted.call, report.reply, hearing.raw.at, estimates=estimates)
+        self._meter.reported(context.caller, unrouted.call, report.reply, context.raw.at, estimates=estimates)
         self._meter.release(key)
         if not (unrouted.was_asked_about or is_side_call):
-            self._unstoppable(hearing)
+            self._unstoppable(context)
 
-    def _unstoppable(self, hearing: Hearing) -> None:
-        hearing.decisions.append(self._stops.note_helplessness(hearing.session, _UNASKED))
+    def _unstoppable(self, context: HookContext) -> None:
+        context.decisions.append(self._stops.note_helplessness(context.session, _UNASKED))
         self._end_agent()

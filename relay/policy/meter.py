@@ -10,12 +10,10 @@ from relay.model.raw import RawRequest, RawResponse
 from relay.model.spans import ModelCall
 from relay.model.usage import NO_USAGE, Usage
 from relay.net.addresses import without_credentials
-from relay.policy.amounts import Amount, amount_of, one_call
 from relay.policy.budgets import Budgets
-from relay.policy.callers import Caller
 from relay.policy.estimates import Estimates, Prompt
-from relay.policy.ledgers import LONGEST_CALL
-from relay.policy.traffic import call_of, lowered, reply_in, request_in
+from relay.policy.ledgers import LONGEST_CALL, Amount, amount_of, one_call
+from relay.policy.traffic import Caller, call_of, lowered, reply_in, request_in
 from relay.prices.pricing import Prices
 from relay.spec.codec import Codec
 from relay.util.clock import Clock
@@ -27,7 +25,7 @@ _PATIENCE_FOR_A_FETCH = 30_000_000
 
 
 @dataclass(slots=True)
-class _Flight:
+class _MeteredCall:
     caller: Caller
     request: RawRequest
     response: RawResponse
@@ -38,7 +36,7 @@ class _Flight:
     read_up_to: int = 0
     chunks_estimated: int = 0
     has_ended: bool = False
-    is_settled: bool = False
+    is_final: bool = False
     fetched_at: int = 0
 
 
@@ -54,10 +52,10 @@ class Meter:
         self._listener = listener
         self._clock = clock
         self._estimates = Estimates(prices)
-        self._flights: dict[str, _Flight] = {}
+        self._metered: dict[str, _MeteredCall] = {}
         self._latest_estimate: Amount | None = None
         self._reserved_at: dict[Hashable, int] = {}  # for the calls that do not pass through the gateway
-        self._in_background: dict[str, _Flight] = {}  # by the id of the reply that is to be fetched
+        self._in_background: dict[str, _MeteredCall] = {}  # by the id of the reply that is to be fetched
         self._fetches: list[RawResponse] = []
 
     def reserve_request(self, caller: Caller, raw: RawRequest) -> bool:
@@ -95,13 +93,13 @@ class Meter:
         """It counts at once, so that calls which start together cannot pass a limit on calls."""
         self._budgets.add(caller, one_call())
         if request and response:
-            self._flights[request.exchange] = _Flight(
+            self._metered[request.exchange] = _MeteredCall(
                 caller, request, response, awaits_estimate=self._budgets.limits_spend
             )
 
     def ended(self, response: RawResponse) -> None:
-        if flight := self._flights.get(response.exchange):
-            flight.has_ended = True
+        if metered := self._metered.get(response.exchange):
+            metered.has_ended = True
         elif response.is_fetch:
             self._fetches.append(response)
 
@@ -122,15 +120,15 @@ class Meter:
 
     def catch_up(self) -> None:
         """A client may act on a stream's last event before its connection has ended."""
-        for exchange, flight in list(self._flights.items()):
-            if flight.has_ended:
-                del self._flights[exchange]
+        for exchange, metered in list(self._metered.items()):
+            if metered.has_ended:
+                del self._metered[exchange]
             else:
-                self._estimate(flight)
-            if flight.has_ended or self._may_be_whole(flight):
-                self._read(flight)
-            elif len(flight.response.chunks) > max(2 * flight.chunks_estimated, 256):
-                self._estimate_anew(flight)
+                self._estimate(metered)
+            if metered.has_ended or self._may_be_whole(metered):
+                self._read(metered)
+            elif len(metered.response.chunks) > max(2 * metered.chunks_estimated, 256):
+                self._estimate_anew(metered)
         while self._fetches:
             response = self._fetches.pop()
             reply = reply_in(response, self._codecs[response.api])
@@ -140,37 +138,37 @@ class Meter:
 
     def count_unfetched(self) -> None:
         """Count the calls that are still in the background, since a day's limit outlasts the run."""
-        for flight in self._in_background.values():
-            self._count_as_estimated(flight)
+        for metered in self._in_background.values():
+            self._count_as_estimated(metered)
 
     def _has_room(self, caller: Caller) -> bool:
         if not (has_room := self._budgets.has_room(caller)):
             self._give_up_on_the_silent()
         return has_room
 
-    def _estimate(self, flight: _Flight) -> None:
+    def _estimate(self, metered: _MeteredCall) -> None:
         """Put a call's own estimate in place of the one that stood in for it."""
-        if flight.awaits_estimate:
-            flight.awaits_estimate = False
-            flight.prompt = self._prompt_in(flight.request, flight.caller)
-            self._latest_estimate = self._estimates.of_call(flight.prompt, NO_USAGE)
-            self._budgets.set_reservation(flight.request.exchange, flight.caller, self._latest_estimate)
+        if metered.awaits_estimate:
+            metered.awaits_estimate = False
+            metered.prompt = self._prompt_in(metered.request, metered.caller)
+            self._latest_estimate = self._estimates.of_call(metered.prompt, NO_USAGE)
+            self._budgets.set_reservation(metered.request.exchange, metered.caller, self._latest_estimate)
 
     def _give_up_on_the_silent(self) -> None:
         """No connection tells when these calls end, so a call that waits for them might wait for ever."""
         at = self._clock()
         for key in [key for key, since in self._reserved_at.items() if at - since > LONGEST_CALL]:
             self.release(key)
-        for flight in self._in_background.values():
-            if at - flight.fetched_at > _PATIENCE_FOR_A_FETCH:
-                self._count_as_estimated(flight)
+        for metered in self._in_background.values():
+            if at - metered.fetched_at > _PATIENCE_FOR_A_FETCH:
+                self._count_as_estimated(metered)
 
-    def _count_as_estimated(self, flight: _Flight) -> None:
+    def _count_as_estimated(self, metered: _MeteredCall) -> None:
         """The provider bills a call in the background, whether it is fetched or not."""
-        estimate = self._budgets.reservation(flight.request.exchange)
-        flight.counted += estimate
-        self._budgets.add(flight.caller, estimate)
-        self._budgets.release(flight.request.exchange)
+        estimate = self._budgets.reservation(metered.request.exchange)
+        metered.counted += estimate
+        self._budgets.add(metered.caller, estimate)
+        self._budgets.release(metered.request.exchange)
 
     def _prompt_in(self, raw: RawRequest, caller: Caller) -> Prompt:
         """Reading a long history holds up the gateway, so its size stands in for it while the limits are far off."""
@@ -186,71 +184,71 @@ class Meter:
         call = call_of(request, Reply(), raw.at, without_credentials(raw.upstream))
         return Prompt(call, 0 if with_history or request.history else raw.size)
 
-    def _may_be_whole(self, flight: _Flight) -> bool:
-        response = flight.response
-        if response.size == flight.read_up_to:
+    def _may_be_whole(self, metered: _MeteredCall) -> bool:
+        response = metered.response
+        if response.size == metered.read_up_to:
             return False
         is_compressed = "content-encoding" in lowered(response.headers)
         return is_compressed or self._codecs[response.api].may_end_with(b"".join(response.chunks[-2:]))
 
-    def _read(self, flight: _Flight) -> None:
+    def _read(self, metered: _MeteredCall) -> None:
         is_over = True
         try:
-            flight.read_up_to = flight.response.size
-            reply = reply_in(flight.response, self._codecs[flight.request.api])
+            metered.read_up_to = metered.response.size
+            reply = reply_in(metered.response, self._codecs[metered.request.api])
             if reply.is_pending:
-                self._estimate(flight)
-                flight.fetched_at, is_over = self._clock(), False
-                self._await_fetch(reply.id, flight)
+                self._estimate(metered)
+                metered.fetched_at, is_over = self._clock(), False
+                self._await_fetch(reply.id, metered)
             else:
-                self._count_reply(flight, reply)
-                is_over = flight.is_settled
+                self._count_reply(metered, reply)
+                is_over = metered.is_final
         finally:  # A fault in counting must not leave other calls waiting.
             if is_over:
-                self._budgets.release(flight.request.exchange)
+                self._budgets.release(metered.request.exchange)
 
-    def _await_fetch(self, reply_id: str, flight: _Flight) -> None:
-        if (former := self._in_background.get(reply_id, flight)) is not flight:
+    def _await_fetch(self, reply_id: str, metered: _MeteredCall) -> None:
+        if (former := self._in_background.get(reply_id, metered)) is not metered:
             self._count_as_estimated(former)
-        self._in_background[reply_id] = flight
+        self._in_background[reply_id] = metered
         if len(self._in_background) > _MOST_IN_BACKGROUND:
             oldest = next(iter(self._in_background))
             self._count_as_estimated(self._in_background.pop(oldest))
 
-    def _count_reply(self, flight: _Flight, reply: Reply) -> None:
-        prompt = flight.prompt or self._prompt(flight.request, with_history=False)
+    def _count_reply(self, metered: _MeteredCall, reply: Reply) -> None:
+        prompt = metered.prompt or self._prompt(metered.request, with_history=False)
         request = prompt.call.request
-        is_cut_short = _is_cut_short(flight, request, reply)
-        is_uncounted = flight.has_ended and _lacks_counts(reply)
+        is_cut_short = _is_cut_short(metered, request, reply)
+        is_uncounted = metered.has_ended and _lacks_counts(reply)
         # The history's markers give the lifetime of a cache write.
         if prompt.unread_bytes and (is_cut_short or is_uncounted or request.is_partial or reply.usage.cache_write):
-            prompt = self._prompt(flight.request, with_history=True)
+            prompt = self._prompt(metered.request, with_history=True)
         if is_cut_short and not request.streamed and is_blank(reply):  # The provider wrote a reply that nobody read.
             reply = replace(reply, usage=Usage(completion=self._estimates.usual_output(request)))
         call = self._estimated(prompt, reply) if is_cut_short else replace(prompt.call, reply=reply)
-        flight.counted = self._count(flight.caller, call, flight.counted)
+        metered.counted = self._count(metered.caller, call, metered.counted)
         if is_uncounted:
-            flight.counted = self._count(flight.caller, self._estimated(prompt, reply), flight.counted)
-        if flight.is_settled:
+            metered.counted = self._count(metered.caller, self._estimated(prompt, reply), metered.counted)
+        if metered.is_final:
             return
         # A stream that seems finished may be in the middle of the event that has its counts.
-        has_told_all = reply.usage.prompt is not None or b"".join(flight.response.chunks[-1:]).endswith(b"\n")
-        if flight.has_ended or (has_told_all and not (reply.error or reply.incomplete)):
-            flight.is_settled = True
+        has_told_all = reply.usage.prompt is not None or b"".join(metered.response.chunks[-1:]).endswith(b"\n")
+        if metered.has_ended or (has_told_all and not (reply.error or reply.incomplete)):
+            metered.is_final = True
             if not reply.error:
                 self._estimates.learn(prompt, call)
-            self._listener(flight.caller, call)
+            self._listener(metered.caller, call)
         else:
-            flight.told = reply.usage
-            self._estimate_anew(flight)
+            metered.told = reply.usage
+            self._estimate_anew(metered)
 
-    def _estimate_anew(self, flight: _Flight) -> None:
+    def _estimate_anew(self, metered: _MeteredCall) -> None:
         """Few streams tell their output before their end, but each chunk holds about a token or more."""
-        flight.chunks_estimated = len(flight.response.chunks)
-        if flight.prompt and not flight.is_settled:
-            so_far = replace(flight.told, completion=max(flight.told.completion or 0, flight.chunks_estimated))
-            rest = self._estimates.of_call(flight.prompt, so_far) - flight.counted
-            self._budgets.set_reservation(flight.request.exchange, flight.caller, rest)
+        metered.chunks_estimated = len(metered.response.chunks)
+        if metered.prompt and not metered.is_final:
+            so_far = replace(metered.told, completion=max(metered.told.completion or 0, metered.chunks_estimated))
+            rest = self._estimates.of_call(metered.prompt, so_far) - metered.counted
+            self._budgets.set_reservation(metered.request.exchange, metered.caller, rest)
 
     def _estimated(self, prompt: Prompt, reply: Reply) -> ModelCall:
         return replace(prompt.call, reply=replace(reply, usage=self._estimates.of_uncounted(prompt, reply)))
@@ -267,12 +265,12 @@ def _lacks_counts(reply: Reply) -> bool:
     return reply.usage.prompt is None and not (reply.error or reply.is_in_a_total) and reply.usage.reported_cost is None
 
 
-def _is_cut_short(flight: _Flight, request: Request, reply: Reply) -> bool:
+def _is_cut_short(metered: _MeteredCall, request: Request, reply: Reply) -> bool:
     """A call that was given up, or that failed in the middle of its reply, is billed for what it had used by then."""
-    if flight.has_ended and reply.status == 200 and reply.error and not is_blank(reply):
+    if metered.has_ended and reply.status == 200 and reply.error and not is_blank(reply):
         return True
     was_taken = reply.status == 200 or (reply.status is None and not request.streamed)  # Only a stream tells early.
-    return bool(flight.response.broken) and was_taken and reply.usage.prompt is None
+    return bool(metered.response.broken) and was_taken and reply.usage.prompt is None
 
 
 def _announced(announced: CallAnnounced, reply: Reply, at: int) -> ModelCall:

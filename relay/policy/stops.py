@@ -5,7 +5,7 @@ from relay.model.messages import Request
 from relay.model.money import Charge
 from relay.model.spans import ModelCall
 from relay.policy.budgets import Budgets, Standing
-from relay.policy.uncounted import Uncounted
+from relay.policy.ledgers import Uncounted
 from relay.spec.policy import COST, DAEMON, DAY, SESSION, TOKENS, Policy
 from relay.util.lru import Lru
 

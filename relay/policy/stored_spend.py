@@ -8,9 +8,8 @@ from pathlib import Path
 
 from relay.model.messages import Reply, Request, digest
 from relay.model.money import Charge
-from relay.policy.amounts import Amount, amount_of
+from relay.policy.ledgers import Amount, Uncounted, amount_of
 from relay.policy.traffic import call_of
-from relay.policy.uncounted import Uncounted
 from relay.prices.pricing import Prices
 from relay.store import keys, spend
 from relay.store.database import Database

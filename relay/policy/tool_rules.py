@@ -10,8 +10,7 @@ from relay.model.messages import ToolRequest
 from relay.net.addresses import host_and_port
 from relay.policy.file_rules import Files, matches_a_file
 from relay.spec.adapter import Adapter
-from relay.spec.policy import ToolRule
-from relay.spec.tool_rules import EDIT, GLOB, GREP, READ, SHELL, Selector, Subject
+from relay.spec.policy import EDIT, GLOB, GREP, READ, SHELL, Selector, Subject, ToolRule
 from relay.util import shell
 from relay.util.jsonio import as_text
 

@@ -3,21 +3,33 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from relay.spec.checks import Checkup, Finding
 from relay.spec.kept import Kept
 from relay.spec.rules import Rule, Shape
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 
 if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter
-    from relay.spec.answers import Answers
+    from relay.spec.adapter import Adapter, Answers
     from relay.spec.launch import Invocation, Plan
     from relay.spec.logs import Logs
 
+
 PROGRAM = "program"  # the name under which anything else is recorded
+
+
+class Finding(NamedTuple):
+    name: str
+    status: Literal["ok", "warn", "fail"]  # "warn": recording works, but something deserves a look
+    detail: str
+    mend: str = ""
+
+
+class Checkup(NamedTuple):
+    settings: Mapping[str, Any]  # the agent's own
+    launch_notices: Callable[[], list[str]]  # what a launch would warn of
+    is_gateway: Callable[[str], bool]  # whether a relay answers at this URL
 
 
 class Change(Protocol):
@@ -74,7 +86,7 @@ class AgentSpec(ABC):
     def plan(self, invocation: "Invocation") -> "Plan": ...
 
     def answers(self) -> "Answers":
-        from relay.spec.answers import Answers
+        from relay.spec.adapter import Answers
 
         return Answers()
 

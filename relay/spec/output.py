@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from relay.model.destination import Destination
-from relay.spec.checks import Finding
+from relay.spec.agent import Finding
 from relay.spec.rules import NAME, Rule, Shape
 from relay.util.errors import RelayError
 from relay.util.files import write_fault

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from relay.net.addresses import host_and_port
-from relay.net.hosts import pattern_of
+from relay.net.addresses import host_and_port, pattern_of
 from relay.util.jsonio import Json
 
 Shape = Any

@@ -25,6 +25,7 @@ from relay.model.observations import (
     ReplyFetched,
 )
 from relay.model.usage import Usage
+from relay.spec.adapter import OWN_SESSION_HEADER
 from relay.spec.registry import Registry
 from relay.tracker.decode_log import read_entry
 from relay.util.jsonio import Json, label, obj, parse_object
@@ -74,9 +75,7 @@ def _hook(capture: HookCapture, registry: Registry) -> Decoded:
 def _request(capture: RequestCapture, registry: Registry) -> Decoded:
     codec, body = registry.codecs[capture.api], capture.body or {}
     request = codec.request_of(capture)
-    readings = (adapter.read_traffic(capture.headers, request) for adapter in registry.adapters.known)
-    reading = next(filter(None, readings), None) or registry.adapters.unknown.read_traffic(capture.headers, request)
-    observations, origin = reading or ([], Origin())
+    observations, origin = registry.adapters.read_traffic(capture.headers, request)
     origin.session = origin.session or label(body.get("session_id"))
     _add_identifiers(origin, capture.headers, codec.identifier_holders(body))
     if request.conversation:
@@ -93,7 +92,7 @@ def _was_stopped(capture: HookCapture | RequestCapture) -> bool:
 
 def _add_identifiers(origin: Origin, headers: Mapping[str, str], holders: list[Json]) -> None:
     """Those that any caller may give, as docs/programs.md lists them. Our own headers come first."""
-    origin.session = label(headers.get("x-nemo-relay-session-id")) or origin.session
+    origin.session = label(headers.get(OWN_SESSION_HEADER)) or origin.session
     origin.subagent = label(headers.get("x-nemo-relay-subagent-id")) or origin.subagent
     for name in _IDENTIFIERS:
         values = [headers.get(f"x-nemo-relay-{name.replace('_', '-')}"), *(each.get(name) for each in holders)]

@@ -9,13 +9,18 @@ from relay.util.jsonio import Json
 _PATIENCE_SECONDS = 0.5  # the agent's start waits for it
 
 
+def nearest_repository(folder: str) -> str:
+    """Return the root of the innermost repository that holds a folder, or "" if there is none."""
+    roots = (each for each in (Path(folder), *Path(folder).parents) if os.path.exists(each / ".git"))
+    return str(next(roots, ""))
+
+
 def repository_root(folder: str) -> str:
     """Empty if there is none. A home folder that is kept in git is no project."""
     if not os.path.isabs(folder) or not folder.isprintable():
         return ""
-    roots = (each for each in (Path(folder), *Path(folder).parents) if os.path.exists(each / ".git"))
-    root = next(roots, None)
-    return "" if root in (None, Path.home()) else str(root)
+    root = nearest_repository(folder)
+    return "" if root == str(Path.home()) else root
 
 
 def repository_state(folder: str) -> Json:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from relay.apis.openai import OPENAI
+from relay.apis.providers import OPENAI
 from relay.gateway.upstreams import Upstreams
 from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY

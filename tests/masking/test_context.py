@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay.masking.known_secrets import credentials_in
-from relay.masking.prefilter import Sighting
 from relay.masking.secrets import Masker
+from relay.masking.shapes import Prefilter
 from relay.model.messages import MASK
 from support.rig import Rig, only_trace, user
 from support.stored import everything_kept
@@ -236,6 +236,6 @@ def test_the_docs_give_the_true_rates(name):
 def test_a_secret_is_found_as_surely_amid_a_stream_of_events():
     events = 'data: {"type":"a","index":0}\n\n' * 200
     texts = [row["text"].replace("<SECRET>", row["secret"]) for row in labelled("tuning-secrets")]
-    assert len(Sighting(events).gist) < 100
+    assert len(Prefilter(events).gist) < 100
     for text in (*texts, *(form.format(VALUE) for form in FORMS)):
         assert Masker().mask(events + text).removeprefix(events) == Masker().mask(events[:30] + text)[30:]

@@ -10,9 +10,8 @@ from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.policy.budgets import Budgets
 from relay.policy.enforcer import Enforcer
-from relay.policy.ledgers import Ledgers
+from relay.policy.ledgers import Ledgers, UncountedCalls
 from relay.policy.stored_spend import StoredSpend
-from relay.policy.uncounted import UncountedCalls
 from relay.prices.pricing import Prices
 from relay.util.clock import now
 from relay.util.health import Health

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relay.apis.caps import output_cap
+from relay.apis.fields import output_cap
 from relay.wrapper.setup.demo.provider import Answer
 from support.gated import DIME, ask
 from support.upstreams import RawServer, whole

@@ -1,8 +1,7 @@
 import os
 from datetime import date
 
-from relay.policy.amounts import one_call
-from relay.policy.ledgers import Ledgers
+from relay.policy.ledgers import Ledgers, one_call
 
 
 def test_only_recent_ledgers_are_kept_and_a_removed_one_begins_anew(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from relay.config.policy import policy_of
 from relay.model.messages import ToolRequest
 from relay.policy.tool_rules import rule_against
-from relay.spec.tool_rules import selectors_of
+from relay.spec.policy import selectors_of
 from relay.wrapper.registry import REGISTRY
 from support.world import write
 

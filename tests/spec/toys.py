@@ -11,9 +11,8 @@ from relay.model.messages import Reply, text_message
 from relay.model.observations import Origin
 from relay.model.usage import Usage
 from relay.spec.adapter import Adapter
-from relay.spec.agent import AgentSpec, SetUp
+from relay.spec.agent import AgentSpec, Finding, SetUp
 from relay.spec.api import ApiSpec, Provider
-from relay.spec.checks import Finding
 from relay.spec.exporter import Exporter, Feed
 from relay.spec.launch import Plan
 from relay.spec.output import FormatSpec, Offer

@@ -12,7 +12,7 @@ from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
     from relay.config.settings import Settings
-    from relay.spec.checks import Finding
+    from relay.spec.agent import Finding
     from relay.spec.policy import Policy
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
@@ -20,7 +20,7 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 def _check_config() -> "tuple[Settings, list[Finding]]":
     from relay.config.settings import Settings
-    from relay.spec.checks import Finding
+    from relay.spec.agent import Finding
     from relay.wrapper.render.policy import policy_lines
 
     try:

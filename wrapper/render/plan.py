@@ -8,8 +8,7 @@ from relay.gateway.upstreams import Upstreams
 from relay.masking.secrets import Masker
 from relay.net.addresses import without_credentials
 from relay.spec.api import Provider
-from relay.spec.launch import Plan
-from relay.spec.proxying import Proxying
+from relay.spec.launch import Plan, Proxying
 from relay.store.location import store_path
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render.policy import policy_lines

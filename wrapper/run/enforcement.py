@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 from relay.config.settings import Settings
 from relay.policy.budgets import Budgets
 from relay.policy.enforcer import Enforcer
-from relay.policy.ledgers import Ledgers
+from relay.policy.ledgers import Ledgers, UncountedCalls
 from relay.policy.meter import warm_up
 from relay.policy.stored_spend import StoredSpend
-from relay.policy.uncounted import UncountedCalls
 from relay.prices.pricing import Prices
 from relay.recorder.recorder import Launched, Recorder
 from relay.spec.policy import Policy

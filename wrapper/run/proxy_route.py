@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relay.net.addresses import listen
-from relay.spec.proxying import USER, Proxying, ProxyOffer
+from relay.spec.launch import USER, Proxying, ProxyOffer
 from relay.wrapper.registry import REGISTRY
 
 if TYPE_CHECKING:

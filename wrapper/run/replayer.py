@@ -117,7 +117,7 @@ def replay(recording: Recording, given: Command | None, settings: Settings, wish
         for command in commands:
             code = launch_of(command).run(show_plan=False)
             code = os.EX_TEMPFAIL if playback.repeated_stop else code
-            is_behind = any(take.call.run == command.run for take in playback.matcher.unused())
+            is_behind = any(stored.call.run == command.run for stored in playback.matcher.unused())
             if playback.miss or is_behind or code < 0 or playback.was_stopped(code):
                 break
             if playback.session:  # the next command may resume it by its id
@@ -184,7 +184,7 @@ def _places_for(recording: Recording, *, runs_tools: bool) -> Places:
     for alias in (run.alias for run in recording.launches if run.alias and now != folder):
         root = alias.removesuffix(within)
         swaps |= folder_swaps(root, alias, recording.home, now, is_a_like_root=is_a_like_root and root != alias)
-    asked = (as_text(tool.request.arguments) for take in recording.takes for tool in take.call.tools)
+    asked = (as_text(tool.request.arguments) for stored in recording.calls for tool in stored.call.tools)
     needs_quotes = shlex.quote(_plain(now)) != _plain(now) and swaps.get(trace.project) != trace.project
     if runs_tools and needs_quotes and any(old in arguments for arguments in asked for old in swaps):
         raise RelayError(
@@ -218,7 +218,7 @@ def _routed(launch: Launch, recording: Recording, wishes: Wishes) -> Launch:
     launch.require_executable()
     was_proxied = any(run.opened_hosts for run in recording.launches)
     usual = (launch.agent.replay_route if launch.agent else "") or (PROXY if was_proxied else BASE_URL)
-    hosts = sorted({take.call.upstream for take in recording.takes if host_and_port(take.call.upstream)})
+    hosts = sorted({stored.call.upstream for stored in recording.calls if host_and_port(stored.call.upstream)})
     cause = ""
     for route in [wishes.route] if wishes.route else dict.fromkeys((usual, PROXY)):
         routed = replace(launch, flagged_route=route, flagged_hosts=hosts if route == PROXY else ())
@@ -277,13 +277,13 @@ def conclude(recording: Recording, playback: Playback, code: int, *, is_strict: 
     """Returns the exit code."""
     drifts, unused = list(playback.drifts), playback.matcher.unused()
     if playback.replay.is_offline and not playback.matcher.used:
-        unused = unused or recording.takes  # a recording may have only side calls, such as embeddings
+        unused = unused or recording.calls  # a recording may have only side calls, such as embeddings
     for drift in drifts[:_LISTED_DRIFTS]:
         terminal.warn(f"{drift.what}.")
         _show_texts(drift)
     if drifts[_LISTED_DRIFTS:]:
         terminal.warn(f"and {len(drifts) - _LISTED_DRIFTS} more differences; relay diff shows the tools' results.")
-    required = [take for take in recording.takes if take.is_required]
+    required = [stored for stored in recording.calls if stored.is_required]
     live = ", then went live" if playback.has_forked else ""
     terminal.say(
         f"replayed {len(playback.matcher.used.intersection(required))} of {plural(len(required), 'main call')}{live}."

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from relay.apis.openai import KEPT_BY_OPENAI, OPENAI
+from relay.apis.providers import KEPT_BY_OPENAI, OPENAI
 from relay.spec.api import ApiSpec
 
 if TYPE_CHECKING:

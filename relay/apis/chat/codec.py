@@ -2,20 +2,96 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from relay.apis.base import BaseCodec
-from relay.apis.cache_control import marked
-from relay.apis.caching import diagnosis_of, openai_seconds
-from relay.apis.chat.parts import inner_of, reasoning_of, tool_calls_of
-from relay.apis.chat.shape import CHAT_SHAPE
-from relay.apis.chat.stream import fold_chunks
-from relay.apis.chat.unfolding import LAST_EVENT, chunks_of
-from relay.apis.chat.usage import read_usage, with_timings
+from relay.apis.caching import diagnosis_of, marked, openai_seconds
+from relay.apis.chat.stream import LAST_EVENT, assemble_chunks, chunks_of, inner_of, reasoning_of, tool_calls_of
 from relay.apis.content import Content, has_refusal, read_role
-from relay.apis.fields import read_arguments, read_error, schema_fields
+from relay.apis.fields import (
+    COMMON,
+    MARKER,
+    OPENAI_CACHING,
+    PART,
+    TOOL,
+    counted,
+    first_count,
+    read_arguments,
+    read_error,
+    reported_cost,
+    schema_fields,
+)
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
-from relay.util.jsonio import Json, as_text, label, obj, objects
+from relay.model.usage import Usage
+from relay.spec.kept import ERROR, Fields, contents, counts, labels
+from relay.util.jsonio import Json, as_text, count, label, obj, objects
+
+_CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cache_read_input_tokens")
+
+_TOOL_CALL = labels("name") | contents("arguments input")
+MESSAGE: Fields = {
+    **labels("role tool_call_id"),
+    **contents("refusal reasoning reasoning_content"),
+    **MARKER,
+    "content": PART,
+    "function_call": _TOOL_CALL,
+    "tool_calls": labels("id type") | _TOOL_CALL | {"function": _TOOL_CALL, "custom": _TOOL_CALL},
+}
+CHAT_SHAPE: Fields = {
+    **COMMON,
+    **OPENAI_CACHING,
+    **labels("max_completion_tokens reasoning_effort verbosity speed provider"),
+    **contents("tool_choice response_format"),
+    "reasoning": labels("effort"),
+    "stream_options": labels("include_usage"),
+    "thinking": labels("type budget_tokens"),
+    "messages": MESSAGE,
+    "tools": TOOL,
+    "choices": labels("index finish_reason") | contents("text") | counts("usage") | ERROR | {"message": MESSAGE},
+}
+
+
+def read_usage(usage: Json, service_tier: Any) -> Usage:
+    """Reads the names of both Chat Completions and Responses, since some servers mix them."""
+    given = obj(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    made = obj(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    prompt = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
+    completion = first_count(usage.get("completion_tokens"), usage.get("output_tokens"))
+    reasoning = first_count(made.get("reasoning_tokens"), usage.get("reasoning_tokens"))
+    reads = [given.get("cached_tokens"), *map(usage.get, _CACHE_READS)]
+    if prompt is not None and completion is not None:
+        # Gemini's and xAI's endpoints bill thinking that only the total counts.
+        unlisted = (count(usage.get("total_tokens")) or 0) - prompt - completion
+        if unlisted > 0:
+            completion, reasoning = completion + unlisted, reasoning or unlisted
+    units = {
+        "input_audio_tokens": given.get("audio_tokens"),
+        "output_audio_tokens": made.get("audio_tokens"),
+        "input_image_tokens": given.get("image_tokens"),
+        "output_image_tokens": made.get("image_tokens"),
+    }
+    return Usage(
+        prompt=prompt,
+        completion=completion,
+        cache_read=first_count(*filter(None, reads), *reads),
+        cache_write=first_count(given.get("cache_write_tokens"), usage.get("cache_creation_input_tokens")),
+        cache_write_12h=count(obj(given.get("cache_write_tokens_details")).get("ttl_12h_tokens")),
+        reasoning=reasoning,
+        reported_cost=reported_cost(usage),
+        service_tier=label(service_tier),
+        units=counted(units),
+    )
+
+
+def with_timings(usage: Json, timings: Json) -> Json:
+    """llama.cpp always gives its counts as `timings`, where `prompt_n` leaves out what was cached."""
+    fresh, cached = count(timings.get("prompt_n")), count(timings.get("cache_n"))
+    if fresh is None:
+        return usage
+    counts = {"prompt_tokens": fresh + (cached or 0), "completion_tokens": timings.get("predicted_n")}
+    has_own = "prompt_tokens" in usage or "input_tokens" in usage
+    return {"cached_tokens": cached} | ({} if has_own else counts) | usage
 
 
 class ChatCompletions(BaseCodec):
@@ -76,10 +152,10 @@ class ChatCompletions(BaseCodec):
             incomplete=f"the first of {len(choices)} choices; the store has all" if len(choices) > 1 else "",
         )
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
-        return fold_chunks(events)
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
+        return assemble_chunks(events)
 
-    def unfold(self, body: Json) -> list[Json]:
+    def to_events(self, body: Json) -> list[Json]:
         return chunks_of(body)
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from relay.apis.chat.parts import inner_of, reasoning_of, tool_calls_of
 from relay.apis.content import Content
-from relay.apis.fields import joined_arguments, update_known
+from relay.apis.fields import first_string, joined_arguments, update_known
 from relay.model.captures import Assembly
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string
 
@@ -24,8 +23,31 @@ _LATEST = (
 )
 _LISTED = ("images", "annotations")
 
+LAST_EVENT = b"data: [DONE]\n\n"
 
-def fold_chunks(events: Iterable[Json]) -> Assembly:
+
+def reasoning_of(item: Json) -> str:
+    """One field only: several servers mirror the same text in two."""
+    if text := first_string(item, "reasoning_content", "reasoning"):
+        return text
+    return "".join(first_string(detail, "text", "summary") for detail in objects(item.get("reasoning_details")))
+
+
+def tool_calls_of(item: Json) -> list[Json]:
+    """Some servers fill the fields that they do not use with blanks."""
+    legacy = obj(item.get("function_call"))
+    return objects(item.get("tool_calls")) or ([{"function": legacy}] if any(legacy.values()) else [])
+
+
+def inner_of(call: Json) -> tuple[Json, bool]:
+    """A tool call's name and arguments, and whether they are free-form."""
+    function, custom = obj(call.get("function")), obj(call.get("custom"))
+    if any(custom.values()) and call.get("type") != "function":
+        return custom, True
+    return function or call, False
+
+
+def assemble_chunks(events: Iterable[Json]) -> Assembly:
     body: Json = {}
     usage: Json = {}
     choices: defaultdict[int, _Choice] = defaultdict(_Choice)
@@ -128,3 +150,16 @@ class _Choice:
         }
         choice = {"message": {key: value for key, value in message.items() if value}}
         return choice | {"finish_reason": self.finish_reason} | ({"error": self._error} if self._error else {})
+
+
+def chunks_of(body: Json) -> list[Json]:
+    head = {"id": "", "created": 0} | {key: value for key, value in body.items() if key not in ("choices", "usage")}
+    head["object"] = "chat.completion.chunk"
+    chunks = []
+    for index, choice in enumerate(objects(body.get("choices"))):
+        delta = {"role": "assistant"} | obj(choice.get("message"))
+        if calls := objects(delta.get("tool_calls")):
+            delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
+        chunks.append(head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]})
+        chunks.append(head | {"choices": [{"index": index, "delta": {}, "finish_reason": choice.get("finish_reason")}]})
+    return [*chunks, head | {"choices": [], "usage": body["usage"]}] if body.get("usage") else chunks

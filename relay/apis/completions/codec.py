@@ -50,10 +50,10 @@ class Completions(BaseCodec):
             error=read_error(body.get("error")),
         )
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
         chunks = list(events)
         if any("choices" in chunk for chunk in chunks):
-            return CHAT.fold(chunks)
+            return CHAT.assemble_events(chunks)
         body: Json = {}
         texts = []
         for fields in map(_flattened, chunks):
@@ -61,7 +61,7 @@ class Completions(BaseCodec):
             update_known(body, {key: value for key, value in fields.items() if key not in _TEXTS})
         return Assembly(body | {"text": "".join(texts)}, bool(first_string(body, *_REASONS)))
 
-    def unfold(self, body: Json) -> list[Json]:
+    def to_events(self, body: Json) -> list[Json]:
         if "choices" not in body:  # folding has lost the model's own name for its text
             return [body | dict.fromkeys(_TEXTS, first_string(_flattened(body), *_TEXTS))]
         choices = [

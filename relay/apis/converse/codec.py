@@ -7,16 +7,38 @@ from typing import Any
 from relay.apis import eventstream
 from relay.apis.base import BaseCodec
 from relay.apis.content import Content, read_role
-from relay.apis.converse.shape import CONVERSE_SHAPE
-from relay.apis.converse.stream import fold_events
-from relay.apis.converse.unfolding import events_of
-from relay.apis.fields import first_count, read_arguments, read_error
+from relay.apis.converse.stream import assemble_blocks, events_of
+from relay.apis.fields import COMMON, first_count, read_arguments, read_error
 from relay.apis.sse import Events
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Citation, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once
 from relay.model.usage import Usage
+from relay.spec.kept import Fields, contents, labels
 from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, string
+
+_POINT: Fields = {"cachePoint": labels("type ttl")}
+_PLAIN: Fields = contents("text json") | dict.fromkeys(("image", "document", "video", "audio"), labels("format"))
+_BLOCK: Fields = {
+    **_PLAIN,
+    **_POINT,
+    "reasoningContent": {"reasoningText": contents("text")},
+    "toolUse": labels("toolUseId name type") | contents("input"),
+    "toolResult": labels("toolUseId status") | {"content": _PLAIN},
+}
+_MESSAGE: Fields = labels("role") | {"content": _BLOCK}
+_TOOL: Fields = labels("name") | contents("description") | {"inputSchema": contents("json")}
+CONVERSE_SHAPE: Fields = {
+    **COMMON,
+    **labels("stopReason"),
+    **contents("additionalModelRequestFields outputConfig"),
+    "serviceTier": labels("type"),
+    "performanceConfig": labels("latency"),
+    "system": _BLOCK,
+    "messages": _MESSAGE,
+    "output": {"message": _MESSAGE},
+    "toolConfig": contents("toolChoice") | {"tools": _POINT | {"toolSpec": _TOOL, "systemTool": _TOOL}},
+}
 
 _MEDIA = ("image", "document", "video", "audio")
 
@@ -89,14 +111,14 @@ class Converse(BedrockCodec):
             error=read_error(body.get("error")),
         )
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
-        return fold_events(events)
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
+        return assemble_blocks(events)
 
-    def unfold(self, body: Json) -> list[Json]:
+    def to_events(self, body: Json) -> list[Json]:
         return events_of(body)
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
-        frames = (eventstream.written(*each) for event in self.unfold(body) for each in event.items())
+        frames = (eventstream.written(*each) for event in self.to_events(body) for each in event.items())
         return b"".join(frames), eventstream.CONTENT_TYPE
 
 

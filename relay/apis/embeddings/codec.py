@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 
 from relay.apis.base import BaseCodec, plain_request
-from relay.apis.fields import first_count, read_error, reported_cost
-from relay.apis.gemini.parts import read_parts
-from relay.apis.shapes import COMMON
+from relay.apis.fields import COMMON, first_count, read_error, reported_cost
+from relay.apis.gemini.codec import read_parts
 from relay.model.captures import Assembly
 from relay.model.messages import Reply, Request
 from relay.model.usage import Usage
@@ -52,7 +51,7 @@ class Embeddings(BaseCodec):
             error=read_error(body.get("error")),
         )
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
         return Assembly({key: value for event in events for key, value in event.items()}, finished=True)
 
 

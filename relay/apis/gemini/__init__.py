@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from relay.apis.google import GEMINI
+from relay.apis.providers import GEMINI
 from relay.spec.api import ApiSpec
 from relay.spec.kept import Kept
 

@@ -1,26 +1,179 @@
 """Reads generateContent's requests, replies and streams."""
 
+import functools
 import re
+from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from relay.apis.base import BaseCodec
-from relay.apis.content import Content, read_role
-from relay.apis.fields import read_error, schema_fields
-from relay.apis.gemini.code_assist import CODE_ASSIST_PATH, unwrapped_reply, unwrapped_request
-from relay.apis.gemini.parts import in_camel_case, listed, read_parts
-from relay.apis.gemini.shape import GEMINI_SHAPE
-from relay.apis.gemini.stream import ARRAY_OPENING, fold_chunks, read_array
-from relay.apis.gemini.usage import usage_of
+from relay.apis.content import Content, media_kind, read_role
+from relay.apis.fields import COMMON, counted, read_arguments, read_error, schema_fields
+from relay.apis.gemini.stream import ARRAY_OPENING, assemble_chunks, read_array
 from relay.apis.sse import Events
 from relay.model.captures import Assembly, RequestCapture
-from relay.model.messages import Caching, Message, Reply, Request, ToolSchema
+from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once
+from relay.model.usage import NO_USAGE, Usage, known_sum
 from relay.net.addresses import path_of
-from relay.util.jsonio import Json, dumps, label, obj, objects, string
+from relay.spec.kept import Fields, contents, counts, labels
+from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, present, string
+
+_BESIDE_A_PART = ("thought", "thoughtSignature", "videoMetadata", "mediaResolution", "partMetadata")
+
+CODE_ASSIST_PATH = re.compile(r"/v1internal:(\w+)$")
+
+_MODALITIES = {"IMAGE": "image", "VIDEO": "video", "AUDIO": "audio", "2": "image", "3": "video", "4": "audio"}
+_DETAILS = {
+    "promptTokensDetails": "input_{}_tokens",
+    "toolUsePromptTokensDetails": "input_{}_tokens",
+    "cacheTokensDetails": "cache_{}_read_tokens",
+    "candidatesTokensDetails": "output_{}_tokens",
+}
+_SEARCH_BILLED_BY_PROMPT = re.compile(r"gemini-[12]\b")  # later models are billed for each query
+
+_CALL = labels("id name toolType") | contents("args response code output")
+_PART: Fields = {
+    **labels("thought"),
+    **contents("text"),
+    **dict.fromkeys(("functionCall", "functionResponse", "function_call", "function_response"), _CALL),
+    **dict.fromkeys(("toolCall", "toolResponse", "executableCode", "codeExecutionResult"), _CALL),
+    **dict.fromkeys(("inlineData", "fileData", "inline_data", "file_data"), labels("mimeType mime_type")),
+}
+_MESSAGE: Fields = labels("role") | {"parts": _PART}
+_FUNCTION = labels("name") | contents("description parameters parametersJsonSchema parameters_json_schema")
+_BODY: Fields = {
+    **COMMON,
+    **labels("modelVersion responseId"),
+    **contents("toolConfig cachedContent"),
+    **counts("usageMetadata"),
+    **dict.fromkeys(("contents", "systemInstruction", "system_instruction"), _MESSAGE),
+    "tools": dict.fromkeys(("functionDeclarations", "function_declarations"), _FUNCTION),
+    "promptFeedback": labels("blockReason"),
+    "candidates": {**labels("index finishReason"), "content": _MESSAGE, "groundingMetadata": {"webSearchQueries": {}}},
+}
+GEMINI_SHAPE: Fields = {**_BODY, **labels("traceId"), "request": _BODY, "response": _BODY}  # as Code Assist wraps them
 
 _REASONS = {"1": "STOP", "2": "MAX_TOKENS", "3": "SAFETY", "4": "RECITATION"}  # older SDKs ask for enums as numbers
 _REFUSALS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 _CONTENT_FIELDS = ("contents", "systemInstruction", "tools")
+
+
+def in_camel_case(value: Any) -> Json:
+    """Google takes either spelling of its own keys, and its SDKs send both."""
+    return {_camel(key): item for key, item in obj(value).items() if item is not None}
+
+
+@functools.lru_cache(maxsize=256)
+def _camel(key: str) -> str:
+    return re.sub(r"_([a-z])", lambda found: found[1].upper(), key)
+
+
+def listed(value: Any) -> list[Json]:
+    """Where a list is wanted, Google also takes its one item."""
+    return [in_camel_case(each) for each in objects(value if isinstance(value, list) else [value])]
+
+
+def read_parts(value: Any) -> tuple[Content, list[Message]]:
+    """What the parts say, and the results of the client's tools among them."""
+    content, results, outcomes = Content(), [], {}
+    for number, part in enumerate(listed(value)):
+        if "text" in part:
+            (content.thoughts if part.get("thought") else content.texts).append(string(part["text"]))
+        elif media := _media_of(part):
+            content.media.append(media)
+        elif call := obj(part.get("functionCall")):
+            content.tools.append(
+                ToolRequest(label(call.get("id")), label(call.get("name")), read_arguments(call.get("args")))
+            )
+        elif response := obj(part.get("functionResponse")):
+            results.append(_result(response))
+        elif hosted := _hosted_call(part, number):
+            content.tools.append(hosted)
+        elif outcome := obj(part.get("codeExecutionResult") or part.get("toolResponse")):
+            latest = content.tools[-1].id if content.tools else ""
+            said = outcome.get("output") or outcome.get("response") or outcome.get("outcome")
+            outcomes[label(outcome.get("id")) or latest] = as_text(said)
+        elif kind := next((key for key in part if key not in _BESIDE_A_PART), ""):
+            content.keep(kind, part)
+    content.texts = list(filter(None, content.texts))
+    content.give_results(outcomes)
+    return content, results
+
+
+def _media_of(part: Json) -> Media | None:
+    source = in_camel_case(part.get("inlineData") or part.get("fileData"))
+    if not source:
+        return None
+    media_type = label(source.get("mimeType"))
+    data = string(source.get("data")).replace("-", "+").replace("_", "/")  # its SDK sends URL-safe base64
+    return Media(media_kind(media_type), media_type, data, string(source.get("fileUri")))
+
+
+def _result(response: Json) -> Message:
+    value = response.get("response")
+    content = Content(texts=[as_text(value)], media=read_parts(response.get("parts"))[0].media)
+    failed = bool(obj(value).get("error"))
+    return content.message(
+        "tool", tool_id=label(response.get("id")), tool_name=label(response.get("name")), failed=failed
+    )
+
+
+def _hosted_call(part: Json, number: int) -> ToolRequest | None:
+    if code := obj(part.get("executableCode")):
+        name, arguments = "code_execution", {key: value for key, value in code.items() if key != "id"}
+    elif code := in_camel_case(part.get("toolCall")):
+        name, arguments = label(code.get("toolType")).lower(), read_arguments(code.get("args"))
+    else:
+        return None
+    return ToolRequest(label(code.get("id")) or f"{name}_{number}", name, arguments, run_by_provider=True)
+
+
+def unwrapped_request(body: Json) -> Json:
+    inner = obj(body.get("request"))
+    return inner | present({"model": body.get("model")}) if inner else body
+
+
+def unwrapped_reply(body: Json) -> Json:
+    inner = obj(body.get("response"))
+    return present({"responseId": body.get("traceId")}) | inner if inner else body
+
+
+def usage_of(body: Json, grounding: Json) -> Usage:
+    """Google leaves out a count that is zero."""
+    counts = obj(body.get("usageMetadata"))
+    prompt, thoughts = count(counts.get("promptTokenCount")), count(counts.get("thoughtsTokenCount"))
+    if prompt is None:
+        return NO_USAGE
+    queries = grounding.get("webSearchQueries")
+    searches = len(list(filter(None, queries))) if isinstance(queries, list) else 0
+    billed = min(searches, 1) if _SEARCH_BILLED_BY_PROMPT.search(label(body.get("modelVersion"))) else searches
+    used_maps = any("maps" in chunk for chunk in objects(grounding.get("groundingChunks")))
+    return Usage(
+        prompt=known_sum(prompt, count(counts.get("toolUsePromptTokenCount"))),
+        completion=(count(counts.get("candidatesTokenCount")) or 0) + (thoughts or 0),
+        cache_read=count(counts.get("cachedContentTokenCount")) or 0,
+        reasoning=thoughts,
+        web_searches=searches or None,
+        service_tier=_tier(counts),
+        units=counted(_by_modality(counts) | {"web_searches": billed}),
+        unknown_charges=("grounding with maps",) if used_maps else (),
+    )
+
+
+def _tier(counts: Json) -> str:
+    """Vertex's traffic types are ON_DEMAND, ON_DEMAND_FLEX and so on, or their numbers."""
+    said = label(counts.get("serviceTier") or counts.get("trafficType")).lower()
+    return next((tier for tier in ("flex", "priority", "provisioned") if tier in said), "")
+
+
+def _by_modality(counts: Json) -> dict[str, int]:
+    units = Counter[str]()
+    for key, unit in _DETAILS.items():
+        for detail in objects(counts.get(key)):
+            if modality := _MODALITIES.get(label(detail.get("modality"))):
+                units[unit.format(modality)] += count(detail.get("tokenCount")) or 0
+    return dict(units)
 
 
 class GenerateContent(BaseCodec):
@@ -87,8 +240,8 @@ class GenerateContent(BaseCodec):
     def events_of(self, stream: bytes) -> Events:
         return read_array(stream) if ARRAY_OPENING.match(stream) else super().events_of(stream)
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
-        return fold_chunks(map(unwrapped_reply, events))
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
+        return assemble_chunks(map(unwrapped_reply, events))
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
         chunk = {"response": unwrapped_reply(body)} if CODE_ASSIST_PATH.search(path_of(target)) else body

@@ -29,7 +29,7 @@ def read_array(stream: bytes) -> Events:
     return events
 
 
-def fold_chunks(events: Iterable[Json]) -> Assembly:
+def assemble_chunks(events: Iterable[Json]) -> Assembly:
     body: Json = {}
     usage: Json = {}
     candidates: defaultdict[int, Json] = defaultdict(dict)

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from relay.apis.base import BaseCodec, plain_request
-from relay.apis.chat.usage import read_usage
-from relay.apis.fields import counted, first_string, read_error
-from relay.apis.shapes import COMMON
+from relay.apis.chat.codec import read_usage
+from relay.apis.fields import COMMON, counted, first_string, read_error
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Media, Message, Reply, Request
 from relay.spec.kept import contents, labels
@@ -54,7 +53,7 @@ class Images(BaseCodec):
             error=read_error(body.get("error")),
         )
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
         """The drafts that come first are left out."""
         final = [each for each in events if string(each.get("type")).endswith(".completed") or each.get("error")]
         body = {key: value for each in final for key, value in each.items() if key != "b64_json"}
@@ -62,7 +61,7 @@ class Images(BaseCodec):
             body | {"data": [{"b64_json": each["b64_json"]} for each in final if "b64_json" in each]}, bool(final)
         )
 
-    def unfold(self, body: Json) -> list[Json]:
+    def to_events(self, body: Json) -> list[Json]:
         common = {"type": "image_generation.completed"} | {key: value for key, value in body.items() if key != "data"}
         return [common | image for image in objects(body.get("data"))]
 

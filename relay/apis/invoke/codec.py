@@ -58,9 +58,9 @@ class Invoke(BedrockCodec):
         counts = {key: int(value) for key, value in headers.items() if re.fullmatch("[0-9]{1,12}", value)}
         return _with_counts(super().reply_of(capture), counts)
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
         chunks = list(events)
-        assembly = _codec_of(chunks[0] if chunks else {}).fold(chunks)
+        assembly = _codec_of(chunks[0] if chunks else {}).assemble_events(chunks)
         if metrics := next((each[_METRICS] for each in reversed(chunks) if _METRICS in each), None):
             assembly.body[_METRICS], assembly.finished = metrics, True
         return assembly
@@ -68,9 +68,9 @@ class Invoke(BedrockCodec):
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
         own = {key: value for key, value in body.items() if key != _METRICS}
         if "output" in body or "content" in body:
-            events = (CONVERSE if "output" in body else MESSAGES).unfold(own)
+            events = (CONVERSE if "output" in body else MESSAGES).to_events(own)
         else:
-            events = (CHAT if "choices" in body else COMPLETIONS).unfold(own)
+            events = (CHAT if "choices" in body else COMPLETIONS).to_events(own)
         if events and _METRICS in body:
             events[-1] = events[-1] | {_METRICS: body[_METRICS]}
         return b"".join(map(eventstream.chunk_of, events)), eventstream.CONTENT_TYPE

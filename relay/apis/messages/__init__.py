@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from relay.apis.anthropic import ANTHROPIC
+from relay.apis.providers import ANTHROPIC
 from relay.spec.api import ApiSpec
 from relay.spec.kept import Kept
 

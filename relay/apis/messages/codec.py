@@ -2,19 +2,123 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from relay.apis.base import BaseCodec
-from relay.apis.cache_control import marked
-from relay.apis.caching import diagnosis_of, marked_seconds
+from relay.apis.caching import diagnosis_of, marked, marked_seconds
 from relay.apis.content import Content, read_role, tool_result
-from relay.apis.fields import read_arguments, read_error, schema_fields
-from relay.apis.messages.shape import MESSAGES_SHAPE
-from relay.apis.messages.stream import MessageStream
-from relay.apis.messages.unfolding import events_of
-from relay.apis.messages.usage import bills_of, usage_of
+from relay.apis.fields import (
+    COMMON,
+    MARKER,
+    PART,
+    TOOL,
+    counted,
+    read_arguments,
+    read_error,
+    reported_cost,
+    schema_fields,
+)
+from relay.apis.messages.stream import MessageStream, events_of
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
-from relay.util.jsonio import Json, as_text, label, obj, objects, string
+from relay.model.usage import Bill, Usage, with_tokens_of
+from relay.spec.kept import Fields, contents, labels
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
+
+# A refusal that comes before any output is free, unless it is in one of these.
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
+_ANSWERING = ("message", "fallback_message")
+
+_BLOCK: Fields = {
+    **PART,
+    **labels("type id name tool_use_id is_error"),
+    **contents("input encrypted_content"),
+    "content": PART,
+    "from": labels("model"),
+    "to": labels("model"),
+    "trigger": labels("category"),
+}
+MESSAGES_SHAPE: Fields = {
+    **COMMON,
+    **MARKER,
+    **labels("role stop_reason speed inference_geo anthropic_version"),
+    **contents("tool_choice output_format"),
+    "thread": labels("type previous_message_id"),
+    "thinking": labels("type budget_tokens"),
+    "output_config": labels("effort") | contents("format"),
+    "stop_details": labels("type category"),
+    "diagnostics": {"cache_miss_reason": labels("type cache_missed_input_tokens")},
+    "system": PART,
+    "messages": labels("role") | {"content": _BLOCK},
+    "content": _BLOCK,
+    "tools": TOOL,
+}
+
+
+def usage_of(body: Json) -> Usage:
+    usage, details = _counts(obj(body.get("usage"))), obj(body.get("stop_details"))
+    if body.get("stop_reason") == "refusal" and details and _is_free_refusal(usage, details):
+        return replace(usage, is_waived=True)
+    return usage
+
+
+def _is_free_refusal(usage: Usage, details: Json) -> bool:
+    return usage.completion == 0 and details.get("category") not in _BILLED_REFUSALS
+
+
+def _counts(usage: Json) -> Usage:
+    fresh, read = count(usage.get("input_tokens")), count(usage.get("cache_read_input_tokens"))
+    lifetimes = obj(usage.get("cache_creation"))
+    short, long = (count(lifetimes.get(f"ephemeral_{lifetime}_input_tokens")) for lifetime in ("5m", "1h"))
+    written = count(usage.get("cache_creation_input_tokens"))
+    if written is None and (short or long):
+        written = (short or 0) + (long or 0)
+    searches = count(obj(usage.get("server_tool_use")).get("web_search_requests"))
+    return Usage(
+        prompt=None if fresh is None else fresh + (read or 0) + (written or 0),
+        completion=count(usage.get("output_tokens")),
+        cache_read=read,
+        cache_write=written,
+        cache_write_5m=short,
+        cache_write_1h=long,
+        reasoning=count(obj(usage.get("output_tokens_details")).get("thinking_tokens")),
+        web_searches=searches,
+        reported_cost=reported_cost(usage),
+        service_tier=label(usage.get("service_tier")),
+        speed=label(usage.get("speed")),
+        region=label(usage.get("inference_geo")),
+        units=counted({"web_searches": searches}),
+    )
+
+
+def bills_of(body: Json, own: Usage, handovers: list[Json]) -> list[Bill]:
+    """Empty if `own`, the top-level usage, is all. That counts only the passes of the model that answered."""
+    iterations = objects(obj(body.get("usage")).get("iterations"))
+    triggers = {label(obj(each.get("from")).get("model")): obj(each.get("trigger")) for each in handovers}
+    fallback = next((each.get("model") for each in iterations if each.get("type") == "fallback_message"), None)
+    answering, others = [], []
+    for iteration in iterations:
+        kind, model = label(iteration.get("type")), label(iteration.get("model"))
+        usage = replace(_counts(iteration), service_tier=own.service_tier, region=own.region)
+        if kind not in _ANSWERING:
+            others.append(
+                Bill(kind.removesuffix("_message"), model, usage if model else replace(usage, speed=own.speed))
+            )
+        elif fallback in (None, model):
+            answering.append(usage)
+        elif not _is_free_refusal(usage, triggers.get(model) or next(iter(triggers.values()), {})):
+            others.append(Bill("declined attempt", model, usage))
+    passes = _answering_bills(own, answering)
+    return [*passes, *others] if others or len(passes) > 1 else []
+
+
+def _answering_bills(own: Usage, passes: list[Usage]) -> list[Bill]:
+    """One for each pass if they add up, since a long prompt's higher rate goes by the pass and not by the sum."""
+    bills = [Bill("answer", "", replace(each, speed=own.speed, is_waived=own.is_waived)) for each in passes]
+    summed = with_tokens_of(own, bills)
+    if len(bills) < 2 or (summed.prompt, summed.completion) != (own.prompt, own.completion):
+        return [Bill("answer", "", own)]
+    return [Bill("answer", "", with_tokens_of(own, bills[:1])), *bills[1:]]  # the first carries the fees
 
 
 class AnthropicMessages(BaseCodec):
@@ -93,13 +197,13 @@ class AnthropicMessages(BaseCodec):
         reply.itemise(bills_of(body, reply.usage, handovers))
         return reply
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
         stream = MessageStream()
         for event in events:
             stream.add(event)
         return stream.whole()
 
-    def unfold(self, body: Json) -> list[Json]:
+    def to_events(self, body: Json) -> list[Json]:
         return events_of(body)
 
 

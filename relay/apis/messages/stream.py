@@ -1,12 +1,15 @@
 """Folds the events of a streamed message."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from relay.apis.fields import joined_arguments, read_arguments, update_known
 from relay.model.captures import Assembly
-from relay.util.jsonio import Json, count, obj, objects, string
+from relay.util.jsonio import Json, as_text, count, obj, objects, string
 
 _DELTA_FIELDS = ("text", "thinking", "partial_json", "signature", "content", "encrypted_content")
+
+_OF_THE_END = ("stop_reason", "stop_sequence")
 
 
 class _Block:
@@ -82,3 +85,32 @@ class MessageStream:
         lacks_start = not self._has_started and bool(content or self._usage)
         gap = "the stream had no opening event, so its token counts may be too low" if lacks_start else ""
         return Assembly(self._body | {"content": content, "usage": self._usage}, is_finished, gap=gap)
+
+
+def events_of(body: Json) -> list[Json]:
+    opening: Json = {"type": "message", "role": "assistant", "usage": {}} | body | {"content": []}
+    return [
+        {"type": "message_start", "message": opening | dict.fromkeys(_OF_THE_END)},
+        *(event for index, block in enumerate(objects(body.get("content"))) for event in _block_events(index, block)),
+        {
+            "type": "message_delta",
+            "delta": {key: body.get(key) for key in _OF_THE_END},
+            "usage": {"output_tokens": obj(body.get("usage")).get("output_tokens")},
+        },
+        {"type": "message_stop"},
+    ]
+
+
+def _block_events(index: int, block: Json) -> Iterator[Json]:
+    kind, start = string(block.get("type")), dict(block)
+    deltas = []
+    if kind.endswith("tool_use"):
+        start["input"] = {}
+        deltas.append({"type": "input_json_delta", "partial_json": as_text(block.get("input"))})
+    for key in ("text", "thinking", "signature") if kind in ("text", "thinking") else ():
+        if key in block:
+            start[key] = ""
+            deltas.append({"type": f"{key}_delta", key: block[key]})
+    yield {"type": "content_block_start", "index": index, "content_block": start}
+    yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+    yield {"type": "content_block_stop", "index": index}

@@ -1,23 +1,59 @@
 """Reads Responses requests, replies and streams."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from relay.apis.base import BaseCodec
 from relay.apis.caching import diagnosis_of, openai_seconds
+from relay.apis.chat.codec import read_usage, with_timings
 from relay.apis.content import Content, has_refusal, read_role, tool_result
-from relay.apis.fields import read_arguments, read_error, read_tools, schema_fields
-from relay.apis.responses.shape import RESPONSES_SHAPE
-from relay.apis.responses.stream import fold_response
-from relay.apis.responses.unfolding import events_of
-from relay.apis.responses.usage import image_bills, usage_with_tools
+from relay.apis.fields import (
+    COMMON,
+    OPENAI_CACHING,
+    PART,
+    TOOL,
+    counted,
+    read_arguments,
+    read_error,
+    read_tools,
+    schema_fields,
+)
+from relay.apis.responses.stream import assemble_response, events_of
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once
+from relay.model.usage import Bill, Usage
 from relay.net.addresses import path_of
-from relay.util.jsonio import Json, as_text, label, obj, objects, string
+from relay.spec.kept import Fields, Keep, contents, counts, labels
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
+
+_BILLED_BY_TIME = ("code_interpreter_call",)
+
+ITEM: Fields = {
+    **labels("type id call_id role name namespace status execution"),
+    **contents("arguments input result results outputs error encrypted_content"),
+    **dict.fromkeys(("content", "summary", "output"), PART),
+    "action": labels("type"),
+    "environment": labels("type"),
+    "tools": TOOL,
+}
+RESPONSES_SHAPE: Fields = {
+    **COMMON,
+    **OPENAI_CACHING,
+    **labels("status background store max_output_tokens previous_response_id"),
+    **contents("instructions tool_choice"),
+    **counts("tool_usage"),
+    "conversation": Keep.COUNTS,  # an id, alone or in an object
+    "reasoning": labels("effort summary"),
+    "text": labels("verbosity") | contents("format"),
+    "incomplete_details": labels("reason"),
+    "input": ITEM,
+    "output": ITEM,
+    "tools": TOOL,
+}
 
 _RUN_BY_CLIENT = (
     "function_call",
@@ -31,6 +67,44 @@ _BOOKKEEPING = ("type", "role", "id", "call_id", "status", "name", "execution")
 _RESULT_FIELDS = ("output", "outputs", "result", "results", "tools", "error")
 _LATER_TOOLS = ("mcp_list_tools", "program")  # format 1 did not read these
 _UNFINISHED = ("queued", "in_progress")
+
+
+def usage_with_tools(body: Json, items: list[Json]) -> Usage:
+    usage = read_usage(with_timings(obj(body.get("usage")), obj(body.get("timings"))), body.get("service_tier"))
+    kinds = Counter(string(item.get("type")) for item in items)
+    actions = [obj(item.get("action")) for item in items if item.get("type") == "web_search_call"]
+    searches = len([action for action in actions if action.get("type", "search") == "search"])  # opening a page is free
+    billed = count(obj(obj(body.get("tool_usage")).get("web_search")).get("num_requests"))
+    units = {"web_searches": searches if billed is None else billed, "storage_searches": kinds["file_search_call"]}
+    unknown = []
+    if any(kinds[kind] for kind in _BILLED_BY_TIME) or any(map(_is_hosted_shell, items)):
+        unknown.append("hosted containers")
+    if kinds["image_generation_call"] and not _image_usage(body).prompt:
+        unknown.append("generated images")
+    return replace(
+        usage,
+        web_searches=searches or billed or None,
+        units={**usage.units, **counted(units)},
+        unknown_charges=tuple(unknown),
+    )
+
+
+def _is_hosted_shell(item: Json) -> bool:
+    return item.get("type") == "shell_call" and obj(item.get("environment")).get("type") == "container_reference"
+
+
+def _image_usage(body: Json) -> Usage:
+    return read_usage(obj(obj(body.get("tool_usage")).get("image_gen")), None)
+
+
+def image_bills(body: Json, own: Usage) -> list[Bill]:
+    """The image tool is another model, whose tokens the response's own usage leaves out."""
+    usage = _image_usage(body)
+    if not usage.prompt:
+        return []
+    tool = next((each for each in objects(body.get("tools")) if each.get("type") == "image_generation"), {})
+    model = label(tool.get("model")) or "an unnamed image model"
+    return [Bill("answer", "", own), Bill("image generation", model, usage)]
 
 
 class Responses(BaseCodec):
@@ -95,10 +169,10 @@ class Responses(BaseCodec):
         reply.itemise(image_bills(body, reply.usage))
         return reply
 
-    def fold(self, events: Iterable[Json]) -> Assembly:
-        return fold_response(events)
+    def assemble_events(self, events: Iterable[Json]) -> Assembly:
+        return assemble_response(events)
 
-    def unfold(self, body: Json) -> list[Json]:
+    def to_events(self, body: Json) -> list[Json]:
         return events_of(body)
 
 

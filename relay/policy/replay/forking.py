@@ -45,8 +45,8 @@ def fork_of(recording: Recording, number: int, model: str) -> Fork:
         )
     if model and not re.fullmatch(r"[\w.:@/\[\]-]+", model):
         raise RelayError(f'"{model}" is no model\'s name. Give it as the provider spells it.')
-    for take in recording.takes:
-        take.is_past_the_fork = take.call.started >= call.started
+    for stored in recording.calls:
+        stored.is_past_the_fork = stored.call.started >= call.started
     return Fork(number, call.started, call.request.model, model)
 
 

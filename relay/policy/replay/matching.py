@@ -8,12 +8,12 @@ by their order.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from relay.model.messages import MASK, Media, Message, Request, after_last_reply, digest
 from relay.policy.replay.places import Places
-from relay.policy.replay.recording import Take
+from relay.policy.replay.recording import RecordedCall
 from relay.query.requests import common_length, excerpts, text_of
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import as_text
@@ -78,20 +78,20 @@ def _setup_of(request: Request) -> tuple[str, ...]:
 class Matcher:
     """Owns which takes have been used."""
 
-    def __init__(self, takes: list[Take], adapter: Adapter, places: Places, *, is_agent: bool) -> None:
-        self.used: set[Take] = set()
-        self._takes = takes
+    def __init__(self, calls: list[RecordedCall], adapter: Adapter, places: Places, *, is_agent: bool) -> None:
+        self.used: set[RecordedCall] = set()
+        self._calls = calls
         self._places = places
         self._is_agent = is_agent
         self._harness = adapter.injected_prefixes + adapter.compaction_prefixes
-        self.given_ids = {tool.id for take in takes for tool in take.call.reply.message.tool_requests if tool.id}
+        self.given_ids = {tool.id for stored in calls for tool in stored.call.reply.message.tool_requests if tool.id}
         self._marks: dict[bytes, tuple[str, ...]] = {}
-        self._cues = {take: self.cue_of(take.call.request) for take in takes}
-        self._by_key: defaultdict[object, list[Take]] = defaultdict(list)
-        for take, cue in self._cues.items():
-            if take.call.request.incomplete and not take.call.side:  # a hook has cut its tools
-                self._cues[take] = cue = cue._replace(has_tools=True)
-            self._by_key[cue.key].append(take)
+        self._cues = {stored: self.cue_of(stored.call.request) for stored in calls}
+        self._by_key: defaultdict[object, list[RecordedCall]] = defaultdict(list)
+        for stored, cue in self._cues.items():
+            if stored.call.request.incomplete and not stored.call.side:  # a hook has cut its tools
+                self._cues[stored] = cue = cue._replace(has_tools=True)
+            self._by_key[cue.key].append(stored)
 
     def cue_of(self, request: Request) -> Cue:
         trail = [mark for message in request.history if message.role == "assistant" for mark in self._marks_of(message)]
@@ -117,66 +117,98 @@ class Matcher:
             self._marks[message.key] = tuple(map(self._places.neutral, marks))
         return self._marks[message.key]
 
-    def main_take(self, cue: Cue) -> Take | None:
+    def match_main(self, cue: Cue) -> RecordedCall | None:
         """A program's side calls, such as embeddings, are held to their prompts too."""
-        alike = (take for take in self.rivals(cue) if not (take.call.side and self._is_agent))
-        same = [take for take in alike if is_same(self._cues[take].prompts, cue.prompts)]
-        return min(same, key=lambda take: (len(self.setup_drift(take, cue)), -self._likeness(take, cue)), default=None)
+        alike = (stored for stored in self.rivals(cue) if not (stored.call.side and self._is_agent))
+        same = [stored for stored in alike if is_same(self._cues[stored].prompts, cue.prompts)]
+        return min(
+            same, key=lambda stored: (len(self.setup_drift(stored, cue)), -self._likeness(stored, cue)), default=None
+        )
 
-    def setup_drift(self, take: Take, cue: Cue) -> list[Difference]:
-        parts = zip(SETUP, self._cues[take].setup, cue.setup, strict=False)
+    def setup_drift(self, stored: RecordedCall, cue: Cue) -> list[Difference]:
+        parts = zip(SETUP, self._cues[stored].setup, cue.setup, strict=False)
         return [
             Difference.between(f"the {what} changed", old, new) for what, old, new in parts if not is_same(old, new)
         ]
 
-    def rivals(self, cue: Cue) -> list[Take]:
+    def rivals(self, cue: Cue) -> list[RecordedCall]:
         """The unused takes with its trail."""
-        unused = [take for take in self._by_key.get(cue.key, ()) if take.is_playable and take not in self.used]
+        unused = [stored for stored in self._by_key.get(cue.key, ()) if stored.is_playable and stored not in self.used]
         if cue.is_threaded:
             return unused
         # A client may use threads one day and not the next. It could make nothing of a thread's refusal then.
-        return [take for take in unused if not (take.call.error and take.call.request.is_threaded)]
+        return [stored for stored in unused if not (stored.call.error and stored.call.request.is_threaded)]
 
-    def side_take(self, cue: Cue, purpose: str) -> Take | None:
+    def match_side(self, cue: Cue, purpose: str) -> RecordedCall | None:
         alike = [
-            take
-            for take in self.rivals(cue)
-            if take.call.side and (take.call.side == purpose or self._likeness(take, cue) >= _LEAST_LIKENESS)
+            stored
+            for stored in self.rivals(cue)
+            if stored.call.side and (stored.call.side == purpose or self._likeness(stored, cue) >= _LEAST_LIKENESS)
         ]
-        return max(alike, key=lambda take: self._likeness(take, cue), default=None)
+        return max(alike, key=lambda stored: self._likeness(stored, cue), default=None)
 
     def was_cut_off(self, cue: Cue) -> bool:
         """Whether the recording's own agent gave up this call, or ended before its subagent could make it."""
         if any(
-            not take.is_playable and is_same(self._cues[take].prompts, cue.prompts)
-            for take in self._by_key.get(cue.key, ())
+            not stored.is_playable and is_same(self._cues[stored].prompts, cue.prompts)
+            for stored in self._by_key.get(cue.key, ())
         ):
             return True
-        lasts = {take.conversation: take for take in self._takes}.values()
-        asked = {tool.id for take in lasts if take.call.speaker for tool in take.call.reply.message.tool_requests}
+        lasts = {stored.conversation: stored for stored in self._calls}.values()
+        asked = {tool.id for stored in lasts if stored.call.speaker for tool in stored.call.reply.message.tool_requests}
         return not asked.isdisjoint(cue.trail[-1:])
 
-    def unused(self) -> list[Take]:
-        return [take for take in self._takes if take.is_required and take not in self.used]
+    def unused(self) -> list[RecordedCall]:
+        return [stored for stored in self._calls if stored.is_required and stored not in self.used]
 
-    def _likeness(self, take: Take, cue: Cue) -> float:
-        words = self._cues[take].words
+    def _likeness(self, stored: RecordedCall, cue: Cue) -> float:
+        words = self._cues[stored].words
         return len(words & cue.words) / (len(words | cue.words) or 1)
 
     def difference(self, cue: Cue) -> Difference:
         """Why nothing matches."""
-        alike = [take for take in self._by_key.get(cue.key, ()) if take not in self.used and not take.call.error]
-        take = next((each for each in alike if each.is_required), alike[0] if alike else None)
-        if take and not is_same(prompts := self._cues[take].prompts, cue.prompts):
-            return Difference.between(f"{take.name} had another prompt", prompts, cue.prompts)
-        if broken := next((take for take in self._by_key.get(cue.key, ()) if not take.is_playable), None):
+        alike = [
+            stored for stored in self._by_key.get(cue.key, ()) if stored not in self.used and not stored.call.error
+        ]
+        stored = next((each for each in alike if each.is_required), alike[0] if alike else None)
+        if stored and not is_same(prompts := self._cues[stored].prompts, cue.prompts):
+            return Difference.between(f"{stored.name} had another prompt", prompts, cue.prompts)
+        if broken := next((stored for stored in self._by_key.get(cue.key, ()) if not stored.is_playable), None):
             # The error may quote content, so it stays out of the part that is stored with the decision.
             return Difference(f"{broken.name} has no whole reply in the recording", broken.call.error or "none came")
         if not (unused := self.unused()):
             return Difference("a call came after the last one that was recorded", "", cue.prompts[-200:])
-        nearest = max(unused, key=lambda take: common_length(self._cues[take].trail, cue.trail))
+        nearest = max(unused, key=lambda stored: common_length(self._cues[stored].trail, cue.trail))
         trail = self._cues[nearest].trail
         if trail == cue.trail:
             return Difference(f"{nearest.name} offered {'no ' if cue.has_tools else ''}tools, unlike this call")
         what = f"a call's history is not that of {nearest.name}, in what the model had said"
         return Difference.between(what, " | ".join(trail), " | ".join(cue.trail))
+
+
+def drift_of_results(
+    call: str, earlier: Request, request: Request, adapter: Adapter, places: Places
+) -> Iterator[Difference]:
+    """`call` names the recorded request, `earlier`, for people. It also learns the ids that the agent has made anew."""
+    volatile = adapter.volatile_patterns()
+    names = {tool.id: tool.name for message in request.history[-50:] for tool in message.tool_requests}
+
+    def gist(result: Message) -> str:
+        return places.neutral(adapter.lasting_part(result.text))
+
+    recorded, now = _results(earlier), _results(request)
+    if {each.tool_id for each in recorded} == {each.tool_id for each in now}:  # parallel tools end in any order
+        recorded, now = (sorted(results, key=lambda each: each.tool_id) for results in (recorded, now))
+    if len(recorded) != len(now):
+        yield Difference(f"{call} had {len(recorded)} tool results before it, and now has {len(now)}")
+    for old, new in zip(recorded, now, strict=False):
+        for pattern in volatile.ids:
+            for pair in zip(re.findall(pattern, old.text), re.findall(pattern, new.text), strict=False):
+                places.note_id(*pair)
+        if not is_same(gist(old), gist(new)):
+            name = names.get(new.tool_id) or new.tool_name or "a tool"
+            yield Difference.between(f"{name} gave another result, before {call}", gist(old), gist(new))
+
+
+def _results(request: Request) -> list[Message]:
+    return [message for message in tail_of(request) if message.role == "tool"]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 
-from relay.policy.replay.recording import Take
+from relay.policy.replay.recording import RecordedCall
 
 _LEAST_PATIENCE, _MOST_PATIENCE = 20, 120  # seconds in which nothing comes
 _LONGEST_BREATH = 0.5  # for the agent to act on one conversation's reply before it gets another's
@@ -13,25 +13,25 @@ _LONGEST_BREATH = 0.5  # for the agent to act on one conversation's reply before
 class Pacer:
     """Owns the takes that are yet to be asked for, and to be answered."""
 
-    def __init__(self, takes: list[Take], *, is_agent: bool) -> None:
-        self._unanswered = dict.fromkeys(take for take in takes if take.is_required)
-        self._asked: set[Take] = set()
+    def __init__(self, calls: list[RecordedCall], *, is_agent: bool) -> None:
+        self._unanswered = dict.fromkeys(stored for stored in calls if stored.is_required)
+        self._asked: set[RecordedCall] = set()
         self._is_agent = is_agent
         self._waiting: set[asyncio.Event] = set()
-        self._latest: tuple[Take, float] | None = None
+        self._latest: tuple[RecordedCall, float] | None = None
 
-    async def turn_of(self, take: Take) -> None:
-        self._asked.add(take)
+    async def turn_of(self, stored: RecordedCall) -> None:
+        self._asked.add(stored)
         self._wake()
         try:
-            while awaited := self._awaited_by(take):
+            while awaited := self._awaited_by(stored):
                 patience = _LEAST_PATIENCE + 2 * max(each.lead for each in awaited) / 1e6
                 if not await self._something_changes(min(patience, _MOST_PATIENCE)):
                     self._unanswered = {each: None for each in self._unanswered if each not in awaited}
-            await asyncio.sleep(self._breath_before(take))
+            await asyncio.sleep(self._breath_before(stored))
         finally:
-            self._unanswered.pop(take, None)
-            self._latest = (take, time.monotonic()) if take.is_required else self._latest
+            self._unanswered.pop(stored, None)
+            self._latest = (stored, time.monotonic()) if stored.is_required else self._latest
             self._wake()
 
     async def all_answered(self) -> None:
@@ -41,7 +41,7 @@ class Pacer:
 
     async def all_begun_before(self, moment: int) -> None:
         """Waits until the calls that began before a moment of the recording are answered, or nothing more comes."""
-        while any(take.call.started < moment for take in self._unanswered):
+        while any(stored.call.started < moment for stored in self._unanswered):
             if not await self._something_changes(_LEAST_PATIENCE):
                 return
 
@@ -54,20 +54,20 @@ class Pacer:
         self._unanswered.clear()
         self._wake()
 
-    def _awaited_by(self, take: Take) -> list[Take]:
+    def _awaited_by(self, stored: RecordedCall) -> list[RecordedCall]:
         awaited = []
-        for other in self._unanswered if take.is_required else ():
-            if other.call.started >= take.ended:
+        for other in self._unanswered if stored.is_required else ():
+            if other.call.started >= stored.ended:
                 break
-            if other is not take and (other not in self._asked or other.ended < take.ended):
+            if other is not stored and (other not in self._asked or other.ended < stored.ended):
                 awaited.append(other)
         return awaited
 
-    def _breath_before(self, take: Take) -> float:
-        if not (self._is_agent and self._latest) or self._latest[0].conversation == take.conversation:
+    def _breath_before(self, stored: RecordedCall) -> float:
+        if not (self._is_agent and self._latest) or self._latest[0].conversation == stored.conversation:
             return 0
         latest, answered_at = self._latest
-        return min((take.ended - latest.ended) / 1e6, _LONGEST_BREATH) - (time.monotonic() - answered_at)
+        return min((stored.ended - latest.ended) / 1e6, _LONGEST_BREATH) - (time.monotonic() - answered_at)
 
     async def _something_changes(self, seconds: float) -> bool:
         self._waiting.add(change := asyncio.Event())

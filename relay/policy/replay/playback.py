@@ -8,32 +8,139 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from relay.apis.replies import can_say
+from relay.apis.replies import ReplyParts, can_render, whole_reply
 from relay.model import observations as seen
+from relay.model.captures import LogCapture, ResponseCapture
 from relay.model.decisions import OWN_WORDS, REPLAY, REPLAY_SIDE_CALL, STOP, Decision
+from relay.model.entries import Call
 from relay.model.messages import Request, ToolRequest
 from relay.model.raw import RawHook, RawRequest
 from relay.model.spans import Compaction, DecisionMark, ToolCall
-from relay.policy.replay.drift import drift_of_results
 from relay.policy.replay.forking import Fork, PlayedHistories, change_model
-from relay.policy.replay.matching import Cue, Difference, Matcher
+from relay.policy.replay.matching import Cue, Difference, Matcher, drift_of_results, is_same
 from relay.policy.replay.pacing import Pacer
 from relay.policy.replay.places import Places
-from relay.policy.replay.recording import Recording, Take
-from relay.policy.replay.refusals import Refusals
-from relay.policy.replay.replies import answer_of, answer_saying, body_in
+from relay.policy.replay.recording import RecordedCall, Recording
 from relay.policy.traffic import lowered, request_in
+from relay.spec.adapter import Answer, Answers
 from relay.spec.agent import AgentSpec
-from relay.spec.answers import Answer, Answers
 from relay.spec.api import Provider
+from relay.spec.codec import Codec
 from relay.spec.launch import Replay
 from relay.spec.registry import Registry
 from relay.tracker.chains import Chains
-from relay.util.jsonio import Json
+from relay.util.jsonio import Json, as_text, dumps, parse_object
 
 log = logging.getLogger("relay")
 _GRACE_SECONDS = 5  # after a miss, for an agent to end by itself
 _MOST_REFUSALS = 100  # for a program, which may have work to save
+
+
+def answer_of(stored: RecordedCall, request: Request, target: str, codec: Codec, places: Places) -> Answer | None:
+    """The recorded bytes, where nothing in them has to change. None if the reply cannot be put in this API."""
+    source = stored.source
+    if isinstance(source, ResponseCapture) and stored.is_refusal:
+        body = _bytes(source.text or source.stream or "") if source.body is None else dumps(source.body)
+        return Answer(source.status or 200, body, "text/plain" if source.body is None else "application/json")
+    if (recorded := _body_of(stored, codec)) is None:
+        return None
+    moved = places.moved_json(recorded)
+    if not request.streamed:
+        return Answer(200, dumps(moved))
+    stream, content_type = codec.stream_of(moved, target)
+    if isinstance(source, ResponseCapture) and source.stream and source.api == codec.api and moved == recorded:
+        is_framed_alike = stream.startswith(b"[") == source.stream.lstrip().startswith("[")
+        stream = _bytes(source.stream) if is_framed_alike else stream
+    return Answer(200, stream, content_type)
+
+
+def answer_saying(text: str, request: Request, codec: Codec) -> Answer:
+    body = whole_reply(codec.api, ReplyParts(text), request.model, f"replay{secrets.token_hex(8)}")
+    return Answer(200, *codec.stream_of(body, "")) if request.streamed else Answer(200, dumps(body))
+
+
+def body_in(answer: Answer, codec: Codec) -> Json:
+    return codec.assemble(answer.body).body if codec.is_stream(answer.body) else parse_object(answer.body) or {}
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _body_of(stored: RecordedCall, codec: Codec) -> Json | None:
+    match stored.source:
+        case ResponseCapture() as source if source.api == codec.api:
+            return assembly.body if (assembly := codec.assembled(source)) else None
+        case LogCapture(entry=Call() as logged) if logged.api == codec.api:
+            return logged.reply | {"id": logged.reply.get("id") or f"replay_{stored.call.number}"}
+    return _said_again(stored, codec.api) if can_render(codec.api) else None
+
+
+def _said_again(stored: RecordedCall, api: str) -> Json:
+    """For a reply that only hooks saw, or that came in another API. Its reasoning has no signature, and is left out."""
+    said, usage = stored.call.reply.message, stored.call.reply.own_usage
+    tools = [tool for tool in said.tool_requests if not tool.run_by_provider]
+    words = ReplyParts(
+        said.text,
+        tools=[(tool.name, tool.arguments) for tool in tools],
+        tool_ids=[tool.id for tool in tools],
+        prompt_tokens=usage.prompt or 0,
+        cached_tokens=usage.cache_read or 0,
+        completion_tokens=usage.completion or 0,
+    )
+    return whole_reply(api, words, stored.call.model, f"replay{stored.call.number}")
+
+
+class Refusals:
+    """Owns which of the recorded stops have been repeated."""
+
+    def __init__(self, decision_marks: list[DecisionMark], matcher: Matcher, places: Places) -> None:
+        self._matcher = matcher
+        self._places = places
+        self._denials = [each for each in decision_marks if Decision.read(each.data).denies]
+        self._stops = {each: self._cue_of(each) for each in decision_marks if Decision.read(each.data).stops}
+        self._repeated: set[DecisionMark] = set()
+
+    def _cue_of(self, stop: DecisionMark) -> Cue | None:
+        request = stop.refused
+        if isinstance(request, Request) and request.history and not request.incomplete:
+            return self._matcher.cue_of(request)
+        return None
+
+    def stop_of(self, cue: Cue, stored: RecordedCall | None) -> DecisionMark | None:
+        """Finds the stop that a call met. `take` matches the call too, if a later run made it again."""
+        stops = [stop for stop in self._stops if self._is_stopped_by(stop, cue, has_match=stored is not None)]
+        if stored:
+            stops = [stop for stop in stops if stop not in self._repeated and stop.started < stored.call.started]
+        return min(stops, key=self._repeated.__contains__, default=None)
+
+    def _is_stopped_by(self, stop: DecisionMark, cue: Cue, *, has_match: bool) -> bool:
+        if recorded := self._stops[stop]:
+            return recorded.key == cue.key and is_same(recorded.prompts, cue.prompts)
+        # The stop came by a hook that did not hold the request, so only its place in time tells.
+        return cue.has_tools and not has_match and self.is_due(stop)
+
+    def is_due(self, stop: DecisionMark) -> bool:
+        """Tells whether every call before a stop has been made again."""
+        return all(stored.call.started > stop.started for stored in self._matcher.unused())
+
+    def repeat(self, stop: DecisionMark) -> Decision:
+        self._repeated.add(stop)
+        return Decision.read(stop.data)
+
+    def denial_of(self, tool: ToolRequest) -> Decision | None:
+        """Some agents' hooks give a tool call an id of their own, and then its arguments must tell."""
+        has_models_id = tool.id in self._matcher.given_ids
+        for denial in self._denials:
+            denied = denial.refused
+            if isinstance(denied, ToolRequest) and (
+                denied.id == tool.id if has_models_id else is_same(self._text_of(denied), self._text_of(tool))
+            ):
+                return Decision.read(denial.data)
+        return None
+
+    def _text_of(self, tool: ToolRequest) -> str:
+        return self._places.neutral(f"{tool.name}({as_text(tool.arguments)})")
 
 
 class Playback:
@@ -50,7 +157,7 @@ class Playback:
         skips_tools: bool,
     ) -> None:
         self.id = secrets.token_hex(4)
-        apis = frozenset(getattr(take.source, "api", take.call.request.api) for take in recording.takes)
+        apis = frozenset(getattr(stored.source, "api", stored.call.request.api) for stored in recording.calls)
         self.replay = Replay(fork is None, skips_tools, recording.trace.model, apis)
         self.miss: Difference | None = None  # the first; every call after it is refused
         self.doubt: Difference | None = None  # of the first call that was refused as a side call
@@ -62,14 +169,14 @@ class Playback:
         self._is_agent = self._adapter is not registry.adapters.unknown
         self._answers = next((each.answers() for each in registry.agents if each.name == self._adapter.name), Answers())
         self._wraps_an_agent = agent is not None
-        self.matcher = Matcher(recording.takes, self._adapter, places, is_agent=self._is_agent)
-        self._pacer = Pacer(recording.takes, is_agent=self._is_agent)
+        self.matcher = Matcher(recording.calls, self._adapter, places, is_agent=self._is_agent)
+        self._pacer = Pacer(recording.calls, is_agent=self._is_agent)
         decision_marks = [each for each in recording.refusals if not fork or each.started < fork.started]
         self._recorded_refusals = Refusals(decision_marks, self.matcher, places)
         self._results: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
         for tool in (each for trace in (recording.trace, *recording.others) for each in trace.spans(ToolCall)):
             self._results[tool.request.id].append(tool)
-        has_their_calls = any(take.call.side == seen.COMPACTION and take.is_playable for take in recording.takes)
+        has_their_calls = any(stored.call.side == seen.COMPACTION and stored.is_playable for stored in recording.calls)
         compactions = [] if has_their_calls else recording.trace.spans(Compaction)
         self._summaries = deque(each.summary for each in compactions if each.summary)  # as a log or a hook gave them
         self._chains, self._histories = Chains(), PlayedHistories()
@@ -91,7 +198,7 @@ class Playback:
         if self.miss:
             return
         request, cue = self._read(raw)
-        if self.matcher.main_take(cue) or self._purpose_of(raw, request):
+        if self.matcher.match_main(cue) or self._purpose_of(raw, request):
             return
         if stop := self._recorded_refusals.stop_of(cue, None):  # the agent may end at once, so parallel work goes first
             await self._pacer.all_begun_before(stop.started)
@@ -99,7 +206,7 @@ class Playback:
             return
         elif not self._fork and self.matcher.was_cut_off(cue):  # the agent, or its user, is about to give it up again
             await self._pacer.quiet()
-        elif any(take.is_past_the_fork and not take.call.side for take in self.matcher.rivals(cue)):
+        elif any(stored.is_past_the_fork and not stored.call.side for stored in self.matcher.rivals(cue)):
             await self._pacer.all_answered()  # its new prompt may be the fork's, or an earlier parallel call's
 
     def _read(self, raw: RawRequest) -> tuple[Request, Cue]:
@@ -141,14 +248,14 @@ class Playback:
         request, cue = self._read(raw)
         purpose = self._purpose_of(raw, request)
         may_be_side = self._is_agent and bool(purpose or not request.tools)
-        take = None if purpose else self.matcher.main_take(cue)
-        if take is None and may_be_side:
-            take = self.matcher.side_take(cue, purpose)
-        if stop := self._recorded_refusals.stop_of(cue, take):
+        stored = None if purpose else self.matcher.match_main(cue)
+        if stored is None and may_be_side:
+            stored = self.matcher.match_side(cue, purpose)
+        if stop := self._recorded_refusals.stop_of(cue, stored):
             return self._stopped_again(stop, request, is_side=may_be_side)
-        if take and not take.is_past_the_fork:
-            return self._played(take, raw, request, cue)
-        if self._fork and self._may_go_live(cue, is_side=may_be_side and take is None):
+        if stored and not stored.is_past_the_fork:
+            return self._played(stored, raw, request, cue)
+        if self._fork and self._may_go_live(cue, is_side=may_be_side and stored is None):
             self.has_forked = True
             self._histories.fill_in(raw, self._registry.codecs[raw.api])
             if self._fork.model and request.model == self._fork.recorded_model:
@@ -156,7 +263,7 @@ class Playback:
             return None
         if not may_be_side:
             return self._missed(self.matcher.difference(cue))
-        if purpose == seen.COMPACTION and self._summaries and can_say(raw.api):
+        if purpose == seen.COMPACTION and self._summaries and can_render(raw.api):
             answer = answer_saying(self._summaries.popleft(), request, self._registry.codecs[raw.api])
             return answer._replace(turn=partial(asyncio.sleep, 0))
         self.doubt = self.doubt or (None if purpose or cue.trail else self.matcher.difference(cue))
@@ -185,24 +292,24 @@ class Playback:
             return True
         if is_side:
             return self.has_forked
-        may_be_earlier = any(take.is_required for take in self.matcher.rivals(cue))
-        return self.matcher.main_take(cue) is not None or (self.has_forked and not may_be_earlier)
+        may_be_earlier = any(stored.is_required for stored in self.matcher.rivals(cue))
+        return self.matcher.match_main(cue) is not None or (self.has_forked and not may_be_earlier)
 
-    def _played(self, take: Take, raw: RawRequest, request: Request, cue: Cue) -> Answer | Decision:
-        if self.replay.skips_tools and take.call.tools and not self._has_heard_middleware:
+    def _played(self, stored: RecordedCall, raw: RawRequest, request: Request, cue: Cue) -> Answer | Decision:
+        if self.replay.skips_tools and stored.call.tools and not self._has_heard_middleware:
             return self._missed(Difference("the agent has not loaded relay's plugin, so its tools would really run"))
-        if not (take.call.side and self._is_agent):
+        if not (stored.call.side and self._is_agent):
             self.drifts |= dict.fromkeys(
-                drift_of_results(take.name, take.call.request, request, self._adapter, self.places)
+                drift_of_results(stored.name, stored.call.request, request, self._adapter, self.places)
             )
-        self.drifts |= dict.fromkeys(self.matcher.setup_drift(take, cue))
-        if (answer := answer_of(take, request, raw.target, self._registry.codecs[raw.api], self.places)) is None:
+        self.drifts |= dict.fromkeys(self.matcher.setup_drift(stored, cue))
+        if (answer := answer_of(stored, request, raw.target, self._registry.codecs[raw.api], self.places)) is None:
             return self._missed(
-                Difference(f"{take.name} cannot be put in this call's API", take.call.request.api, raw.api)
+                Difference(f"{stored.name} cannot be put in this call's API", stored.call.request.api, raw.api)
             )
-        self.matcher.used.add(take)
+        self.matcher.used.add(stored)
         self._note_answer(raw, request, answer)
-        return answer._replace(turn=partial(self._pacer.turn_of, take))
+        return answer._replace(turn=partial(self._pacer.turn_of, stored))
 
     def _note_answer(self, raw: RawRequest, request: Request, answer: Answer) -> None:
         """The next request may name this reply in place of its history."""

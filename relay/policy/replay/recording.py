@@ -19,7 +19,7 @@ from relay.util.jsonio import as_text
 
 
 @dataclass(eq=False)
-class Take:
+class RecordedCall:
     name: str  # for people, as in "call 3"
     call: ModelCall
     source: Capture | None  # of its reply
@@ -53,7 +53,7 @@ class Take:
 
 class Recording(NamedTuple):
     trace: Trace
-    takes: list[Take]  # by their starts
+    calls: list[RecordedCall]  # by their starts
     launches: list[RunInfo]  # empty unless relay launched all of it, and kept the commands
     others: list[Trace]
     refusals: list[DecisionMark]  # by a policy, in the order of their times
@@ -70,9 +70,9 @@ def recording_of(reader: Reader, session: str) -> Recording:
     launched = {run.run for run in runs if run.wraps_a_program and run.run}
     others = {each.id for run in launched for each in sessions.newest_first(reader.database, Filter(run=run))}
     traces = [trace, *map(reader.trace, sorted(others - {session}))]
-    takes = [take for each in traces for take in _takes_of(reader, each, None if each is trace else launched)]
+    calls = [stored for each in traces for stored in _calls_of(reader, each, None if each is trace else launched)]
     is_launched = all(run.command or run.arguments or run.home for run in runs)
-    takes.sort(key=lambda take: take.call.started)
+    calls.sort(key=lambda stored: stored.call.started)
     refusals = [
         decision_mark
         for each in traces
@@ -80,7 +80,7 @@ def recording_of(reader: Reader, session: str) -> Recording:
         if each is trace or run.run in launched
     ]
     refusals.sort(key=lambda decision_mark: decision_mark.started)
-    return Recording(trace, takes, runs if is_launched else [], traces[1:], refusals)
+    return Recording(trace, calls, runs if is_launched else [], traces[1:], refusals)
 
 
 def _runs_of(reader: Reader, trace: Trace) -> list[RunInfo]:
@@ -107,44 +107,44 @@ def _refusals_of(reader: Reader, trace: Trace) -> Iterator[tuple[DecisionMark, R
             yield decision_mark, _run_at(reader, trace, position)
 
 
-def _takes_of(reader: Reader, trace: Trace, only_runs: set[str] | None) -> list[Take]:
-    pages, takes = pages_of(reader.database, trace.id), []
+def _calls_of(reader: Reader, trace: Trace, only_runs: set[str] | None) -> list[RecordedCall]:
+    pages, calls = pages_of(reader.database, trace.id), []
     last_ends: dict[object, int] = {}
     for call in trace.calls:
         if only_runs is None or call.run in only_runs:
             name = f"call {call.number}" + ("" if only_runs is None else f" of session {trace.id}")
             sources = [] if call.reply_capture is None else pages(call.reply_capture, call.reply_capture + 1)
-            take = Take(name, call, sources[0] if sources else None, (trace.id, conversation_of(call)))
-            take.lead = call.started - last_ends.get(take.conversation, call.started)
-            last_ends[take.conversation] = take.ended
-            takes.append(take)
-    return takes
+            stored = RecordedCall(name, call, sources[0] if sources else None, (trace.id, conversation_of(call)))
+            stored.lead = call.started - last_ends.get(stored.conversation, call.started)
+            last_ends[stored.conversation] = stored.ended
+            calls.append(stored)
+    return calls
 
 
 def check(recording: Recording, *, allows_masks: bool) -> None:
     """Refuses what cannot be played truly."""
     trace = recording.trace
     opening = f"session {trace.id} cannot be replayed"
-    if not any(take.is_playable for take in recording.takes):
+    if not any(stored.is_playable for stored in recording.calls):
         raise RelayError(f"{opening}: no model call in it was answered. See it with: relay show")
     if any(each.lost_captures for each in (trace, *recording.others)):
         raise RelayError(f"{opening}: part of it was lost, as relay show tells. Record it again.")
-    for take in recording.takes:
-        said = take.call.reply.message
+    for stored in recording.calls:
+        said = stored.call.reply.message
         arguments = " ".join(as_text(tool.arguments) for tool in said.tool_requests)
-        asked = (message.text[:200] for message in take.call.request.history[-1:])
+        asked = (message.text[:200] for message in stored.call.request.history[-1:])
         if any(map(STAND_IN.search, (said.text, arguments, *asked))):
             raise RelayError(f"{opening}: it was recorded with metadata_only. Record it again without that.")
-        if take.is_required and (gap := _gap_in(take)):
-            raise RelayError(f"{opening}: {take.name} is not whole ({gap}). Record it again, with --route proxy.")
-        if take.is_required and MASK in arguments and not allows_masks:
+        if stored.is_required and (gap := _gap_in(stored)):
+            raise RelayError(f"{opening}: {stored.name} is not whole ({gap}). Record it again, with --route proxy.")
+        if stored.is_required and MASK in arguments and not allows_masks:
             raise RelayError(
-                f"{take.name} gives a tool an argument with {MASK} in a secret's place, and the tool would get just "
+                f"{stored.name} gives a tool an argument with {MASK} in a secret's place, and the tool would get just "
                 "that. To replay it all the same, pass --force."
             )
 
 
-def _gap_in(take: Take) -> str:
-    reply, request = take.call.reply, take.call.request
-    is_stored_whole = isinstance(take.source, ResponseCapture) and not (take.source.cut or reply.is_unreadable)
+def _gap_in(stored: RecordedCall) -> str:
+    reply, request = stored.call.reply, stored.call.request
+    is_stored_whole = isinstance(stored.source, ResponseCapture) and not (stored.source.cut or reply.is_unreadable)
     return ("" if is_stored_whole else reply.incomplete) or ("" if request.history else request.incomplete)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from relay.model.captures import Attribution, Capture, HookCapture
 from relay.model.messages import Reply, Request
@@ -22,13 +23,94 @@ from relay.model.observations import (
 from relay.spec.agent import PROGRAM
 from relay.tracker.attribution.announcements import Announcement, Announcements, agreement, history_of
 from relay.tracker.attribution.delegations import Delegations
-from relay.tracker.attribution.names import Names
-from relay.tracker.attribution.session_keys import Owner, SessionKeys
+from relay.tracker.attribution.session_keys import Names, Owner, SessionKeys
 from relay.tracker.attribution.side_calls import Activity, SideCalls
-from relay.tracker.attribution.threads import Found, Threads
 from relay.util.lru import Lru
 
 _LONGEST_HOLD = 10_000_000  # after the reply has ended
+
+
+class Match(NamedTuple):
+    owner: Owner
+    by: str
+    side: str = ""
+    parent: str | None = None  # these two as in `Attribution`
+    spawned_by: str = ""
+
+
+class Threads:
+    """Tries the rules of docs/programs.md in their order. What they go by is kept elsewhere."""
+
+    def __init__(self, keys: SessionKeys, names: Names, side_calls: SideCalls, delegations: Delegations) -> None:
+        self._keys = keys
+        self._names = names
+        self._side_calls = side_calls
+        self._delegations = delegations
+
+    def of_named(self, decoded: Decoded, began: CallBegan, owner: Owner, found_by: str) -> Match:
+        """A program may give one session id to all its agents, so the id does not say which of them calls."""
+        origin = decoded.origin
+        side = "" if origin.quotes else origin.side  # a caller that names its session may quote what it likes
+        named = Match(owner, found_by, side)
+        if origin.agent or owner.subagent or side:  # an agent's own ids are complete
+            return named
+        if self._delegations.has_children(owner.session):
+            continued = self._continued(decoded, began.request, owner.session)
+            if continued:
+                return continued if continued.owner.subagent else named
+        return self._delegated(decoded, began, owner.session) or named
+
+    def of_unnamed(self, decoded: Decoded, began: CallBegan) -> Match:
+        origin, request = decoded.origin, began.request
+        if origin.common_session:
+            return self._beside(decoded, request) or self._by_common_header(decoded, began)
+        for rule in (self._by_previous_response, self._beside, self._by_history):
+            if found := rule(decoded, request):
+                return found
+        may_be_delegated = not (origin.side or origin.subagent or request.compacts)
+        if may_be_delegated and (found := self._delegated(decoded, began)):
+            return found
+        return Match(Owner(began.exchange, origin.subagent), "none", "" if origin.quotes else origin.side)
+
+    def _by_common_header(self, decoded: Decoded, began: CallBegan) -> Match:
+        origin = decoded.origin
+        parent = self._names.owner_called(origin.common_parent) if origin.common_parent else None
+        if parent and (child := self._names.adopt(origin.common_session, parent)):
+            call = self._delegations.claim(decoded, began.request, parent.session)
+            spawned_by = call.signature if call and call.owner == parent else ""
+            return Match(child, "subagent_id", parent=parent.subagent, spawned_by=spawned_by)
+        owner = self._names.owner_called(origin.common_session)
+        owner = Owner(owner.session, origin.subagent or owner.subagent)
+        return self.of_named(decoded, began, owner, "subagent_id" if owner.subagent else "session_id")
+
+    def _beside(self, decoded: Decoded, request: Request) -> Match | None:
+        if (aside := self._side_calls.find(decoded.origin, request, decoded.client, decoded.at)) is None:
+            return None
+        activity, side, found_by = aside
+        return Match(Owner(activity.session), found_by, side)
+
+    def _continued(self, decoded: Decoded, request: Request, session: str) -> Match | None:
+        found = self._by_previous_response(decoded, request) or self._by_history(decoded, request, session)
+        return found if found and found.owner.session == session else None
+
+    def _by_previous_response(self, decoded: Decoded, request: Request) -> Match | None:
+        owner = self._keys.find("response", request.previous_response) if request.previous_response else None
+        return Match(owner, "previous_response_id", decoded.origin.side) if owner else None
+
+    def _by_history(self, decoded: Decoded, request: Request, within: str = "") -> Match | None:
+        origin = decoded.origin
+        if owner := self._keys.claim_history(request, decoded.at, within):
+            return Match(Owner(owner.session, origin.subagent or owner.subagent), "history", origin.side)
+        for message in request.history:
+            if message.extras.compaction_id and (owner := self._keys.find(COMPACTION, message.extras.compaction_id)):
+                return Match(owner, "history", origin.side)
+        return None
+
+    def _delegated(self, decoded: Decoded, began: CallBegan, within: str = "") -> Match | None:
+        if (call := self._delegations.claim(decoded, began.request, within)) is None:
+            return None
+        child = Owner(call.owner.session, began.exchange)
+        return Match(child, "delegation", parent=call.owner.subagent, spawned_by=call.signature)
 
 
 @dataclass(eq=False, slots=True)
@@ -138,7 +220,7 @@ class Attributor:
             elif isinstance(observation, CallAnnounced | CallReported | TurnEnded):
                 report = observation if isinstance(observation, CallReported) else None
                 announced = self._announcements.withdraw(owner, origin.turn)
-                released += self._settle(announced, report.reply if report else None)
+                released += self._release_matching(announced, report.reply if report else None)
                 repeats_wire = report is not None and (
                     self._announcements.repeats_wire(report, capture.at, owner.session) or self._is_in_flight(announced)
                 )
@@ -156,7 +238,7 @@ class Attributor:
             return False
         return any(not each.joined and history_of(each.request) == late.history for each in self._exchanges.values())
 
-    def _settle(self, announcement: Announcement | None, reported: Reply | None) -> list[Decoded]:
+    def _release_matching(self, announcement: Announcement | None, reported: Reply | None) -> list[Decoded]:
         """Identical requests from different agents are told apart by the replies that their hooks report."""
         held = [each for each in self._held if announcement in each.rivals]
         if not (announcement and held) or announcement.taken:
@@ -196,7 +278,7 @@ class Attributor:
         if origin.side and not known and evidence == "order":
             candidates = []
         if len(candidates) > 1:
-            self._assign(exchange, Found(candidates[len(self._held) % len(candidates)].owner, "order"))
+            self._assign(exchange, Match(candidates[len(self._held) % len(candidates)].owner, "order"))
             exchange.rivals = candidates
             self._held.append(exchange)
             return []
@@ -219,14 +301,14 @@ class Attributor:
             side = "" if found_by == "none" else side  # there is no conversation for it to be beside
         elif owner is None:  # thousands of embeddings must not be thousands of sessions
             owner, found_by = Owner(f"side-calls-{decoded.run.run}"), "run"
-        self._assign(exchange, Found(owner, found_by, side))
+        self._assign(exchange, Match(owner, found_by, side))
 
     def _join(self, exchange: _Exchange, announcement: Announcement, found_by: str) -> None:
         exchange.joined, announcement.taken = announcement, True
-        activity = self._assign(exchange, Found(announcement.owner, found_by), announcement.call.key)
+        activity = self._assign(exchange, Match(announcement.owner, found_by), announcement.call.key)
         self._side_calls.note_client(activity, exchange.parts[0].client)
 
-    def _assign(self, exchange: _Exchange, found: Found, joins: str | None = None) -> Activity:
+    def _assign(self, exchange: _Exchange, found: Match, joins: str | None = None) -> Activity:
         owner, side = found.owner, found.side
         capture, origin = exchange.parts[0].capture, exchange.parts[0].origin
         activity = self._touch(owner.session, "" if origin.quotes else origin.agent, capture.at)

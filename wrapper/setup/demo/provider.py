@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from typing import Any
 
-from relay.apis.replies import Words, streamed_reply, whole_reply
+from relay.apis.replies import ReplyParts, streamed_reply, whole_reply
 from relay.model.messages import Request
 from relay.util.compression import decode
 from relay.wrapper.registry import REGISTRY
@@ -19,7 +19,7 @@ _APIS = {"messages": "messages", "completions": "chat", "responses": "responses"
 
 
 @dataclass(kw_only=True)
-class Answer(Words):
+class Answer(ReplyParts):
     status: int = 200
     seconds: float = 0
     prompt_tokens: int = 1000

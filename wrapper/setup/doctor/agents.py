@@ -15,8 +15,7 @@ from relay.gateway.upstreams import Upstreams
 from relay.hooks.forward import DEFAULT_URL
 from relay.net.addresses import listen, url_of
 from relay.net.guard import TOKEN_HEADER
-from relay.spec.agent import AgentSpec
-from relay.spec.checks import Checkup, Finding
+from relay.spec.agent import AgentSpec, Checkup, Finding
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps
 from relay.wrapper.registry import REGISTRY

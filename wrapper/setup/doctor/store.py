@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from relay.spec.checks import Finding
+from relay.spec.agent import Finding
 from relay.store.location import check_sqlite, network_disk_of, refuse_unusable, store_path
 from relay.store.problems import Inspection, inspect
 from relay.util.clock import now
