@@ -256,6 +256,7 @@ class Correction(NamedTuple):
     at: int
     run: str
     pricing: Pricing
+    is_own: bool = True
 
 
 @dataclass(eq=False, kw_only=True, slots=True)

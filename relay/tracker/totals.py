@@ -120,7 +120,7 @@ class AgentTotals:
         old, new = call.pricing, self._price(replace(revised, agent_cost=agent_cost))
         listed = (*new.listed, *(each.taken_back() for each in old.listed))
         charges = (*new.charges, *(each.taken_back() for each in old.charges))
-        return Correction(call.started, call.run, Pricing(listed, charges))
+        return Correction(call.started, call.run, Pricing(listed, charges), call.is_own)
 
 
 def _described(total: Total, added: Totals) -> Json:
