@@ -95,13 +95,11 @@ class Import:
             with contextlib.closing(Database.temporary()) as empty:
                 yield empty
             return
-        with contextlib.closing(reading.open_store()) as database:
+        with contextlib.closing(reading.open_store(to_write=self._writes)) as database:
             if not self._writes:
                 database.forbid_writes()
                 yield database
                 return
-            if not os.access(database.path, os.W_OK):
-                raise RelayError(f"{database.path} cannot be written. Check its permissions.")
             lock = database.path.with_name("import.lock")
             with locked_file(lock, lambda: terminal.say("waiting for another relay import to finish.")):
                 reading.recover_dead_runs(database, self._settings)  # or what they recorded would come in again

@@ -1,13 +1,12 @@
 """What a command does before it reads the store."""
 
 import contextlib
-import os
 import signal
 import sqlite3
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,8 +17,8 @@ from relay.indexer.reindex import derive_anew, sessions_to_derive
 from relay.prices.pricing import Prices
 from relay.query.reader import Reader
 from relay.store import liveness, ownership
-from relay.store.database import Database
-from relay.store.location import is_corruption, refuse_unusable, store_path
+from relay.store.database import Database, open_for_reading
+from relay.store.location import is_corruption, is_writable, refuse_unusable, store_path
 from relay.util.errors import RelayError
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
@@ -32,32 +31,48 @@ _SILENT_SESSIONS = 20  # so few are brought up to date before anyone wonders
 
 
 def open_reader(settings: Settings, *, needs_totals: bool) -> Reader:
-    """First finishes what dead runs left, and with `needs_totals` what an upgrade left. The reader writes nothing."""
-    database = open_store()
-    if os.access(database.path, os.W_OK):
+    """Finish what dead runs left, index what is behind if `needs_totals`, and return a reader. It writes nothing."""
+    database = open_store(to_write=False)
+    if not (database.is_read_only or database.is_temporary):
         recover_dead_runs(database, settings)
     _say_what_others_have_in_hand(database.path)
-    if needs_totals:
+    if needs_totals and not database.is_read_only:
         _derive_if_there_is_room(database)
     database.forbid_writes()
     return Reader(database, Prices(settings.prices), REGISTRY)
 
 
-def open_store() -> Database:
+def open_store(*, to_write: bool = True) -> Database:
+    """Open the store. One that is only to be read may be read-only; a warning then says whether it is behind."""
     path = store_path()
     refuse_unusable(path)
+    if to_write and not is_writable(path):
+        raise RelayError(f"{path} is read-only here. Run this command outside the sandbox, or as the store's owner.")
     try:
-        return Database(path, on_a_copy=path.exists() and not os.access(path, os.W_OK))
+        database = Database(path) if to_write else open_for_reading(path)
     except sqlite3.Error as error:
         if not is_corruption(error):
             raise
         raise RelayError(
             f"{path} is corrupt: {error}. The next recording sets it aside and starts a new one."
         ) from None
+    if (database.is_read_only or database.is_temporary) and (undone := " and ".join(_work_undone(database))):
+        terminal.warn(
+            f"this report may be behind: the store is read-only here, so {undone}. "
+            "To catch up, run relay recover where the store can be written."
+        )
+    return database
+
+
+def _work_undone(database: Database) -> Iterator[str]:
+    if runs := ownership.dead_runs(database):
+        yield f"{terminal.plural(len(runs), 'unfinished run')} could not be recovered"
+    if database.is_read_only and (sessions := sessions_to_derive(database, REGISTRY)):
+        yield f"{terminal.plural(len(sessions), 'session')} could not be indexed"
 
 
 def recover_dead_runs(database: Database, settings: Settings) -> None:
-    """For a moment only, since the user is waiting for something else."""
+    """Recover dead runs for a moment only, since the user is waiting for something else."""
     if ownership.dead_runs(database):
         from relay.recorder.export_runner import EXIT_SECONDS
 

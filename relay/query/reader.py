@@ -9,7 +9,7 @@ from relay.query.listing import resolve
 from relay.spec.registry import Registry
 from relay.store import sessions
 from relay.store.captures import pages_of
-from relay.store.database import Database
+from relay.store.database import Database, open_for_reading
 from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from relay.util.lru import Lru
@@ -30,7 +30,7 @@ class Reader:
 
     def reopened(self) -> "Reader":
         """For another thread."""
-        database = Database(self.database.path, on_a_copy=not os.access(self.database.path, os.W_OK))
+        database = open_for_reading(self.database.path)
         database.forbid_writes()
         return Reader(database, self.prices, self.registry)
 

@@ -1,40 +1,48 @@
-"""An open store."""
+"""An open store: one that can be written, one that can only be read, or a temporary one."""
 
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from relay.store import schema
 from relay.store.blobs import Packer
-from relay.store.location import check_version, network_disk_of
+from relay.store.location import check_version, is_writable, network_disk_of, side_file
+from relay.util.errors import RelayError
 from relay.util.files import make_folder
 
 
 class Database:
     """Owns one connection. Opening it makes the store, or brings it to the current format."""
 
-    def __init__(self, path: Path, patience: float = 10.0, *, migrates: bool = True, on_a_copy: bool = False) -> None:
-        """`patience` is how many seconds to wait for another process's lock.
+    execute: Callable[..., sqlite3.Cursor]
+    is_read_only = False
+    is_temporary = False
 
-        With `on_a_copy`, a store that cannot be written is migrated and derived in a temporary file.
-        """
+    def __init__(self, path: Path, patience: float = 10.0, *, migrates: bool = True) -> None:
+        """`patience` is how many seconds to wait for another process's lock."""
         make_folder(path.parent)
         with contextlib.suppress(FileExistsError):  # SQLite gives its side files the mode of this one
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
         self.path = path
         self.inode = path.stat().st_ino
-        connection = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
-        self._use(_temporary_copy(connection) if on_a_copy else connection, migrates)
+        self._use(sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False), migrates)
 
     @classmethod
-    def temporary(cls) -> "Database":
-        """Make an empty store that has no name on the disk, so that not even a killed process leaves it behind."""
+    def temporary(cls, path: Path = Path(os.devnull), original: sqlite3.Connection | None = None) -> "Database":
+        """Make a store that has no name on the disk, so that not even a killed process leaves it behind.
+
+        It starts empty, or as a copy of `original`, and stands in for the store at `path`.
+        """
         database = cls.__new__(cls)
-        database.path, database.inode = Path(os.devnull), 0
-        database._use(_unnamed(), migrates=True)
+        database.path, database.inode, database.is_temporary = path, 0, True
+        connection = _connect_unnamed()
+        if original:
+            original.backup(connection)
+        database._use(connection, migrates=True)
         return database
 
     def _use(self, connection: sqlite3.Connection, migrates: bool) -> None:
@@ -77,7 +85,7 @@ class Database:
 
     @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
-        """A part of a transaction that may fail alone."""
+        """Run a part of a transaction that may fail without undoing the rest."""
         self.execute("SAVEPOINT part")
         try:
             yield
@@ -92,7 +100,7 @@ class Database:
         self.execute("PRAGMA query_only = ON")
 
     def value(self, query: str, *parameters: object) -> Any:
-        """The first column of the first row, or None if there is no row."""
+        """Return the first column of the first row, or None if there is no row."""
         row = self.execute(query, parameters).fetchone()
         return row[0] if row else None
 
@@ -104,13 +112,75 @@ class Database:
         return number
 
 
-def _unnamed() -> sqlite3.Connection:
-    """SQLite keeps what outgrows its cache in a file that it unlinks before it writes there."""
-    return sqlite3.connect("", isolation_level=None, check_same_thread=False)
+class _ReadOnlyDatabase(Database):
+    """A store whose file or folder this process may not write, as in an agent's sandbox.
+
+    SQLite reads a store that is in use through its -wal and -shm files, and cannot make those here. Without them
+    nobody has the store open, so it is read with no locks. A writer may still come later. Each statement therefore
+    reconnects if the files have changed, and a row that was read during a change is refused.
+    """
+
+    is_read_only = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._connect()
+        except sqlite3.OperationalError:  # the last writer may have left just now, and taken its side files along
+            self._connect()
+
+    def _connect(self) -> None:
+        self._seen = self._state_of_files()
+        self.inode, has_log, has_index, _ = self._seen
+        self._has_locks = (has_log and has_index) or bool(network_disk_of(self.path))
+        options = "mode=ro" if self._has_locks else "mode=ro&vfs=unix-none" if has_log else "immutable=1"
+        address = f"{self.path.absolute().as_uri()}?{options}"
+        connection = sqlite3.connect(address, timeout=10, uri=True, isolation_level=None, check_same_thread=False)
+        if not self._has_locks:
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # SQLite then keeps the log's index in memory
+            connection.row_factory = partial(self._unless_changed, self._seen[-1])
+        connection.execute("PRAGMA temp_store = MEMORY")  # there may be no folder to sort in
+        self._use(connection, migrates=False)
+        self.execute = self._execute
+
+    def _execute(self, *statement: Any) -> sqlite3.Cursor:
+        if not self._has_locks and self._state_of_files() != self._seen:
+            self._connect()
+        return self.connection.execute(*statement)
+
+    def _state_of_files(self) -> tuple[int, bool, bool, int]:
+        status = self.path.stat()
+        has_log, has_index = (side_file(self.path, suffix).exists() for suffix in ("-wal", "-shm"))
+        return status.st_ino, has_log, has_index, status.st_mtime_ns
+
+    def _unless_changed(self, modified_at: int, _: sqlite3.Cursor, row: tuple[Any, ...]) -> tuple[Any, ...]:
+        if os.stat(self.path).st_mtime_ns != modified_at:
+            raise RelayError("another relay wrote to the store while it was being read. Try again.")
+        return row
 
 
-def _temporary_copy(original: sqlite3.Connection) -> sqlite3.Connection:
-    copy = _unnamed()
-    with contextlib.closing(original):
-        original.backup(copy)
-    return copy
+def open_for_reading(path: Path) -> Database:
+    """Open the store even if it cannot be written. One of an older format is then migrated in a temporary copy."""
+    if is_writable(path):
+        return Database(path)
+    if not path.exists():
+        return Database.temporary(path)
+    database = _ReadOnlyDatabase(path)
+    if schema.version_of(database.connection) == schema.VERSION:
+        return database
+    with contextlib.closing(database):
+        return Database.temporary(path, database.connection)
+
+
+def _connect_unnamed() -> sqlite3.Connection:
+    """SQLite keeps what outgrows its cache in a file that it unlinks at once. With no folder for one, use memory."""
+    import tempfile
+
+    name = ""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        name = ":memory:"
+    connection = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
+    connection.execute(f"PRAGMA temp_store = {'MEMORY' if name else 'DEFAULT'}")
+    return connection

@@ -1,6 +1,7 @@
 """The store as a file: where it is, what disk it is on, and whether this relay can open it."""
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -63,6 +64,23 @@ def store_path() -> Path:
     return data_folder() / "relay.db"
 
 
+def side_file(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def is_writable(path: Path) -> bool:
+    """Return whether this process may write the store and its folder, or make them. A full disk counts as writable."""
+    if path.exists() and not os.access(path, os.W_OK):
+        return False
+    probe = next(filter(Path.exists, path.parents)) / f".relay-probe-{os.getpid()}"
+    try:
+        probe.touch()  # a sandbox may refuse what the permissions allow
+        probe.unlink()
+    except OSError as error:
+        return error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS)
+    return True
+
+
 def is_corruption(error: BaseException) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
@@ -71,7 +89,7 @@ def refuse_unusable(path: Path) -> None:
     """Raise RelayError if SQLite is too old or the store too new. The store is only read, so it stays untouched."""
     check_sqlite()
     with contextlib.suppress(OSError, sqlite3.Error):
-        mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+        mode = "mode=ro" if side_file(path, "-wal").exists() else "immutable=1"
         with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True, timeout=0.1)) as probe:
             check_version(path, schema.version_of(probe))
 

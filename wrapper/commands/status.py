@@ -42,7 +42,7 @@ def status(session: str | None, as_json: bool) -> None:
     from relay.query.status import status_of
     from relay.wrapper.reading import open_store
 
-    with contextlib.closing(open_store()) as database:  # a status line cannot wait for recovery
+    with contextlib.closing(open_store(to_write=False)) as database:  # a status line cannot wait for recovery
         reader = Reader(database, Prices(settings_for(quiet=True).prices), REGISTRY)
         found = status_of(reader, session, loopback_port(os.environ.get("NEMO_RELAY_GATEWAY_URL", "")))
     if as_json:

@@ -86,7 +86,7 @@ def tag(session: str, given: tuple[str, ...], remove: bool, as_json: bool) -> No
     from relay.store import tags
     from relay.wrapper.reading import open_store
 
-    session, database = reader().resolve(session), open_store()
+    session, database = reader().resolve(session), open_store(to_write=bool(given))
     if given:
         tags.change(database, session, given, removes=remove)
     found = tags.by_session(database)[database.number_of(session) or 0]
