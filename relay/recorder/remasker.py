@@ -57,10 +57,7 @@ class Remasker:
         return partial(self._remask_with_findings, Rebuild(session, self._registry, self._prices.of_call))
 
     def captures_of(self, database: Database, session: str) -> Iterator[Capture]:
-        pages, start, remask = captures.pages_of(database, session), 0, self.for_session(session)
-        while page := pages(start, start + _PAGE):
-            yield from map(remask, page)
-            start += _PAGE
+        return map(self.for_session(session), captures.read_all(database, session))
 
     def copy(self, source: Database, sessions: Sequence[str], target: Database) -> None:
         with target.transaction():

@@ -3,14 +3,21 @@
 In a packed document, an object whose only key starts with NUL is a reference:
 
     {"\\0v": 7}            the value in blob 7
-    {"\\0l": [7, 1, 2]}    a list of the values in blobs 7, 8 and 10; differences compress to almost nothing
+    {"\\0l": [7, 1, 2]}    a list of the objects in blobs 7, 8 and 10; differences compress to almost nothing
     {"\\0d": [[k, v]]}     an ordinary object that has such a key of its own
+
+A request repeats nearly all the messages of the last one. So in the store, a list may also name chunks: blobs that are
+themselves such lists, of 32 objects. Storing a request then costs one look-up for each chunk, and work only for the
+messages that are new. No capture refers to another, so each is read alone, and the loss of one costs no other.
 """
 
 import hashlib
+import os
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
+from operator import attrgetter
 from typing import Any
 
 from relay.model.sharing import Shared
@@ -18,27 +25,70 @@ from relay.util.compression import zstd
 from relay.util.jsonio import dumps_exact, loads
 from relay.util.lru import Lru
 
+LOST = "[lost: damaged in the store]"
 _LONG_TEXT = 200
+_CHUNK = 32
+_LEFT_LOOSE = 4  # an agent moves its cache markers among the last few messages, which changes them
+_OBJECT_WEIGHT = 500
+_digest_of = attrgetter("digest")
 
 
 class DamagedError(sqlite3.DatabaseError):
     """One stored value cannot be read, though the store as a whole can."""
 
 
-class Packer:
-    """Writes blobs, and remembers which ones the store has."""
+class BasePacker(ABC):
+    """Replaces the shared objects and long texts in a value with references. A subclass keeps the blobs."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self._compressor = zstd.ZstdCompressor()
+    def __init__(self) -> None:
         self._blobs: Lru[tuple[int, bytes], int] = Lru(20_000)
 
+    @abstractmethod
+    def blob(self, session: int, packed: Any) -> int:
+        """Keep a packed value for a session, and return its blob's number."""
+
+    def pack(self, session: int, value: Any) -> Any:
+        if isinstance(value, Shared):
+            return {"\0v": self._shared(session, value)}
+        if isinstance(value, str):
+            return {"\0v": self.blob(session, value)} if len(value) >= _LONG_TEXT else value
+        if isinstance(value, dict):
+            return self._pack_fields(session, value)
+        if not isinstance(value, list):
+            return value
+        if value and all(map(isinstance, value, repeat(Shared))):
+            return _list_of(self._blobs_of(session, value))
+        return [self.pack(session, item) for item in value]
+
+    def _pack_fields(self, session: int, value: dict[str, Any]) -> Any:
+        packed = {key: self.pack(session, item) for key, item in value.items()}
+        return {"\0d": list(packed.items())} if len(packed) == 1 and next(iter(packed)).startswith("\0") else packed
+
+    def _blobs_of(self, session: int, items: list[Shared]) -> list[int]:
+        return [self._shared(session, item) for item in items]
+
+    def _shared(self, session: int, item: Shared) -> int:
+        if (blob := self._blobs.get((session, item.digest))) is not None:
+            return blob
+        return self._blobs.put((session, item.digest), self.blob(session, self._pack_fields(session, item)))
+
+
+class Packer(BasePacker):
+    """Writes blobs to the store, and remembers the latest."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        super().__init__()
+        self._connection = connection
+        self._compressor = zstd.ZstdCompressor()
+        self._chunks: Lru[tuple[int, tuple[bytes, ...]], int] = Lru(2048)
+
     def forget(self) -> None:
-        """After a rollback, which takes blobs with it."""
+        """Forget every blob. Call this after a rollback, which takes blobs with it."""
         self._blobs.clear()
+        self._chunks.clear()
 
     def document(self, session: int, value: Any) -> bytes:
-        return self._compress(dumps_exact(self._pack(session, value)))
+        return self._compress(dumps_exact(self.pack(session, value)))
 
     def blob(self, session: int, packed: Any) -> int:
         data = dumps_exact(packed)
@@ -52,37 +102,45 @@ class Packer:
         execute("INSERT OR IGNORE INTO uses VALUES (?, ?)", (session, row[0]))
         return self._blobs.put((session, digest), row[0])
 
+    def put(self, blob: int, packed: Any) -> None:
+        """Store a bundle's value under its own number, in a store that was empty.
+
+        It gets a random digest, since the numbers in it mean something else to this packer.
+        """
+        row = blob, os.urandom(20), self._compress(dumps_exact(packed))
+        self._connection.execute("INSERT INTO blobs VALUES (?, ?, ?)", row)
+
     def _compress(self, data: bytes) -> bytes:
         return self._compressor.compress(data, zstd.ZstdCompressor.FLUSH_FRAME)
 
-    def _pack(self, session: int, value: Any) -> Any:
-        if isinstance(value, Shared):
-            return {"\0v": self._shared(session, value)}
-        if isinstance(value, str):
-            return {"\0v": self.blob(session, value)} if len(value) >= _LONG_TEXT else value
-        if isinstance(value, dict):
-            return self._pack_fields(session, value)
-        if not isinstance(value, list):
-            return value
-        if value and all(isinstance(item, Shared) for item in value):
-            blobs = [self._shared(session, item) for item in value]
-            return {"\0l": [after - before for before, after in pairwise([0, *blobs])]}
-        return [self._pack(session, item) for item in value]
+    def _blobs_of(self, session: int, items: list[Shared]) -> list[int]:
+        """Use known chunks wherever they fit, so that a history that was cut or edited still finds most of them."""
+        digests = tuple(map(_digest_of, items))
+        blobs: list[int] = []
+        at = loose = 0
+        while at < len(items):
+            if chunk := self._chunks.get((session, digests[at : at + _CHUNK])):
+                blobs.append(chunk)
+                at, loose = at + _CHUNK, 0
+                continue
+            blobs.append(self._shared(session, items[at]))
+            at, loose = at + 1, loose + 1
+            if loose == _CHUNK and at + _LEFT_LOOSE <= len(items):
+                chunk = self.blob(session, _list_of(blobs[-_CHUNK:]))
+                self._chunks.put((session, digests[at - _CHUNK : at]), chunk)
+                blobs[-_CHUNK:], loose = [chunk], 0
+        return blobs
 
-    def _pack_fields(self, session: int, value: dict[str, Any]) -> Any:
-        packed = {key: self._pack(session, item) for key, item in value.items()}
-        return {"\0d": list(packed.items())} if len(packed) == 1 and next(iter(packed)).startswith("\0") else packed
 
-    def _shared(self, session: int, item: Shared) -> int:
-        if (blob := self._blobs.get((session, item.digest))) is not None:
-            return blob
-        return self._blobs.put((session, item.digest), self.blob(session, self._pack_fields(session, item)))
+def _list_of(blobs: list[int]) -> dict[str, list[int]]:
+    return {"\0l": [after - before for before, after in pairwise([0, *blobs])]}
 
 
 class Unpacker:
     """Reads blobs, and remembers the latest."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
+        self.losses = 0  # how often it has put `LOST` in the place of a blob
         self._connection = connection
         self._values: Lru[int, Any] = Lru(16 << 20)
 
@@ -95,9 +153,19 @@ class Unpacker:
         row = self._connection.execute("SELECT digest, data FROM blobs WHERE id = ?", (blob,)).fetchone()
         if row is None:
             raise DamagedError(f"blob {blob} is missing")
-        data = decompress(row[1])
+        data, losses = decompress(row[1]), self.losses
         value = self._unpack(loads(data))
-        return self._values.put(blob, Shared(value, row[0]) if isinstance(value, dict) else value, len(data) + 500)
+        if self.losses > losses:  # it is not remembered, so that each capture that holds it counts the loss
+            return value
+        weight = len(data) + _OBJECT_WEIGHT * (len(value) if isinstance(value, list) else 1)
+        return self._values.put(blob, Shared(value, row[0]) if isinstance(value, dict) else value, weight)
+
+    def _blob_or_lost(self, blob: int) -> Any:
+        try:
+            return self.blob(blob)
+        except (DamagedError, ValueError):
+            self.losses += 1
+            return LOST
 
     def _unpack(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -106,15 +174,24 @@ class Unpacker:
             return value
         if len(value) == 1:
             if "\0v" in value:
-                return self.blob(value["\0v"])
+                return self._blob_or_lost(value["\0v"])
             if "\0l" in value:
-                return [self.blob(blob) for blob in accumulate(value["\0l"])]
+                return self._unpack_list(value["\0l"])
             value = dict(value.get("\0d", value))
         return {key: self._unpack(item) for key, item in value.items()}
 
+    def _unpack_list(self, differences: list[int]) -> list[Any]:
+        items: list[Any] = []
+        for value in map(self._blob_or_lost, accumulate(differences)):
+            if isinstance(value, list):
+                items += value
+            else:
+                items.append(value)
+        return items
+
 
 def blobs_by_level(packed: Any) -> Iterator[list[int]]:
-    """For each level of its nesting, the blobs that it refers to there."""
+    """Yield the blobs that a packed value refers to at each level of its nesting."""
     level = [packed]
     while containers := [item for item in level if isinstance(item, dict | list)]:
         blobs: list[int] = []
@@ -134,5 +211,5 @@ def blobs_by_level(packed: Any) -> Iterator[list[int]]:
 def decompress(data: bytes) -> bytes:
     try:
         return zstd.decompress(data)
-    except zstd.ZstdError as error:
+    except (zstd.ZstdError, TypeError) as error:
         raise DamagedError(f"a stored value is damaged: {error}") from None

@@ -4,7 +4,7 @@ A capture is stored as a JSON document. Fields that this version does not know a
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -20,15 +20,19 @@ from relay.model.captures import (
     RequestCapture,
     ResponseCapture,
     RunInfo,
+    Traffic,
 )
-from relay.model.entries import ENTRY_KINDS, Entry
+from relay.model.entries import ENTRY_KINDS, Call, Entry
 from relay.model.messages import digest
 from relay.model.sharing import Shared, once
 from relay.store import imports
-from relay.store.blobs import Unpacker
+from relay.store.blobs import LOST, DamagedError, Unpacker
 from relay.store.database import Database
 from relay.util.jsonio import Json
 
+_PAGE = 50
+_DAMAGED = "it is damaged in the store"
+_PARTLY_DAMAGED = "a part of it is damaged in the store"
 _KINDS: dict[str, type[Capture]] = {
     each.kind: each for each in (HookCapture, LogCapture, RequestCapture, ResponseCapture, CloseCapture, GapCapture)
 }
@@ -84,6 +88,9 @@ def capture_from(kind: str, at: int, document: Json) -> Capture:
     """Return the capture in a document. One of an unknown kind keeps its place, and is a fault when decoded."""
     capture_type = _KINDS.get(kind, Capture)
     data = _known(capture_type, document["data"])
+    for name in ("gateway", "headers"):  # many captures share these, and can be read without them
+        if data.get(name) == LOST:
+            data[name] = {}
     if "gateway" in data:
         data["gateway"] = once(_read_run, data["gateway"])
     if "entry" in data:
@@ -154,9 +161,14 @@ def remove_last(database: Database, session: str) -> None:
 
 
 class CaptureReader:
-    """Reads one session's captures, and remembers the blobs that they share."""
+    """Reads one session's captures, and remembers the blobs that they share.
+
+    Damage to one row costs no other. A capture that cannot be read comes back as a gap, and one that has lost a blob
+    says so.
+    """
 
     def __init__(self, session: str) -> None:
+        self.damaged = 0  # how many of the captures so far were lost, wholly or in part
         self._session = session
         self._unpackers: dict[Database, Unpacker] = {}  # a store may be replaced between two pages
 
@@ -172,11 +184,38 @@ class CaptureReader:
         ).fetchall()
         page = []
         for position, kind, at, document in rows:
-            capture = capture_from(kind, at, unpacker.document(document))
+            capture = self._read(unpacker, kind, at, document)
             capture.position = position
             page.append(capture)
         return page
 
+    def _read(self, unpacker: Unpacker, kind: str, at: int, document: bytes) -> Capture:
+        losses = unpacker.losses
+        try:
+            capture = capture_from(kind, at, unpacker.document(document))
+        except (DamagedError, ValueError, LookupError, TypeError, AttributeError):
+            self.damaged += 1
+            attribution = Attribution(self._session)
+            return GapCapture(at=at, attribution=attribution, number=1, what="capture", cause=_DAMAGED)
+        if unpacker.losses > losses:
+            self.damaged += 1
+            _mark_incomplete(capture)
+        return capture
+
+
+def _mark_incomplete(capture: Capture) -> None:
+    if isinstance(capture, Traffic):
+        capture.cut = _PARTLY_DAMAGED
+    elif isinstance(capture, LogCapture) and isinstance(capture.entry, Call):
+        capture.entry.incomplete = _PARTLY_DAMAGED
+
 
 def pages_of(database: Database, session: str) -> Callable[[int, int], list[Capture]]:
     return partial(CaptureReader(session).page, database)
+
+
+def read_all(database: Database, session: str) -> Iterator[Capture]:
+    """Yield a session's captures in order, reading a page at a time."""
+    pages = pages_of(database, session)
+    for start in range(0, database.value("SELECT captures FROM sessions WHERE id = ?", session) or 0, _PAGE):
+        yield from pages(start, start + _PAGE)

@@ -40,9 +40,6 @@ class Measures:
         self._values: dict[int, _Measure] = {}
         self._in_all = 0
 
-    def __contains__(self, value: int) -> bool:
-        return value in self._values
-
     def add_value(self, value: int, packed: Any, own_size: int) -> None:
         self._values[value] = self._measure(packed, own_size)
 

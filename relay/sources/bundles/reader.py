@@ -12,7 +12,7 @@ from relay.sources.bundles import NAME, SUFFIX, VERSION
 from relay.sources.bundles.checks import check
 from relay.sources.bundles.limits import LARGEST_CAPTURE, LimitError, Measures, check_length, check_size
 from relay.spec.registry import Registry
-from relay.store import captures, packed
+from relay.store import captures
 from relay.store.blobs import Unpacker
 from relay.store.captures import capture_from
 from relay.store.database import Database
@@ -86,7 +86,7 @@ def _load_line(line: bytes, database: Database, measures: Measures, unpacker: Un
     content = fields["is"]
     if "value" in fields:
         measures.add_value(fields["value"], content, len(line))
-        packed.put_blob(database, fields["value"], dumps_exact(content))
+        database.packer.put(fields["value"], content)
         return
     measures.add_capture(content, len(line))
     document = zstd.compress(dumps_exact(content))

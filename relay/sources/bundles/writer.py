@@ -1,16 +1,18 @@
 """Writes stored sessions as a bundle."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from relay.model.captures import Capture
 from relay.sources.bundles import NAME, VERSION
 from relay.sources.bundles.limits import LimitError, Measures, check_length
-from relay.store import packed
-from relay.store.blobs import blobs_by_level, decompress
+from relay.store import captures
+from relay.store.blobs import BasePacker
 from relay.store.database import Database
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
-from relay.util.jsonio import dumps, loads
+from relay.util.jsonio import dumps, dumps_exact
 
 _OPTIONS: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1, zstd.CompressionParameter.compression_level: 9}
 
@@ -29,23 +31,34 @@ def bundle_of(database: Database, sessions: Sequence[str]) -> Iterator[bytes]:
 
 def _lines(database: Database, sessions: Sequence[str]) -> Iterator[bytes]:
     yield dumps({"format": NAME, "version": VERSION}) + b"\n"
-    measures = Measures()
+    packer = _LinePacker()
     for session in sessions:
-        for row in packed.rows_of(database, session):
-            text = decompress(row.document)
-            line, document = b'{"capture":%s,"at":%d,"is":%s}\n' % (dumps(row.kind), row.at, text), loads(text)
-            yield from _values_in(database, document, measures)
-            measures.add_capture(document, len(line))
-            yield line
+        for capture in captures.read_all(database, session):
+            yield from packer.lines_of(capture)
 
 
-def _values_in(database: Database, document: Any, measures: Measures) -> Iterator[bytes]:
-    """Those that are not yet written."""
-    for blobs in blobs_by_level(document):
-        for blob in blobs:
-            if blob not in measures:
-                text = packed.blob_text(database, blob)
-                line, value = b'{"value":%d,"is":%s}\n' % (blob, text), loads(text)
-                yield from _values_in(database, value, measures)
-                measures.add_value(blob, value, len(line))
-                yield line
+class _LinePacker(BasePacker):
+    """Packs captures as a bundle's lines. The format has no chunks, so each list names all of its objects."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._measures = Measures()
+        self._numbers: dict[bytes, int] = {}  # of the values so far, by their hashes
+        self._lines: list[bytes] = []
+
+    def lines_of(self, capture: Capture) -> list[bytes]:
+        """Return a line for each of the capture's values that is new, and then its own."""
+        self._lines = []
+        packed = self.pack(0, captures.document_of(capture))
+        line = dumps_exact({"capture": capture.kind, "at": capture.at, "is": packed}) + b"\n"
+        self._measures.add_capture(packed, len(line))
+        return [*self._lines, line]
+
+    def blob(self, session: int, packed: Any) -> int:
+        text = dumps_exact(packed)
+        key = hashlib.sha256(text).digest()
+        if key not in self._numbers:
+            self._numbers[key] = number = len(self._numbers) + 1
+            self._lines.append(b'{"value":%d,"is":%s}\n' % (number, text))
+            self._measures.add_value(number, packed, len(self._lines[-1]))
+        return self._numbers[key]
