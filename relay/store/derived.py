@@ -37,7 +37,7 @@ class Update:
                 spend.add(database, number, event.span.started, event.span.run, event.span.pricing)
             elif isinstance(event.span, AgentTotal):
                 for correction in event.span.corrections:
-                    spend.add(database, number, *correction)
+                    spend.add(database, number, correction.at, correction.run, correction.pricing)
             passages.add(database, number, event)
         database.execute(
             "UPDATE sessions SET derived = ?, derived_by = ?, agent = ?, project = ?, summary = ? WHERE number = ?",
