@@ -1,17 +1,19 @@
 """Merges the settings. Lowest priority first: system, the nearest project, user, environment, flags."""
 
+import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from relay.config import trust
-from relay.config.files import CONFIG, PLUGINS, ConfigFile, dotted, leaves
+from relay.config.files import CONFIG, PLUGINS, ConfigFile, dotted, leaves, read_text
 from relay.config.policy import DOLLARS, LIMIT_RULES, REPEATS, policy_of
-from relay.config.settings import Limits, Privacy, Settings
+from relay.config.settings import Limits, PriceTable, Privacy, Settings
 from relay.model.destination import Destination
 from relay.net.outbound import BASE_URL, Upstream
 from relay.spec.output import Surroundings
@@ -22,9 +24,11 @@ from relay.util.errors import RelayError
 from relay.util.files import data_folder
 from relay.util.jsonio import Json, present
 
+log = logging.getLogger("relay")
 PROJECT_FOLDER = ".nemo-relay"
 SYSTEM_FOLDER = Path("/etc/nemo-relay")
 _POLICY_FLAGS = {f"max_{measure}": rule for measure, rule in LIMIT_RULES.items()} | {"max_repeats": REPEATS}
+_SETS_PRICES = re.compile(r"(^|[\r\n])[\s\[\"']*prices\b")
 _GATEWAY_OVERRIDES = ("max_hook_payload_bytes", "max_passthrough_body_bytes")
 
 
@@ -37,10 +41,10 @@ def first_run_mark() -> Path:
     return data_folder() / "questions-asked"
 
 
-def nearest_project() -> Path | None:
-    """A folder that holds only exports is no project."""
-    cwd = Path.cwd()
-    return next((each for each in (cwd, *cwd.parents) if _files_in(each / PROJECT_FOLDER)), None)
+def nearest_project(folder: Path | None = None) -> Path | None:
+    """Return the nearest folder with a config file, from this one or the current one upward."""
+    start = folder or Path.cwd()
+    return next((each for each in (start, *start.parents) if _files_in(each / PROJECT_FOLDER)), None)
 
 
 def folder_of(scope: str) -> Path:
@@ -116,6 +120,7 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
     base_urls = {each.name: upstream[each.key] for each in registry.providers if each.key in upstream}
     overridden = {key for layer in overrides for key in layer.values.get("upstream", ())}
     named = frozenset(each.name for each in registry.providers if each.key in overridden)
+    prices = _merged_prices([file for _, file in files])
     return Settings(
         upstream=Upstream(base_urls, upstream.get("ca_file"), named=named),
         allowed_hosts=tuple(gateway.pop("allowed_hosts", ())),
@@ -128,7 +133,8 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         route=merged.get("route", BASE_URL),
         record_hosts=tuple(merged.get("record_hosts", ())),
         agents=_agent_tables(merged.get("agents", {}), registry),
-        prices={model: rates for model, rates in merged.get("prices", {}).items() if rates},
+        prices=prices,
+        read_prices=None if explicit else _price_reader(registry, files, own, prices),
         destinations=tuple({destination.key: destination for destination in found}.values()),
         export_options=_export_options(merged.get("observability", {})),
         files=tuple(source.path for source in sources),
@@ -136,6 +142,51 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         warnings=tuple(warnings),
         untrusted=tuple(map(str, untrusted)),
     )
+
+
+def _merged_prices(files: list[ConfigFile]) -> PriceTable:
+    merged: Json = {}
+    for file in files:
+        _merge(merged, file.values.get("prices", {}))
+    return {model: rates for model, rates in merged.items() if rates}
+
+
+def _price_reader(
+    registry: Registry, files: list[tuple[_Source, ConfigFile]], own: Json, current: PriceTable
+) -> Callable[[str], PriceTable]:
+    """Return a function that gives any folder's prices, and reads each project's file once."""
+    system = [file for source, file in files if source.path.parent == SYSTEM_FOLDER]
+    user = [file for source, file in files if not source.needs_trust and file not in system]
+    current_project = next((source.base for source, _ in files if source.needs_trust), None)
+
+    @cache
+    def of_project(project: Path | None) -> PriceTable:
+        if project == current_project:
+            return current
+        file = _file_with_prices(project, registry, own) if project else None
+        return _merged_prices([*system, file, *user] if file else [*system, *user])
+
+    @cache
+    def of_folder(folder: str) -> PriceTable:
+        return of_project(nearest_project(Path(folder)) if os.path.isabs(folder) else None)
+
+    return of_folder
+
+
+def _file_with_prices(project: Path, registry: Registry, own: Json) -> ConfigFile | None:
+    """Read another project's file for its prices alone. Warn only if some of those are left out."""
+    path = project / PROJECT_FOLDER / CONFIG
+    try:
+        if not os.path.isfile(path) or not _SETS_PRICES.search(text := read_text(path)):
+            return None
+        file = ConfigFile(path, registry, text)
+    except RelayError as error:
+        log.warning("the sessions in %s are priced without that project's prices: %s", project, error)
+        return None
+    if risks := trust.untrusted(project, [each for each in trust.risks(file, project, own) if each.key[0] == "prices"]):
+        log.warning("the prices in %s can loosen your cost limit, so they wait for relay trust in that folder.", path)
+        trust.remove(file.values, risks)
+    return file
 
 
 def _make_paths_absolute(file: ConfigFile, base: Path) -> None:

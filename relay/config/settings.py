@@ -1,5 +1,6 @@
 """The settings in force, once every source has been merged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from relay.net.outbound import BASE_URL, Upstream
 from relay.spec.policy import NO_POLICY, Policy
 from relay.util.jsonio import Json
 
+PriceTable = dict[str, dict[str, float]]  # dollars a million tokens, by model and kind of token
 MIB = 1 << 20
 DEFAULT_BIND = "127.0.0.1:4040"
 
@@ -42,10 +44,15 @@ class Settings:
     route: str = BASE_URL
     record_hosts: tuple[str, ...] = ()
     agents: dict[str, Json] = field(default_factory=dict)  # by recorded name
-    prices: dict[str, dict[str, float]] = field(default_factory=dict)
+    prices: PriceTable = field(default_factory=dict)  # for sessions in the current folder
+    read_prices: Callable[[str], PriceTable] | None = field(default=None, compare=False)
     destinations: tuple[Destination, ...] = ()
     export_options: Json = field(default_factory=dict)  # those of every format, whether or not its exporter is on
     files: tuple[Path, ...] = ()
     origins: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     untrusted: tuple[str, ...] = ()  # project settings that were left out
+
+    def prices_for(self, folder: str) -> PriceTable:
+        """Return the prices for sessions in a folder: the system's, that project's and the user's."""
+        return self.read_prices(folder) if self.read_prices else self.prices
