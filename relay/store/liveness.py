@@ -29,6 +29,17 @@ def live_runs_by_name(store: Path) -> dict[str, Json]:
     return {run: notes for run, notes in _the_living(store) if "port" in notes}
 
 
+def older_runs(store: Path, version: int) -> list[str]:
+    """Describe each live run that expects an earlier format of the store, so that the user can find its process."""
+    described = []
+    for run, notes in sorted(_the_living(store)):
+        if notes and notes.get("format", 1) < version:  # a run that is just starting has no notes yet
+            pid = run.partition("-")[2].partition("-")[0]
+            facts = {"pid": pid, "port": notes.get("port"), "agent": notes.get("agent")}
+            described.append(", ".join(f"{name} {value}" for name, value in facts.items() if value))
+    return described
+
+
 def sessions_being_recovered(store: Path) -> int:
     return sum(notes.get("recovering", 0) for notes in _notes_of_the_living(store))
 

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from relay.store import schema
+from relay.store.liveness import older_runs
 from relay.util.errors import RelayError
 from relay.util.files import data_folder, locked_folder
 
@@ -95,10 +96,16 @@ def refuse_unusable(path: Path) -> None:
 
 
 def check_version(path: Path, version: int) -> None:
+    """Raise RelayError if a store of this format is too new, or cannot be migrated yet."""
     if version > schema.VERSION:
         raise RelayError(
             f"{path} was written by a newer version of relay (store format {version}; this version reads up to "
             f"{schema.VERSION}). It was left untouched. Upgrade relay, or move the file away to start afresh."
+        )
+    if 0 < version < schema.VERSION and (older := older_runs(path, schema.VERSION)):
+        raise RelayError(
+            f"{path} must be upgraded for this version, but an older relay is still using it ({'; '.join(older)}). "
+            "Let that one finish or stop it, then try again. Until then it goes on recording."
         )
 
 

@@ -1,6 +1,5 @@
 """Refusals that must come before anything starts, and what hooks need to find us."""
 
-import logging
 import os
 import socket
 import sys
@@ -9,7 +8,6 @@ from relay.gateway.upstreams import Upstreams
 from relay.net.addresses import loopback_port
 from relay.net.outbound import Upstream
 from relay.spec.launch import USER
-from relay.store import schema
 from relay.store.liveness import live_runs
 from relay.store.location import refuse_unusable, store_path
 from relay.wrapper.registry import REGISTRY
@@ -38,20 +36,8 @@ def _outer_ports() -> list[int]:
     return list(filter(None, map(loopback_port, urls)))
 
 
-def older_relays() -> list[str]:
-    """A warning for each live run of an earlier release."""
-    return [
-        f"an older relay is still running on port {run['port']}. A session that moves from this version to that one is "
-        "exported twice, so restart it."
-        for run in live_runs(store_path())
-        if run.get("format", 1) < schema.VERSION
-    ]
-
-
 def checked_upstreams(upstream: Upstream, listener: socket.socket, only: str = "") -> Upstreams:
     refuse_unusable(store_path())
-    for warning in older_relays():
-        logging.getLogger("relay").warning("%s", warning)
     if upstream.ca_file or upstream.network.client_certificate:
         upstream.network.tls_context(upstream.ca_file)
     upstreams = Upstreams(REGISTRY, upstream, only, relay_ports())

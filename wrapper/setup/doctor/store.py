@@ -11,14 +11,12 @@ from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.files import write_fault
 from relay.wrapper.render.terminal import plural
-from relay.wrapper.run.preflight import older_relays
 
 _RECENT = 7 * 86_400_000_000
 
 
 def check_store() -> Iterator[Finding]:
     path = store_path()
-    yield from (Finding("older relay", "warn", each, "stop it, and start this version") for each in older_relays())
     try:
         check_sqlite()
         if kind := network_disk_of(path):
