@@ -1,7 +1,13 @@
 """What a release stored or exported outlasts every later one. Add fixtures when the format changes; never change one.
 
-`ids.json` has the ids that each store's own release gave its spans. In `format-1-exported`, the session "whole" had
-reached every destination. Of "behind", the ATOF endpoint had four events and the OTLP endpoint none.
+`ids.json` has the ids that each store's own release gave its spans.
+
+- In `format-1-exported`, the session "whole" had reached every destination. Of "behind", the ATOF endpoint had four
+  events and the OTLP endpoint none.
+- `format-4-exported` is that store after the second release had caught up, resumed "whole" and recorded "fresh". It
+  then resumed "behind" while the endpoints were down. The bundle `format-1-resumed` is its export of "whole".
+- `format-1-unfinished` has what today's tracker reads differently: a background call, a paused tool, and a turn's end
+  under an unknown id. Its `.json` lists the events that the first release made of them.
 """
 
 import contextlib
@@ -11,35 +17,42 @@ import json
 import lzma
 import os
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 
-from relay.indexer import reindex
-from relay.model.money import Pricing
-from relay.model.spans import AgentTotal
+from relay.indexer import format_1, reindex
+from relay.model.spans import AgentTotal, Mark, ModelCall, Span, Task, ToolCall
 from relay.prices import catalogue
 from relay.query.listing import session_rows
-from relay.query.outline import nodes
 from relay.query.search import search
+from relay.store import schema
+from relay.store.database import Database
 from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
 from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import CallSpans
+from relay.util.errors import RelayError
 from support.checks import said
 from support.faults import spans_received
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out
 from support.playback import FIXTURES, SESSIONS
 from support.rig import DECEMBER_2026, Rig, assistant, hermes_hook, only_trace, reader, traces, user
-from support.world import write
+from support.world import eventually, write
 
 STORES = FIXTURES / "stores"
 IDS = json.loads((STORES / "ids.json").read_text())
 HELD = ("hermes-delegate-interactive", "claude-compact", "codex-nested")
 # The keys are values of TRACKER_VERSION.
-MEANINGS = dict.fromkeys((3, 4, 5, 6), "aa43dc47db7b929e") | dict.fromkeys((7, 8), "a757f020679fb515")
+MEANINGS = {8: "cc0a8876af4e1942"}
+BUNDLES = sorted(FIXTURES.glob("bundles/*.relay"))
+OLD_RUN = "runs/1798000000-4242-abcdef.lock"
 
 
 def restore(world, name):
+    for path in world.data.glob("relay.db*"):
+        path.unlink()
     write(world.store, lzma.decompress((STORES / f"{name}.db.xz").read_bytes()))
 
 
@@ -72,13 +85,23 @@ def export_everywhere(world, backend):
     config.write_text(config.read_text().replace('"out/atof"', endpoint))
 
 
-def restore_with_exports(world, backend):
-    restore(world, "format-1-exported")
-    moved = "UPDATE deliveries SET destination = replace(destination, ?1, ?2), settings = replace(settings, ?1, ?2)"
-    run_sql(world, moved, "http://backend.test", backend.url)
-    run_sql(world, moved, "/srv/shop", str(world.project))
-    write(world.out / "atof/nemo-relay-events-whole.jsonl", (STORES / "format-1-exported.jsonl").read_bytes())
+def restore_with_exports(world, backend, name="format-1-exported"):
+    restore(world, name)
+    for (table,) in run_sql(world, "SELECT name FROM sqlite_master WHERE name IN ('deliveries', 'cursors')"):
+        moved = f"UPDATE {table} SET destination = replace(destination, ?1, ?2), settings = replace(settings, ?1, ?2)"
+        run_sql(world, moved, "http://backend.test", backend.url)
+        run_sql(world, moved, "/srv/shop", str(world.project))
+    if name == "format-1-exported":
+        write(world.out / "atof/nemo-relay-events-whole.jsonl", (STORES / f"{name}.jsonl").read_bytes())
     export_everywhere(world, backend)
+
+
+def started_ids(trace):
+    return [event.span.id for event in trace.events if not event.is_end]
+
+
+def stored_ids():
+    return {session: started_ids(trace) for session, trace in traces().items()}
 
 
 def converse(rig, numbers, session="whole"):
@@ -120,15 +143,17 @@ def test_a_released_store_opens_whole(world, version):
 
 @pytest.mark.parametrize("name", IDS)
 @pytest.mark.parametrize("is_upgraded", [False, True])
-def test_scopes_keep_the_ids_that_they_were_exported_with(world, monkeypatch, name, is_upgraded):
+def test_spans_keep_the_ids_that_they_were_exported_with(world, monkeypatch, name, is_upgraded):
     restore(world, name)
     list_every_model_as(monkeypatch, "unheard-of")  # as when the agents' own figures were exported
     if is_upgraded:
         upgrade_the_tracker(monkeypatch)
     for session, trace in traces().items():
-        ids = [event.span.id for event in trace.events if not event.is_end]
-        assert [each for each in ids if each in IDS[name][session]] == IDS[name][session]
-        assert len(set(ids)) == len(ids) >= len(IDS[name][session]) + (len(trace.calls) if is_upgraded else 0)
+        ids, exported = started_ids(trace), list(IDS[name][session])
+        if session == "stray":
+            del exported[2]  # a subagent that there never was
+        assert [each for each in ids if each in exported] == exported
+        assert len(set(ids)) == len(ids) >= len(exported) + (len(trace.calls) if is_upgraded else 0)
 
 
 def test_a_list_price_that_comes_later_replaces_the_agents_own_figures_and_moves_no_id(world, monkeypatch):
@@ -143,15 +168,32 @@ def test_a_list_price_that_comes_later_replaces_the_agents_own_figures_and_moves
     assert [type(span) for each, span in before.items() if each not in after] == [AgentTotal] * 4
 
 
-def test_the_trackers_version_rises_when_stored_captures_change_their_meaning(world):
-    restore(world, "format-1-exported")
+def meaning_of(span):
+    """Prices are left out, since they have a version of their own."""
+    yield type(span).__name__, span.id, span.parent and span.parent.id, span.name, span.started, span.ended, span.error
+    match span:
+        case ModelCall(request=request, reply=reply):
+            yield span.side, span.seen_by, span.unseen, [message.text for message in request.history], reply.incomplete
+            yield reply.message.text, reply.usage.prompt, reply.usage.completion, reply.usage.cache_read
+        case ToolCall():
+            yield span.request.arguments, span.subject, span.waited, span.result and span.result.text
+        case Task():
+            yield span.prompt and span.prompt.text, span.answer
+        case Mark():
+            yield span.data
+
+
+def test_the_trackers_version_rises_when_stored_captures_change_their_meaning(world, monkeypatch):
+    list_every_model_as(monkeypatch, "unheard-of")
     meaning = hashlib.sha256()
-    for _, trace in sorted(traces().items()):
-        for call in trace.calls:
-            call.pricing = Pricing()  # prices have a version of their own
-        for each in nodes(trace):
-            meaning.update(repr((each.id, each.parent, each.name, each.error, each.text, each.result)).encode())
-            meaning.update(repr((each.prompt, each.prompt_tokens, each.completion_tokens, each.cached_tokens)).encode())
+    for path in [*sorted(STORES.glob("*.db.xz")), *BUNDLES]:
+        if path in BUNDLES:
+            restore(world, "format-1-unfinished")
+            world.run("import", path)
+        else:
+            restore(world, path.name.removesuffix(".db.xz"))
+        for _, trace in sorted(traces().items()):
+            meaning.update(repr([list(meaning_of(span)) for span in trace.spans(Span)]).encode())
     assert MEANINGS[TRACKER_VERSION] == meaning.hexdigest()[:16], "raise TRACKER_VERSION, and add a row to MEANINGS"
 
 
@@ -195,6 +237,125 @@ def test_what_format_1_still_owed_is_delivered_from_where_it_stopped(world, back
     ]
 
 
+def test_a_store_of_the_second_release_sends_what_it_owed_and_what_is_new(world, backend):
+    restore_with_exports(world, backend, "format-4-exported")
+    with Rig(DECEMBER_2026 + 10**10) as rig:
+        converse(rig, [4])
+        converse(rig, [2], "fresh")
+    posted, exported = identities(posted_events(backend)), IDS["format-4-exported"]
+    assert len(set(posted)) == len(posted) == 3 * 6  # each session has one more segment, turn and call
+    old = {each for each, _ in posted} & {each for ids in exported.values() for each in ids}
+    assert old == set(exported["behind"][-3:])
+    assert sorted(calls_in(posted_events(backend))) == [3, 4, 5]
+    assert spans_received(backend) == 3 * 2
+
+
+@pytest.mark.parametrize("delivered", range(10))
+def test_a_count_of_events_becomes_a_cursor_wherever_it_stopped(world, backend, delivered):
+    restore_with_exports(world, backend, "format-1-unfinished")
+    run_sql(world, "UPDATE deliveries SET delivered = ? WHERE pending > 0", delivered)
+    world.run("recover")
+    posted = [f"{span} {edge}" for span, edge in identities(posted_events(backend))]
+    for session, events in json.loads((STORES / "format-1-unfinished.json").read_text()).items():
+        false = events[2:4] if session == "stray" else []
+        assert [each for each in posted if each in events] == [each for each in events[delivered:] if each not in false]
+
+
+def test_a_session_that_cannot_be_upgraded_yet_is_not_exported_until_it_can(world, backend, monkeypatch):
+    def refuse(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    restore_with_exports(world, backend, "format-1-unfinished")
+    run_sql(world, "UPDATE deliveries SET delivered = 10, pending = 0")
+    with monkeypatch.context() as patch:
+        patch.setattr(format_1, "save", refuse)
+        with Rig(DECEMBER_2026 + 10**10, expected_faults=["recorder"]) as rig:
+            converse(rig, [0], "background")
+    assert posted_events(backend) == []
+    world.run("recover")
+    assert calls_in(posted_events(backend)) == [3]
+
+
+@pytest.mark.parametrize("options", [[], ["--metadata-only"]])
+def test_the_old_ids_in_a_released_bundle_go_on_into_the_next_one(world, options):
+    expected = {"whole": IDS["format-4-exported"]["whole"]}
+    world.run("import", FIXTURES / "bundles/format-1-resumed.relay")
+    assert stored_ids() == expected
+    world.run("export", "whole", "-o", "again.relay", *options)
+    world.run("rm", "whole", "--yes")
+    world.run("import", "again.relay")
+    assert stored_ids() == expected
+
+
+@pytest.mark.parametrize("options", [[], ["--dry-run"]])
+def test_a_released_bundle_is_the_same_session_as_in_the_store_that_it_came_from(world, options):
+    restore(world, "format-4-exported")
+    outcome = world.json("import", FIXTURES / "bundles/format-1-resumed.relay", *options)
+    assert (outcome["unchanged"], outcome["conflicting"]) == (1, [])
+
+
+def test_the_first_command_after_an_upgrade_may_be_an_export(world):
+    restore(world, "format-4-exported")
+    world.run("export", "whole", "--format", "atof", "-o", "whole.jsonl")
+    lines = map(json.loads, (world.project / "whole.jsonl").read_text().splitlines())
+    assert [each for each, edge in identities(lines) if edge != "end"] == IDS["format-4-exported"]["whole"]
+
+
+_KILL_AT_EVERY_WRITE = """
+import itertools, os, shutil, sqlite3, sys
+from relay.config.load import load
+from relay.wrapper.reading import open_reader
+from relay.wrapper.registry import REGISTRY
+
+READS = ("SELECT", "--", "PRAGMA")
+
+def upgrade(folder):
+    os.environ["NEMO_RELAY_DATA_DIR"] = shutil.copytree(sys.argv[1], folder)
+    open_reader(load(REGISTRY), needs_totals=True).database.close()
+
+def die_at(last, writes=itertools.count(), connect=sqlite3.connect):
+    def traced(*arguments, **options):
+        def count(statement):  # every point within a transaction is like the one before its COMMIT
+            is_point = statement == "COMMIT" or not (connection.in_transaction or statement.startswith(READS))
+            if is_point and next(writes) == last:
+                os.kill(os.getpid(), 9)
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA cache_size = 1")  # so that unfinished transactions reach the files
+        connection.set_trace_callback(count)
+        return connection
+    sqlite3.connect = traced
+
+upgrade("spared")
+for last in itertools.count():
+    if not os.fork():
+        die_at(last)
+        upgrade(f"killed/{last}")
+        os._exit(0)
+    if os.waitstatus_to_exitcode(os.wait()[1]) != -9:
+        break
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["format-1-unfinished", "format-4-exported"])
+def test_a_kill_at_any_point_of_the_upgrade_loses_nothing(world, monkeypatch, name):
+    def after_the_next_command(folder):
+        monkeypatch.setenv("NEMO_RELAY_DATA_DIR", str(folder))
+        with reader() as store:
+            assert store.database.column("PRAGMA integrity_check") == ["ok"]
+            rows = [store.database.execute(f"SELECT * FROM {table}").fetchall() for table in ("captures", "cursors")]
+        return rows, {session: (ids, listed_calls(session)) for session, ids in stored_ids().items()}
+
+    restore(world, name)
+    if name == "format-1-unfinished":
+        run_sql(world, "UPDATE deliveries SET delivered = 5 WHERE pending > 0")
+    subprocess.run([sys.executable, "-P", "-c", _KILL_AT_EVERY_WRITE, world.data], env=world.env, check=True)
+    expected, killed = after_the_next_command(world.project / "spared"), list(world.project.glob("killed/*"))
+    assert len(killed) > 5
+    for folder in killed:
+        assert after_the_next_command(folder) == expected, folder.name
+
+
 def test_rows_that_another_tracker_derived_are_made_anew_unasked_and_once(world, monkeypatch):
     with Rig() as rig:
         converse(rig, range(3))
@@ -226,17 +387,46 @@ def test_a_store_that_cannot_be_written_is_read_from_a_copy(world, monkeypatch):
     assert world.store.read_bytes() == before
 
 
-def test_a_relay_of_format_1_that_is_still_running_is_named_and_sees_none_of_our_debts(world, backend):
-    world.export_everything(backend)
-    backend.status = 503
-    with write(world.data / "runs/old.lock", '{"port": 4040, "destinations": []}').open("rb") as lock:
+@pytest.mark.parametrize(
+    ("name", "notes", "named"),
+    [
+        ("format-1-unfinished", {"port": 4040}, "(pid 4242, port 4040)"),
+        ("format-4-exported", {"port": 4040, "agent": "codex", "format": 4}, "(pid 4242, port 4040, agent codex)"),
+    ],
+)
+def test_no_store_is_migrated_and_no_agent_starts_while_an_older_relay_runs(world, name, notes, named):
+    restore(world, name)
+    before = world.store.read_bytes()
+    with write(world.data / OLD_RUN, json.dumps(notes | {"destinations": []})).open("rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert "an older relay is still running on port 4040" in world.run("run", "--", "true").stderr
-        assert "older relay" in world.run("doctor", code=None).stdout
-        with Rig() as rig:
-            converse(rig, [0])
-    assert list(rig.recorder.outlet.undelivered.values()) == [2]
-    assert run_sql(world, "SELECT * FROM deliveries") == []
+        assert named in world.run("run", "--", "touch", "ran", code=1).stderr
+        assert named in world.run("sessions", code=1).stderr
+        assert named in world.run("doctor", code=1).stdout
+    assert not (world.project / "ran").exists()
+    assert world.store.read_bytes() == before
+    assert len(world.json("sessions")) == 3
+
+
+def test_a_migration_is_undone_if_an_older_relay_starts_during_it(world, monkeypatch):
+    restore(world, "format-4-exported")
+    with write(world.data / OLD_RUN, '{"port": 4040, "format": 4}').open("rb") as lock:
+        last = (*schema.MIGRATIONS[-1], lambda _: fcntl.flock(lock, fcntl.LOCK_EX))
+        monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS[:-1], last])
+        with pytest.raises(RelayError, match="pid 4242"):
+            Database(world.store)
+    assert run_sql(world, "PRAGMA user_version") == [(4,)]
+
+
+def test_a_run_spools_once_a_later_relay_has_migrated_its_store(world):
+    with Rig() as rig:
+        converse(rig, [0])
+        eventually(lambda: world.store.exists() and traces() and traces()["whole"].calls[0].ended)
+        run_sql(world, f"PRAGMA user_version = {schema.VERSION + 1}")
+        converse(rig, [1])
+    assert "newer version" in rig.problems["store"]["cause"]
+    assert run_sql(world, "SELECT count(*) FROM captures") == [(2,)]
+    run_sql(world, f"PRAGMA user_version = {schema.VERSION}")
+    assert listed_calls("whole") == 2
 
 
 def test_doctor_leaves_a_store_of_format_1_as_it_is(world):

@@ -96,6 +96,7 @@ class Import:
                 yield empty
             return
         with contextlib.closing(reading.open_store(to_write=self._writes)) as database:
+            reading.upgrade_old_sessions(database)
             if not self._writes:
                 database.forbid_writes()
                 yield database

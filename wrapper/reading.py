@@ -16,7 +16,7 @@ from relay.config.settings import Settings
 from relay.indexer.reindex import derive_anew, sessions_to_derive
 from relay.prices.pricing import Prices
 from relay.query.reader import Reader
-from relay.store import liveness, ownership
+from relay.store import liveness, ownership, upgrades
 from relay.store.database import Database, open_for_reading
 from relay.store.location import is_corruption, is_writable, refuse_unusable, store_path
 from relay.util.errors import RelayError
@@ -38,6 +38,7 @@ def open_reader(settings: Settings, *, needs_totals: bool) -> Reader:
     _say_what_others_have_in_hand(database.path)
     if needs_totals and not database.is_read_only:
         _derive_if_there_is_room(database)
+    upgrade_old_sessions(database)
     database.forbid_writes()
     return Reader(database, Prices(settings.prices), REGISTRY)
 
@@ -118,6 +119,13 @@ def _derive_if_there_is_room(database: Database) -> None:
         if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
             raise
         terminal.warn("the store's disk is full, so totals and search may be out of date. Free space with: relay prune")
+
+
+def upgrade_old_sessions(database: Database) -> None:
+    """Indexing upgrades a session of format 1, which must not be exported or compared before that."""
+    if outdated := upgrades.outdated_sessions(database):
+        in_use = ownership.in_use(database)
+        derive(database, [session for session in outdated if session not in in_use])
 
 
 def derive(database: Database, sessions: list[str]) -> None:

@@ -7,6 +7,7 @@ from relay.model.captures import Capture
 from relay.model.observations import Decoded
 from relay.spec.registry import Registry
 from relay.tracker.decode import decode_capture
+from relay.tracker.ids import Ids
 from relay.tracker.pending_calls import Pricer
 from relay.tracker.tracker import Tracker
 
@@ -20,12 +21,12 @@ Pages = Callable[[int, int], list[Capture] | None]  # the stored captures from o
 class Rebuild:
     """Owns a session's tracker, and the faults met in feeding it."""
 
-    def __init__(self, session: str, registry: Registry, price: Pricer) -> None:
-        self.tracker = Tracker(session, registry.adapters, price)
+    def __init__(self, session: str, registry: Registry, price: Pricer, ids: Ids | None = None) -> None:
+        self.tracker = Tracker(session, registry.adapters, price, ids)
         self.trace = self.tracker.trace
         self.faults: list[str] = []
         self.read_up_to = 0  # of the stored captures
-        self._registry = registry
+        self.registry = registry
 
     def catch_up(self, pages: Pages, stop: int | None = None) -> None:
         """A page at a time, so that writing can go on."""
@@ -41,7 +42,7 @@ class Rebuild:
         capture.position = max(capture.position or 0, self.trace.captures)  # it may not have reached the store
         self.trace.captures = capture.position + 1
         try:
-            self.tracker.feed(decoded or decode_capture(capture, self._registry))
+            self.tracker.feed(decoded or decode_capture(capture, self.registry))
         except Exception as error:
             log.debug("cannot interpret a capture", exc_info=True)
             self.faults.append(f"capture {capture.position} of session {self.trace.id}: {error!r}")

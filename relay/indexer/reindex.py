@@ -28,6 +28,7 @@ def sessions_to_derive(database: Database, registry: Registry, *, everything: bo
 
 def derive_anew(database: Database, registry: Registry, sessions: Iterable[str]) -> Iterator[str]:
     """Each session changes whole, so it may be stopped anywhere. Yields the faults that it meets."""
+    from relay.indexer.format_1 import upgrade_stored
     from relay.indexer.rebuild import Rebuild
 
     prices = Prices({})
@@ -37,6 +38,7 @@ def derive_anew(database: Database, registry: Registry, sessions: Iterable[str])
     for session in sessions:
         rebuild = Rebuild(session, registry, prices.of_call)
         try:
+            upgrade_stored(database, registry, session)
             rebuild.catch_up(pages_of(database, session))
         except DamagedError as error:
             yield f"session {session} is damaged, so its totals are as they were: {error}"

@@ -31,6 +31,7 @@ class Attribution:
     # What content told at this capture, before `metadata_only` left that content out:
     failed_tools: Sequence[str] = ()  # the ids of the tool calls that ended in failure
     spawners: dict[str, str] | None = None  # the id of the tool call that started each subagent
+    kept_ids: dict[str, str] | None = None  # the ids that an earlier release gave its spans, by the ids of today
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -84,6 +85,11 @@ class Capture:
     def stands_for(self) -> int:
         """How many of the agent's doings would be lost with it."""
         return 1
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it must be upgraded before its session is tracked."""
+        return self.version == 1 and self.attribution.kept_ids is None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -139,6 +145,7 @@ class ResponseCapture(Traffic):
     gap: str = ""
     is_fetch: bool = False  # it answers no call, but a request for the result of an earlier one
     is_replayed: bool = False  # it came from a recording
+    is_final: bool = False  # what its reply leaves running was exported as ended
     assembly: Assembly | None = field(default=None, metadata=NOT_STORED)  # so that no stream is assembled twice
 
 

@@ -8,22 +8,19 @@ from relay.model.trace import Trace
 class Cursor(NamedTuple):
     captures: int = 0  # the events of all captures before this position have arrived
     last_event: str = ""  # and so have those of the next capture, up to this one
-    format_1_events: int = 0  # format 1 counted events instead
 
     @staticmethod
     def after(trace: Trace, delivered: int) -> "Cursor":
-        """Once that many of the trace's events have arrived."""
+        """Return the cursor of a destination that has had that many of the trace's events."""
         events = trace.events
         capture = events[delivered].capture if delivered < len(events) else trace.captures
         is_partway = delivered > 0 and events[delivered - 1].capture == capture
         return Cursor(capture, events[delivered - 1].key if is_partway else "")
 
     def delivered_of(self, trace: Trace) -> int:
-        """How many of the trace's events have arrived."""
+        """Return how many of the trace's events have arrived."""
         delivered = trace.events_before(self.captures)
         next_keys = [event.key for event in trace.events[delivered : trace.events_before(self.captures + 1)]]
         if self.last_event in next_keys:
             delivered += next_keys.index(self.last_event) + 1
-        if counted := trace.format_1_events[: self.format_1_events]:
-            return max(delivered, counted[-1] + 1)
         return delivered

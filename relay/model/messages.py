@@ -42,7 +42,7 @@ class ToolRequest:
     arguments: Json
     run_by_provider: bool = False
     provider_result: str | None = None
-    kind: str = "tool call"  # of its span. One that format 1 did not read needs another: see relay/tracker/ids.py.
+    kind: str = "tool call"  # part of its span's id
 
     @property
     def signature(self) -> str:
@@ -233,6 +233,7 @@ class Reply:
     is_capped: bool = False  # it stopped at the limit on its length
     is_paused: bool = False  # the provider has more to do, and waits to be called again
     is_pending: bool = False  # the provider works on in the background, and the rest must be fetched
+    is_final: bool = False  # whatever the provider goes on doing, no more of it is awaited
     is_replayed: bool = False
     was_turned_down: bool = False  # though its status is not known
     is_in_a_total: bool = False  # the agent counts its tokens only with other calls'

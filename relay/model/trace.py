@@ -89,7 +89,6 @@ class Trace:
     updated: int = 0
     captures: int = 0  # how many it has been built from
     events_at_turn_end: int = 0  # how many it had when the agent last said that a turn was over
-    format_1_events: list[int] = field(default_factory=list)  # the places in `events` of those that format 1 had
     shed_captures: int = 0  # what these first ones said has been dropped, to save memory
     read_back: int = 0  # how many of its captures were read back from the store
 

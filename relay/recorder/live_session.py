@@ -58,7 +58,13 @@ class LiveSession:
         self._rebuild.catch_up(self._remasked_page if self.exporters else self._page, stop)
 
     def _page(self, start: int, stop: int) -> list[Capture]:
-        return self._writer.read(self._reader.page, start, stop) or []
+        page = self._writer.read(self._reader.page, start, stop) or []
+        if any(capture.is_outdated for capture in page):
+            from relay.indexer.format_1 import upgrade_through
+
+            upgrade_through(self._writer, self._rebuild.registry, self.trace.id)
+            return self._writer.read(self._reader.page, start, stop) or []
+        return page
 
     def _remasked_page(self, start: int, stop: int) -> list[Capture]:
         """That run may have masked less than this one does."""

@@ -25,7 +25,7 @@ from relay.model.captures import (
 from relay.model.entries import ENTRY_KINDS, Call, Entry
 from relay.model.messages import digest
 from relay.model.sharing import Shared, once
-from relay.store import imports
+from relay.store import imports, upgrades
 from relay.store.blobs import LOST, DamagedError, Unpacker
 from relay.store.database import Database
 from relay.util.jsonio import Json
@@ -116,6 +116,8 @@ def append(
         document = documents[index] if documents else database.packer.document(end.number, document_of(capture))
         rows.append((end.number, end.captures, capture.kind, capture.at, document))
         end.captures += 1
+        if capture.is_outdated:
+            upgrades.note_outdated(database, session, end.captures)
         if not isinstance(capture, CloseCapture):
             end.updated_at = max(end.updated_at, capture.at)
         if isinstance(capture, LogCapture):

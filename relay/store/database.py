@@ -68,6 +68,7 @@ class Database:
                 self.execute("PRAGMA journal_mode = WAL")
             with self.transaction():
                 schema.migrate(self.connection)
+                check_version(self.path, version)  # an older relay may have started in the meantime
 
     def close(self) -> None:
         self.connection.close()
@@ -76,6 +77,7 @@ class Database:
     def transaction(self) -> Iterator[None]:
         self.execute("BEGIN IMMEDIATE")
         try:
+            check_version(self.path, schema.version_of(self.connection))  # a later relay may have migrated it
             yield
             self.execute("COMMIT")
         except BaseException:
@@ -166,7 +168,7 @@ def open_for_reading(path: Path) -> Database:
     if not path.exists():
         return Database.temporary(path)
     database = _ReadOnlyDatabase(path)
-    if schema.version_of(database.connection) == schema.VERSION:
+    if schema.version_of(database.connection) == schema.VERSION and not database.value("SELECT 1 FROM outdated"):
         return database
     with contextlib.closing(database):
         return Database.temporary(path, database.connection)

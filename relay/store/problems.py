@@ -39,11 +39,18 @@ def inspect(path: Path, problems_since: int) -> Inspection | None:
         if (verdict := database.value("PRAGMA quick_check(1)")) != "ok":
             raise sqlite3.DatabaseError(verdict)
         database.connection.executescript("BEGIN IMMEDIATE; ROLLBACK")
-        if not schema.version_of(database.connection):
+        if not (version := schema.version_of(database.connection)):
             return None
-        return Inspection(
-            sessions.total(database, Filter()),
-            since(database, problems_since),
-            cursors.pending(database),
-            ownership.dead_runs(database),
-        )
+        if version == schema.VERSION:
+            return _inspection_of(database, problems_since)
+        with contextlib.closing(Database.temporary(path, database.connection)) as migrated:
+            return _inspection_of(migrated, problems_since)
+
+
+def _inspection_of(database: Database, problems_since: int) -> Inspection:
+    return Inspection(
+        sessions.total(database, Filter()),
+        since(database, problems_since),
+        cursors.pending(database),
+        ownership.dead_runs(database),
+    )

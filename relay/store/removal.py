@@ -106,7 +106,7 @@ def _delete(database: Database, sessions: list[str]) -> None:
             database.execute("DELETE FROM tags WHERE session = ?", (number,))
             database.execute("DELETE FROM uses WHERE session = ?", (number,))
             database.execute("DELETE FROM sessions WHERE number = ?", (number,))
-        for table in ("session_keys", "deliveries", "cursors"):
+        for table in ("session_keys", "outdated", "cursors"):
             database.execute(f"DELETE FROM {table} WHERE session NOT IN (SELECT id FROM sessions)")
         blobs.difference_update(blob for (blob,) in database.execute("SELECT blob FROM uses"))
         database.connection.executemany("DELETE FROM blobs WHERE id = ?", ((blob,) for blob in blobs))

@@ -1,9 +1,27 @@
 """The store's tables. To change them, append a migration: one that has been released is never edited."""
 
+import contextlib
 import sqlite3
 from collections.abc import Callable
 
+from relay.store.blobs import DamagedError, decompress
+from relay.util.jsonio import dumps, loads
+
 Step = str | Callable[[sqlite3.Connection], None]  # an SQL statement, or a function that runs some
+
+
+def _list_outdated_sessions(connection: sqlite3.Connection) -> None:
+    """Only a capture's document tells its format, since a later store may hold old captures from a bundle."""
+    ends: dict[str, int] = {}
+    captures = "SELECT id, position, document FROM captures JOIN sessions ON session = number"
+    for session, position, document in connection.execute(captures):
+        with contextlib.suppress(DamagedError, ValueError):  # reading the session reports the damage
+            if loads(decompress(document)).get("version", 1) == 1:
+                ends[session] = max(ends.get(session, 0), position + 1)
+    for session, end in ends.items():
+        counts = connection.execute("SELECT destination, delivered FROM deliveries WHERE session = ?", (session,))
+        connection.execute("INSERT INTO outdated VALUES (?, ?, ?)", (session, end, dumps(dict(counts)).decode()))
+
 
 MIGRATIONS: list[tuple[Step, ...]] = [
     (
@@ -40,14 +58,12 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         """CREATE VIRTUAL TABLE words USING fts5 (
             text, content='', detail=none, columnsize=0, tokenize='unicode61 remove_diacritics 0')""",
     ),
-    # A relay of format 1 may still be running, so the tables that it inserts into keep their columns.
     (
         "ALTER TABLE sessions ADD COLUMN derived INTEGER NOT NULL DEFAULT 0",  # how many captures its rows are from
         "ALTER TABLE sessions ADD COLUMN derived_by TEXT NOT NULL DEFAULT ''",
         "ALTER TABLE sessions ADD COLUMN delivering TEXT",
         """CREATE TRIGGER derived_by_format_1 AFTER UPDATE OF indexed ON sessions
             BEGIN UPDATE sessions SET derived_by = '' WHERE number = new.number; END""",
-        # Apart from `deliveries`, or a relay of format 1 would take these debts for its own and send it all again.
         """CREATE TABLE cursors (
             session TEXT NOT NULL, destination TEXT NOT NULL, settings TEXT NOT NULL, pending INTEGER NOT NULL,
             captures INTEGER NOT NULL DEFAULT 0, last_event TEXT NOT NULL DEFAULT '',
@@ -73,6 +89,14 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         "DROP TRIGGER derived_by_format_1",
         # Session keys and cursors.
         "ALTER TABLE clues RENAME TO session_keys",
+        # The sessions that still have captures of format 1 to upgrade. `delivered` has each destination's count.
+        """CREATE TABLE outdated (
+            session TEXT PRIMARY KEY, captures INTEGER NOT NULL, delivered TEXT NOT NULL DEFAULT '{}') WITHOUT ROWID""",
+        _list_outdated_sessions,
+        """INSERT INTO cursors (session, destination, settings, pending)
+            SELECT session, destination, settings, pending FROM deliveries WHERE true
+            ON CONFLICT (session, destination) DO UPDATE SET pending = max(pending, excluded.pending)""",
+        "DROP TABLE deliveries",
         # Captures.
         # Sessions.
         # Facts.

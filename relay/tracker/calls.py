@@ -143,7 +143,7 @@ class Calls:
         if pending := self.in_flight.pop(seen.exchange, None):
             pending.call.first_token_at = seen.first_token_at
             reply, reported = seen.reply, pending.reported
-            if reply.is_pending and reply.id and decoded.capture.version > 1:  # format 1 recorded no fetch
+            if reply.is_pending and reply.id and not reply.is_final:
                 self._leave_background(decoded, reply.id)
                 self.in_background[reply.id] = pending, reply
                 return

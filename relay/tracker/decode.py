@@ -44,6 +44,8 @@ def decode_capture(capture: Capture, registry: Registry) -> Decoded:
             reply = registry.codecs[capture.api].reply_of(capture)
             if capture.is_replayed:  # no backend may price its tokens again
                 reply = replace(reply, usage=Usage(0, 0, 0), bills=(), answering_usage=None, is_replayed=True)
+            if capture.is_final:
+                reply = replace(reply, is_final=True)
             if capture.is_fetch:
                 return Decoded(capture, [ReplyFetched(reply)])
             return Decoded(capture, [CallEnded(capture.exchange, reply, capture.first_token_at)])

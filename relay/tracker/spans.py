@@ -47,21 +47,21 @@ class Conversation:
 class Spans:
     """Owns the trace's events."""
 
-    def __init__(self, session: str) -> None:
+    def __init__(self, session: str, ids: Ids) -> None:
         self.trace = Trace(session)
         self.weight = 0
         self._masks = Masks()
-        self._ids = Ids(self.trace)
+        self._ids = ids
         self._position = 0
         self._messages: dict[bytes, Message] = {}
 
     def turn_to(self, capture: Capture) -> None:
         """The events that follow are this capture's doing."""
         self._position = capture.position or 0
-        self._ids.is_format_1 = capture.version == 1
+        self._ids.keep_from(capture)
 
     def start(self, span: S, key: SpanKey) -> S:
-        span.id = self._ids.starting(span, key)
+        span.id = self._ids.new(key)
         span.index = self.trace.started_spans
         self.trace.started_spans += 1
         if span.parent:
@@ -75,7 +75,6 @@ class Spans:
     def end(self, span: Span, at: int, error: str = "") -> None:
         if span.ended is None:
             span.ended, span.error = max(at, span.started + 1), error
-            self._ids.ending(span)
             self.trace.events.append(Event(span, True, self._position))
             self.trace.open_spans -= 1
             self.trace.masked_values += self._masks.new_in(self.trace.events[-1])

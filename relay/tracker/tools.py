@@ -38,7 +38,7 @@ class Tools:
             tool.asked_by = call
             self._spans.revise(tool)
             call.tools.append(tool)
-            if request.run_by_provider and not _is_still_running(request, decoded, call.reply):
+            if request.run_by_provider and not _is_still_running(request, call.reply):
                 self._end_with(conversation, tool, decoded.at, request.provider_result)
 
     def _take_late_results(self, decoded: Decoded, conversation: Conversation, message: Message) -> None:
@@ -237,10 +237,9 @@ def _end_the_wait(tool: ToolCall, at: int) -> None:
         tool.person_asked_at = None
 
 
-def _is_still_running(request: ToolRequest, decoded: Decoded, reply: Reply) -> bool:
+def _is_still_running(request: ToolRequest, reply: Reply) -> bool:
     will_go_on = reply.is_paused or not all(tool.run_by_provider for tool in reply.message.tool_requests)
-    # Format 1 ended it at once, and its ids depend on the order of its events.
-    return request.provider_result is None and will_go_on and decoded.capture.version > 1
+    return request.provider_result is None and will_go_on and not reply.is_final
 
 
 def _request_of(result: Message, request: Request) -> ToolRequest | None:

@@ -25,7 +25,7 @@ from relay.spec.adapter import Adapter, Adapters
 from relay.spec.agent import PROGRAM
 from relay.tracker.calls import Calls
 from relay.tracker.conversations import Conversations
-from relay.tracker.ids import SpanKey
+from relay.tracker.ids import Ids, SpanKey
 from relay.tracker.logged import LoggedCalls
 from relay.tracker.pending_calls import CallSpans, Pricer
 from relay.tracker.spans import Conversation, Spans
@@ -42,9 +42,9 @@ _LAST_CHANCE = (seen.TurnEnded, seen.SessionEnded, seen.RecordingStopped)
 class Tracker:
     """Takes one session's decoded captures, in order."""
 
-    def __init__(self, session: str, adapters: Adapters, price: Pricer) -> None:
+    def __init__(self, session: str, adapters: Adapters, price: Pricer, ids: Ids | None = None) -> None:
         self._adapters = adapters
-        self._spans = Spans(session)
+        self._spans = Spans(session, ids or Ids(session))
         self._root = Conversation()
         self._subagents = Subagents(self._spans, self._root, self._adapter_of)
         self._tools = Tools(self._spans, self._adapter_of, self._subagents.note_tool)
@@ -137,9 +137,9 @@ class Tracker:
             return
         agent_id = observation.id if isinstance(observation, seen.SubagentEnded) else decoded.attribution.subagent
         if (conversation := self._subagents.conversations.get(agent_id)) is None:
-            # A compaction that fails does so under an id of its own. Format 1's ids count it as a subagent.
+            # A compaction that fails does so under an id of its own.
             is_stray_end = isinstance(observation, seen.TurnEnded) and not self._subagents.is_expected(agent_id)
-            if not is_stray_end or decoded.capture.version == 1:
+            if not is_stray_end:
                 self._subagents.postpone(agent_id, decoded, observation)
             return
         if agent_id:

@@ -65,7 +65,7 @@ _RUN_BY_CLIENT = (
 )
 _BOOKKEEPING = ("type", "role", "id", "call_id", "status", "name", "execution")
 _RESULT_FIELDS = ("output", "outputs", "result", "results", "tools", "error")
-_LATER_TOOLS = ("mcp_list_tools", "program")  # format 1 did not read these
+_OTHER_TOOLS = ("mcp_list_tools", "program")  # their types do not end in "_call", and are part of their spans' ids
 _UNFINISHED = ("queued", "in_progress")
 
 
@@ -195,7 +195,7 @@ def _read_output(items: list[Json]) -> Content:
             content.thoughts += Content().add(item.get("content") or item.get("summary")).texts
         elif kind == "compaction":
             content.add(item)
-        elif kind.endswith("_call") or kind in _LATER_TOOLS:
+        elif kind.endswith("_call") or kind in _OTHER_TOOLS:
             content.tools.append(_tool_request(kind, item))
             content.media += _image_of(item)
         elif kind.endswith("_output"):
@@ -240,7 +240,7 @@ def _tool_request(kind: str, item: Json) -> ToolRequest:
     outcome = next((item[key] for key in _RESULT_FIELDS if item.get(key)), item.get("status"))
     result = "[image]" if _image_of(item) else as_text(outcome)
     request = ToolRequest(_call_id(item), name, arguments, True, result)
-    return replace(request, kind=kind) if kind in _LATER_TOOLS else request
+    return replace(request, kind=kind) if kind in _OTHER_TOOLS else request
 
 
 RESPONSES = Responses()

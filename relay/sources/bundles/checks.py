@@ -1,5 +1,6 @@
 """Checks that a capture from elsewhere has the types which the rest of relay trusts it to have."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import is_dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from relay.util.jsonio import clean
 
 _LARGEST_NUMBER = 1 << 57  # as a time, about the year 6500
 _LONGEST_ID = 1024
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _hints_of = cache(get_type_hints)
 
 
@@ -21,6 +23,8 @@ def check(capture: Capture) -> None:
     session = capture.attribution.session
     if not 0 < len(session) <= _LONGEST_ID or session != clean(session):
         raise ValueError("it names no session")
+    if not all(map(_UUID.fullmatch, (capture.attribution.kept_ids or {}).values())):
+        raise ValueError("it gives a span an id that is no UUID")
 
 
 def _wrong_field(value: Any) -> str:
