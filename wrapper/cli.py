@@ -73,11 +73,30 @@ class _Root(click.Group):
                     [(str(each.name).ljust(12), each.get_short_help_str(64)) for each in commands if each]
                 )
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["arguments"] = list(args)
+        return super().parse_args(ctx, args)
+
+    def _invoke_with_repair(self, ctx: click.Context) -> Any:
+        """Run the command. If it meets damage in the store, repair the store and run the command once more."""
         import sqlite3
 
         try:
             return super().invoke(ctx)
+        except sqlite3.Error as error:
+            from relay.wrapper.reading import repair_after
+
+            repair_after(error)
+        if _MODULES.get(ctx.invoked_subcommand or "") in (None, "launch") or ctx.invoked_subcommand == "replay":
+            raise RelayError("the store can be used now. Run the command again.")  # an agent must not run twice unasked
+        with self.make_context(ctx.info_name, ctx.meta["arguments"]) as again:
+            return super().invoke(again)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        import sqlite3
+
+        try:
+            return self._invoke_with_repair(ctx)
         except BrokenPipeError:
             raise
         except RelayError as error:

@@ -17,8 +17,17 @@ from relay.indexer.reindex import derive_anew, sessions_to_derive
 from relay.prices.pricing import Prices
 from relay.query.reader import Reader
 from relay.store import liveness, ownership, upgrades
+from relay.store.blobs import DamagedError
 from relay.store.database import Database, open_for_reading
-from relay.store.location import is_corruption, is_writable, refuse_unusable, store_path
+from relay.store.location import (
+    ReplacedError,
+    inode_of,
+    is_corruption,
+    is_writable,
+    refuse_during_repair,
+    refuse_unusable,
+    store_path,
+)
 from relay.util.errors import RelayError
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
@@ -47,22 +56,33 @@ def open_store(*, to_write: bool = True) -> Database:
     """Open the store. One that is only to be read may be read-only; a warning then says whether it is behind."""
     path = store_path()
     refuse_unusable(path)
-    if to_write and not is_writable(path):
+    if is_writable(path):
+        refuse_during_repair(path)
+    elif to_write:
         raise RelayError(f"{path} is read-only here. Run this command outside the sandbox, or as the store's owner.")
-    try:
-        database = Database(path) if to_write else open_for_reading(path)
-    except sqlite3.Error as error:
-        if not is_corruption(error):
-            raise
-        raise RelayError(
-            f"{path} is corrupt: {error}. The next recording sets it aside and starts a new one."
-        ) from None
+    database = open_for_reading(path)
     if (database.is_read_only or database.is_temporary) and (undone := " and ".join(_work_undone(database))):
         terminal.warn(
             f"this report may be behind: the store is read-only here, so {undone}. "
             "To catch up, run relay recover where the store can be written."
         )
     return database
+
+
+def repair_after(error: sqlite3.Error) -> None:
+    """Repair the store if the error shows damage, and say what came of it. Any other error is raised again."""
+    from relay.store.repair import repair
+
+    path = store_path()
+    if isinstance(error, ReplacedError):
+        return
+    if not (is_corruption(error) or isinstance(error, DamagedError)):
+        raise error
+    if not is_writable(path):
+        raise RelayError(f"{path} is damaged, and read-only here. Where it can be written, run: relay recover")
+    terminal.warn(f"repairing the store, which is damaged: {error}.")
+    if outcome := repair(path, inode_of(path), lambda: terminal.say("waiting for another relay's repair to finish.")):
+        terminal.warn(outcome)
 
 
 def _work_undone(database: Database) -> Iterator[str]:
@@ -79,6 +99,7 @@ def recover_dead_runs(database: Database, settings: Settings) -> None:
 
         if not recover(database, settings, EXIT_SECONDS).is_unfinished and ownership.dead_runs(database):
             terminal.warn("recovery is unfinished: the store could not take what a run left, so totals may be too low.")
+        database.check_current()  # recovery may have met damage, and repaired the store
 
 
 def recover(database: Database, settings: Settings, patience: float) -> "Outlet":

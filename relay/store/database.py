@@ -10,7 +10,15 @@ from typing import Any
 
 from relay.store import schema
 from relay.store.blobs import Packer
-from relay.store.location import check_version, is_writable, network_disk_of, side_file
+from relay.store.location import (
+    ReplacedError,
+    check_version,
+    inode_of,
+    is_writable,
+    network_disk_of,
+    refuse_during_repair,
+    side_file,
+)
 from relay.util.errors import RelayError
 from relay.util.files import make_folder
 
@@ -25,6 +33,8 @@ class Database:
     def __init__(self, path: Path, patience: float = 10.0, *, migrates: bool = True) -> None:
         """`patience` is how many seconds to wait for another process's lock."""
         make_folder(path.parent)
+        if not path.exists():
+            refuse_during_repair(path)
         with contextlib.suppress(FileExistsError):  # SQLite gives its side files the mode of this one
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
         self.path = path
@@ -56,19 +66,31 @@ class Database:
             raise
 
     def _prepare(self, migrates: bool) -> None:
-        version = schema.version_of(self.connection)
-        check_version(self.path, version)
+        check_version(self.path, schema.version_of(self.connection))
         self.execute("PRAGMA synchronous = NORMAL")
         self.execute("PRAGMA journal_size_limit = 4194304")
-        if migrates and version < schema.VERSION:
+        if migrates:
+            self.migrate()
+
+    def migrate(self, up_to: int | None = None) -> None:
+        """Bring the store to the current format, or to the one given."""
+        version = schema.version_of(self.connection)
+        if version < (up_to or schema.VERSION):
             if not version:
                 self.execute("PRAGMA page_size = 2048")  # each hash that is indexed rewrites a page of its own
                 self.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that space comes back without a second copy
             if not network_disk_of(self.path):  # WAL needs memory that all its users share
                 self.execute("PRAGMA journal_mode = WAL")
             with self.transaction():
-                schema.migrate(self.connection)
+                schema.migrate(self.connection, up_to)
                 check_version(self.path, version)  # an older relay may have started in the meantime
+
+    def check_current(self) -> None:
+        """Raise CorruptionError if a repair is replacing this file, or has done so. A write to it would be lost."""
+        if not self.is_temporary:
+            refuse_during_repair(self.path)
+            if inode_of(self.path) != self.inode:
+                raise ReplacedError("it was replaced")
 
     def close(self) -> None:
         self.connection.close()
@@ -78,6 +100,7 @@ class Database:
         self.execute("BEGIN IMMEDIATE")
         try:
             check_version(self.path, schema.version_of(self.connection))  # a later relay may have migrated it
+            self.check_current()
             yield
             self.execute("COMMIT")
         except BaseException:

@@ -9,17 +9,18 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from relay.store import schema
 from relay.store.liveness import older_runs
 from relay.util.errors import RelayError
-from relay.util.files import data_folder, locked_folder
+from relay.util.files import data_folder
 
 _OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
 _LEAST_ROOM = 1 << 18
 _NETWORK_DISKS = ("nfs", "cifs", "smb", "afp", "afs", "9p", "ceph", "lustre", "gpfs", "webdav", "fuse.sshfs")
+# SQLite and Python give these errors no code for corruption.
+_SIGNS_OF_DAMAGE = ("unsupported file format", "invalid fts5 file format", "vtable constructor", "Could not decode")
 _ANOTHER_PYTHON = "Install relay under another Python, such as one from uv or python.org."
 
 
@@ -82,8 +83,37 @@ def is_writable(path: Path) -> bool:
     return True
 
 
+def inode_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def repair_marker(path: Path) -> Path:
+    """Return the file that exists while the store is being repaired."""
+    return side_file(path, ".repairing")
+
+
+class CorruptionError(sqlite3.DatabaseError):
+    """The store needs repair, though SQLite itself raised no error."""
+
+    sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+
+
+class ReplacedError(CorruptionError):
+    """The file that is open is no longer the store, so the work must start again on the new one."""
+
+
 def is_corruption(error: BaseException) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return True
+    return isinstance(error, sqlite3.OperationalError) and str(error).startswith(_SIGNS_OF_DAMAGE)
+
+
+def refuse_during_repair(path: Path) -> None:
+    if repair_marker(path).exists():
+        raise CorruptionError("it is being repaired")
 
 
 def refuse_unusable(path: Path) -> None:
@@ -107,15 +137,3 @@ def check_version(path: Path, version: int) -> None:
             f"{path} must be upgraded for this version, but an older relay is still using it ({'; '.join(older)}). "
             "Let that one finish or stop it, then try again. Until then it goes on recording."
         )
-
-
-def set_aside(path: Path, inode: int | None) -> Path | None:
-    """Renames a corrupt store, unless another process has already done so."""
-    with locked_folder(path.parent):
-        if not path.exists() or inode not in (None, path.stat().st_ino):
-            return None
-        aside = path.with_name(f"{path.name}.corrupt-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-        for suffix in ("-wal", "-shm", ""):
-            with contextlib.suppress(FileNotFoundError):
-                os.rename(f"{path}{suffix}", f"{aside}{suffix}")
-        return aside

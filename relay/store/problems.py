@@ -1,13 +1,15 @@
 """What doctor reports about a store: what runs lost or could not do, and what they left unfinished."""
 
 import contextlib
-import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
 from relay.store import cursors, ownership, schema, sessions
+from relay.store.blobs import DamagedError, decompress
 from relay.store.database import Database
+from relay.store.location import CorruptionError
 from relay.store.sessions import Filter
+from relay.util.jsonio import loads
 
 
 class Problem(NamedTuple):
@@ -33,14 +35,26 @@ class Inspection(NamedTuple):
     dead_runs: list[str]
 
 
+def check_integrity(database: Database) -> None:
+    """Read all of the store, and raise an error for which `is_corruption` holds if any of it is damaged."""
+    if (verdict := database.value("PRAGMA integrity_check(1)")) != "ok":
+        raise CorruptionError(verdict.splitlines()[-1])
+    try:
+        for (value,) in database.execute("SELECT data FROM blobs UNION ALL SELECT document FROM captures"):
+            loads(decompress(value))
+    except (DamagedError, ValueError, TypeError) as error:
+        raise CorruptionError("a stored value cannot be read") from error
+    with database.transaction():  # FTS5 takes its commands as inserts, though this one writes nothing
+        for table in database.column("SELECT name FROM sqlite_master WHERE sql LIKE '%USING fts5%'"):
+            database.execute(f"INSERT INTO {table} ({table}) VALUES ('integrity-check')")
+
+
 def inspect(path: Path, problems_since: int) -> Inspection | None:
     """Look the store over without changing it. Return None if it is empty, and raise sqlite3.Error if it is unfit."""
     with contextlib.closing(Database(path, patience=3, migrates=False)) as database:
-        if (verdict := database.value("PRAGMA quick_check(1)")) != "ok":
-            raise sqlite3.DatabaseError(verdict)
-        database.connection.executescript("BEGIN IMMEDIATE; ROLLBACK")
         if not (version := schema.version_of(database.connection)):
             return None
+        check_integrity(database)
         if version == schema.VERSION:
             return _inspection_of(database, problems_since)
         with contextlib.closing(Database.temporary(path, database.connection)) as migrated:

@@ -109,12 +109,12 @@ def version_of(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
-def migrate(connection: sqlite3.Connection) -> None:
+def migrate(connection: sqlite3.Connection, up_to: int | None = None) -> None:
     """Call inside a transaction, so that a store is upgraded whole or not at all."""
-    for steps in MIGRATIONS[version_of(connection) :]:
+    for steps in MIGRATIONS[version_of(connection) : up_to]:
         for step in steps:
             if isinstance(step, str):
                 connection.execute(step)
             else:
                 step(connection)
-    connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    connection.execute(f"PRAGMA user_version = {up_to or len(MIGRATIONS)}")

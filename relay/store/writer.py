@@ -1,6 +1,5 @@
 """The recorder's way to the store. Writes wait here while the store is full, locked or broken."""
 
-import contextlib
 import sqlite3
 import threading
 import time
@@ -13,7 +12,8 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from relay.model.captures import Attribution, Capture, GapCapture
 from relay.store import captures, sessions
 from relay.store.database import Database
-from relay.store.location import advice_for, is_corruption, set_aside
+from relay.store.location import advice_for, inode_of, is_corruption
+from relay.store.repair import BackgroundRepair
 from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.health import Health
@@ -50,6 +50,8 @@ class Writer:
         self._pending_bytes = 0
         self._unstored = Counter[str]()  # the captures that it had to give up, by session
         self._stores_replaced = 0
+        self._repair = BackgroundRepair(path, health)
+        self._awaits_repair = False
         self._failing_since: float | None = None
         self._failed_at = 0.0
 
@@ -64,7 +66,8 @@ class Writer:
     def stores_replaced(self) -> int:
         """Return how often the store has been deleted, replaced or set aside under this run."""
         with self._lock:
-            self._close_if_replaced()
+            if self._close_if_replaced():
+                self.flush()  # or the captures that wait would be taken for ones that the new store has lost
             return self._stores_replaced
 
     def unwritten_captures(self) -> list[Capture]:
@@ -112,6 +115,8 @@ class Writer:
             try:
                 return query(self._database or self._open(), *args, **kwargs)
             except _FAULTS as error:
+                if self._has_repaired(error):
+                    return self.read(query, *args, **kwargs)
                 self._fail(error)
                 return None
 
@@ -123,6 +128,8 @@ class Writer:
                 with database.transaction():
                     result = change(database, *args, **kwargs)
             except _FAULTS as error:
+                if self._has_repaired(error):
+                    return self.attempt(change, *args, **kwargs)
                 self._fail(error)
                 return None
             self._failing_since = None
@@ -202,32 +209,30 @@ class Writer:
             self._database.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
         return self._database
 
-    def _close_if_replaced(self) -> None:
-        if self._database and self._inode() != self._database.inode:
-            self.close()
-            self._stores_replaced += 1
-            self._health.count(
-                "store replaced", f"{self.path} was deleted or replaced in mid-run; recording goes on there"
-            )
-
-    def _inode(self) -> int | None:
-        try:
-            return self.path.stat().st_ino
-        except OSError:
-            return None
+    def _close_if_replaced(self) -> bool:
+        if not self._database or inode_of(self.path) == self._database.inode:
+            return False
+        self.close()
+        self._stores_replaced += 1
+        if not self._awaits_repair:
+            cause = f"{self.path} was deleted or replaced in mid-run; recording goes on there"
+            self._health.count("store replaced", cause)
+        self._awaits_repair, self._failed_at = False, 0.0
+        return True
 
     @cached_property
     def _advice(self) -> str:
         return advice_for(self.path)
 
+    def _has_repaired(self, error: Exception) -> bool:
+        """If the error shows damage, have the store repaired. Return whether it is worth trying again at once."""
+        if not is_corruption(error):
+            return False
+        self._awaits_repair = True
+        has_ended = self._repair.run(self._database.inode if self._database else inode_of(self.path))
+        return self._close_if_replaced() or has_ended
+
     def _fail(self, error: Exception) -> None:
-        if is_corruption(error):
-            with contextlib.suppress(OSError):
-                if aside := set_aside(self.path, self._database.inode if self._database else None):
-                    self._health.count("corrupt store", f"{error}; it was set aside as {aside}, and a new one started")
-                self.close()
-                self._stores_replaced += 1
-                return
         failed_at = time.monotonic()
         self._failing_since = self._failing_since or failed_at
         is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY

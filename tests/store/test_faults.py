@@ -32,7 +32,7 @@ def test_a_locked_store_stalls_no_call_and_loses_nothing(world, provider, until_
 
 
 @pytest.mark.parametrize("damage", ["not a database", "overwritten pages"])
-def test_a_corrupt_store_is_set_aside(world, provider, damage):
+def test_a_store_with_nothing_left_to_read_is_set_aside(world, provider, damage):
     with Rig() as rig:
         rig.call([user("Old")], "Answer")
     good = world.store.read_bytes()
@@ -40,7 +40,7 @@ def test_a_corrupt_store_is_set_aside(world, provider, damage):
     world.store.write_bytes(broken)
     with world.gateway(provider.url) as gateway:
         gateway.chat("New")
-    assert "set aside" in gateway.log
+        eventually(lambda: "The damaged file is kept" in gateway.log)
     assert [path.read_bytes() for path in world.data.glob("relay.db.corrupt-*[0-9]")] == [broken]
     assert only_trace().title == "New"
 

@@ -193,13 +193,14 @@ def recover() -> None:
     """Finish the exports that earlier runs left undone.
 
     relay does some of this each time it starts. This command goes on until it is done, and exits 1 if any export
-    is still pending.
+    is still pending. It also checks the whole store, and repairs it if it is damaged.
     """
     from relay.indexer.reindex import sessions_to_derive
-    from relay.store import cursors, liveness, ownership
+    from relay.store import cursors, liveness, ownership, problems
     from relay.wrapper import reading
 
     database = reading.open_store()
+    problems.check_integrity(database)
     reading.recover(database, settings_for(quiet=True), math.inf)
     if ownership.dead_runs(database):
         raise RelayError("the store could not take what an earlier run left. Run relay doctor.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from relay.spec.agent import Finding
-from relay.store.location import check_sqlite, network_disk_of, refuse_unusable, store_path
+from relay.store.location import check_sqlite, is_corruption, network_disk_of, refuse_unusable, store_path
 from relay.store.problems import Inspection, inspect
 from relay.util.clock import now
 from relay.util.errors import RelayError
@@ -32,8 +32,10 @@ def check_store() -> Iterator[Finding]:
     except RelayError as error:
         yield Finding("store", "fail", str(error), "see docs/reliability.md")
     except sqlite3.Error as error:
-        mend = "if it is locked, stop what holds it; if it is corrupt, move it away, and relay starts a new one"
-        yield Finding("store", "fail", f"{path}: {error}", mend)
+        if is_corruption(error):
+            yield Finding("store", "fail", f"{path} is damaged: {error}", "to repair it, run: relay recover")
+        else:
+            yield Finding("store", "fail", f"{path}: {error}", "if it is locked, stop what holds it")
 
 
 def _findings(path: Path, found: Inspection | None) -> Iterator[Finding]:

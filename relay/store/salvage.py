@@ -1,0 +1,209 @@
+"""Copies what cannot be rebuilt from a damaged store into an empty one, and marks what is missing.
+
+Indexes and derived tables are never read, so damage to them costs nothing. Captures keep their positions, so export
+cursors stay valid.
+"""
+
+import contextlib
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from relay.model.captures import Attribution, GapCapture
+from relay.store import schema
+from relay.store.blobs import DamagedError, blobs_by_level, decompress
+from relay.store.captures import document_of
+from relay.store.database import Database
+from relay.store.pages import Pages, Record
+from relay.util.jsonio import Json, loads
+
+# The tables of every format that are not derived, each with what a user knows its rows as.
+KEPT_TABLES = {
+    "sessions": "sessions",
+    "captures": "captures",
+    "blobs": "stored texts",
+    "tags": "tags",
+    "cursors": "export positions",
+    "deliveries": "export positions",
+    "outdated": "export positions",
+    "session_keys": "keys of resumable sessions",
+    "clues": "keys of resumable sessions",
+    "logs": "marks of imported and removed sessions",
+    "entries": "marks of imported and removed sessions",
+    "settling": "notes on killed runs",
+    "problems": "notes for doctor",
+}
+_TYPES = {"INT": int, "INTEGER": int, "TEXT": str, "BLOB": bytes, "REAL": float | int}
+_MOST_HOLES = 100_000  # in one session. A position beyond that is itself damaged.
+
+
+@dataclass
+class Losses:
+    captures: int = 0
+    blobs: set[int] = field(default_factory=set)
+    sessions: set[str] = field(default_factory=set)  # that lack those captures or blobs
+    damaged_tables: set[str] = field(default_factory=set)
+
+
+class _Table:
+    """Tells the records of one table by their types, and turns them into its rows."""
+
+    def __init__(self, database: Database, name: str) -> None:
+        self.name = name
+        definition = database.value("SELECT sql FROM sqlite_master WHERE name = ?", name) or ""
+        self._has_rowid = "WITHOUT ROWID" not in definition
+        columns = database.execute(f'SELECT name, type, "notnull", dflt_value, pk FROM pragma_table_info({name!r})')
+        # A table without rowids stores the columns of its key first.
+        self._columns = sorted(columns, key=lambda column: 0 if self._has_rowid else column[4] or 99)
+
+    def row(self, record: Record | None) -> Json | None:
+        """Return the record's values by column, or None if it is not of this table."""
+        if not record or (record.rowid is not None) != self._has_rowid or len(record.values) > len(self._columns):
+            return None
+        row: Json = {}
+        for index, (name, kind, is_required, default, key) in enumerate(self._columns):
+            if index >= len(record.values):  # the column may have been added after the row
+                if not self._has_rowid or (is_required and default is None):
+                    return None
+            elif self._has_rowid and key and kind == "INTEGER":
+                row[name] = record.rowid
+            elif isinstance(value := record.values[index], _TYPES[kind.upper()]) or (value is None and not is_required):
+                row[name] = value
+            else:
+                return None
+        return row
+
+
+def salvage(pages: Pages, target: Database) -> Losses:
+    """Fill the empty `target`, which is left in the damaged store's format."""
+    roots = _roots(pages, target)
+    target.migrate(pages.user_version or _format_with(set(roots)))
+    trees = {name: pages.tree(root) for name, root in roots.items()}
+    names = target.column("SELECT name FROM sqlite_master WHERE type = 'table'")
+    losses, damaged = Losses(), []
+    with target.transaction():
+        for table in (_Table(target, name) for name in names if name in KEPT_TABLES):
+            numbers, is_whole = trees.get(table.name, ([], False))
+            if not (_copy(pages, numbers, table, target) and is_whole):
+                damaged.append(table)
+        # The pages below a lost one belong to no tree now, so their rows are known only by their types.
+        claimed = pages.free().union(*(numbers for numbers, _ in trees.values()))
+        for table in damaged:
+            _copy(pages, (number for number in range(2, pages.count + 1) if number not in claimed), table, target)
+            losses.damaged_tables.add(table.name)
+        _drop_damaged_blobs(target)
+        for number in target.column("SELECT number FROM sessions UNION SELECT session FROM captures"):
+            _mend_session(target, number, losses)
+        target.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM uses)")
+        # Documents still name the lost blobs, and log entries name removed sessions, so neither number may return.
+        _reserve_up_to(target, "blobs", max(losses.blobs, default=0))
+        if "entries" in names:
+            _reserve_up_to(target, "sessions", target.value("SELECT max(session) FROM entries") or 0)
+    return losses
+
+
+def _roots(pages: Pages, target: Database) -> dict[str, int]:
+    """Return the root page of each table and index that the damaged schema still lists."""
+    numbers, is_whole = pages.tree(1)
+    free, listing = pages.free(), _Table(target, "sqlite_master")
+    others = () if is_whole else (number for number in range(2, pages.count + 1) if number not in free)
+    rows = (listing.row(record) for number in chain(others, numbers) for record in pages.records(number))
+    return {row["name"]: row["rootpage"] for row in rows if row and row.get("rootpage")}
+
+
+def _format_with(names: set[str]) -> int:
+    """Return the format whose tables and indexes are most like these, for a store that has lost its header."""
+    differences = {}
+    with contextlib.closing(sqlite3.connect(":memory:")) as probe:
+        for version in range(1, schema.VERSION + 1):
+            schema.migrate(probe, version)
+            known = {name for (name,) in probe.execute("SELECT name FROM sqlite_master")}
+            differences[version] = len(names - known), len(known - names)
+    return min(reversed(differences), key=differences.__getitem__) if names else schema.VERSION
+
+
+def _copy(pages: Pages, numbers: Iterable[int], table: _Table, target: Database) -> bool:
+    """Insert the table's rows from these pages. Return whether every record there was one."""
+    is_whole = True
+    for row in map(table.row, chain.from_iterable(map(pages.records, numbers))):
+        if row:
+            places = ", ".join("?" * len(row))
+            target.execute(f"INSERT OR IGNORE INTO {table.name} ({', '.join(row)}) VALUES ({places})", [*row.values()])
+        else:
+            is_whole = False
+    return is_whole
+
+
+def _drop_damaged_blobs(target: Database) -> None:
+    """Damage at the end of a long value leaves its row readable, so each blob is checked against its digest."""
+
+    def is_intact(digest: bytes, data: bytes) -> bool:
+        with contextlib.suppress(DamagedError):
+            return hashlib.sha256(decompress(data)).digest().startswith(digest)
+        return False
+
+    target.connection.create_function("is_intact", 2, is_intact)
+    target.execute("DELETE FROM blobs WHERE NOT is_intact(digest, data)")
+
+
+def _mend_session(target: Database, number: int, losses: Losses) -> None:
+    """Note which blobs the session uses, make its row if that is lost, and put a gap in each of its holes."""
+    times: dict[int, int] = {}  # of its readable captures, by position
+    placement: Json = {}
+    blobs: set[int] = set()
+    for position, at, document in _readable_captures(target, number):
+        times[position] = at
+        placement = placement or document["placement"]
+        _follow_references(target, document, blobs)
+    if times and not target.value("SELECT 1 FROM sessions WHERE number = ?", number):
+        row = number, placement.get("session"), placement.get("agent", ""), min(times.values()), max(times.values())
+        insert = "INSERT OR IGNORE INTO sessions (number, id, agent, started_at, updated_at) VALUES (?, ?, ?, ?, ?)"
+        target.execute(insert, row)
+    query = "SELECT id, agent, started_at, captures FROM sessions WHERE number = ?"
+    if (stored := target.execute(query, (number,)).fetchone()) is None:
+        losses.captures += target.execute("DELETE FROM captures WHERE session = ?", (number,)).rowcount
+        return
+    session, agent, at, count = stored
+    count = max((end for end in (count, *(each + 1 for each in times)) if end < len(times) + _MOST_HOLES), default=0)
+    for position in range(count):
+        at = times.get(position, at)
+        if position not in times:
+            cause = "the store was damaged"
+            gap = GapCapture(at=at, attribution=Attribution(session, agent), number=1, what="capture", cause=cause)
+            values = number, position, gap.kind, at, target.packer.document(number, document_of(gap))
+            target.execute("INSERT OR REPLACE INTO captures VALUES (?, ?, ?, ?, ?)", values)
+            losses.captures += 1
+            losses.sessions.add(session)
+    target.execute("DELETE FROM captures WHERE session = ? AND position NOT BETWEEN 0 AND ?", (number, count - 1))
+    target.execute("UPDATE sessions SET captures = ? WHERE number = ?", (count, number))
+    for blob in blobs:
+        if not target.execute("INSERT INTO uses SELECT ?, id FROM blobs WHERE id = ?", (number, blob)).rowcount:
+            losses.blobs.add(blob)
+            losses.sessions.add(session)
+
+
+def _readable_captures(target: Database, number: int) -> Iterator[tuple[int, int, Json]]:
+    query = "SELECT position, at, document FROM captures WHERE session = ? ORDER BY position"
+    for position, at, data in target.execute(query, (number,)):
+        with contextlib.suppress(DamagedError, ValueError):
+            document = loads(decompress(data))
+            if isinstance(document, dict) and {"placement", "data"} <= document.keys():
+                yield position, at, document
+
+
+def _follow_references(target: Database, packed: Any, found: set[int]) -> None:
+    """Add to `found` each blob that the value refers to, directly or through other blobs."""
+    for blob in chain.from_iterable(blobs_by_level(packed)):
+        if blob not in found:
+            found.add(blob)
+            if data := target.value("SELECT data FROM blobs WHERE id = ?", blob):
+                _follow_references(target, loads(decompress(data)), found)
+
+
+def _reserve_up_to(target: Database, table: str, number: int) -> None:
+    reached = target.value("SELECT seq FROM sqlite_sequence WHERE name = ?", table) or 0
+    target.execute("DELETE FROM sqlite_sequence WHERE name = ?", (table,))
+    target.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (table, max(reached, number)))
