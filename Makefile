@@ -2,16 +2,26 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+UV := .venv/bin/uv
+# One more worker than two cores, since many tests wait.
+WORKERS = 3
+PYTEST = tests/offline "$(BIN)/pytest" -q -n $(WORKERS) --dist worksteal
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint docs interop live bench soak fuzz clean
+# uv compiles nothing, so each module must be able to keep its bytecode when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test quick lint docs interop agents from-wheel from-git live bench soak fuzz clean
 
 demo: .venv/installed .envs/hermes/installed
 	@echo "make: starting the demo"
 	@PATH="$(CURDIR)/.envs/hermes/agent:$$PATH" "$(BIN)/relay" demo
 
-test: lint
-	tests/offline "$(BIN)/pytest" -q -n 2
+test: .venv/installed-dev
+	@$(MAKE) --no-print-directory -j 2 lint quick
+
+quick: .venv/installed-dev
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	"$(BIN)/ruff" check .
@@ -25,13 +35,20 @@ docs: .venv/installed-dev
 	cd tests && "$(BIN)/python" -m support.reference
 
 # Also needs npm, and Chromium on PATH.
-interop: .venv/installed-dev $(foreach name,hermes phoenix npm npm-more frameworks,.envs/$(name)/installed)
-	rm -rf build/lib build/wheel .envs/from-wheel .envs/from-git
+interop: .venv/installed-dev
+	@$(MAKE) --no-print-directory -j 4 from-git from-wheel agents
+	$(PYTEST) -m 'slow or interop' --durations 10
+
+agents: $(foreach name,npm npm-more hermes phoenix frameworks,.envs/$(name)/installed)
+
+from-wheel: .venv/installed-dev
+	rm -rf build/lib build/wheel .envs/$@
 	.venv/bin/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
-	$(call environment,.envs/from-wheel,build/wheel/*.whl,the wheel)
-	$(call environment,.envs/from-git,"git+file://$(CURDIR)",relay from git)
-	tests/offline "$(BIN)/pytest" -q -n 2 -m 'slow and not interop'
-	tests/offline "$(BIN)/pytest" -q -m interop
+	$(call environment,.envs/$@,build/wheel/*.whl,the wheel)
+
+from-git:
+	rm -rf .envs/$@
+	$(call pip_environment,.envs/$@,--no-compile "git+file://$(CURDIR)",relay from git)
 
 # Checked before anything is installed or downloaded.
 ifneq ($(filter live,$(MAKECMDGOALS)),)
@@ -45,7 +62,7 @@ live: .venv/installed-dev .envs/models/$(MODEL).gguf
 
 bench: .venv/installed-dev .envs/hermes/installed .envs/nemo-0.10.4/installed .envs/nemo-0.7.3/installed .envs/tap/installed .envs/ccusage/installed
 	rm -rf build/lib
-	$(call environment,.envs/relay,. uv,relay and uv)
+	$(call pip_environment,.envs/relay,. uv,relay and uv)
 	.envs/relay/bin/uv venv --quiet --clear --python .envs/relay/bin/python .envs/relay-uv
 	.envs/relay/bin/uv pip install --quiet --compile-bytecode --reinstall --python .envs/relay-uv/bin/python .
 	cd tests && ./offline "$(BIN)/python" -m bench.race $(ARGS)
@@ -60,59 +77,73 @@ fuzz: .venv/installed-dev
 clean:
 	rm -rf .venv .envs build *.egg-info
 
-# $(call environment,FOLDER,PACKAGES,STAGE) says one line, and shows pip's own words only if it fails.
-# A current pip writes launchers that start 10 ms sooner, which every hook gains.
+# $(call environment,FOLDER,PACKAGES,STAGE) says one line, and shows the installer's own words only if it fails.
+# uv is many times quicker than pip, but does not read pip's settings, such as a company's index. So pip is its fallback.
 define environment
+	@echo "make: installing $(3) in $(1)"
+	@mkdir -p $(1)
+	@{ { test -x $(1)/bin/python || $(PYTHON) -m venv --without-pip $(1); } \
+	  && { $(UV) pip install --quiet --python $(1)/bin/python $(2) \
+	    || .venv/bin/python -m pip --python $(1)/bin/python install --quiet $(2); }; \
+	} >$(1)/install.log 2>&1 || { cat $(1)/install.log >&2; exit 1; }
+endef
+
+# The same with pip alone, for what is tested or measured as pipx would install it.
+# A current pip writes launchers that start 10 ms sooner, which every hook gains.
+define pip_environment
 	@echo "make: installing $(3) in $(1)"
 	@mkdir -p $(1)
 	@{ { test -x $(1)/bin/python || { $(PYTHON) -m venv $(1) && $(1)/bin/python $(PIP) --upgrade pip; }; } \
 	  && $(1)/bin/python $(PIP) $(2); } >$(1)/install.log 2>&1 || { cat $(1)/install.log >&2; exit 1; }
 endef
 
-.venv/installed: pyproject.toml
+$(UV):
+	$(call pip_environment,.venv,uv,uv)
+
+.venv/installed: pyproject.toml | $(UV)
 	$(call environment,.venv,--editable .,relay)
 	@touch $@
 
-.venv/installed-dev: .venv/installed
-	$(call environment,.venv,--editable '.[dev]',the test tools)
-	@touch $@
+.venv/installed-dev: pyproject.toml | $(UV)
+	$(call environment,.venv,--editable '.[dev]',relay and the test tools)
+	@touch .venv/installed $@
 
 HERMES = 'hermes-agent[anthropic,bedrock]==0.19.0'
-.envs/hermes/installed:
+.envs/hermes/installed: | $(UV)
 	$(call environment,$(@D),$(HERMES),Hermes (about a minute, once))
 	@mkdir -p $(@D)/agent && ln -sf ../bin/hermes $(@D)/agent/hermes
 	@touch $@
 
-.envs/phoenix/installed:
+.envs/phoenix/installed: | $(UV)
 	$(call environment,$(@D),arize-phoenix==20.26.1 'opentelemetry-sdk<1.45' 'opentelemetry-instrumentation>=0.60b0',Phoenix)
 	@touch $@
 
 FRAMEWORKS = openai-agents==0.28.0 'pydantic-ai-slim[openai,anthropic]==2.82.0' langgraph==1.3.6 langchain-openai==1.8.11
-.envs/frameworks/installed:
+.envs/frameworks/installed: | $(UV)
 	$(call environment,$(@D),$(FRAMEWORKS),three agent frameworks)
 	@touch $@
 
 .envs/npm/installed:
-	npm install --silent --no-package-lock --prefix $(@D) @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3
+	npm install --silent --no-package-lock --no-audit --prefix $(@D) @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3
 	@touch $@
 
 .envs/npm-more/installed:
-	npm install --silent --no-package-lock --prefix $(@D) opencode-ai@1.19.5 @google/gemini-cli@0.72.0
+	npm install --silent --no-package-lock --no-audit --prefix $(@D) opencode-ai@1.19.5 @google/gemini-cli@0.72.0
 	@touch $@
 
 .envs/nemo-%/installed:
-	$(call environment,$(@D),nemo-relay-cli-bin==$*,NeMo Relay $*)
+	$(call pip_environment,$(@D),nemo-relay-cli-bin==$*,NeMo Relay $*)
 	@touch $@
 
 .envs/tap/installed:
-	$(call environment,$(@D),claude-tap==0.1.146,claude-tap)
+	$(call pip_environment,$(@D),claude-tap==0.1.146,claude-tap)
 	@touch $@
 
 .envs/ccusage/installed:
-	npm install --silent --no-package-lock --prefix $(@D) ccusage@20.0.24
+	npm install --silent --no-package-lock --no-audit --prefix $(@D) ccusage@20.0.24
 	@touch $@
 
-.envs/gguf/installed:
+.envs/gguf/installed: | $(UV)
 	$(call environment,$(@D),gguf==0.19.0 huggingface_hub numpy,the model converter)
 	@touch $@
 

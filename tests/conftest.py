@@ -30,7 +30,7 @@ def pytest_configure():
 def world(tmp_path, monkeypatch, request):
     """Also gives the test's own process that world's environment, so that nothing can touch a real home."""
     is_cold = request.config.getoption("cold") or request.node.get_closest_marker("cold")
-    world = World(tmp_path, may_fork=not is_cold)
+    world = World(tmp_path, is_warm=not is_cold)
     for name in [name for name in os.environ if not name.startswith(("PYTEST_", "PATH"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(world.home))

@@ -99,7 +99,7 @@ def test_ten_replays_from_a_bundle_give_one_answer(world, provider, agent):
     source, bundle = record(world, provider, agent), world.root / "run.relay"
     world.run("export", source, "-o", bundle)
     provider.__exit__()
-    before, there = snapshot(world.project), World(world.root / "there")
+    before, there = snapshot(world.project), World(world.root / "there", world.is_warm)
     set_up(there, agent, None)
     for number in range(10):
         folder = write(there.root / f"try-{number}/notes.txt", "one\ntwo\n").parent

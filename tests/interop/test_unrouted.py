@@ -14,7 +14,7 @@ pytestmark = pytest.mark.interop
 def recorded(tmp_path, provider, monkeypatch):
     def record(agent, way):
         """Returns the trace, and the requests that the provider got."""
-        world = World(tmp_path / way)
+        world = World(tmp_path / way, is_warm=True)
         monkeypatch.setenv("HOME", str(world.home))
         provider.requests.clear()
         if agent == "hermes":

@@ -24,7 +24,7 @@ SECRET = "sk-ant-api03-" + "Zq9xT2" * 14
 
 @pytest.fixture
 def teammate(tmp_path, world):
-    return World(tmp_path / "teammate", world.may_fork)
+    return World(tmp_path / "teammate", world.is_warm)
 
 
 def converse(turns, session="s", answer="Answer", since=0):

@@ -24,11 +24,13 @@ from concurrent.futures import ThreadPoolExecutor
 # Python or a library reads these only as it loads, so a fork would ignore them.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "SSL_", "LD_", "AIOHTTP_", "GRPC_")
 _SERVER_ENV = {"LANG": "C.UTF-8"}
+# This suits any Python program. A fork may ignore it, since relay sets the collector's threshold itself.
+RARE_COLLECTIONS = {"PYTHONPATH": os.path.join(os.path.dirname(__file__), "site")}
 
 
 def can_fork(env):
     read_at_start = {name: value for name, value in env.items() if name.startswith(_READ_AT_START)}
-    return sys.platform == "linux" and read_at_start == _SERVER_ENV
+    return sys.platform == "linux" and read_at_start in (_SERVER_ENV, _SERVER_ENV | RARE_COLLECTIONS)
 
 
 class Fork:

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from relay.wrapper.setup.demo.provider import Answer
+from support.fork_server import RARE_COLLECTIONS
 from support.world import ENVS, write
 
 
@@ -32,8 +33,11 @@ def link_program(world, path, target):
 
 
 def install_hermes(world, base_url, mode="chat", **more):
-    link_program(world, ENVS / "hermes/bin/hermes", "test")
+    link_program(world, ENVS / "hermes/bin/hermes", "interop")
     world.env["HERMES_DISABLE_LAZY_INSTALLS"] = "1"
+    if world.is_warm:  # each of these saves a fifth of Hermes's start
+        world.env |= RARE_COLLECTIONS
+        more["agent"] = {"environment_probe": False} | more.get("agent", {})
     access = {"base_url": base_url + "/v1" * (mode != "messages"), "api_key": "sk-fake"}
     model = {"provider": "custom", "default": "mock-model", "context_length": 200_000}
     config = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -18,11 +19,16 @@ ROOT = Path(__file__).parents[2]
 ENVS = ROOT / ".envs"
 RELAY = str(Path(sys.executable).with_name("relay"))
 NOWHERE = "http://127.0.0.1:9"  # the gateway's own defaults are real hosts
+# Each worker has its own ports, below those that the system hands out, so nobody takes one before it is used.
+_FIRST_PORT = 20_000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 24)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 500))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 500):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"no port is free among the 500 from {_FIRST_PORT}")
 
 
 def eventually(condition, seconds=30):
@@ -33,7 +39,7 @@ def eventually(condition, seconds=30):
             if value := condition():
                 return value
         assert time.monotonic() < deadline, f"still not true: {condition()!r}"
-        time.sleep(0.03)
+        time.sleep(0.02)
 
 
 def write(path, content, mode=None):
@@ -49,8 +55,9 @@ def snapshot(folder):
 
 
 class World:
-    def __init__(self, root, may_fork=False):
-        self.may_fork = may_fork
+    def __init__(self, root, is_warm=False):
+        """A warm world shortens the start of relay and of Hermes. Benchmarks need a cold one."""
+        self.is_warm = is_warm
         self.root, self.home, self.project, self.bin = root, root / "home", root / "project", root / "bin"
         for folder in (self.home, self.project, self.bin):
             folder.mkdir(parents=True)
@@ -95,7 +102,7 @@ class World:
         return fork
 
     def _forks(self, env):
-        return self.may_fork and self.relay == RELAY and fork_server.can_fork(env)
+        return self.is_warm and self.relay == RELAY and fork_server.can_fork(env)
 
     def stop_processes(self):
         for process in self.processes:
