@@ -33,7 +33,7 @@ class ClaudeCodeAgent(AgentSpec):
         return plan(invocation)
 
     def answers(self) -> "Answers":
-        from relay.hooks.claude.answers import ClaudeAnswers
+        from relay.hooks.claude.adapter import ClaudeAnswers
 
         return ClaudeAnswers()
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from relay.apis.content import tool_result
+from relay.hooks.common.adapter import LifecycleAdapter, LifecycleAnswers, tool_request
 from relay.hooks.common.conventions import MCP_TOOL_NAME
-from relay.hooks.common.lifecycle import LifecycleAdapter, tool_request
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
@@ -121,3 +121,7 @@ def _tool_ended(payload: Json, *, has_failed: bool) -> seen.ToolEnded:
         provisional=True,
         child=label(obj(response).get("agentId")),
     )
+
+
+class ClaudeAnswers(LifecycleAnswers):
+    refusal_status = 402  # 2.1.358 answers 400 and 403 by trying other models, and 429 by waiting

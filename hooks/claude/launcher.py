@@ -14,15 +14,14 @@ from relay.hooks.claude.settings import (
     config_folder,
     has_default_url,
     is_first_party,
-    is_on,
     managed_settings,
     network_of,
     speaks_to_anthropic,
     variables_in,
 )
-from relay.hooks.common.arguments import last_value, option_values
-from relay.hooks.common.dotenv_places import read_dotenvs, shadowed_for_tools
-from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
+from relay.hooks.common.arguments import GUARD_SECONDS, guard_command, last_value, option_values
+from relay.hooks.common.conventions import is_on
+from relay.hooks.common.dotenv import read_dotenvs, shadowed_for_tools
 from relay.masking.known_secrets import credentials_in
 from relay.net.outbound import BYPASS_VARIABLES, OFF, PROXY, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from relay.apis.providers import ANTHROPIC
 from relay.hooks.common.arguments import last_value
+from relay.hooks.common.conventions import is_on
 from relay.net.outbound import PROXY_VARIABLES, ClientCertificate, Network
 from relay.spec.launch import Invocation
 from relay.util.files import decode_text
+from relay.util.git import nearest_repository
 from relay.util.jsonio import Json, obj, parse_object
 
 _MANAGED = Path("/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code")
@@ -40,7 +42,7 @@ class UserFiles:
         files = {
             "user": [config_folder(environment) / "settings.json"],
             "project": [here / ".claude/settings.json"],
-            "local": [here / _LOCAL, _repository_of(here) / _LOCAL],
+            "local": [here / _LOCAL, _main_checkout(here) / _LOCAL],
         }
         sources = last_value(arguments, "--setting-sources")
         paths = (path for name, each in files.items() if sources is None or name in sources.split(",") for path in each)
@@ -72,7 +74,7 @@ def variables_near(home: Path, project: Path | None) -> Iterator[dict[str, str]]
     """Of each file that a session of this home and project may have read."""
     paths = [home / "settings.json", home / ".claude.json", home.parent / ".claude.json"]
     if project:
-        paths += [project / ".claude/settings.json", project / _LOCAL, _repository_of(project) / _LOCAL]
+        paths += [project / ".claude/settings.json", project / _LOCAL, _main_checkout(project) / _LOCAL]
     return (variables_in([_read(path)]) for path in paths if os.path.isfile(path))
 
 
@@ -107,10 +109,6 @@ def cloud_variable(environment: Mapping[str, str]) -> str:
     return next((name for name in names if is_on(environment, name)), "")
 
 
-def is_on(environment: Mapping[str, str], name: str) -> bool:
-    return environment.get(name, "").lower() in ("1", "true", "yes", "on")
-
-
 def variables_in(layers: Sequence[Json]) -> dict[str, str]:
     return {name: str(value) for layer in layers for name, value in obj(layer.get("env")).items()}
 
@@ -130,9 +128,9 @@ def network_of(environment: Mapping[str, str]) -> Network:
     )
 
 
-def _repository_of(folder: Path) -> Path:
+def _main_checkout(folder: Path) -> Path:
     """For a worktree, the main checkout."""
-    root = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    root = Path(nearest_repository(str(folder)) or folder)
     with contextlib.suppress(OSError, ValueError):  # as when .git is a folder
         own = root / (root / ".git").read_text().removeprefix("gitdir:").strip()
         common = (own / (own / "commondir").read_text().strip()).resolve()

@@ -1,22 +1,154 @@
 """One conversation's rows in a Claude Code transcript. Checked against 2.0.30, 2.1.100 and 2.1.358."""
 
+import hashlib
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from relay.apis.content import tool_result
-from relay.hooks.claude.history import History, Sent, blocks_of
-from relay.hooks.common.logfiles import key_of
+from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
 from relay.model.observations import FAILED_ATTEMPTS
-from relay.util.jsonio import Json, count, label, obj, string
+from relay.util.jsonio import Json, count, label, obj, objects, string
+
+_NO_REQUEST = "this version's log has no system prompt or tool schemas"
+_KEPT_BY_COMPACTION = 100  # at most
+_LACKING = "the log lacks a part of this request"
 
 UNSEEN = ("titles", "suggestions", "other side calls")
 _UNSEEN_BY_OLDER = (*UNSEEN, "compactions", FAILED_ATTEMPTS)
 _COMMAND = re.compile(r"<command-name>(.*?)</command-name>(?:.*?<command-args>(.*?)</command-args>)?", re.DOTALL)
 _LOCAL = ("<local-command-", "<bash-")
 _GOES_ON = ("max_tokens", "pause_turn", "tool_use")
+
+
+class LoggedRequest(NamedTuple):
+    body: Json
+    incomplete: str = ""
+
+
+@dataclass(slots=True)
+class _Message:
+    role: str
+    id: str
+    rows: list[list[Json]] = field(default_factory=list)  # each row's blocks
+
+    def merged(self) -> Json:
+        return recurring({"role": self.role, "content": [block for row in self.rows for block in row]})
+
+
+def blocks_of(content: Any) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content)
+
+
+class MessageLog:
+    """Owns one conversation's messages, since its last compaction."""
+
+    def __init__(self) -> None:
+        self._open: list[_Message] = []  # that rows may still add to
+        self._said: list[Json] = []
+        self._is_cut = False
+        self._unhashed: list[Json] = []
+        self._by_hash: dict[str, Json] = {}
+        self._before_compaction: dict[str, Json] = {}  # of which the next request may keep some
+        self._shapes: dict[str, Json] = {}
+        self._hashes: list[str] = []  # of the last request
+
+    def add(self, role: str, message_id: str, blocks: list[Json]) -> None:
+        """A tool's result may come between two rows of the reply that asked for it."""
+        candidates = self._open if message_id else self._open[-1:]
+        message = next((each for each in candidates if (each.role, each.id) == (role, message_id)), None)
+        if message is None:
+            self._open.append(message := _Message(role, message_id))
+        message.rows.append(blocks)
+
+    def add_blob(self, row: Json) -> None:
+        self._by_hash[label(row.get("hash"))] = recurring(obj(row.get("message")))
+
+    def add_shape(self, row: Json) -> None:
+        shape = obj(row.get("shape"))
+        parts = {key: objects(value) for key, value in shape.items() if key in ("system", "tools")}
+        self._shapes[label(row.get("shapeHash"))] = {key: list(map(recurring, items)) for key, items in parts.items()}
+
+    def compact(self) -> None:
+        self._close_open()
+        self._said, self._is_cut, self._unhashed = [], False, self._unhashed[-_KEPT_BY_COMPACTION:]
+        self._before_compaction, self._by_hash = self._by_hash, {}
+
+    def so_far(self, model: str) -> LoggedRequest:
+        self._close_open()
+        return LoggedRequest(
+            {"model": model, "messages": list(self._said)}, CUT_HISTORY if self._is_cut else _NO_REQUEST
+        )
+
+    def sent(self, row: Json) -> LoggedRequest:
+        """Of an `api-request` row."""
+        self._close_open()
+        tail = [label(each) for each in row["tail"]] if isinstance(row.get("tail"), list) else []
+        kept = count(row.get("keep")) or 0
+        is_whole = kept <= len(self._hashes)
+        self._hashes = self._hashes[:kept] + tail
+        self._resolve(tail)
+        messages = [self._by_hash[each] for each in self._hashes[-LONGEST_HISTORY:] if each in self._by_hash]
+        shape = self._shapes.get(label(row.get("shapeHash")))
+        body = {key: value for key, value in obj(row.get("params")).items() if key != "betas"}
+        body |= (shape or {}) | {"messages": messages}
+        if not (is_whole and shape is not None and len(messages) == len(self._hashes)):
+            return LoggedRequest(body, CUT_HISTORY if len(self._hashes) > LONGEST_HISTORY else _LACKING)
+        for marker in objects(row.get("cacheControl")):
+            if isinstance(path := marker.get("path"), list):
+                body = _with_marker(body, path[:6], marker.get("value"))
+        return LoggedRequest(body)
+
+    def _close_open(self) -> None:
+        closed = [message.merged() for message in self._open]
+        self._said += closed
+        self._unhashed += closed
+        self._open = []
+        if len(self._said) > LONGEST_HISTORY:
+            self._said, self._is_cut = self._said[-LONGEST_HISTORY // 2 :], True
+            del self._unhashed[: -LONGEST_HISTORY // 2]
+
+    def _resolve(self, tail: list[str]) -> None:
+        """Where Claude Code has merged rows in a way that we do not know, the rows themselves stand in."""
+        fresh = {_hash_of(each): each for each in self._unhashed}
+        self._unhashed = []
+        if earlier := self._before_compaction:
+            self._by_hash |= {each: earlier[each] for each in self._hashes if each in earlier}
+            self._before_compaction = {}
+        self._by_hash |= fresh
+        wanted = set(tail)
+        spare = [message for hashed, message in fresh.items() if hashed not in wanted]
+        role = "user"
+        for hashed in reversed(tail):
+            if hashed not in self._by_hash and (fitting := [each for each in spare if each["role"] == role]):
+                self._by_hash[hashed] = fitting[-1]
+                spare.remove(fitting[-1])
+            if (message := self._by_hash.get(hashed)) and message.get("role") != "system":
+                role = "assistant" if message.get("role") == "user" else "user"
+
+
+def _hash_of(message: Json) -> str:
+    try:
+        text = json.dumps(message, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
+    except RecursionError:
+        return ""
+    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
+
+
+def _with_marker(value: Any, path: list[Any], marker: Any) -> Any:
+    """A copy of only what is on the path, since other requests hold the same messages."""
+    if not path:
+        return {**value, "cache_control": marker} if isinstance(value, dict) else value
+    step, rest = path[0], path[1:]
+    if isinstance(value, dict) and isinstance(step, str) and step in value:
+        return {**value, step: _with_marker(value[step], rest, marker)}
+    if isinstance(value, list) and isinstance(step, int) and 0 <= step < len(value):
+        return [*value[:step], _with_marker(value[step], rest, marker), *value[step + 1 :]]
+    return value
 
 
 @dataclass(slots=True)
@@ -32,7 +164,7 @@ class Transcript:
 
     def __init__(self, subagent: str = "", side: str = "", meta: Json | None = None) -> None:
         self._subagent, self._side, self._meta = subagent, side, meta or {}
-        self._history = History()
+        self._history = MessageLog()
         self._unanswered: tuple[str, Call] | None = None  # by its row's id
         self._reply: _Reply | None = None
         self._replied = ""  # the id of the last reply that was given
@@ -207,7 +339,7 @@ class Transcript:
             yield ending
 
 
-def _call(key: str, sent: Sent, at: int, unseen: tuple[str, ...]) -> Call:
+def _call(key: str, sent: LoggedRequest, at: int, unseen: tuple[str, ...]) -> Call:
     return Call(
         at=at, key=key, started=at, api="messages", request=sent.body, incomplete=sent.incomplete, unseen=unseen
     )

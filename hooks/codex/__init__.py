@@ -39,7 +39,7 @@ class CodexAgent(AgentSpec):
         return plan(invocation)
 
     def answers(self) -> "Answers":
-        from relay.hooks.codex.answers import CodexAnswers
+        from relay.hooks.codex.adapter import CodexAnswers
 
         return CodexAnswers()
 

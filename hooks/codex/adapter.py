@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 
+from relay.hooks.common.adapter import LifecycleAdapter, LifecycleAnswers, tool_request
 from relay.hooks.common.conventions import MCP_TOOL_NAME, exit_code_failure
-from relay.hooks.common.lifecycle import LifecycleAdapter, tool_request
 from relay.model import observations as seen
 from relay.model.messages import Message, Reply, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
+from relay.model.raw import RawRequest
 from relay.model.usage import Usage
-from relay.spec.adapter import Spawn, Volatile
+from relay.spec.adapter import LocalResponse, Spawn, Volatile
+from relay.spec.api import Provider
 from relay.util.jsonio import Json, as_text, count, label, obj, parse_object, string
 
 _SIDE_THREADS = {"thread_title": "title", "memory_consolidation": "memory"}
@@ -142,3 +144,9 @@ def _reply(payload: Json) -> Reply:
     )
     error = "" if status in ("", "completed") else as_text(payload.get("error")) or status
     return Reply(usage=usage, model=label(payload.get("model")), id=label(payload.get("response_id")), error=error)
+
+
+class CodexAnswers(LifecycleAnswers):
+    def refusal(self, request: RawRequest, provider: Provider, words: str) -> LocalResponse:
+        """0.177.3 retries any other status, and prints a JSON body raw."""
+        return LocalResponse(400, words.encode(), "text/plain")

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from relay.hooks.common.arguments import last_value, option_values
 from relay.hooks.common.dotenv import read_dotenv
+from relay.hooks.common.jsonc import merged
 from relay.masking.known_secrets import credentials_in
 from relay.spec.launch import Invocation
 from relay.util.files import decode_text
+from relay.util.git import nearest_repository
 from relay.util.jsonio import Json, obj, parse_object, string
 
 _SYSTEM = Path("/etc/codex")
@@ -19,13 +21,13 @@ _HOOKS_FEATURE = ("hooks", "codex_hooks")  # the second is its former name
 _PERSONAL_PLANS = ("", "free", "go", "plus", "pro", "prolite", "team")
 
 
-def home_of(invocation: Invocation) -> Path:
-    return Path(invocation.environment.get("CODEX_HOME") or Path.home() / ".codex")
+def home_of(environment: Mapping[str, str]) -> Path:
+    return Path(environment.get("CODEX_HOME") or Path.home() / ".codex")
 
 
 def dotenv_of(invocation: Invocation) -> dict[str, str]:
     """It beats the environment."""
-    values = read_dotenv(home_of(invocation) / ".env")
+    values = read_dotenv(home_of(invocation.environment) / ".env")
     return {name: value for name, value in values.items() if not name.upper().startswith("CODEX_")}
 
 
@@ -79,7 +81,7 @@ def _project_configs(invocation: Invocation) -> Iterator[Json]:
     """Yield them from Codex's working folder up to the repository's root."""
     start = Path(os.path.abspath(last_value(invocation.arguments, "-C", "--cd") or "."))
     folders = [start, *start.parents]
-    root = next((folder for folder in folders if os.path.exists(folder / ".git")), start)
+    root = Path(nearest_repository(str(start)) or start)
     for folder in folders[: folders.index(root) + 1]:
         yield _read(folder / ".codex/config.toml")
 
@@ -87,7 +89,7 @@ def _project_configs(invocation: Invocation) -> Iterator[Json]:
 def has_workspace_login(invocation: Invocation) -> bool:
     """A company's workspace may have a backend of its own, which Codex uses only while its URL is left alone."""
     try:
-        login = parse_object((home_of(invocation) / "auth.json").read_bytes()) or {}
+        login = parse_object((home_of(invocation.environment) / "auth.json").read_bytes()) or {}
         claims = string(obj(login.get("tokens")).get("id_token")).split(".")[1]
         about = obj((parse_object(base64.urlsafe_b64decode(claims + "==")) or {}).get("https://api.openai.com/auth"))
     except (OSError, ValueError, IndexError):
@@ -96,14 +98,13 @@ def has_workspace_login(invocation: Invocation) -> bool:
 
 
 def effective_config(invocation: Invocation, flags: Json) -> Json:
-    home = home_of(invocation)
+    home = home_of(invocation.environment)
     saved = {} if "--ignore-user-config" in invocation.arguments else _read(home / "config.toml")
-    config = _merged(_read(_SYSTEM / "config.toml"), saved)
-    if profile := last_value(invocation.arguments, "-p", "--profile") or string(_merged(config, flags).get("profile")):
-        config = _merged(
-            _merged(config, obj(obj(config.get("profiles")).get(profile))), _read(home / f"{profile}.config.toml")
-        )
-    return _merged(_merged(config, flags), managed_config())
+    config = merged([_read(_SYSTEM / "config.toml"), saved])
+    if profile := last_value(invocation.arguments, "-p", "--profile") or string((config | flags).get("profile")):
+        inline = obj(obj(config.get("profiles")).get(profile))
+        config = merged([config, inline, _read(home / f"{profile}.config.toml")])
+    return merged([config, flags, managed_config()])
 
 
 def _read(path: Path) -> Json:
@@ -111,12 +112,6 @@ def _read(path: Path) -> Json:
         return tomllib.loads(decode_text(path.read_bytes()))
     except (OSError, ValueError):
         return {}  # Codex reports a broken file itself, and stops
-
-
-def _merged(low: Json, high: Json) -> Json:
-    return low | {
-        key: _merged(obj(low.get(key)), value) if isinstance(value, dict) else value for key, value in high.items()
-    }
 
 
 def apply_override(config: Json, override: str) -> None:

@@ -15,8 +15,7 @@ from relay.hooks.codex.config import (
     managed_config,
     obstacle_to_hooks,
 )
-from relay.hooks.common.arguments import last_value, option_values
-from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
+from relay.hooks.common.arguments import GUARD_SECONDS, guard_command, last_value, option_values
 from relay.masking.known_secrets import credentials_in
 from relay.net.outbound import OFF, PROXY, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan

@@ -7,11 +7,10 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from relay.hooks.codex.config import credentials_of
-from relay.hooks.codex.rollout import Rollout
-from relay.hooks.codex.threads import Thread, thread_of
+from relay.hooks.codex.config import credentials_of, home_of
+from relay.hooks.codex.rollout import Rollout, Thread, thread_of
+from relay.hooks.common.adapter import logs_named_by
 from relay.hooks.common.jsonl import first_rows, is_within
-from relay.hooks.common.lifecycle import logs_named_by
 from relay.hooks.common.logfiles import FileLog, Rows
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.jsonio import Json, obj
@@ -21,14 +20,10 @@ _ROLLOUTS = "rollout-*.jsonl*"
 _PLAIN = re.compile(r"[\w-]+")
 
 
-def _home(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("CODEX_HOME") or Path.home() / ".codex")
-
-
 class CodexLogs(Logs):
     def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
         for name in _FOLDERS:
-            yield from filter(self.may_be_log, (_home(environment) / name).rglob(_ROLLOUTS))
+            yield from filter(self.may_be_log, (home_of(environment) / name).rglob(_ROLLOUTS))
 
     def may_be_log(self, path: Path) -> bool:
         return path.name.endswith((".jsonl", ".jsonl.zst"))
@@ -55,14 +50,14 @@ class CodexLogs(Logs):
         return {path for each in found for path in each if self.may_be_log(path)}
 
     def credentials(self, log: Log, environment: Mapping[str, str]) -> Iterator[str]:
-        for home in {_home(environment), *(tree.parent for tree in _trees_over(log.files[0].absolute().parent))}:
+        for home in {home_of(environment), *(tree.parent for tree in _trees_over(log.files[0].absolute().parent))}:
             yield from credentials_of(home, environment)
 
     def named_by(self, payload: Json) -> tuple[str, list[Path]]:
         return logs_named_by(payload)
 
     def follow(self, session: str, environment: Mapping[str, str], since: int, skipped: Skipped) -> "CodexLog":
-        home = _home(environment)
+        home = home_of(environment)
         return CodexLog(session, [], skipped, (home, home / "sessions"), since)
 
 

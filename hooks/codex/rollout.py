@@ -2,11 +2,11 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from relay.apis.content import tool_result
 from relay.apis.fields import read_arguments
 from relay.hooks.codex.calls import Calls, is_output
-from relay.hooks.codex.threads import Thread, thread_of
 from relay.hooks.common.logfiles import Rows, key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
@@ -15,6 +15,45 @@ from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_o
 _PASSED_OVER = ("world_state", "inter_agent_communication_metadata", "retained_context", "session_state")
 _MOST_FORKS_DEEP = 50
 _MILLISECONDS = slice(0, 13)  # of a version 7 UUID
+
+
+class Thread(NamedTuple):
+    id: str = ""
+    root: str = ""  # older versions name only the parent
+    parent: str = ""
+    role: str = ""
+    side: str = ""  # Codex began it for a purpose of its own, such as a review
+    project: str = ""
+    version: str = ""
+    provider: str = ""
+    instructions: str = ""
+    is_fork: bool = False
+    first_own_row: int = 0  # those before it are copies
+    base: str = ""  # the thread whose first `base_rows` rows a fork goes on from, without copying them
+    base_rows: int = 0
+
+
+def thread_of(meta: Json) -> Thread:
+    source = obj(meta.get("source")).get("subagent")
+    spawn = obj(obj(source).get("thread_spawn"))
+    parent = label(meta.get("parent_thread_id") or spawn.get("parent_thread_id"))
+    purpose = label(obj(source).get("other") or source) or "auxiliary"
+    base = obj(meta.get("history_base"))
+    return Thread(
+        id=label(meta.get("id")),
+        root=label(meta.get("session_id")),
+        parent=parent,
+        role=label(spawn.get("agent_path")).rpartition("/")[2] or label(spawn.get("agent_role")),
+        side=purpose[:40] if parent and source and not spawn else "",
+        project=label(meta.get("cwd")),
+        version=label(meta.get("cli_version")),
+        provider=label(meta.get("model_provider")),
+        instructions=string(obj(meta.get("base_instructions")).get("text")),
+        is_fork=bool(meta.get("forked_from_id")),
+        first_own_row=count(meta.get("subagent_history_start_ordinal")) or 0,
+        base=label(base.get("thread_id")),
+        base_rows=count(base.get("end_ordinal_exclusive")) or 0,
+    )
 
 
 class Rollout(Rows):

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+# Agents run the tool when its hook times out, so this is longer than `hook-forward --deny-on-failure` waits.
+GUARD_SECONDS = 60
+
 
 def option_values(arguments: Sequence[str], *names: str) -> Iterator[tuple[slice, str]]:
     """Each use of an option before any `--`: the arguments that it takes up, and its value."""
@@ -21,3 +24,8 @@ def option_values(arguments: Sequence[str], *names: str) -> Iterator[tuple[slice
 
 def last_value(arguments: Sequence[str], *names: str) -> str | None:
     return next(reversed([value for _, value in option_values(arguments, *names)]), None)
+
+
+def guard_command(forwarder: str) -> str:
+    """Return a shell command that denies the tool on any failure, even if relay cannot be started."""
+    return f"{forwarder} --deny-on-failure || exit 2"

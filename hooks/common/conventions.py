@@ -1,6 +1,7 @@
 """The names of hook fields and headers that specs share with each other and with their adapters."""
 
 import re
+from collections.abc import Mapping
 
 from relay.spec.kept import IDENTIFIERS, Fields, Keep, Kept, contents, labels
 from relay.spec.rules import Rule
@@ -44,3 +45,11 @@ FAILED_FLAGS = ("is_error", "isError")
 
 
 SESSION_REMINDER = "SessionReminder"  # an event that relay adds to Gemini CLI's, which only names the session
+
+
+def is_on(environment: Mapping[str, str], name: str) -> bool:
+    return environment.get(name, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:200]

@@ -2,13 +2,23 @@
 
 import io
 import logging
+import os
 import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
+from relay.hooks.common.arguments import option_values
 from relay.util.files import decode_text
 
 _LARGEST = 1 << 20
 _WITH_A_COLON = re.compile(r"^([ \t]*\w+): ", re.MULTILINE)  # as the loaders of Node and Ruby take it
+
+_SAMPLES = (".example", ".sample", ".template", ".dist")
+_NOT_ITS_CODE = ("node_modules", "venv", "vendor", "__pycache__", "examples", "tests")
+_FOLDERS_BELOW = 500
+
+Dotenvs = dict[Path, dict[str, str]]
 
 
 def read_dotenv(path: Path) -> dict[str, str]:
@@ -31,3 +41,55 @@ def read_dotenv(path: Path) -> dict[str, str]:
     expanded = dotenv_values(stream=io.StringIO(text, newline=None))
     values = {name: expanded[name] or value for name, value in written.items()}  # the program may know more variables
     return {name: value.strip() for name, value in values.items() if value and value.strip()}
+
+
+def read_dotenvs(argv: Sequence[str] = ()) -> Dotenvs:
+    """Return the variables at each place where this command, or one that it starts, may look."""
+    return {path: read_dotenv(path) for path in _paths(list(argv))}
+
+
+def _paths(argv: list[str]) -> Iterator[Path]:
+    """Loaders look in the current folder or beside the code, and in each folder above."""
+    yield from (Path(value).absolute() for _, value in option_values(argv, "--env-file", "--env-file-if-exists"))
+    here = Path.cwd()
+    starts = [here, *filter(None, map(_folder_of_code, argv[:20]))]
+    for folder in dict.fromkeys(folder for start in starts for folder in (start, *start.parents)):
+        yield folder / ".env"
+        if folder in starts:
+            yield from (path for path in sorted(folder.glob(".env.*")) if path.suffix not in _SAMPLES)
+    yield from (folder / ".env" for folder in _folders_below(here))
+
+
+def shadowed_for_tools(
+    variable: str, known: Dotenvs, names: Sequence[str] = (".env",), *, only_below: bool = False
+) -> str:
+    """An agent's tools inherit its variables. Why this one of ours could send their calls astray, if it could."""
+    here = Path.cwd()
+    folders = [*([] if only_below else [here]), *_folders_below(here)]
+    for path in (folder / name for folder in folders for name in names):
+        if variable in (known[path] if path in known else read_dotenv(path)):
+            return f"{path} sets {variable}, and the programs that the agent runs would get relay's instead"
+    return ""
+
+
+def _folder_of_code(word: str) -> Path | None:
+    """Of a script, or of a module as in `python -m app.main` and `uvicorn app.main:app`."""
+    module = word.partition(":")[0].replace(".", "/")
+    found = next(filter(os.path.isfile, (word, f"{module}.py", f"{module}/__main__.py")), None)
+    return Path(os.path.abspath(found)).parent if found else None
+
+
+def _folders_below(folder: Path) -> list[Path]:
+    holds_other_projects = folder in (Path.home(), Path("/"))
+    return [] if holds_other_projects else list(islice(_two_levels_below(folder), _FOLDERS_BELOW))
+
+
+def _two_levels_below(folder: Path) -> Iterator[Path]:
+    yield from (children := _subfolders(folder))
+    for child in children:
+        yield from _subfolders(child)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    _, names, _ = next(os.walk(folder), ("", [], []))
+    return [folder / name for name in sorted(names) if not name.startswith(".") and name not in _NOT_ITS_CODE]

@@ -30,7 +30,7 @@ class GeminiCliAgent(AgentSpec):
         return plan(invocation)
 
     def answers(self) -> "Answers":
-        from relay.hooks.gemini.answers import GeminiAnswers
+        from relay.hooks.gemini.adapter import GeminiAnswers
 
         return GeminiAnswers()
 

@@ -8,15 +8,14 @@ import re
 from collections.abc import Callable, Mapping
 
 from relay.apis.fields import read_arguments
-from relay.hooks.common.conventions import HOOK_SHAPE, SESSION_REMINDER
-from relay.hooks.common.openings import outline_with_opening, side_by_opening
-from relay.hooks.common.tools import CommonTools
+from relay.hooks.common.adapter import CommonTools, outline_with_opening, side_by_opening
+from relay.hooks.common.conventions import HOOK_SHAPE, SESSION_REMINDER, first_line
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import DENIED
 from relay.model.messages import Message, Request, ToolRequest, history_key
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
-from relay.spec.adapter import Spawn
+from relay.spec.adapter import Answers, Spawn
 from relay.spec.kept import contents, labels
 from relay.util.jsonio import Json, as_text, label, obj, parse_object, string
 
@@ -124,4 +123,9 @@ def _cause(tool: ToolRequest, output: str, error: str) -> str:
     if error.startswith(_DENIAL):
         return DENIED
     code = _EXIT_CODE.search((output or error)[-500:]) if tool.name == _SHELL_TOOL else None
-    return f"exit code {code[1]}" if code else error.strip().partition("\n")[0][:200]
+    return f"exit code {code[1]}" if code else first_line(error)
+
+
+class GeminiAnswers(Answers):
+    def denial(self, reason: str) -> Json:
+        return {"decision": "deny", "reason": reason}

@@ -5,12 +5,11 @@ import re
 from collections.abc import Mapping
 
 from relay.apis.providers import GEMINI
-from relay.hooks.common.arguments import option_values
+from relay.hooks.common.arguments import GUARD_SECONDS, guard_command, option_values
 from relay.hooks.common.conventions import SESSION_REMINDER
-from relay.hooks.common.dotenv_places import read_dotenvs, shadowed_for_tools
-from relay.hooks.common.tool_guard import GUARD_SECONDS, guard_command
+from relay.hooks.common.dotenv import read_dotenvs, shadowed_for_tools
 from relay.hooks.gemini import extension
-from relay.hooks.gemini.settings import Settings
+from relay.hooks.gemini.settings import GeminiSettings
 from relay.masking.known_secrets import credentials_in
 from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, OFF, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan
@@ -31,7 +30,7 @@ _MEND = "pass --route proxy"
 
 
 def plan(invocation: Invocation) -> Plan:
-    settings, run = Settings(invocation.environment, invocation.arguments), os.urandom(8).hex()
+    settings, run = GeminiSettings(invocation.environment, invocation.arguments), os.urandom(8).hex()
     result = Plan([*invocation.command, *invocation.arguments], invocation.upstream, only_provider=GEMINI.name)
     result.credentials = [each for values in settings.dotenvs.values() for each in credentials_in(values)]
     result.if_silent = "Gemini CLI was given no prompt, or its hooks are off and its traffic was not routed."
@@ -58,7 +57,7 @@ def plan(invocation: Invocation) -> Plan:
     return result
 
 
-def _add_hooks(invocation: Invocation, settings: Settings, result: Plan, run: str, *, is_routed: bool) -> None:
+def _add_hooks(invocation: Invocation, settings: GeminiSettings, result: Plan, run: str, *, is_routed: bool) -> None:
     forwarder = invocation.forwarder("gemini", "--gateway-url", invocation.gateway_url, "--conversation-id", run)
     events = _TURN_EVENTS if is_routed else _TURN_EVENTS + _TOOL_EVENTS
     hooks = {event: [extension.hook_entry(run, f"exec {forwarder}")] for event in events}
@@ -79,7 +78,7 @@ def _add_hooks(invocation: Invocation, settings: Settings, result: Plan, run: st
     result.hooks = f"an extension, for this run: {folder / extension.name_of(run)}\n{', '.join(hooks)}: {forwarder}"
 
 
-def _session_reminders(settings: Settings, run: str, forwarder: str) -> dict[str, list[Json]]:
+def _session_reminders(settings: GeminiSettings, run: str, forwarder: str) -> dict[str, list[Json]]:
     """Requests join the session that a hook named last, so name it again wherever another may have come between.
 
     That is after a command, which may have run another Gemini CLI, and before each call if sessions run at once.
@@ -99,7 +98,7 @@ def _with_extension(arguments: list[str], name: str) -> list[str]:
     return arguments
 
 
-def _obstacle_to_hooks(settings: Settings) -> tuple[str, str]:
+def _obstacle_to_hooks(settings: GeminiSettings) -> tuple[str, str]:
     """Return the cause and the next step, or two empty strings."""
     if all(value is False for value in settings.values("hooksConfig", "enabled")):
         return "hooksConfig.enabled is false", "Set it to true."
@@ -108,7 +107,7 @@ def _obstacle_to_hooks(settings: Settings) -> tuple[str, str]:
     return "", ""
 
 
-def _is_sandboxed(settings: Settings) -> bool:
+def _is_sandboxed(settings: GeminiSettings) -> bool:
     if settings.exported.get("SANDBOX"):  # relay is inside it too
         return False
     if chosen := settings.environment.get("GEMINI_SANDBOX", "").strip().lower():
@@ -128,7 +127,7 @@ def _network_of(environment: Mapping[str, str]) -> Network:
     return Network(others | {"HTTPS_PROXY": proxy, "HTTP_PROXY": proxy, "NO_PROXY": bypassed})
 
 
-def _routing(invocation: Invocation, settings: Settings, network: Network, result: Plan) -> dict[str, str]:
+def _routing(invocation: Invocation, settings: GeminiSettings, network: Network, result: Plan) -> dict[str, str]:
     """The variables that bring its model calls to us. None, if they are left alone."""
     if invocation.route == OFF:
         return {}
@@ -157,7 +156,9 @@ def _routing(invocation: Invocation, settings: Settings, network: Network, resul
     return sign_in | {GEMINI.client_variable: invocation.gateway_url}
 
 
-def _routing_of_a_login(invocation: Invocation, settings: Settings, network: Network, result: Plan) -> dict[str, str]:
+def _routing_of_a_login(
+    invocation: Invocation, settings: GeminiSettings, network: Network, result: Plan
+) -> dict[str, str]:
     """A Google login calls Code Assist, which has a variable of its own."""
     own = settings.environment.get(_CODE_ASSIST) or _CODE_ASSIST_URL
     if not invocation.reroutes(result, GEMINI, own, network, settings.doubt_about([_CODE_ASSIST])):
@@ -166,13 +167,13 @@ def _routing_of_a_login(invocation: Invocation, settings: Settings, network: Net
     return {_CODE_ASSIST: invocation.gateway_url}
 
 
-def _user_agents(settings: Settings) -> tuple[str, ...]:
+def _user_agents(settings: GeminiSettings) -> tuple[str, ...]:
     """Return how its User-Agent may begin. It has another in VS Code, and a custom header can replace both."""
     custom = re.findall(r"(?i)(?:^|,)\s*user-agent\s*:\s*([^,\s]+)", settings.environment.get(_HEADERS, ""))
     return ("GeminiCLI", "CloudCodeVSCode/", *custom)
 
 
-def _keeping_sign_in(settings: Settings) -> dict[str, str] | str:
+def _keeping_sign_in(settings: GeminiSettings) -> dict[str, str] | str:
     """The variables with which it signs in as it would have, though given a base URL. Or else why there are none."""
     chosen = settings.values(*_SIGN_IN)
     if other := next((each for each in chosen if each not in (None, _API_KEY, "gateway")), None):

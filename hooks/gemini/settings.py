@@ -15,7 +15,7 @@ _SYSTEM = Path("/Library/Application Support/GeminiCli" if sys.platform == "darw
 _OWN = ".gemini"
 
 
-class Settings:
+class GeminiSettings:
     """Owns what one launch of Gemini CLI would read."""
 
     def __init__(self, environment: Mapping[str, str], arguments: Sequence[str]) -> None:

@@ -53,7 +53,7 @@ class HermesAgent(AgentSpec):
         return plan(invocation)
 
     def answers(self) -> "Answers":
-        from relay.hooks.hermes.answers import HermesAnswers
+        from relay.hooks.hermes.adapter import HermesAnswers
 
         return HermesAnswers()
 

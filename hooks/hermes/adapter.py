@@ -1,23 +1,62 @@
 """What Hermes's hooks mean. Checked against Hermes 0.19.0, and the source of 0.21."""
 
 import re
+import uuid
 from collections.abc import Callable, Mapping
 
+from relay.apis.chat.codec import CHAT_SHAPE, MESSAGE
 from relay.apis.content import Content
-from relay.apis.fields import read_arguments
-from relay.hooks.common.conventions import MCP_TOOL_NAME, UUID, exit_code_failure
-from relay.hooks.common.tools import CommonTools
-from relay.hooks.hermes import auxiliary, middleware
-from relay.hooks.hermes.calls import announced, failed, is_routed, quoted, succeeded
+from relay.apis.converse.codec import CONVERSE_SHAPE
+from relay.apis.fields import PART, read_arguments
+from relay.apis.messages.codec import MESSAGES_SHAPE
+from relay.apis.replies import ReplyParts, can_render, streamed_reply, whole_reply
+from relay.apis.responses.codec import ITEM, RESPONSES_SHAPE
+from relay.hooks.common.adapter import CommonTools
+from relay.hooks.common.conventions import HOOK_SHAPE, MCP_TOOL_NAME, UUID, exit_code_failure
+from relay.hooks.hermes.calls import (
+    announced,
+    auxiliary_key,
+    auxiliary_observations,
+    failed,
+    is_routed,
+    middleware_reply,
+    middleware_request,
+    quoted,
+    succeeded,
+)
 from relay.hooks.hermes.plugin import APPROVAL_EVENTS, REPLY_EVENT, REQUEST_EVENT, TOOL_EVENT
-from relay.hooks.hermes.shape import HERMES_SHAPE
 from relay.hooks.hermes.side_calls import AUXILIARY_EVENTS, BLIND_EVENT, CODEX_EVENT, SUMMARY_EVENT
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
-from relay.spec.adapter import Spawn, Volatile
-from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.model.raw import RawRequest
+from relay.spec.adapter import Answers, LocalResponse, Spawn, Volatile
+from relay.spec.api import Provider
+from relay.spec.kept import ERROR, Fields, contents, counts, either, labels
+from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, parse_object, string
+
+_BODY = either(CHAT_SHAPE, MESSAGES_SHAPE, RESPONSES_SHAPE, CONVERSE_SHAPE, labels("modelId __bedrock_region__"))
+_ANY_MESSAGE = _BODY["messages"]
+assert isinstance(_ANY_MESSAGE, dict)
+_FIELDS: Fields = {
+    **HOOK_SHAPE,
+    **ERROR,
+    **labels("task_id subagent_id tool_call_id platform completed interrupted ended_at error_type status_code"),
+    **labels("api_request_id api_call_count api_mode base_url provider response_model finish_reason retry_count"),
+    **labels("tool_count child_session_id child_subagent_id child_role child_status"),
+    **labels("middleware_follows has_auxiliary_hooks aux_task started_at main_call added_by_relay"),
+    **contents("assistant_response result error_message child_goal child_summary"),
+    **counts("usage"),
+    "user_message": PART,
+    "system_prompt": PART,
+    "assistant_message": MESSAGE,
+    "conversation_history": MESSAGE,
+    "request_messages": either(_ANY_MESSAGE, ITEM),
+    "request": {"body": _BODY},
+    "response": _BODY | labels("finish_reason") | {"assistant_message": MESSAGE},
+}
+HERMES_SHAPE: Fields = _FIELDS | {"extra": _FIELDS}
 
 REVIEW = "Review the conversation above"
 _TITLE_REQUEST = re.compile(r"User: (.*?)\n\nAssistant: ", re.DOTALL)
@@ -27,6 +66,11 @@ _MARKS = {CODEX_EVENT: seen.HANDED_OVER, SUMMARY_EVENT: seen.LAST_CALL, BLIND_EV
 _OWN_COUNTS = re.compile(r'(?:region|search) \d+ times|"(?:already_read|already_searched|\w*duration_seconds)": [\d.]+')
 _LONGEST_QUOTE = 500  # of the prompt, in a title request
 _CUT_QUOTE = "[the start of a long prompt]"
+
+_COMPACTION = b"You are a summarization agent"
+
+# A person may type the first words too.
+_OWN_REVIEWS = tuple(f"{REVIEW} and {aim}" for aim in ("consider saving", "update the skill", "update two things"))
 
 
 class Hermes(CommonTools):
@@ -56,11 +100,11 @@ class Hermes(CommonTools):
             session=session,
             former_session=began_as if began_as != session else "",
             subagent="" if event.startswith("subagent_") else label(fields.get("subagent_id")),
-            turn=auxiliary.task_key(fields) if event in AUXILIARY_EVENTS else turn,
+            turn=auxiliary_key(fields) if event in AUXILIARY_EVENTS else turn,
             model="" if event in AUXILIARY_EVENTS else label(fields.get("model")),
             project=label(payload.get("cwd")),
             # Both hooks of a side call that names no session must go to the same one.
-            identifiers={"request_id": auxiliary.task_key(fields)} if event in AUXILIARY_EVENTS and not session else {},
+            identifiers={"request_id": auxiliary_key(fields)} if event in AUXILIARY_EVENTS and not session else {},
         )
 
     def _observe(self, event: str, fields: Json, run: RunInfo) -> list[Observation]:
@@ -81,9 +125,9 @@ class Hermes(CommonTools):
                 call = [] if fields.get("middleware_follows") else [announced(fields, run)]  # as older plugins say
                 return [*self._restated_turn(fields), *quoted(fields), *call]
             case _ if event == REQUEST_EVENT:
-                return [*self._restated_turn(fields), middleware.requested(fields, run)]
+                return [*self._restated_turn(fields), middleware_request(fields, run)]
             case _ if event == REPLY_EVENT:
-                return [middleware.replied(fields, run)]
+                return [middleware_reply(fields, run)]
             case _ if event == TOOL_EVENT:
                 return []
             case _ if event == BLIND_EVENT and is_routed(fields, run):
@@ -91,7 +135,7 @@ class Hermes(CommonTools):
             case _ if event in _MARKS:
                 return [seen.Noted(_MARKS[event], {})]
             case _ if event in AUXILIARY_EVENTS:
-                return auxiliary.observe(event, fields, run)
+                return auxiliary_observations(event, fields, run)
             case "post_api_request":
                 return [succeeded(fields, run)]
             case "api_request_error":
@@ -177,3 +221,34 @@ def _tool_ended(fields: Json) -> seen.ToolEnded:
     status, duration = label(fields.get("status")).strip().lower(), count(fields.get("duration_ms"))
     error = "" if status in ("", "ok", "success") else as_text(fields.get("error_message"))[:2000] or status
     return seen.ToolEnded(tool_of(fields), as_text(fields.get("result")), error, duration and duration * 1000)
+
+
+class HermesAnswers(Answers):
+    def refusal(self, request: RawRequest, provider: Provider, words: str) -> LocalResponse:
+        """A side call offers no tools, and our words would become its result, such as the session's title."""
+        body = parse_object(request.body) or {}
+        if not (body.get("tools") and can_render(request.api)):
+            return super().refusal(request, provider, words)
+        reply = request.api, ReplyParts(words), label(body.get("model")), f"relay{uuid.uuid4().hex}"
+        if body.get("stream"):
+            return LocalResponse(200, streamed_reply(*reply), "text/event-stream")
+        return LocalResponse(200, dumps(whole_reply(*reply)))
+
+    def must_pass(self, request: RawRequest) -> bool:
+        """With no summary, Hermes drops the middle of the conversation all the same."""
+        return _COMPACTION in request.body and not (parse_object(request.body) or {}).get("tools")
+
+    def stop(self, words: str) -> Json:
+        return {"last_message": words}
+
+    def is_side_call(self, request: Request) -> bool:
+        return any(each.role == "user" and each.text.startswith(_OWN_REVIEWS) for each in request.history)
+
+    def tool_to_run(self, hook: Json) -> ToolRequest | None:
+        return tool_of(hook | obj(hook.get("extra"))) if hook.get("hook_event_name") == TOOL_EVENT else None
+
+    def tool_outcome(self, result: str | None) -> Json:
+        return {"run": True} if result is None else {"result": result}
+
+    def denial(self, reason: str) -> Json:
+        return {"action": "block", "message": reason}

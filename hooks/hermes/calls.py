@@ -6,12 +6,15 @@ from dataclasses import replace
 
 from relay.apis.chat.codec import CHAT, read_usage
 from relay.apis.content import Content
+from relay.apis.converse.codec import CONVERSE
 from relay.apis.fields import read_error
 from relay.apis.messages.codec import MESSAGES
 from relay.apis.responses.codec import RESPONSES
+from relay.hooks.hermes.side_calls import AGGREGATOR, MIXTURE, SUMMARY
+from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Reply, Request
-from relay.model.observations import CallAnnounced, CallReported, ReplyQuoted
+from relay.model.observations import COMPACTION, MIDDLEWARE, CallAnnounced, CallReported, Observation, ReplyQuoted
 from relay.model.sharing import once
 from relay.model.usage import Usage
 from relay.net.addresses import without_credentials
@@ -27,6 +30,12 @@ CODECS: dict[str, Codec] = {
 _CUT = "...[truncated "
 _SUMMARY_ONLY = "the hook gave only a summary"
 _LONGEST_REPR = 1 << 20
+
+_PURPOSES = {"title_generation": "title", "compression": COMPACTION}
+
+_BEDROCK = "bedrock_converse"
+_MADE_UP_ID = "stream-"  # Hermes's own, for a Chat Completions stream
+_BROKEN_STREAM_ID = "partial-stream-stub"
 
 
 def key_of(fields: Json) -> str:
@@ -155,3 +164,70 @@ def failed(fields: Json, run: RunInfo) -> CallReported:
     reply = Reply(model=label(fields.get("model")), status=count(fields.get("status_code")), error=cause)
     attempt = f"{label(fields.get('retry_count'))} {fields.get('ended_at')}"
     return CallReported(key_of(fields), reply, attempt, final=False, routed=is_routed(fields, run))
+
+
+def purpose_of(task: str) -> str:
+    return _PURPOSES.get(task, task or "auxiliary")
+
+
+def auxiliary_key(fields: Json) -> str:
+    """Both hooks of an attempt have these, and its retries may have the same id."""
+    if fields.get("main_call"):
+        return label(fields.get("turn_id"))
+    return f"auxiliary {label(fields.get('api_request_id'))} {fields.get('started_at')}"
+
+
+def auxiliary_observations(event: str, fields: Json, run: RunInfo) -> list[Observation]:
+    is_ours, is_opening = fields.get("added_by_relay"), event == "pre_auxiliary_call"
+    fields = fields | {"api_request_id": fields.get("main_call") or auxiliary_key(fields)}
+    if not is_ours and "input" not in obj(obj(fields.get("request")).get("body")):
+        fields["api_mode"] = "chat_completions"  # which the hook sees, before a client translates it
+    if fields.get("main_call"):  # the middleware tells of it, but cannot know that it will pass through the gateway
+        return [announced(fields, run)] if is_opening and is_routed(fields, run) else []
+    if fields.get("aux_task") == AGGREGATOR and "main_call" not in fields:
+        return []  # Only the plugin can tell it from the main call, which the API hooks report.
+    if fields.get("aux_task") == SUMMARY and is_routed(fields, run):  # its history already tells whose it is
+        return []
+    opening = seen.TurnStarted("", side=purpose_of(label(fields.get("aux_task"))), restated=True)
+    if is_opening:
+        call = announced(fields, run)
+        call.unseen = ()
+        return [opening, call]
+    report = failed(fields, run) if fields.get("error") else succeeded(fields, run)
+    return [opening, report, seen.TurnEnded(report.reply.error)]
+
+
+def middleware_request(fields: Json, run: RunInfo) -> CallAnnounced:
+    announced = announcement(fields, _whole_request(fields), run)
+    announced.source, announced.whole_history = MIDDLEWARE, True
+    if "request" not in fields:
+        announced.request.model = label(fields.get("model"))
+        announced.request.incomplete, announced.whole_history = "the request was too large to keep", False
+    announced.offers_tools = bool(announced.request.tools)
+    announced.unseen = () if fields.get("has_auxiliary_hooks") else ("titles", "compactions", "other side calls")
+    announced.makes_other_calls = announced.provider == MIXTURE
+    announced.can_wait = fields.get("can_wait") is True
+    return announced
+
+
+def _whole_request(fields: Json) -> Request:
+    mode, body = label(fields.get("api_mode")), obj(obj(fields.get("request")).get("body"))
+    if mode != _BEDROCK:
+        return CODECS.get(mode, CHAT).read_request(body)
+    in_the_url = ("modelId", "__bedrock_region__")
+    request = CONVERSE.read_request({key: value for key, value in body.items() if key not in in_the_url})
+    request.model, request.region = (label(body.get(key)) for key in in_the_url)
+    request.seller = "aws"
+    return request
+
+
+def middleware_reply(fields: Json, run: RunInfo) -> CallReported:
+    """Hermes has made Bedrock's reply into one of Chat Completions by now."""
+    codec = CODECS.get(label(fields.get("api_mode")), CHAT)
+    reply = codec.read_reply(obj(fields.get("response"))) or Reply(error="the reply was of no known form")
+    if reply.id == _BROKEN_STREAM_ID:
+        reply.id, reply.finish_reason, reply.is_capped = "", "", False
+        reply.error = "the stream ended before its last event"
+    elif reply.id.startswith(_MADE_UP_ID):
+        reply.id = ""
+    return CallReported(key_of(fields), reply, routed=is_routed(fields, run), source=MIDDLEWARE)

@@ -1,17 +1,20 @@
 """A conversation in Hermes's database, as entries. It has tokens for each session and model, and for no single call."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
-from relay.hooks.hermes.messages import Row, stretches
+from relay.hooks.hermes.adapter import Hermes
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, Total, TurnEnd
 from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Skipped
-from relay.util.jsonio import Json, as_text, count, label, objects
+from relay.util.jsonio import Json, as_text, count, label, loads, objects, present, string
+
+_STRUCTURED = "\0json:"
+_LONGEST_HEAD = 20  # of the first messages, which a compaction keeps
 
 _LACKING = "Hermes keeps no tool schemas, and tokens only for the whole session"
 _UNSEEN_BY_OLDER = ("titles", "compactions", "other side calls", FAILED_ATTEMPTS)
@@ -20,17 +23,89 @@ _WITHIN_A_TURN = ("[Your active task list", "[System: ")
 _LATEST = 1 << 36  # seconds
 
 
+def _parsed(text: str) -> Any:
+    try:
+        return loads(text)
+    except ValueError:
+        return text
+
+
+class Row(NamedTuple):
+    fields: Json
+    message: Json  # as Chat Completions has it
+    text: str
+    identity: tuple[str, ...]  # a copy has the same, though its result may have been shortened
+
+    @classmethod
+    def of(cls, fields: Json) -> "Row":
+        role, text, tool_id = (
+            label(fields.get("role")),
+            string(fields.get("content")),
+            label(fields.get("tool_call_id")),
+        )
+        content = _parsed(text.removeprefix(_STRUCTURED)) if text.startswith(_STRUCTURED) else text
+        if not isinstance(content, str):
+            text = "\n".join(string(part.get("text")) for part in objects(content)).strip() or as_text(content)[:200]
+        tools = objects(_parsed(string(fields.get("tool_calls"))))
+        reasoning = string(fields.get("reasoning") or fields.get("reasoning_content"))
+        rest = present({"tool_calls": tools, "tool_call_id": tool_id, "reasoning_content": reasoning})
+        ids = [tool_id] if tool_id else [label(tool.get("id")) for tool in tools]
+        return cls(fields, recurring({"role": role, "content": content} | rest), text, (role, *(ids or [text])))
+
+    @property
+    def role(self) -> str:
+        return self.identity[0]
+
+    @property
+    def is_summary(self) -> bool:
+        return self.role != "tool" and self.text.startswith(Hermes.compaction_prefixes)
+
+
+def stretches(rows: Sequence[Row], earlier: Sequence[Row] = ()) -> Iterator[tuple[list[Row], list[Row]]]:
+    """Each as the history that it begins with, and the rows that are new.
+
+    A compaction writes the first messages again, then a summary, then the last ones. A branch begins with those that
+    are `earlier`.
+    """
+    begins = _copied(rows, 0, earlier, 0)
+    history = list(rows[:begins])
+    for place in range(begins, len(rows)):
+        if place < begins or not rows[place].is_summary:
+            continue
+        head = _head_length([*history, *rows[begins:place]], place - begins)
+        new = list(rows[begins : place - head])
+        yield history, new
+        begins = _copied(rows, place + 1, [*history, *new], head)
+        history = list(rows[place - head : begins])
+    yield history, list(rows[begins:])
+
+
+def _head_length(rows: list[Row], most: int) -> int:
+    """How many of the last rows repeat the first."""
+    identities = [row.identity for row in rows]
+    lengths = range(min(most, _LONGEST_HEAD, len(rows) // 2), 0, -1)
+    return next((length for length in lengths if identities[-length:] == identities[:length]), 0)
+
+
+def _copied(rows: Sequence[Row], start: int, originals: Sequence[Row], skipped: int) -> int:
+    """The end of the rows from `start` that come in the same order among the originals."""
+    remaining = (row.identity for row in originals[skipped:])
+    while start < len(rows) and rows[start].identity in remaining:
+        start += 1
+    return start
+
+
 def microseconds(seconds: Any) -> int:
     return int(seconds * 1e6) if isinstance(seconds, int | float) and 0 < seconds < _LATEST else 0
 
 
 @dataclass(eq=False)
-class Thread:
+class SessionTree:
     """One agent's conversation. A compaction may go on in a new row of `sessions`."""
 
     sessions: list[Json] = field(default_factory=list)
-    children: "list[Thread]" = field(default_factory=list)
-    copies: "Thread | None" = None  # that it was branched from
+    children: "list[SessionTree]" = field(default_factory=list)
+    copies: "SessionTree | None" = None  # that it was branched from
 
     @property
     def id(self) -> str:
@@ -43,9 +118,13 @@ class Thread:
             yield from child.all_sessions()
 
 
-class Conversation:
+class TreeReader:
     def __init__(
-        self, thread: Thread, read: Mapping[str, tuple[str, list[Json]]], skipped: Skipped, parent: str | None = None
+        self,
+        thread: SessionTree,
+        read: Mapping[str, tuple[str, list[Json]]],
+        skipped: Skipped,
+        parent: str | None = None,
     ) -> None:
         """`read` has each session's system prompt and messages. `parent` is that of a subagent."""
         self._thread, self._read, self._skipped, self._parent = thread, read, skipped, parent
@@ -56,7 +135,7 @@ class Conversation:
         self._systems = {each: recurring({"role": "system", "content": read[each][0]}) for each in self._sessions}
         self._is_working = False
 
-    def _rows_of(self, thread: Thread) -> list[Row]:
+    def _rows_of(self, thread: SessionTree) -> list[Row]:
         return [Row.of(fields) for session in thread.sessions for fields in self._read[session["id"]][1]]
 
     @property
@@ -65,9 +144,9 @@ class Conversation:
 
     def entries(self) -> Iterator[Entry]:
         """Some versions write a turn's rows at its end, so a subagent goes after its call, whatever their times."""
-        children = defaultdict[int | None, list[Conversation]](list)
+        children = defaultdict[int | None, list[TreeReader]](list)
         for thread in self._thread.children:
-            child = Conversation(thread, self._read, self._skipped, self._subagent)
+            child = TreeReader(thread, self._read, self._skipped, self._subagent)
             children[self._spawner_of(child)].append(child)
         if self._parent is not None:
             key = key_of("subagent", self._subagent)
@@ -81,7 +160,7 @@ class Conversation:
             yield from child.entries()
         yield from self._totals()
 
-    def _spawner_of(self, child: "Conversation") -> int | None:
+    def _spawner_of(self, child: "TreeReader") -> int | None:
         """The first row that delegates its goal, of those nearest to its start."""
         goal = as_text([child._goal[:200]])[2:-2]
         delegations = [(row, _delegated(row)) for row in self._rows if "tool_calls" in row.message]

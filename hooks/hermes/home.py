@@ -69,7 +69,7 @@ class HermesConfig:
             write_atomically(self.path, [data], keep_mode=True)
         return data
 
-    def additions(self, wanted: yaml_edit.Additions) -> list[yaml_edit.Edit]:
+    def additions(self, wanted: yaml_edit.Additions) -> list[yaml_edit.TextEdit]:
         try:
             return yaml_edit.add(self.text, wanted) if wanted else []
         except yaml_edit.YamlError as error:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from relay.hooks.common.arguments import last_value
+from relay.hooks.common.conventions import is_on
 from relay.hooks.common.dotenv import read_dotenv
 from relay.hooks.hermes import install, yaml_edit
 from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home, named_profile
@@ -171,7 +172,7 @@ def _is_safe_mode(invocation: Invocation, environment: dict[str, str]) -> bool:
     """It loads no plugin and no hook. Hermes takes any unambiguous start of an option's name."""
     words = (*invocation.command[1:], *invocation.arguments)
     is_flagged = any(word.startswith("--sa") and "--safe-mode".startswith(word) for word in words)
-    return is_flagged or environment.get("HERMES_SAFE_MODE", "").strip().lower() in ("1", "true", "yes", "on")
+    return is_flagged or is_on(environment, "HERMES_SAFE_MODE")
 
 
 def _check_codex_runtime(invocation: Invocation, configs: list[HermesConfig], result: Plan) -> None:

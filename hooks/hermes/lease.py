@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 from relay.hooks.hermes import yaml_edit
 from relay.hooks.hermes.home import HermesConfig
-from relay.hooks.hermes.yaml_edit import Additions, Edit
+from relay.hooks.hermes.yaml_edit import Additions, TextEdit
 from relay.util.files import is_held, is_held_in_locked_folder, locked_folder, make_folder
 from relay.util.jsonio import Json, parse_object
 
@@ -102,7 +102,7 @@ def _undo_unless_held(path: Path) -> None:
 def _without_ours(config: HermesConfig, state: Json) -> str:
     text = config.text
     if _digest(text) == state["digest"]:
-        return yaml_edit.undo(text, [Edit(*edit) for edit in state["edits"]])
+        return yaml_edit.undo(text, [TextEdit(*edit) for edit in state["edits"]])
     try:
         for location, item in state["added"]:
             is_ours = functools.partial(operator.eq, item)

@@ -227,7 +227,7 @@ class Forwarder:
         return True
 
 
-class Witness:
+class Middleware:
     """Stands in Hermes's middleware, where requests and replies pass whole, and in for `pre_api_request`.
 
     While that hook has a listener, Hermes 0.19.0 makes a cut copy of each request, which takes it several milliseconds.
@@ -349,11 +349,11 @@ def _subscribe(context: Any, forwarder: Forwarder) -> None:
     callbacks |= {each: functools.partial(_on_approval, forwarder, each) for each in APPROVAL_EVENTS if each in offered}
     callbacks["pre_tool_call"] = functools.partial(_before_tool, forwarder)
     if hasattr(context, "register_middleware"):
-        witness = Witness(forwarder, context, side_calls)
-        context.register_middleware("llm_execution", witness.execute)
+        middleware = Middleware(forwarder, context, side_calls)
+        context.register_middleware("llm_execution", middleware.execute)
         if os.environ.get(TOOLS_VARIABLE) == "recorded":
             context.register_middleware("tool_execution", functools.partial(_from_the_recording, forwarder))
-        callbacks["pre_llm_call"] = witness.before_turn
+        callbacks["pre_llm_call"] = middleware.before_turn
         del callbacks["pre_api_request"]
     for event, callback in callbacks.items():
         context.register_hook(event, callback)

@@ -11,7 +11,7 @@ from pathlib import Path
 from relay.hooks.common.dotenv import read_dotenv
 from relay.hooks.common.jsonl import open_regular
 from relay.hooks.common.logfiles import key_of
-from relay.hooks.hermes.conversation import Conversation, Thread, microseconds
+from relay.hooks.hermes.conversation import SessionTree, TreeReader, microseconds
 from relay.hooks.hermes.home import HermesConfig, find_home
 from relay.masking.known_secrets import credentials_in
 from relay.model.entries import Entry
@@ -78,7 +78,7 @@ class _State:
             connection.execute("BEGIN")  # one view of what Hermes may be adding to
             yield connection
 
-    def roots(self) -> list[Thread]:
+    def roots(self) -> list[SessionTree]:
         with self.opened() as connection:
             rows = connection.execute("SELECT * FROM sessions ORDER BY started_at")
             sessions = [{key: value for key, value in row.items() if key not in _BULKY} for row in rows]
@@ -96,14 +96,14 @@ def _usage_in(connection: sqlite3.Connection) -> dict[str, list[Json]]:
     return by_session
 
 
-def _threads(sessions: list[Json], usage: Mapping[str, list[Json]]) -> list[Thread]:
+def _threads(sessions: list[Json], usage: Mapping[str, list[Json]]) -> list[SessionTree]:
     """A row's parent may have delegated to it, been compacted into it, or been branched."""
-    roots: list[Thread] = []
-    known: dict[str, tuple[Json, Thread]] = {}
+    roots: list[SessionTree] = []
+    known: dict[str, tuple[Json, SessionTree]] = {}
     for row in (each for each in sessions if label(each.get("id"))):
         parent, parents_thread = known.get(row.get("parent_session_id") or "", ({}, None))
         relation = _relation(row, parent)
-        thread = parents_thread if parents_thread and relation == "compression" else Thread()
+        thread = parents_thread if parents_thread and relation == "compression" else SessionTree()
         thread.sessions.append(row | {"usage": usage.get(row["id"], [])})
         if parents_thread and relation == "delegated":
             parents_thread.children.append(thread)
@@ -128,7 +128,7 @@ def _relation(row: Json, parent: Json) -> str:
 
 
 class HermesLog(Log):
-    def __init__(self, state: _State, root: Thread) -> None:
+    def __init__(self, state: _State, root: SessionTree) -> None:
         self._state, self._root = state, root
         self.session, self.files = root.id, [state.path]
         self.aliases = [label(row["id"]) for row in root.sessions[1:]]
@@ -153,7 +153,7 @@ class HermesLog(Log):
         except sqlite3.Error as error:
             self._state.skipped.files[self._state.path] = f"session {self.session} cannot be read: {error}"
             return
-        yield from Conversation(self._root, read, self._state.skipped).entries()
+        yield from TreeReader(self._root, read, self._state.skipped).entries()
 
 
 def _read(connection: sqlite3.Connection, session: str) -> tuple[str, list[Json]]:

@@ -16,7 +16,7 @@ Additions = dict[Location, Any]  # the list at each location gains the item
 _LAYOUT: dict[str, Any] = {"sort_keys": False, "width": 1 << 30, "allow_unicode": True}
 
 
-class Edit(NamedTuple):
+class TextEdit(NamedTuple):
     at: int
     old: str
     new: str
@@ -70,17 +70,17 @@ def items_at(data: Any, location: Location) -> list[Any]:
     return found if isinstance(found, list) else []
 
 
-def apply(text: str, edits: list[Edit]) -> str:
+def apply(text: str, edits: list[TextEdit]) -> str:
     for edit in edits:
         text = text[: edit.at] + edit.new + text[edit.at + len(edit.old) :]
     return text
 
 
-def undo(text: str, edits: list[Edit]) -> str:
-    return apply(text, [Edit(edit.at, edit.new, edit.old) for edit in reversed(edits)])
+def undo(text: str, edits: list[TextEdit]) -> str:
+    return apply(text, [TextEdit(edit.at, edit.new, edit.old) for edit in reversed(edits)])
 
 
-def add(text: str, additions: Additions) -> list[Edit]:
+def add(text: str, additions: Additions) -> list[TextEdit]:
     data, tree = load(text), _tree(additions)
     for expand_aliases, append in ((False, True), (False, False), (True, True)):
         # An anchored list that gains an item would give it to its aliases too, unless they are first written out.
@@ -125,7 +125,7 @@ def _merged(data: Any, addition: Any) -> Any:
     return data | {key: _merged(data.get(key), value) for key, value in addition.items()}
 
 
-def _last_first(edits: Iterator[Edit]) -> list[Edit]:
+def _last_first(edits: Iterator[TextEdit]) -> list[TextEdit]:
     """So that no edit moves the place of the next."""
     return sorted(edits, key=lambda edit: edit.at)[::-1]
 
@@ -140,11 +140,11 @@ def _child(node: yaml.Node, key: str) -> tuple[Any, Any] | None:
     return next((pair for pair in reversed(node.value) if pair[0].value == key), None)
 
 
-def _replacement(text: str, node: Any, new: str) -> Edit:
-    return Edit(node.start_mark.index, text[node.start_mark.index : node.end_mark.index], new)
+def _replacement(text: str, node: Any, new: str) -> TextEdit:
+    return TextEdit(node.start_mark.index, text[node.start_mark.index : node.end_mark.index], new)
 
 
-def _expansions(text: str, node: Any) -> Iterator[Edit]:
+def _expansions(text: str, node: Any) -> Iterator[TextEdit]:
     if isinstance(node, _Alias):
         yield _replacement(text, node, _dump(_value_of(node), flow=True))
     elif isinstance(node, yaml.CollectionNode):
@@ -189,7 +189,7 @@ class _Insertion:
     def _block(self, value: Any, column: int) -> str:
         return self._newline.join(" " * column + line for line in _dump(value).split("\n"))
 
-    def into_document(self, data: Any, tree: dict[str, Any], *, append: bool) -> Iterator[Edit]:
+    def into_document(self, data: Any, tree: dict[str, Any], *, append: bool) -> Iterator[TextEdit]:
         root = yaml.compose(self._text, _Composer)
         if isinstance(root, yaml.MappingNode):
             yield from self._into_mapping(root, data, tree, append=append)
@@ -198,11 +198,11 @@ class _Insertion:
         else:
             yield self._at_end(len(self._text), tree, 0)
 
-    def _at_end(self, index: int, value: Any, column: int) -> Edit:
+    def _at_end(self, index: int, value: Any, column: int) -> TextEdit:
         lead = self._newline * (self._text[:index][-1:] not in ("", "\n", "\r"))
-        return Edit(index, "", lead + self._block(value, column) + self._newline)
+        return TextEdit(index, "", lead + self._block(value, column) + self._newline)
 
-    def _into_mapping(self, node: Any, data: Any, tree: dict[str, Any], *, append: bool = False) -> Iterator[Edit]:
+    def _into_mapping(self, node: Any, data: Any, tree: dict[str, Any], *, append: bool = False) -> Iterator[TextEdit]:
         missing = {}
         for key, addition in tree.items():
             if pair := _child(node, key):
@@ -216,15 +216,19 @@ class _Insertion:
         elif missing:
             yield self._before(node.value[0][0].start_mark.index, missing)
 
-    def _into_flow(self, node: Any, first: Any, value: Any) -> Edit:
+    def _into_flow(self, node: Any, first: Any, value: Any) -> TextEdit:
         inner = _dump(value, flow=True)[1:-1]
-        return Edit(first.start_mark.index, "", f"{inner}, ") if first else Edit(node.end_mark.index - 1, "", inner)
+        return (
+            TextEdit(first.start_mark.index, "", f"{inner}, ")
+            if first
+            else TextEdit(node.end_mark.index - 1, "", inner)
+        )
 
-    def _before(self, index: int, value: Any) -> Edit:
+    def _before(self, index: int, value: Any) -> TextEdit:
         start = _line_start(self._text, index)
-        return Edit(start, "", self._block(value, index - start) + self._newline)
+        return TextEdit(start, "", self._block(value, index - start) + self._newline)
 
-    def _into_value(self, key: Any, node: Any, data: Any, addition: Any, *, in_flow: bool) -> Iterator[Edit]:
+    def _into_value(self, key: Any, node: Any, data: Any, addition: Any, *, in_flow: bool) -> Iterator[TextEdit]:
         text = self._text
         if data and not isinstance(data, type(addition)):
             wanted = "a list" if isinstance(addition, list) else "a mapping"
@@ -237,7 +241,7 @@ class _Insertion:
             end = max(colon, node.end_mark.index)
             rest = text[end : _line_end(text, end)]
             block = self._block(addition, key.start_mark.column + 2)
-            yield Edit(colon, text[colon:end] + rest, rest + self._newline + block)
+            yield TextEdit(colon, text[colon:end] + rest, rest + self._newline + block)
         elif isinstance(addition, dict):
             yield from self._into_mapping(node, data, addition)
         elif node.flow_style:

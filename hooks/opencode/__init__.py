@@ -31,7 +31,7 @@ class OpenCodeAgent(AgentSpec):
         return plan(invocation)
 
     def answers(self) -> "Answers":
-        from relay.hooks.opencode.answers import OpenCodeAnswers
+        from relay.hooks.opencode.adapter import OpenCodeAnswers
 
         return OpenCodeAnswers()
 

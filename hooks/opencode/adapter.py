@@ -4,18 +4,31 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from relay.hooks.common.conventions import OPENCODE_PARENT_HEADER, OPENCODE_SESSION_HEADER
-from relay.hooks.common.lifecycle import LifecycleAdapter, tool_request
-from relay.hooks.common.openings import outline_with_opening, side_by_opening
+from relay.hooks.common.adapter import LifecycleAdapter, outline_with_opening, side_by_opening, tool_request
+from relay.hooks.common.conventions import OPENCODE_PARENT_HEADER, OPENCODE_SESSION_HEADER, first_line
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
-from relay.spec.adapter import Spawn, Targets
+from relay.model.raw import RawRequest
+from relay.spec.adapter import Answers, LocalResponse, Spawn, Targets
+from relay.spec.api import Provider
 from relay.spec.kept import labels
 from relay.util.jsonio import Json, as_text, count, label, string
 
 _SIDES = {"You are a title generator": "title", "You are a context summarization agent": COMPACTION}
 _OWN_TOOL = re.compile(r"apply_patch|plan_(enter|exit)|(list|read)_mcp_resource\w*")
+
+# Whatever an error's status, OpenCode retries if its text holds one of these, and compacts if it seems to say that the
+# context is full. A refusal may hold any figure, and a replay's may quote a prompt.
+_TRIGGERS = re.compile(
+    r"(?=429|50[0234]|524|rate[ _-](?:limit|increased)|too many|overloaded|unavailable|(?<=[\s_-])error|terminated"
+    r"|fetch|upstream connect|connection|socket|reset before|getaddrinfo|enotfound|eai_again|econn|etimedout"
+    r"|time(?:d? )?out|request again|retry your|exhausted|try again|at capacity"
+    r"|exceed|too (?:long|large)|context[ _](?:length|window|size)|too_large|max(?:imum| tokens)"
+    r"|reduce the length|no body).",
+    re.IGNORECASE,
+)
+_WORD_JOINER = "\u2060"  # which has no width, so people read the text as it was
 
 
 class OpenCode(LifecycleAdapter):
@@ -26,7 +39,7 @@ class OpenCode(LifecycleAdapter):
 
     def own_event(self, event: str, payload: Json) -> list[Observation] | None:
         child, prompt = label(payload.get("child_id")), string(payload.get("prompt"))
-        answer, error = as_text(payload.get("last_assistant_message")), _first_line(as_text(payload.get("error")))
+        answer, error = as_text(payload.get("last_assistant_message")), first_line(as_text(payload.get("error")))
         match event:
             case "UserPromptSubmit":
                 return [seen.TurnStarted(prompt, injected=payload.get("synthetic") is True)]
@@ -76,8 +89,12 @@ class OpenCode(LifecycleAdapter):
         return replace(super().targets(tool), other_names=(f"mcp_{tool.name}",) if is_mcp else ())
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
-        return (_first_line(result.text) or "the tool reported an error") if result.failed else ""
+        return (first_line(result.text) or "the tool reported an error") if result.failed else ""
 
 
-def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0][:200]
+class OpenCodeAnswers(Answers):
+    def refusal(self, request: RawRequest, provider: Provider, words: str) -> LocalResponse:
+        return super().refusal(request, provider, _TRIGGERS.sub(rf"\g<0>{_WORD_JOINER}", words))
+
+    def denial(self, reason: str) -> Json:
+        return {"denial": reason}

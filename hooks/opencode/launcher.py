@@ -9,9 +9,8 @@ import json
 from pathlib import Path
 
 from relay.hooks.common.arguments import option_values
-from relay.hooks.common.dotenv_places import Dotenvs, read_dotenvs, shadowed_for_tools
-from relay.hooks.opencode.config import INLINE_CONFIG, Config
-from relay.hooks.opencode.endpoints import VENDORS, Endpoint, endpoint_of, named_urls
+from relay.hooks.common.dotenv import Dotenvs, read_dotenvs, shadowed_for_tools
+from relay.hooks.opencode.config import INLINE_CONFIG, VENDORS, Config, Endpoint, endpoint_of, named_urls
 from relay.net.addresses import host_and_port
 from relay.net.outbound import BASE_URL, Network
 from relay.spec.launch import Invocation, Plan

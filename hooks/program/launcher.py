@@ -6,14 +6,13 @@ from pathlib import Path
 
 from relay.apis.providers import ANTHROPIC
 from relay.hooks.claude import settings as claude
-from relay.hooks.common.dotenv_places import read_dotenvs
+from relay.hooks.common.dotenv import Dotenvs, read_dotenvs
 from relay.masking.known_secrets import credentials_in
 from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, CA_VARIABLES, PROXY_VARIABLES, Network
 from relay.spec.api import Provider
 from relay.spec.launch import Invocation, Plan
 from relay.util.jsonio import obj, parse_object, string
 
-Files = dict[Path, dict[str, str]]
 _KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "AZURE_OPENAI_API_KEY", "OPENROUTER_API_KEY")
 _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
@@ -38,7 +37,7 @@ def plan(invocation: Invocation) -> Plan:
     return result
 
 
-def _go_by_proxy(invocation: Invocation, files: Files, result: Plan) -> None:
+def _go_by_proxy(invocation: Invocation, files: Dotenvs, result: Plan) -> None:
     doubt = _unseen_network(invocation, files)
     if doubt and "route" not in invocation.flagged:
         result.leave_alone("Model calls", doubt, "export that variable")
@@ -51,7 +50,7 @@ def _go_by_proxy(invocation: Invocation, files: Files, result: Plan) -> None:
     result.environment = invocation.proxied(result, Network(invocation.environment), urls)
 
 
-def _go_by_base_urls(invocation: Invocation, files: Files, result: Plan) -> None:
+def _go_by_base_urls(invocation: Invocation, files: Dotenvs, result: Plan) -> None:
     network, unasked = Network(invocation.environment), ""
     unseen = _unseen_network(invocation, files) if invocation.route == BASE_URL else ""
     for provider in invocation.providers:
@@ -93,7 +92,7 @@ def _keep_managed_settings(invocation: Invocation, result: Plan) -> None:
         )
 
 
-def _other_place(invocation: Invocation, provider: Provider, files: Files) -> str:
+def _other_place(invocation: Invocation, provider: Provider, files: Dotenvs) -> str:
     """Why our variable could send the program's calls where it did not mean them to go."""
     environment = invocation.environment
     own = environment.get(provider.client_variable)
@@ -118,7 +117,7 @@ def _profile_with_another_url(environment: Mapping[str, str], upstream: str) -> 
     return ""
 
 
-def _unseen_network(invocation: Invocation, files: Files) -> str:
+def _unseen_network(invocation: Invocation, files: Dotenvs) -> str:
     exported = {name.upper() for name, value in invocation.environment.items() if value}
     has_proxy = bool(exported.intersection(PROXY_VARIABLES))
     for path, values in files.items():

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from relay.net.outbound import keychain_roots
-from relay.spec.launch import Bundle
+from relay.spec.launch import CaBundle
 from relay.util.files import write_atomically
 
 _PEM = serialization.Encoding.PEM
@@ -35,7 +35,7 @@ class Authority:
         builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         self.certificate = builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
-    def write_bundles(self, bundles: Iterable[Bundle]) -> None:
+    def write_bundles(self, bundles: Iterable[CaBundle]) -> None:
         for bundle in bundles:
             trusted = [*_contents(bundle.own_files), *(_usual_roots() if bundle.needs_roots else ())]
             # A user's file may hold a key beside its certificates.

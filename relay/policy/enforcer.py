@@ -21,7 +21,7 @@ from relay.policy.meter import Meter
 from relay.policy.stops import CANNOT_HOLD, Stops
 from relay.policy.traffic import Caller, Callers, lowered, request_in
 from relay.prices.pricing import Prices
-from relay.spec.adapter import Answer, Answers
+from relay.spec.adapter import Answers, LocalResponse
 from relay.spec.api import Provider
 from relay.spec.codec import Codec
 from relay.spec.policy import Policy
@@ -65,7 +65,7 @@ def add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> Decisi
 
 
 @dataclass
-class Outcome:
+class PolicyOutcome:
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by each decision's name and rule
     first: dict[tuple[str, str], Decision] = field(default_factory=dict)  # of each of those
     refusals: int = 0
@@ -102,7 +102,7 @@ class Enforcer:
         self.policy = policy
         self.playback = playback
         self.manner = "closed" if playback else policy.manner
-        self.outcome = Outcome()
+        self.outcome = PolicyOutcome()
         self.latest_session = ""
         self._registry = registry
         self._run = run
@@ -123,7 +123,7 @@ class Enforcer:
 
     async def on_request(
         self, raw: RawRequest, response: RawResponse, provider: Provider, *, is_ours: bool
-    ) -> Answer | None:
+    ) -> LocalResponse | None:
         """None lets it go, perhaps with another body, and perhaps after a wait. `response` is filled as it comes."""
         if self.playback and (played := self.playback.on_request(raw, provider)):
             return played
@@ -144,7 +144,7 @@ class Enforcer:
         raw.decisions = [*rewrites, *raw.decisions]
         return self._answers_of(caller.agent).refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
 
-    def on_unread_request(self, raw: RawRequest, provider: Provider, *, is_ours: bool) -> Answer | None:
+    def on_unread_request(self, raw: RawRequest, provider: Provider, *, is_ours: bool) -> LocalResponse | None:
         """Judge a request that may be billed, in an API that relay cannot read. None lets it go."""
         caller = Caller()
         try:

@@ -156,7 +156,7 @@ class Adapters:
         return observations, origin
 
 
-class Answer(NamedTuple):
+class LocalResponse(NamedTuple):
     """Given in the provider's place."""
 
     status: int
@@ -170,9 +170,9 @@ class Answers:
 
     refusal_status = 400  # no SDK retries it, and none takes it for a fault of the key
 
-    def refusal(self, request: RawRequest, provider: Provider, words: str) -> Answer:
+    def refusal(self, request: RawRequest, provider: Provider, words: str) -> LocalResponse:
         body = provider.error_body(self.refusal_status, words) | {"message": words}  # where cloud SDKs look
-        return Answer(self.refusal_status, dumps(body))
+        return LocalResponse(self.refusal_status, dumps(body))
 
     def must_pass(self, request: RawRequest) -> bool:
         """Whether the agent would lose part of its session if this request were refused."""

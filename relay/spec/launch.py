@@ -47,7 +47,7 @@ class ProxyOffer:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class CaBundle:
     """A file that will hold what a variable's reader trusted before, and the run's CA."""
 
     path: Path
@@ -58,7 +58,7 @@ class Bundle:
 @dataclass(frozen=True)
 class Proxying:
     hosts: tuple[str, ...]  # patterns of those that are opened
-    bundles: tuple[Bundle, ...]
+    bundles: tuple[CaBundle, ...]
     variables: dict[str, str]
     has_own_urls: bool  # whether the program's settings name any
 
@@ -93,9 +93,9 @@ def _is_in_the_way(entry: str, host: str, port: int) -> bool:
     return any(covers(entry, name, port) for name in (host, *names))
 
 
-def _bundles(folder: Path, network: Network) -> dict[str, Bundle]:
+def _bundles(folder: Path, network: Network) -> dict[str, CaBundle]:
     """Most variables replace the usual roots, so those must be in the file unless the user has replaced them too."""
-    by_content: dict[tuple[tuple[str, ...], bool], Bundle] = {}
+    by_content: dict[tuple[tuple[str, ...], bool], CaBundle] = {}
     bundles = {}
     environment = network.environment
     # What a variable of ours would shadow.
@@ -111,7 +111,7 @@ def _bundles(folder: Path, network: Network) -> dict[str, Bundle]:
         own = next(filter(None, map(files_at, named)), [])
         more = (file for path in shadowed.get(name, ()) for file in files_at(path))
         content = (*own, *more), not own and name != _ADDS_TO_THE_ROOTS
-        bundles[name] = by_content.setdefault(content, Bundle(folder / f"ca-{len(by_content)}.pem", *content))
+        bundles[name] = by_content.setdefault(content, CaBundle(folder / f"ca-{len(by_content)}.pem", *content))
     return bundles
 
 

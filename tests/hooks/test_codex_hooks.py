@@ -5,7 +5,7 @@ import pytest
 from relay.config.policy import policy_of
 from relay.config.settings import Settings
 from relay.util.errors import RelayError
-from relay.wrapper.run.policy_checks import check_policy
+from relay.wrapper.run.launch import check_policy
 from support.agents import plan
 from support.world import write
 

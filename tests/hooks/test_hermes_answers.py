@@ -1,6 +1,6 @@
 import pytest
 
-from relay.hooks.hermes.answers import HermesAnswers
+from relay.hooks.hermes.adapter import HermesAnswers
 from relay.model.messages import Message, Request
 
 

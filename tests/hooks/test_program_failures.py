@@ -2,7 +2,7 @@
 
 import pytest
 
-from relay.hooks.program.failures import failure_in
+from relay.hooks.program.adapter import failure_in
 from support.rig import Rig, assistant, completion, only_trace, result, tools_of, user
 
 REPORTED = "the tool reported an error"

@@ -60,7 +60,7 @@ def replay(source: str, words: tuple[str, ...], **options: Any) -> None:
     from relay.wrapper.run.child import exit_like
 
     own = {name: options.pop(name) for name in _WISHES}
-    wishes = replayer.Wishes(**own, flagged=frozenset(given_flags(**options)))
+    wishes = replayer.ReplayOptions(**own, flagged=frozenset(given_flags(**options)))
     if wishes.model is not None and not wishes.fork_at:
         raise RelayError("--model is for the live calls of a fork. Add --fork-at N.")
     settings = settings_for(**options)

@@ -128,7 +128,7 @@ def _plugin_command(name: str, text: str, *, is_wanted: bool) -> click.Command:
     @click.option("-p", "--profile", metavar="NAME", help="The agent's profile to change. [default: the active one]")
     @_dry_run
     def command(agent: str, profile: str | None, dry_run: bool) -> None:
-        from relay.wrapper.setup.changes import carry_out, daemon_advice
+        from relay.wrapper.setup.wizard import carry_out, daemon_advice
 
         change = agents[agent].plugin_change(profile, is_wanted=is_wanted)
         if carry_out([], [change], ask=False, dry_run=dry_run):

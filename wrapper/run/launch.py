@@ -24,7 +24,7 @@ from relay.net.outbound import PROXY, Network
 from relay.spec.agent import AgentSpec
 from relay.spec.api import Provider
 from relay.spec.launch import Invocation, Plan
-from relay.spec.policy import RUN
+from relay.spec.policy import COST, RUN
 from relay.store.location import store_path
 from relay.util.clock import now
 from relay.util.errors import RelayError
@@ -34,15 +34,15 @@ from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import policy, terminal
 from relay.wrapper.run.child import Child
 from relay.wrapper.run.keeper import Keeper, serve_while
-from relay.wrapper.run.policy_checks import check_policy
 from relay.wrapper.run.preflight import STORE_VARIABLE, checked_upstreams, outer_proxy, relay_command, relay_ports
 from relay.wrapper.run.proxy_route import ProxyRoute, cause_of_silence, some_of
 
 if TYPE_CHECKING:
     from relay.gateway.proxy_run import ProxyRun
     from relay.policy.replay.playback import Playback
-    from relay.wrapper.run.background import BackgroundGateway
     from relay.wrapper.run.clients import Clients
+    from relay.wrapper.run.wiring import BackgroundGateway
+
 
 log = logging.getLogger("relay")
 _RUN_IS_OVER = (
@@ -51,7 +51,44 @@ _RUN_IS_OVER = (
 )
 
 
-class Run:
+def check_policy(settings: Settings, plan: Plan, title: str) -> None:
+    """Refuses a launch that would spend unseen. What else is amiss becomes a notice."""
+    policy = settings.policy
+    if policy.has_limit_on(COST) and plan.model and _is_unpriced(plan.model, settings):
+        mend = "Run relay prices update, add it under [prices] in config.toml, or set --max-tokens instead."
+        fault = f"the cost limit cannot hold, since {plan.model} has no price. {mend}"
+        _object(fault, plan, is_fatal=not policy.only_observes)
+    if policy.may_stop and (cause := _why_calls_escape(plan)):
+        _object(f"the budget or loop guard cannot hold. {cause}", plan, is_fatal=not policy.only_observes)
+    if policy.tool_rules and not plan.can_deny_tools:
+        obstacle = plan.hook_obstacle or f"relay has no hook that can deny a tool of {title}."
+        way_on = " To run without the rules, set fail_closed = false under [policy]." if policy.guards_tools else ""
+        _object(f"tool rules do not hold in this run. {obstacle}{way_on}", plan, is_fatal=policy.guards_tools)
+    if policy.adds_cache_markers and not plan.is_routed:
+        plan.notices.append("cache markers cannot be added, since the traffic does not pass through relay.")
+
+
+def _is_unpriced(model: str, settings: Settings) -> bool:
+    from relay.prices.pricing import Prices
+
+    return Prices(settings.prices).surely_lack(model)
+
+
+def _why_calls_escape(plan: Plan) -> str:
+    if plan.asks_the_enforcer:
+        return ""
+    if plan.left_alone:
+        return plan.left_alone[0]
+    return "" if plan.is_routed else "The model calls would not pass through relay. Pass --route proxy."
+
+
+def _object(fault: str, plan: Plan, *, is_fatal: bool) -> None:
+    if is_fatal:
+        raise RelayError(fault)
+    plan.notices.append(fault)
+
+
+class WrappedRun:
     def __init__(
         self, launch: "Launch", plan: Plan, upstreams: Upstreams, listener: socket.socket, proxy: ProxyRoute | None
     ) -> None:
@@ -153,8 +190,8 @@ class Run:
         from relay.model.captures import RunInfo
         from relay.recorder.log_follower import Following
         from relay.recorder.recorder import Launched
-        from relay.wrapper.run.background import BackgroundGateway
         from relay.wrapper.run.serving import raise_file_limit
+        from relay.wrapper.run.wiring import BackgroundGateway
 
         raise_file_limit()
         launch, plan, agent = self._launch, self._plan, self._launch.agent
@@ -331,7 +368,7 @@ class Launch:
         upstreams.own_client = plan.own_client
         if show_plan:
             click.echo(self._describe(plan), err=True)
-        return Run(self, plan, upstreams, listener, proxy).run()
+        return WrappedRun(self, plan, upstreams, listener, proxy).run()
 
     def _check_policy(self, plan: Plan) -> None:
         if plan.outlives_launch and self.has_run_limit and not self.settings.policy.only_observes:

@@ -39,9 +39,7 @@ from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.render.terminal import one_line, plural
 from relay.wrapper.run import backup
-from relay.wrapper.run import replayer as replay_view
 from relay.wrapper.run.launch import Launch
-from relay.wrapper.run.scratch import scratch_checkout
 
 
 class Command(NamedTuple):
@@ -52,7 +50,7 @@ class Command(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class ReplayOptions:
     yes: bool
     tools: str | None
     scratch: bool
@@ -85,20 +83,20 @@ def read_recording(name: str, settings: Settings) -> Recording:
     return recording
 
 
-def replay(recording: Recording, given: Command | None, settings: Settings, wishes: Wishes) -> int:
+def replay(recording: Recording, given: Command | None, settings: Settings, options: ReplayOptions) -> int:
     if recording.trace.replay_of:
         raise RelayError(
             f"that session is itself a replay. Replay its source: relay replay {recording.trace.replay_of}"
         )
-    fork = fork_of(recording, wishes.fork_at, wishes.model or "") if wishes.fork_at else None
-    check(recording, allows_masks=wishes.force)
+    fork = fork_of(recording, options.fork_at, options.model or "") if options.fork_at else None
+    check(recording, allows_masks=options.force)
     commands = [given] if given else _recorded_commands(recording)
     agent = commands[0].agent
-    skips_tools = _skips_tools(agent, wishes)
-    at_risk = [] if skips_tools or wishes.no_backup else [backup.work_in(each) for each in _reach(recording, wishes)]
+    skips_tools = _skips_tools(agent, options)
+    at_risk = [] if skips_tools or options.no_backup else [backup.work_in(each) for each in _reach(recording, options)]
     with contextlib.ExitStack() as stack:
-        if wishes.scratch:
-            stack.enter_context(scratch_checkout(recording.trace))
+        if options.scratch:
+            stack.enter_context(backup.scratch_checkout(recording.trace))
         places = _places_for(recording, runs_tools=not skips_tools)
         if agent and not given and recording.trace.id in commands[0].arguments:  # the command chose its id
             places.note_id(recording.trace.id, str(uuid.uuid4()))
@@ -106,11 +104,11 @@ def replay(recording: Recording, given: Command | None, settings: Settings, wish
 
         def launch_of(command: Command) -> Launch:
             moved = command if given else _moved(command, places)
-            return _routed(_launch(moved, recording, settings, playback, wishes), recording, wishes)
+            return _routed(_launch(moved, recording, settings, playback, options), recording, options)
 
         for work in at_risk:
             backup.warn_of_gaps(work)
-        replay_view.introduce(recording, [launch_of(each) for each in commands], playback, fork, asks=not wishes.yes)
+        _introduce(recording, [launch_of(each) for each in commands], playback, fork, asks=not options.yes)
         for work in at_risk:
             stack.enter_context(backup.backed_up(work))
         code = 0
@@ -122,13 +120,13 @@ def replay(recording: Recording, given: Command | None, settings: Settings, wish
                 break
             if playback.session:  # the next command may resume it by its id
                 places.note_id(recording.trace.id, playback.session)
-    return replay_view.conclude(recording, playback, code, is_strict=wishes.strict)
+    return _conclude(recording, playback, code, is_strict=options.strict)
 
 
-def _reach(recording: Recording, wishes: Wishes) -> list[Path]:
+def _reach(recording: Recording, options: ReplayOptions) -> list[Path]:
     """Lists the folders that the tools may write in. A path that relay cannot rewrite leads to the recorded project."""
     here, project = os.getcwd(), recording.trace.project
-    folders = [] if wishes.scratch else [repository_root(here) or here]
+    folders = [] if options.scratch else [repository_root(here) or here]
     if project and repository_root(project) == project:
         folders.append(project)
     return list(dict.fromkeys(Path(folder).resolve() for folder in folders))
@@ -165,14 +163,14 @@ def _is_installed(program: Path) -> bool:
     return program.parent.name == ".bin" or (program.parent.parent / "pyvenv.cfg").exists()
 
 
-def _skips_tools(agent: AgentSpec | None, wishes: Wishes) -> bool:
+def _skips_tools(agent: AgentSpec | None, options: ReplayOptions) -> bool:
     can_skip = bool(agent and agent.can_skip_tools)
-    if wishes.tools == "recorded" and wishes.fork_at:
+    if options.tools == "recorded" and options.fork_at:
         raise RelayError("a fork runs its tools, since the live model must find the folder as they left it.")
-    if wishes.tools == "recorded" and not can_skip:
+    if options.tools == "recorded" and not can_skip:
         able = " and ".join(each.title for each in REGISTRY.agents if each.can_skip_tools)
         raise RelayError(f"only {able} can take recorded tool results. To keep this folder as it is, pass --scratch.")
-    return can_skip and wishes.tools != "run" and not wishes.fork_at
+    return can_skip and options.tools != "run" and not options.fork_at
 
 
 def _places_for(recording: Recording, *, runs_tools: bool) -> Places:
@@ -199,7 +197,9 @@ def _plain(path: str) -> str:
     return "".join("a" if character.isalnum() else character for character in path)
 
 
-def _launch(command: Command, recording: Recording, settings: Settings, playback: Playback, wishes: Wishes) -> Launch:
+def _launch(
+    command: Command, recording: Recording, settings: Settings, playback: Playback, options: ReplayOptions
+) -> Launch:
     if playback.replay.is_offline:  # nothing is spent, and nothing is to stand in the recording's way
         policy = replace(settings.policy, limits=(), max_repeats=None, adds_cache_markers=False)
         settings = replace(settings, policy=policy)
@@ -208,19 +208,19 @@ def _launch(command: Command, recording: Recording, settings: Settings, playback
                 settings = replace(settings, upstream=settings.upstream.with_base(provider.name, provider.default_url))
     if _must_deny(recording, playback):
         settings = replace(settings, policy=_asking_about_tools(settings.policy))
-    metadata = {REPLAY_OF: recording.trace.id} | ({FORKED_AT: wishes.fork_at} if wishes.fork_at else {})
+    metadata = {REPLAY_OF: recording.trace.id} | ({FORKED_AT: options.fork_at} if options.fork_at else {})
     agent, words, arguments, _ = command
-    return Launch(settings, agent, words, arguments, wishes.flagged, metadata=metadata, playback=playback)
+    return Launch(settings, agent, words, arguments, options.flagged, metadata=metadata, playback=playback)
 
 
-def _routed(launch: Launch, recording: Recording, wishes: Wishes) -> Launch:
+def _routed(launch: Launch, recording: Recording, options: ReplayOptions) -> Launch:
     """By the first route on which no call can escape."""
     launch.require_executable()
     was_proxied = any(run.opened_hosts for run in recording.launches)
     usual = (launch.agent.replay_route if launch.agent else "") or (PROXY if was_proxied else BASE_URL)
     hosts = sorted({stored.call.upstream for stored in recording.calls if host_and_port(stored.call.upstream)})
     cause = ""
-    for route in [wishes.route] if wishes.route else dict.fromkeys((usual, PROXY)):
+    for route in [options.route] if options.route else dict.fromkeys((usual, PROXY)):
         routed = replace(launch, flagged_route=route, flagged_hosts=hosts if route == PROXY else ())
         plan = routed.plan("http://127.0.0.1:1")
         needs_plugin = routed.agent and routed.agent.can_skip_tools
@@ -247,7 +247,7 @@ def _asking_about_tools(policy: Policy) -> Policy:
 _LISTED_DRIFTS = 10
 
 
-def introduce(
+def _introduce(
     recording: Recording, launches: list[Launch], playback: Playback, fork: Fork | None, *, asks: bool
 ) -> None:
     """A command is shown whole, since it may be a stranger's."""
@@ -273,7 +273,7 @@ def introduce(
         raise click.exceptions.Exit(1)
 
 
-def conclude(recording: Recording, playback: Playback, code: int, *, is_strict: bool) -> int:
+def _conclude(recording: Recording, playback: Playback, code: int, *, is_strict: bool) -> int:
     """Returns the exit code."""
     drifts, unused = list(playback.drifts), playback.matcher.unused()
     if playback.replay.is_offline and not playback.matcher.used:

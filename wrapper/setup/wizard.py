@@ -1,6 +1,7 @@
 """The questions of `relay config` and `relay plugins edit`. A flag answers a question before it is asked."""
 
 import contextlib
+import difflib
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ import click
 from relay.config import trust
 from relay.config.editing import Draft
 from relay.config.files import CONFIG, PLUGINS
-from relay.config.load import first_run_mark, folder_of, nearest_project, project_risks
+from relay.config.load import PROJECT_FOLDER, SYSTEM_FOLDER, first_run_mark, folder_of, nearest_project, project_risks
+from relay.config.settings import DEFAULT_BIND
 from relay.net.outbound import BASE_URL, PROXY
 from relay.spec.agent import AgentSpec, Change, SetUp
 from relay.spec.output import FormatSpec, Offer
@@ -22,13 +24,76 @@ from relay.util.jsonio import Json
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.run.preflight import relay_command
-from relay.wrapper.setup.changes import CancelledError, carry_out, daemon_advice
 
 _TAG = "set by relay config"
 _ABOUT_THE_PROXY = (
     "On the proxy route an agent keeps its provider's URL, and relay decrypts its traffic to model hosts with a CA\n"
     "that only that run trusts. It also records cloud providers and logins that take no base URL."
 )
+
+
+class CancelledError(RelayError):
+    def __init__(self) -> None:
+        super().__init__("cancelled; nothing was written.")
+
+
+def daemon_advice(agent: AgentSpec) -> str:
+    return f"To record plain {agent.command}, keep this running: relay --bind {DEFAULT_BIND}"
+
+
+def _show_difference(path: Path, before: str, after: str) -> None:
+    if before == after:
+        return
+    note = " (new)" if not path.exists() else "" if after else " (to be deleted)"
+    click.echo(terminal.paint(f"\n{path}{note}", bold=True), err=True)
+    # With no lines of context, since an agent's config may hold keys.
+    for line in list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=0, lineterm=""))[2:]:
+        if not line.startswith("@@"):
+            click.echo(terminal.paint(f"  {terminal.inert(line)}", fg="green" if line[0] == "+" else "red"), err=True)
+
+
+def carry_out(drafts: Sequence[Draft], changes: Sequence[Change], *, ask: bool, dry_run: bool = False) -> bool:
+    """Returns whether anything was written."""
+    drafts = [draft for draft in drafts if draft.text != draft.before]
+    changes = [change for change in changes if change.text != change.before or change.steps]
+    if not (drafts or changes):
+        terminal.say("nothing to change.")
+        return False
+    for draft in drafts:
+        _show_difference(draft.path, draft.before, draft.text)
+    for change in changes:
+        _show_difference(change.path, change.before, change.text)
+        for step in change.steps:
+            click.echo(f"\nAlso: {step}.", err=True)
+    click.echo(err=True)
+    if dry_run:
+        terminal.say("this was a dry run; nothing was written.")
+        return False
+    if ask and not click.confirm("Write this?", default=True, err=True):
+        raise CancelledError
+    for change in changes:
+        change.apply()
+    for draft in drafts:
+        _save(draft)
+    return True
+
+
+def _save(draft: Draft) -> None:
+    folder = draft.path.parent
+    if folder.name != PROJECT_FOLDER:
+        is_new = not draft.path.exists()
+        draft.save()
+        if folder == SYSTEM_FOLDER and is_new:  # every user's relay must be able to read it
+            folder.chmod(0o755)
+            draft.path.chmod(0o644)
+    else:
+        # What we write is trusted. What came with the repository stays as it was.
+        doubtful = trust.untrusted(folder.parent, project_risks(folder.parent, REGISTRY, for_any_flag=True))
+        draft.save()
+        risks = project_risks(folder.parent, REGISTRY, for_any_flag=True)
+        trust.record_trust(folder.parent, [risk for risk in risks if risk not in doubtful])
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 class Interview:

@@ -22,7 +22,7 @@ from relay.policy.replay.pacing import Pacer
 from relay.policy.replay.places import Places
 from relay.policy.replay.recording import RecordedCall, Recording
 from relay.policy.traffic import lowered, request_in
-from relay.spec.adapter import Answer, Answers
+from relay.spec.adapter import Answers, LocalResponse
 from relay.spec.agent import AgentSpec
 from relay.spec.api import Provider
 from relay.spec.codec import Codec
@@ -36,30 +36,32 @@ _GRACE_SECONDS = 5  # after a miss, for an agent to end by itself
 _MOST_REFUSALS = 100  # for a program, which may have work to save
 
 
-def answer_of(stored: RecordedCall, request: Request, target: str, codec: Codec, places: Places) -> Answer | None:
+def answer_of(
+    stored: RecordedCall, request: Request, target: str, codec: Codec, places: Places
+) -> LocalResponse | None:
     """The recorded bytes, where nothing in them has to change. None if the reply cannot be put in this API."""
     source = stored.source
     if isinstance(source, ResponseCapture) and stored.is_refusal:
         body = _bytes(source.text or source.stream or "") if source.body is None else dumps(source.body)
-        return Answer(source.status or 200, body, "text/plain" if source.body is None else "application/json")
+        return LocalResponse(source.status or 200, body, "text/plain" if source.body is None else "application/json")
     if (recorded := _body_of(stored, codec)) is None:
         return None
     moved = places.moved_json(recorded)
     if not request.streamed:
-        return Answer(200, dumps(moved))
+        return LocalResponse(200, dumps(moved))
     stream, content_type = codec.stream_of(moved, target)
     if isinstance(source, ResponseCapture) and source.stream and source.api == codec.api and moved == recorded:
         is_framed_alike = stream.startswith(b"[") == source.stream.lstrip().startswith("[")
         stream = _bytes(source.stream) if is_framed_alike else stream
-    return Answer(200, stream, content_type)
+    return LocalResponse(200, stream, content_type)
 
 
-def answer_saying(text: str, request: Request, codec: Codec) -> Answer:
+def answer_saying(text: str, request: Request, codec: Codec) -> LocalResponse:
     body = whole_reply(codec.api, ReplyParts(text), request.model, f"replay{secrets.token_hex(8)}")
-    return Answer(200, *codec.stream_of(body, "")) if request.streamed else Answer(200, dumps(body))
+    return LocalResponse(200, *codec.stream_of(body, "")) if request.streamed else LocalResponse(200, dumps(body))
 
 
-def body_in(answer: Answer, codec: Codec) -> Json:
+def body_in(answer: LocalResponse, codec: Codec) -> Json:
     return codec.assemble(answer.body).body if codec.is_stream(answer.body) else parse_object(answer.body) or {}
 
 
@@ -215,7 +217,7 @@ class Playback:
             self._latest = raw, request, self.matcher.cue_of(request)
         return self._latest[1:]
 
-    def on_request(self, raw: RawRequest, provider: Provider) -> Answer | None:
+    def on_request(self, raw: RawRequest, provider: Provider) -> LocalResponse | None:
         """None lets it go live, which only a fork does."""
         try:
             found = self._answer(raw)
@@ -242,7 +244,7 @@ class Playback:
                     return self._answers.stop(OWN_WORDS + stop.reason)
         return None
 
-    def _answer(self, raw: RawRequest) -> Answer | Decision | None:
+    def _answer(self, raw: RawRequest) -> LocalResponse | Decision | None:
         if self.miss:
             return self._missed(self.miss)
         request, cue = self._read(raw)
@@ -295,7 +297,7 @@ class Playback:
         may_be_earlier = any(stored.is_required for stored in self.matcher.rivals(cue))
         return self.matcher.match_main(cue) is not None or (self.has_forked and not may_be_earlier)
 
-    def _played(self, stored: RecordedCall, raw: RawRequest, request: Request, cue: Cue) -> Answer | Decision:
+    def _played(self, stored: RecordedCall, raw: RawRequest, request: Request, cue: Cue) -> LocalResponse | Decision:
         if self.replay.skips_tools and stored.call.tools and not self._has_heard_middleware:
             return self._missed(Difference("the agent has not loaded relay's plugin, so its tools would really run"))
         if not (stored.call.side and self._is_agent):
@@ -311,7 +313,7 @@ class Playback:
         self._note_answer(raw, request, answer)
         return answer._replace(turn=partial(self._pacer.turn_of, stored))
 
-    def _note_answer(self, raw: RawRequest, request: Request, answer: Answer) -> None:
+    def _note_answer(self, raw: RawRequest, request: Request, answer: LocalResponse) -> None:
         """The next request may name this reply in place of its history."""
         codec = self._registry.codecs[raw.api]
         body = body_in(answer, codec)
