@@ -1,1 +1,1 @@
-"""One folder for each wire API, one module for each provider, and the framings."""
+"""Reads the wire APIs. Each has a folder, and the modules here hold what they share."""

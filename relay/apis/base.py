@@ -31,7 +31,7 @@ class BaseCodec(Codec):
     def assemble_events(self, events: Iterable[Json]) -> Assembly: ...
 
     def to_events(self, body: Json) -> list[Json]:
-        """Events that `fold` makes this reply of."""
+        """Return the events from which `assemble_events` would make this reply."""
         return [body]
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
@@ -131,7 +131,7 @@ class BaseCodec(Codec):
         return Assembly(assembly.body, assembly.finished or events.is_done, events.unreadable, assembly.gap)
 
     def _failure_in(self, events: Events, assembly: Assembly) -> Json | None:
-        """Finds why a stream has no proper end. Servers send [DONE] after a failure too, so that proves nothing."""
+        """Find why a stream has no proper end. Servers send [DONE] after a failure too, so that proves nothing."""
         last = events.read[-1] if events.read else {}
         is_ordinary_event = last.get("type") not in (None, "error")  # its `code` may be a program's source
         if not is_ordinary_event and (failure := failure_stated(last)):
@@ -157,7 +157,7 @@ def _system_block(block: Json) -> Message:
 
 
 def plain_request(api: str, body: Json, input_fields: tuple[str, ...]) -> Request:
-    """Of an API that takes a text, or several, and no conversation."""
+    """Read a request to an API that takes a text, or several, and no conversation."""
     given = next((body[key] for key in input_fields if key in body), None)
     is_tokens = isinstance(given, list) and not any(isinstance(item, str | dict) for item in given)
     content = Content(is_data=True).add(as_text(given) if is_tokens else given)

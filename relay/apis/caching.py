@@ -1,4 +1,4 @@
-"""What providers document of their prompt caches."""
+"""Knows what providers document of their prompt caches, and adds cache markers to requests."""
 
 import re
 from typing import Any
@@ -38,7 +38,7 @@ def is_known_to_cache(model: str) -> bool:
 
 
 def marked_seconds(body: Json) -> int:
-    """The longest lifetime that Anthropic's markers in a request ask for; 0 if it has none."""
+    """Return the longest lifetime that Anthropic's markers in a request ask for, or 0 if it has none."""
     items = [item for key in ("tools", "system", "messages") for item in objects(body.get(key))]
     return max([_marked_seconds(body), *(once(_marked_seconds, item) for item in items)])
 
@@ -49,7 +49,7 @@ def _marked_seconds(item: Json) -> int:
 
 
 def openai_seconds(body: Json) -> int | None:
-    """None for a model whose cache's lifetime is not known."""
+    """Return the lifetime of a request's cache, or None for a model of which it is not known."""
     model = label(body.get("model")).lower()
     if "claude" in model:  # OpenRouter and others pass the markers on
         return marked_seconds(body) or None
@@ -65,14 +65,17 @@ def openai_seconds(body: Json) -> int | None:
 
 
 def diagnosis_of(body: Json) -> str:
-    """Why the provider says that the cache missed, in Anthropic's field or in OpenAI's."""
+    """Return why the provider says that the cache missed, in Anthropic's field or in OpenAI's."""
     reason = first_string(obj(obj(body.get("diagnostics")).get("cache_miss_reason")), "type")
     reason = label(reason or obj(body.get("prompt_cache_diagnostics")).get("reason"))
     return "" if reason in _NO_DIAGNOSIS else reason.replace("_", " ")
 
 
 def marked(data: bytes, *, only_for: str = "", upstream: str = "") -> tuple[Json, int] | None:
-    """The body, and how many markers it got. `only_for` is a part of the model's name."""
+    """Add Anthropic's markers to the system prompt and the last three messages. Return the body and their number.
+
+    `only_for` is a part of the model's name.
+    """
     if _HAS_A_MARKER.search(data) or (body := parse_object(data)) is None:
         return None
     if only_for not in string(body.get("model")).lower():
@@ -89,7 +92,7 @@ def marked(data: bytes, *, only_for: str = "", upstream: str = "") -> tuple[Json
 
 
 def _mark(holder: Json, key: str) -> bool:
-    """Neither thinking nor an empty text may carry one."""
+    """Mark the last block, and tell whether it could be. Neither thinking nor an empty text may carry a marker."""
     content: Any = holder.get(key)
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     last = objects(blocks)[-1] if objects(blocks) else {}

@@ -1,4 +1,4 @@
-"""Content parts. The APIs spell them differently, and compatible servers mix the spellings."""
+"""Reads content parts. The APIs spell them differently, and compatible servers mix the spellings."""
 
 import re
 from collections.abc import Mapping
@@ -77,7 +77,7 @@ class Content:
             self.keep(kind, part)
 
     def keep(self, kind: str, part: Json) -> None:
-        """A part of a kind that has no place of its own."""
+        """Keep a part of a kind that has no place of its own."""
         data = {key: value for key, value in part.items() if key != "cache_control"}
         if self.is_data:
             self.texts.append(as_text(data))
@@ -110,7 +110,10 @@ class Content:
         self.media.append(Media(kind, media_type, data, url))
 
     def give_results(self, results: Mapping[str, str]) -> None:
-        """Of tools that the provider ran, by id. One whose call is not in this message was begun by an earlier one."""
+        """Attach the results of tools that the provider ran, by id.
+
+        A call that is not here began in an earlier message.
+        """
         asked = {tool.id for tool in self.tools}
         self.late_results |= {tool_id: result for tool_id, result in results.items() if tool_id not in asked}
         self.tools = [
@@ -142,7 +145,7 @@ def tool_result(value: Any, *, tool_id: str = "", failed: bool = False) -> Messa
 
 
 def _without_opaque(value: Any) -> Any:
-    """Ciphertext and base64 tell a reader nothing."""
+    """Replace ciphertext and base64, which tell a reader nothing."""
     if isinstance(value, dict):
         return {key: _without_opaque(item) for key, item in value.items()}
     if isinstance(value, list):

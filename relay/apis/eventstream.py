@@ -1,4 +1,4 @@
-"""AWS's binary event streams. botocore has a parser, but it is an 18 MB wheel."""
+"""Reads and writes AWS's binary event streams. botocore has a parser, but it is an 18 MB wheel."""
 
 import base64
 import struct
@@ -29,7 +29,7 @@ def read(body: bytes) -> Events:
 
 
 def frames(body: bytes) -> Iterator[Frame]:
-    """A last frame that was cut short is left out."""
+    """Yield each frame, but not a last one that was cut short."""
     at = 0
     while at + _PRELUDE.size <= len(body):
         length, headers_length, _ = _PRELUDE.unpack_from(body, at)
@@ -63,7 +63,7 @@ def _headers(data: bytes) -> dict[str, str]:
 
 
 def _event(headers: dict[str, str], payload: bytes) -> Json | None:
-    """As `{its type: its payload}`. A chunk carries the model's own event, which stands for it."""
+    """Return a frame as `{its type: its payload}`, or the model's own event if the frame is a chunk."""
     content = parse_object(payload)
     if headers.get(":message-type") in ("exception", "error"):
         kind = headers.get(":exception-type") or headers.get(":error-code")
@@ -82,7 +82,7 @@ _STRING = 7  # a header's type
 
 
 def written(kind: str, payload: Json) -> bytes:
-    """One frame."""
+    """Write one frame."""
     named = {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}
     headers = b"".join(
         bytes([len(name)]) + name.encode() + struct.pack(">BH", _STRING, len(value)) + value.encode()
@@ -95,5 +95,5 @@ def written(kind: str, payload: Json) -> bytes:
 
 
 def chunk_of(event: Json) -> bytes:
-    """The frame that carries a model's own event."""
+    """Write the frame that carries a model's own event."""
     return written("chunk", {"bytes": base64.b64encode(dumps(event)).decode()})

@@ -20,7 +20,7 @@ _BRIEF = 200
 
 
 def failure_stated(body: Json) -> Json | None:
-    """Returns the failure that a body or an event states, in the shape of a provider's `error`."""
+    """Return the failure that a body or an event states, in the shape of a provider's `error`."""
     for holder in (body, obj(body.get("base_resp")), obj(body.get("Output")), *objects(body.get("errors"))[:1]):
         code = next((label(holder[key]) for key in _CODES if key in holder), "")
         has_bad_code = code.lower() not in _GOOD_CODES
@@ -32,24 +32,24 @@ def failure_stated(body: Json) -> Json | None:
 
 
 def is_blank(reply: Reply) -> bool:
-    """Tells whether nothing in a reply shows that a model has run."""
+    """Tell whether nothing in a reply shows that a model has run."""
     said, usage = reply.message, reply.usage
     has_output = said.text or said.reasoning or said.tool_requests or said.media or said.extras.blocks
     return not (has_output or reply.finish_reason or usage.prompt or usage.completion)
 
 
 def is_only_words(body: Json) -> bool:
-    """Tells whether a body holds a proxy's words and nothing that could be a model's."""
+    """Tell whether a body holds a proxy's words and nothing that could be a model's."""
     return body.keys() <= {*_WORDS, "errors", "errorType"}
 
 
 def lacks_its_answer(body: Json) -> bool:
-    """Tells whether a body is a reply's empty shell, as routers send when the model's host has failed."""
+    """Tell whether a body is a reply's empty shell, as routers send when the model's host has failed."""
     return any(body[key] in (None, []) for key in _ANSWERS if key in body)
 
 
 def failure_in_place_of_reply(body: Json | None, text: str | None) -> str:
-    """Describes a whole body that is no reply of its API.
+    """Describe a whole body that is no reply of its API.
 
     Returns "" if the model may have answered all the same, in a form that relay does not know or in bytes that were
     lost on the way. Such a call is marked as unreadable, and a budget does not take it for free.
@@ -65,7 +65,7 @@ def failure_in_place_of_reply(body: Json | None, text: str | None) -> str:
 
 
 def page_text(body: str) -> str:
-    """Returns the first words of a sign-in or maintenance page, which proxies send with any status."""
+    """Return the first words of a sign-in or maintenance page, which proxies send with any status."""
     if not body[:_BRIEF].lstrip("\ufeff \t\r\n").startswith("<"):
         return ""
     words = _MARKUP.sub(" ", body[:5000]).split()

@@ -1,4 +1,4 @@
-"""Fields that several APIs have in common."""
+"""Reads the fields that several APIs have in common, and lists what `metadata_only` keeps of them."""
 
 from dataclasses import replace
 from typing import Any
@@ -68,7 +68,7 @@ def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:
 
 
 def read_arguments(value: Any) -> Json:
-    """Always an object: free-form or broken arguments are kept under `input`."""
+    """Return a tool's arguments as an object. Free-form or broken ones are kept under `input`."""
     if isinstance(value, str):
         if not value.strip():
             return {}
@@ -83,7 +83,7 @@ def read_arguments(value: Any) -> Json:
 
 
 def joined_arguments(fragments: list[str]) -> str:
-    """Some servers repeat all the arguments so far in each fragment, or all of them once more in the last."""
+    """Join streamed arguments. Some servers repeat all so far in each fragment, or all of them again in the last."""
     joined, last = "".join(fragments), next(filter(None, reversed(fragments)), "")
     is_repeated = joined != last and last.startswith(next(filter(None, fragments), ""))
     if is_repeated and parse_object(joined) is None and parse_object(last) is not None:
@@ -119,7 +119,7 @@ def schema_fields(output_format: Any) -> tuple[str, ...]:
 
 
 def update_known(target: Json, source: Any) -> None:
-    """The latest value wins, but a null never erases one."""
+    """Copy fields into `target`. The latest value wins, but a null never erases one."""
     target.update((key, value) for key, value in obj(source).items() if value is not None)
 
 
@@ -132,7 +132,7 @@ def first_count(*values: Any) -> int | None:
 
 
 def counted(units: Json) -> dict[str, int]:
-    """Those that are counts, and not zero."""
+    """Return the units that are counts, and not zero."""
     return {name: number for name, value in units.items() if (number := count(value))}
 
 

@@ -1,4 +1,4 @@
-"""OpenAI, and whoever speaks its APIs."""
+"""Describes the three providers that have an upstream: OpenAI, Anthropic and Google."""
 
 import re
 from collections.abc import Mapping
@@ -138,7 +138,7 @@ class Anthropic(Provider):
         return path.startswith("/v1/messages")
 
     def url_for(self, base: str, target: str) -> str:
-        """OpenCode needs a base URL that ends in /v1. The SDKs in its tools inherit that, and add their own."""
+        """Drop a doubled /v1. OpenCode needs a base URL that ends in it, and the SDKs in its tools add their own."""
         return super().url_for(base, target.removeprefix("/v1") if target.startswith("/v1/v1/") else target)
 
     def issued_key(self, headers: Mapping[str, str]) -> bool:
@@ -187,7 +187,7 @@ class Gemini(Provider):
         return "x-goog-upload-command" in headers and "upload_id=" in url
 
     def client_url(self, gateway_url: str, upstream: str | None, own: str | None) -> str:
-        """Only when asked for: with this variable set, Google's SDK also sends its WebSockets to it, over TLS."""
+        """Return our URL only if asked to: with it, Google's SDK also sends its WebSockets there, over TLS."""
         return gateway_url if upstream else ""
 
 

@@ -30,7 +30,7 @@ def can_render(api: str) -> bool:
 
 
 def whole_reply(api: str, parts: ReplyParts, model: str, number: object) -> Json:
-    """`number` makes its ids."""
+    """Render a reply that is not streamed. Its ids are made from `number`."""
     return _RENDERERS[api](parts, model, number)
 
 

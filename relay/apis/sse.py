@@ -1,4 +1,4 @@
-"""Server-sent event framing. It works on whole bodies, so how a stream was chunked cannot matter."""
+"""Reads and writes server-sent events. It works on whole bodies, so how a stream was chunked cannot matter."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,12 +21,12 @@ _USUAL_EVENT = re.compile(rb"^(?:event: ([\w.]++)\n)?data: (.*+)\n\n", re.MULTIL
 
 
 def is_event_stream(body: bytes) -> bool:
-    """Judged by content: the ChatGPT backend sends no Content-Type, and some proxies a wrong one."""
+    """Judge by content, since the ChatGPT backend sends no Content-Type, and some proxies a wrong one."""
     return _OPENING.match(body) is not None
 
 
 def events(body: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The name and data of each event. A last event with no blank line after it counts."""
+    """Yield the name and data of each event. A last event with no blank line after it counts."""
     name, data = b"", []
     # bytes.splitlines splits at CR, LF and CRLF alone; str.splitlines would also cut at U+2028.
     for line in body.removeprefix(b"\xef\xbb\xbf").splitlines():
@@ -43,7 +43,7 @@ def events(body: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _usual_events(body: bytes) -> list[tuple[bytes, bytes]] | None:
-    """What `events` gives, in under half the time, for a stream that is laid out as nearly all are."""
+    """Return what `events` gives, in under half the time, for a stream that is laid out as nearly all are."""
     if b"\r" in body or not body.endswith(b"\n\n"):
         return None
     parts = _USUAL_EVENT.split(body)  # what stands between two events, a name, the data, and so on
@@ -74,6 +74,6 @@ CONTENT_TYPE = "text/event-stream"
 
 
 def written(events: Iterable[Json]) -> bytes:
-    """An event with a type is named by it."""
+    """Write events as a stream. An event with a type is named by it."""
     names = ((f"event: {label(event['type'])}\n" if "type" in event else "", event) for event in events)
     return b"".join(b"%sdata: %s\n\n" % (name.encode(), dumps(event)) for name, event in names)

@@ -1,4 +1,4 @@
-"""URLs of calls: where one goes, and what its path says."""
+"""Tells what a request's path says of it, and what can be known of a request that no codec reads."""
 
 import re
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _ID = re.compile(r"[^/:]{33,}|(?=[^/:]*\d)[^/:]{12,}")
 
 
 class Place(NamedTuple):
-    """What the path of a call to a cloud's API says of it."""
+    """The model, seller and region that the path of a call to a cloud's API names."""
 
     model: str = ""
     seller: str = ""  # by genai-prices' name
@@ -42,7 +42,7 @@ def place_of(target: str) -> Place:
 
 
 def path_without_ids(target: str) -> str:
-    """An id would make each path another, and may be a secret."""
+    """Replace the ids in a path, since each would make it another path, and may be a secret."""
     return _ID.sub("ID", path_of(target)[:300])
 
 
@@ -51,11 +51,11 @@ def cancels_work(target: str) -> bool:
 
 
 def asks_a_model(target: str, body: bytes) -> bool:
-    """Whether its path or its body shows that it puts a model to work."""
+    """Tell whether a request's path or body shows that it puts a model to work."""
     return _BILLED_PATH.search(path_of(target)) is not None or "model" in (parse_object(body) or {})
 
 
 def involves_tools(body: bytes) -> bool:
-    """Whether it offers tools to a model, or gives their results."""
+    """Tell whether a request offers tools to a model, or gives their results."""
     fields = parse_object(body) or {}
     return bool(fields.get("tools") or fields.get("tool_outputs"))

@@ -1,4 +1,4 @@
-"""Which company a key or a model plainly belongs to."""
+"""Tells which company a key or a model plainly belongs to."""
 
 import base64
 import re
@@ -11,7 +11,7 @@ _NEVER = r"(?!)"
 
 
 class Vendor(NamedTuple):
-    """Each field but the title is a regular expression."""
+    """A company that serves models. Each field but the title is a regular expression."""
 
     title: str
     name: str  # as it appears in the company's URLs, and in the variables that hold its keys
@@ -69,7 +69,7 @@ _HOSTED_ELSEWHERE = re.compile(r"llama|gpt-oss|^phi-?\d|nemotron|granite|local|[
 
 
 def issuer_of(key: str, model: str = "", url: str = "") -> Vendor | None:
-    """A key of a common shape is taken for a company's only at that company's URL, or beside one of its models."""
+    """Return who issued a key. A common shape counts only at that company's URL, or beside one of its models."""
     sure = [vendor for vendor in _VENDORS if re.fullmatch(vendor.keys, key)]
     possible = [vendor for vendor in _VENDORS if re.fullmatch(vendor.common_keys, key)]
     by_url = [vendor for vendor in possible if is_named_in(vendor, url)]
@@ -78,7 +78,7 @@ def issuer_of(key: str, model: str = "", url: str = "") -> Vendor | None:
 
 
 def _signer_of(key: str) -> Vendor | None:
-    """A login gives a JSON Web Token, which names its issuer."""
+    """Return the issuer that a login's JSON Web Token names."""
     if not (key.startswith("eyJ") and key.count(".") == 2):
         return None
     try:
@@ -94,7 +94,7 @@ def _makes(vendor: Vendor, model: str) -> bool:
 
 
 def is_served_by_others(vendor: Vendor, model: str) -> bool:
-    """A name that nobody is known to use may be the vendor's newest."""
+    """Tell whether a model is known not to be this vendor's. An unknown name may be the vendor's newest."""
     model = model.removeprefix("models/")  # as Google writes each of its own
     if _makes(vendor, model.rpartition("/")[2]):
         return False
@@ -102,12 +102,12 @@ def is_served_by_others(vendor: Vendor, model: str) -> bool:
 
 
 def is_named_in(vendor: Vendor, text: str) -> bool:
-    """The text is a URL, or the name of a variable."""
+    """Tell whether a URL, or the name of a variable, names this vendor."""
     return re.search(f"(?<![a-z])(?:{vendor.name})", text.lower()) is not None
 
 
 def owner_of_variable(name: str) -> Vendor | None:
-    """The providers' own variables say nothing, since people keep every kind of key in them."""
+    """Return the vendor that a variable is named for. A provider's own says nothing: people keep any key in it."""
     if re.search("gateway|proxy|litellm", name.lower()):  # as in AZURE_GATEWAY_KEY, which says only where it runs
         return None
     return next((vendor for vendor in _OTHERS if is_named_in(vendor, name)), None)

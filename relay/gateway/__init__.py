@@ -1,1 +1,1 @@
-"""The HTTP server that agents talk to. It forwards first; recording is somebody else's job."""
+"""Serves the HTTP that agents send. It forwards first, and leaves recording to the recorder."""

@@ -1,4 +1,4 @@
-"""The gateway's connections to providers."""
+"""Makes the gateway's connections to providers."""
 
 import functools
 import socket
@@ -30,7 +30,7 @@ def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 async def _slices(body: bytes) -> AsyncIterator[memoryview]:
-    """Written at once, all that the socket cannot take yet would be copied, twice."""
+    """Yield a body in slices. If it were written at once, all that the socket cannot take would be copied twice."""
     for start in range(0, len(body), _SLICE_BYTES):
         yield memoryview(body)[start : start + _SLICE_BYTES]
 
@@ -57,12 +57,15 @@ class Client:
         return self._upstream.network.tls_context(self._upstream.ca_file)
 
     def _find_proxy(self, base: str) -> str | None:
-        """An outer relay is told by the login not to record a call again. A header could reach the provider."""
+        """Return the proxy to use.
+
+        Its login tells an outer relay not to record again; a header could reach the provider.
+        """
         proxy = self._upstream.network.proxy_for(base)
         return str(URL(proxy).with_user(INNER_USER)) if proxy and loopback_port(proxy) in self._relay_ports else proxy
 
     async def send(self, method: str, route: Route, headers: CIMultiDict[str], body: bytes) -> aiohttp.ClientResponse:
-        """Returns once the response's headers are in."""
+        """Send a request, and return once the response's headers are in."""
         proxy = self._proxy_for(route.base)
         url = URL(route.url, encoded=True)
         is_large = len(body) > _SLICE_BYTES

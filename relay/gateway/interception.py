@@ -1,4 +1,4 @@
-"""The proxy route: opens the connections to hosts that serve models, and tunnels all others unread."""
+"""Serves the proxy route. It opens the connections to hosts that serve models, and tunnels all others unread."""
 
 import asyncio
 import base64
@@ -88,7 +88,10 @@ class Interceptor:
                 await asyncio.get_running_loop().connect_accepted_socket(server, client.dup())
 
     async def _tunnel_plain(self, client: socket.socket, host: str, port: int) -> None:
-        """One request, since the next may be for another host. If the host is down, the client gets no answer."""
+        """Tunnel one request, since the next may be for another host.
+
+        If the host is down, the client gets no answer.
+        """
         head = await _read_head(client)
         if not self._user_in(head):
             await _answer(client, "407 Proxy Authentication Required", _CHALLENGE)
@@ -215,14 +218,14 @@ def _remember(hosts: set[str], host: str) -> None:
 
 
 async def _peek(client: socket.socket) -> bytes:
-    """What has come so far, left for the next reader. Empty if the client has hung up."""
+    """Return what has come so far without consuming it, or nothing if the client has hung up."""
     async with asyncio.timeout(_PATIENCE_SECONDS):
         await readable(client)
     return client.recv(_LONGEST_HEAD, socket.MSG_PEEK)
 
 
 async def _read_head(client: socket.socket) -> bytes:
-    """And not a byte more, since what follows it is the tunnel's."""
+    """Read a request's head and not a byte more, since what follows it is the tunnel's."""
     head = b""
     while not head.endswith(b"\r\n\r\n"):
         if len(head) > _LONGEST_HEAD or not (waiting := await _peek(client)):

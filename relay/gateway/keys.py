@@ -50,7 +50,7 @@ class KeyCheck:
         )
 
     def is_for_another_url(self, provider: Provider, base: str, url: str, headers: Mapping[str, str]) -> bool:
-        """Whether the request's key is from a file that names another upstream."""
+        """Tell whether the request's key is from a file that names another upstream."""
         return any(self._is_for_another_url(provider, base, key) for key in _keys_in(url, headers))
 
     def _find_doubt(self, provider: Provider, base: str, keys: tuple[str, ...], model: str) -> str:

@@ -82,7 +82,7 @@ def error_response(status: int, cause: str, provider: Provider) -> web.Response:
 
 
 async def read_body(request: web.Request, limit: int) -> bytes | None:
-    """None as soon as it is known to be too large."""
+    """Read a request's body, or return None as soon as it is known to be too large."""
     if (request.content_length or 0) > limit:
         return None
     body = io.BytesIO()  # joining chunks would hold a large body twice
@@ -94,7 +94,7 @@ async def read_body(request: web.Request, limit: int) -> bytes | None:
 
 
 def _end_to_end(message: web.Request | aiohttp.ClientResponse, *also_dropped: str) -> CIMultiDict[str]:
-    """From the raw headers, since aiohttp respells the names that it knows."""
+    """Return the headers to pass on. They are taken raw, since aiohttp respells the names that it knows."""
     listed = (name.strip().lower() for value in message.headers.getall("connection", ()) for name in value.split(","))
     dropped = _HOP_BY_HOP.union(listed, also_dropped)
     headers = ((name.decode("latin-1"), value.decode(errors="surrogateescape")) for name, value in message.raw_headers)
@@ -125,7 +125,7 @@ class Proxy:
         self.refuses_unread = self.is_offline or bool(enforcer and enforcer.refuses_unread)
 
     async def forward(self, request: web.Request, route: Route | None = None) -> web.StreamResponse:
-        """With no `route`, the request came to one of our base URLs."""
+        """Forward a request. With no `route`, it came to one of our base URLs."""
         target = request.rel_url.raw_path_qs
         route = route or self._upstreams.route(request.method, target, request.headers)
         if "websocket" in request.headers.get("upgrade", "").lower():
@@ -268,7 +268,7 @@ class Proxy:
 
 
 def describe(error: Exception) -> str:
-    """Without the URL that some of aiohttp's messages hold, whose query may be a key."""
+    """Describe an error without the URL that some of aiohttp's messages hold, whose query may be a key."""
     if isinstance(error, TimeoutError):
         return "timed out"
     if isinstance(error, aiohttp.ClientHttpProxyError):

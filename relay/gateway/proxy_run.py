@@ -1,4 +1,4 @@
-"""What one run's proxy is given, and what it has seen."""
+"""Holds one run's proxy: its hosts, what it has seen, and its certificate authority, whose key is never written."""
 
 import datetime
 import ipaddress
@@ -43,7 +43,7 @@ class Authority:
             write_atomically(bundle.path, [b"\n".join([self.certificate, *dict.fromkeys(certificates), b""])])
 
     def context_for(self, host: str) -> ssl.SSLContext:
-        """For answering as this host, in HTTP/1.1."""
+        """Return a context that answers as this host, in HTTP/1.1."""
         key = ec.generate_private_key(ec.SECP256R1())
         builder = self._builder(_name(host[:64]), key)
         builder = builder.add_extension(x509.SubjectAlternativeName([_subject(host)]), critical=False)
@@ -73,7 +73,7 @@ class Authority:
 
 
 def _usual_roots() -> list[bytes]:
-    """On macOS, SSL_CERT_FILE replaces the Keychain for Go and Rust programs, such as gh and uv."""
+    """Return the system's roots. On macOS, SSL_CERT_FILE replaces the Keychain for Go and Rust programs."""
     files = (ssl.get_default_verify_paths().openssl_cafile, certifi.where())
     return [*_contents(files), keychain_roots().encode()]
 

@@ -1,4 +1,4 @@
-"""The gateway's paths."""
+"""Serves the gateway's paths: hooks, the health check, and all else to be forwarded."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ _SILENT = logging.Logger("relay.silent", logging.CRITICAL)
 
 
 def parse_hook(body: bytes, agent: AgentSpec) -> Json:
-    """Raises ValueError with the cause."""
+    """Parse a hook's payload, or raise ValueError with the cause."""
     is_plain = body.startswith(b'{"')
     payload = loads(body if is_plain else decode_text(body).strip() or "{}")
     if not isinstance(payload, dict):
@@ -200,7 +200,7 @@ class Gateway:
         )
 
     def _record(self, hook: RawHook) -> None:
-        """Of a hook that is too large to keep, record the loss, and what the enforcer decided."""
+        """Submit a hook. If it is too large to keep, record the loss and what the enforcer decided."""
         if hook.size <= self._limit:
             self._queue.submit(hook)
             return

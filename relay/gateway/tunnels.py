@@ -1,4 +1,4 @@
-"""Raw connections to the outside, by the agent's own proxy if it has one."""
+"""Opens raw connections to the outside, by the agent's own proxy if it has one, and splices them to clients."""
 
 import asyncio
 import base64
@@ -29,7 +29,7 @@ class Dialler:
         self._timeout = timeout
 
     async def dial(self, host: str, port: int, *, scheme: str = "https", speaks_tls: bool = False) -> Stream:
-        """Raises OSError, or RelayError for a proxy that cannot be used."""
+        """Connect to a host. Raise OSError, or RelayError for a proxy that cannot be used."""
         network = self._network if speaks_tls else self._network.of_tools or self._network
         proxy = network.proxy_for(f"{scheme}://{authority_of(host, port)}")
         async with asyncio.timeout(self._timeout):
@@ -39,7 +39,7 @@ class Dialler:
         return stream
 
     async def send_plain(self, method: bytes, url: str, headers: list[bytes]) -> Stream:
-        """Opens one request in plain HTTP, whose body is still to come."""
+        """Open one request in plain HTTP, whose body is still to come."""
         proxy, parts = (self._network.of_tools or self._network).proxy_for(url), urlsplit(url)
         async with asyncio.timeout(self._timeout):
             stream = await (self._to_proxy(proxy) if proxy else _connect(*host_and_port(url) or ("", 0)))
@@ -70,7 +70,7 @@ class Dialler:
 
 
 def _login_for(proxy: str) -> str:
-    """As a header's line, if the URL has one."""
+    """Return the login in a proxy's URL as a header's line, or "" if it has none."""
     parts = urlsplit(proxy)
     if parts.username is None:
         return ""
@@ -83,7 +83,7 @@ async def _connect(host: str, port: int, tls: SSLContext | None = None) -> Strea
 
 
 def taken_over(transport: asyncio.Transport) -> Stream:
-    """From whatever protocol has had it so far."""
+    """Take a connection over from whatever protocol has had it so far."""
     reader = asyncio.StreamReader(BUFFER_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
     transport.set_protocol(protocol)
@@ -92,13 +92,13 @@ def taken_over(transport: asyncio.Transport) -> Stream:
 
 
 async def splice(one: Stream, other: Stream) -> None:
-    """Until both have finished, or either breaks."""
+    """Pass bytes both ways, unread, until both sides have finished or either breaks."""
     with contextlib.closing(one.writer), contextlib.closing(other.writer):
         await _both(_pump(one.reader, other.writer), _pump(other.reader, one.writer))
 
 
 async def splice_socket(client: socket.socket, upstream: Stream) -> None:
-    """The same, for under half the CPU, since streams copy each byte several times. The caller closes `client`."""
+    """Splice for under half the CPU, since streams copy each byte several times. The caller closes `client`."""
     if upstream.writer.get_extra_info("sslcontext"):
         await splice(Stream(*await asyncio.open_connection(sock=client.dup(), limit=BUFFER_BYTES)), upstream)
         return
@@ -110,7 +110,7 @@ async def splice_socket(client: socket.socket, upstream: Stream) -> None:
 
 
 async def _both(*pumps: Coroutine[None, None, None]) -> None:
-    """Neither outlives this, since its sockets are then closed and their numbers reused."""
+    """Run both pumps. Neither may outlive this call, since the sockets are then closed and their numbers reused."""
     try:
         async with asyncio.TaskGroup() as group:
             for pump in pumps:

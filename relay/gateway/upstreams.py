@@ -1,4 +1,4 @@
-"""Which provider a request is for, and at what URL. Only on the proxy route does a request name its host."""
+"""Decides which provider a request is for, and at what URL. Only on the proxy route does a request name its host."""
 
 import functools
 import os
@@ -92,7 +92,10 @@ class Upstreams:
         return self.keys.refusal(route.provider, route.base, route.url, headers, body)
 
     def route_at(self, origin: str, method: str, target: str, headers: Mapping[str, str]) -> Route:
-        """For the proxy route. A request goes where its client sent it, unless a flag has replaced that upstream."""
+        """Route a request that came by proxy.
+
+        It goes where its client sent it, unless a flag replaced that upstream.
+        """
         for provider in self.flagged:
             if provider.default_url.startswith(f"{origin}/") or provider.default_url == origin:
                 base = self.bases[provider.name]
@@ -101,11 +104,11 @@ class Upstreams:
         return Route(provider, origin, origin + target, *self._kind(method, target), keeps_host=True)
 
     def falls_back(self, headers: Mapping[str, str]) -> bool:
-        """Whether the client that asks for a WebSocket is known to take a 426, and use HTTP at once."""
+        """Tell whether the client that asks for a WebSocket is known to take a 426, and use HTTP at once."""
         return any(agent.falls_back_from_websockets(headers) for agent in self._registry.agents)
 
     def way_back(self, route: Route, method: str, location: str, headers: Mapping[str, str]) -> str | None:
-        """The target at the gateway that leads to where a redirect points, if there is one."""
+        """Return the target at the gateway that leads to where a redirect points, if there is one."""
         wanted = urljoin(route.url, location)
         rest = wanted.removeprefix(route.base.partition("?")[0].rstrip("/"))
         targets = (prefix + rest for prefix in ("", "/v1", route.provider.path_prefix) if rest.startswith("/"))

@@ -1,1 +1,1 @@
-"""What never reaches the store or an export."""
+"""Finds what must never reach the store or an export."""

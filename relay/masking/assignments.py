@@ -58,7 +58,7 @@ def assigned_secrets(seen: Prefilter) -> Iterator[tuple[TextRange, Holds]]:
 
 
 def is_secret_field(name: str, value: str) -> bool:
-    """For a name and a value that a document has already told apart."""
+    """Tell whether a value is secret, where a document has already told it apart from its name."""
     return not _is_known_to_be_innocent(name, value) and is_secret(value, held_by(name), may_be_a_word=True)
 
 
@@ -106,7 +106,7 @@ def _value_of(text: str, match: re.Match[str]) -> tuple[TextRange, Holds] | None
 
 
 def _bare_value(text: str, match: re.Match[str], lead: str, name: str) -> tuple[TextRange, bool] | None:
-    """Where it is, and whether a mere word would be the secret there and not a variable, a type or prose."""
+    """Return where an unquoted value is, and whether a mere word there is the secret and not code or prose."""
     link = match.lastgroup or ""
     sign = text[match.start(link) : match.end(link)]
     if sign == ":" and lead.endswith(":") and not _LINE_START.search(lead):  # a part of a longer name, as in an ARN
@@ -139,5 +139,5 @@ def _without_what_follows(value: str, *, is_in_query: bool) -> str:
 
 
 def _is_more_than_a_value(name: str, value: str) -> bool:
-    """For what follows a name after a mere space: another option, or the rest of a sentence."""
+    """Tell whether what follows a name and a space is another option, or the rest of a sentence."""
     return bool(re.match(r"[a-z]+=", value) if name.startswith("-") else _NOT_A_LONE_VALUE.search(value))

@@ -1,4 +1,4 @@
-"""Headers and URLs as they may be recorded. Only values known to be harmless are kept."""
+"""Prepares headers and URLs for recording. Only values known to be harmless are kept."""
 
 import base64
 import re

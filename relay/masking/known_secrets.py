@@ -1,4 +1,4 @@
-"""The credentials that a run has seen, which are secret wherever they turn up."""
+"""Remembers the credentials that a run has seen, which are secret wherever they turn up."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ class Credentials:
         self._indexed: dict[str, list[tuple[int, _Place]]] = {}  # what `_by_block` has of each
 
     def learn(self, credential: str) -> bool:
-        """Returns whether it is new."""
+        """Remember a credential, and tell whether it is new."""
         if spellings := self._known.pop(credential, None):
             self._known[credential] = spellings
             return False
@@ -55,7 +55,7 @@ class Credentials:
         return True
 
     def _index(self, spelling: str, shift: int) -> tuple[int, _Place]:
-        """Take its least used block, since many keys open alike or end alike."""
+        """Index a spelling by its least used block, since many keys open alike or end alike."""
         blocks = _blocks(spelling[shift:])
         number = min(range(len(blocks)), key=lambda each: len(self._by_block.get(blocks[each], ())))
         place = spelling, shift + number * _BLOCK
@@ -85,7 +85,7 @@ class Credentials:
                     start = text.find(spelling, start + len(spelling))
 
     def _search_by_block(self, text: str) -> Iterator[TextRange]:
-        """Wherever a value stands, one of its four indexed blocks starts at a multiple of four."""
+        """Search by the index. Wherever a value stands, one of its four indexed blocks starts at a multiple of four."""
         blocks = _blocks(text)
         for number in compress(count(), map(self._by_block.__contains__, blocks)):
             for spelling, offset in self._by_block[blocks[number]]:
@@ -101,7 +101,7 @@ def _blocks(text: str) -> memoryview:
 
 
 def _is_part_of_a_word(text: str, start: int, end: int) -> bool:
-    """As postgres1 is of postgres15."""
+    """Tell whether a match is only part of a longer word, as postgres1 is of postgres15."""
     is_option_value = text[max(0, start - 3) : start - 1] == " -"  # joined to its option's letter
     joins_before = text[start].isalnum() and continues_a_word(text, start) and not is_option_value
     following = text[end : end + 1]

@@ -1,4 +1,4 @@
-"""Metadata-only recording: the structure, names, ids and counts that a spec lists stay, and all else goes."""
+"""Applies `metadata_only`: the structure, names, ids and counts that a spec lists stay, and all else goes."""
 
 import hmac
 import re
@@ -14,7 +14,10 @@ _LABEL = re.compile(r"\S{1,512}")
 
 
 class Omitter:
-    """Equal texts get equal stand-ins, so that calls can still be matched; the salt keeps them from being guessed."""
+    """Replaces content with stand-ins. Equal texts get equal ones, so that calls can still be matched.
+
+    The salt keeps the texts from being guessed.
+    """
 
     def __init__(self, salt: bytes, kept: Kept, adapters: Adapters) -> None:
         self._salt = salt
@@ -23,7 +26,7 @@ class Omitter:
         self._markers = adapters.unknown.injected_prefixes + adapters.unknown.compaction_prefixes
 
     def omit(self, value: Any, shape: Layout) -> Any:
-        """Only what `shape` lists stays. A text or a number where it has no label is content."""
+        """Keep only what `shape` lists. A text or a number where it has no label is content."""
         if isinstance(value, Shared):  # a message that every later request will hold too
             if (key := (self, id(shape))) not in value.readings:
                 value.readings[key] = Shared(fields := self._omit_fields(value, shape), digest(fields))

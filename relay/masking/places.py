@@ -81,7 +81,7 @@ def url_passwords(text: str) -> Iterator[TextRange]:
 
 
 def _before_the_host(rest: str) -> str:
-    """A later @ may belong to the password, or to the path."""
+    """Return what stands before the host's @. A later @ may belong to the password, or to the path."""
     end = 0
     for at in _AT.finditer(rest):
         between = rest[end + 1 : at.start()]
@@ -130,13 +130,13 @@ def _only_opens_like_a_port(password: str, scheme: str, after: str) -> bool:
 
 
 def _is_at_in_a_path(before: str, after: str) -> bool:
-    """Whether the @ opens a span or a version, as in `/@babel/core` and `/pkg@1.2.3`."""
+    """Tell whether the @ opens a package's scope or a version, as in `/@babel/core` and `/pkg@1.2.3`."""
     is_scope = before.endswith("/") and not _FULL_HOST.match(after + "/")
     return is_scope or _VERSION.match(after) is not None
 
 
 def _reads_as_a_path(text: str) -> bool:
-    """Whether it is made of words, numbers and hashes alone."""
+    """Tell whether a text is made of words, numbers and hashes alone."""
     return all(map(_PATH_WORD.fullmatch, _PATH_SIGNS.split(unquote(text))))
 
 

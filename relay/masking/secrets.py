@@ -38,7 +38,7 @@ class Masker:
         self._mask_short = functools.lru_cache(maxsize=4096)(self._mask_text)  # keys, roles and types recur
 
     def learn(self, credential: str) -> bool:
-        """Mask this value from now on. Returns whether it is new."""
+        """Mask this value from now on, and tell whether it is new."""
         if is_new := self._credentials.learn(credential):
             self._mask_short.cache_clear()
         return is_new
@@ -51,12 +51,12 @@ class Masker:
         return self._mask_short(text) if len(text) <= _SHORT else self._mask_text(text)
 
     def mask_fields(self, fields: Json) -> Json:
-        """Only the values that their keys give away. What is within them is left to `mask`."""
+        """Mask the values that their keys give away. What is within the others is left to `mask`."""
         secret = [key for key, value in fields.items() if self._is_secret(_name_of(key, fields), value)]
         return fields | dict.fromkeys(secret, MASK) if secret else fields
 
     def mask_items(self, items: list[Any]) -> list[Any]:
-        """Only the items that earlier ones give away: an option's value, or the lines of a private key."""
+        """Mask the items that earlier ones give away: an option's value, or the lines of a private key."""
         masked, key_lines, option = [], KeyLines(), ""
         for item in items:
             text = item if isinstance(item, str) else ""
@@ -108,7 +108,7 @@ class Masker:
         yield from shaped_secrets(Prefilter(text))
 
     def _mask_json(self, text: str) -> str:
-        """Such as a tool's arguments. Escapes hide nothing, it stays valid, and its layout is kept."""
+        """Mask JSON, such as a tool's arguments, so that it stays valid and keeps its layout. Escapes hide nothing."""
         key_lines = KeyLines()
         key = option = named = ""
 
@@ -129,7 +129,7 @@ class Masker:
 
 
 def _mask_matches(pattern: re.Pattern[str], text: str) -> str:
-    """A stand-in stays whole, though a user's pattern may fit its digits."""
+    """Mask what a user's pattern matches. A stand-in stays whole, though the pattern may fit its digits."""
     pieces = [pattern.sub(_mask_match, piece) for piece in STAND_IN.split(text)]
     return "".join(chain.from_iterable(zip(pieces, [*STAND_IN.findall(text), ""], strict=True)))
 
@@ -151,7 +151,7 @@ def _is_json(text: str) -> bool:
 
 
 def _name_of(key: str, fields: Json) -> str:
-    """In {"name": "DB_PASSWORD", "value": ...}, a neighbour has it."""
+    """Return the name of a field's value. In {"name": "DB_PASSWORD", "value": ...}, a neighbour has it."""
     if key.lower() not in _VALUE_KEYS:
         return key
     names = (value for each, value in fields.items() if each.lower() in _NAMING_KEYS and isinstance(value, str))

@@ -52,7 +52,7 @@ _MEDIA = re.compile(r"(?:data:[\w/+.;=-]{1,100},)?[A-Za-z0-9+/]{256,}+={0,2}")
 
 
 class Prefilter:
-    """A text, as the rules look at it. No literal that is looked for may hold a double quote."""
+    """Holds a text in the forms that the rules search. No literal that is looked for may hold a double quote."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -64,12 +64,12 @@ class Prefilter:
 
 
 def _lowered(text: str) -> str:
-    """Unlike str.lower, it keeps every offset."""
+    """Lower a text and keep every offset, which str.lower does not."""
     return text.encode("ascii", "replace").lower().decode()
 
 
 def is_media(text: str) -> bool:
-    """Base64 and nothing else, in which any shape turns up by chance."""
+    """Tell whether a text is base64 and nothing else, in which any shape turns up by chance."""
     return _MEDIA.fullmatch(text) is not None
 
 

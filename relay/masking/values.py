@@ -1,4 +1,4 @@
-"""Whether what a secret-like name is given is the secret itself, or only says where it is or what it is like."""
+"""Judges whether a name suggests a secret, and whether its value is the secret itself or only refers to one."""
 
 import enum
 import functools
@@ -206,7 +206,7 @@ def _held_by_last_word(words: list[str]) -> Holds:
 
 
 def is_secret(value: str, holds: Holds, *, may_be_a_word: bool) -> bool:
-    """`may_be_a_word` is for places where nothing but the secret itself could stand."""
+    """Judge a value. `may_be_a_word` is for places where nothing but the secret itself could stand."""
     if not holds or len(value) < 4:
         return False
     if is_scrambled(value) and holds is not Holds.PERHAPS_A_KEY:
@@ -227,7 +227,7 @@ def is_secret(value: str, holds: Holds, *, may_be_a_word: bool) -> bool:
 
 
 def is_scrambled(value: str) -> bool:
-    """As a generator makes it. By chance it may then open like a reference, a call or a path."""
+    """Tell whether a value looks generated. By chance it may then open like a reference, a call or a path."""
     if len(value) < 10 or not value.isascii() or " " in value or _SURELY_ELSEWHERE.match(value):
         return False
     runs = _RUNS.findall(value)
@@ -244,7 +244,7 @@ def looks_random(value: str) -> bool:
 
 
 def is_distinctive(value: str, holds: Holds) -> bool:
-    """Whether a secret would hardly turn up as anything else, as `postgres` and `test-token-1` would."""
+    """Tell whether a secret would hardly turn up as anything else, as `postgres` and `test-token-1` would."""
     if not any(map(str.isalpha, value)):
         return False
     if _is_chosen_phrase(value, holds):
@@ -260,7 +260,7 @@ def is_distinctive(value: str, holds: Holds) -> bool:
 
 
 def _is_chosen_phrase(value: str, holds: Holds) -> bool:
-    """Whether it has enough words and digits of its own, as `tulip-orange-4821` has.
+    """Tell whether a value has enough words and digits of its own, as `tulip-orange-4821` has.
 
     A key's name is also given the name of a stored secret, and words with spaces may be a hint. Those need more.
     """
@@ -273,12 +273,12 @@ def _is_chosen_phrase(value: str, holds: Holds) -> bool:
 
 
 def is_identifier(value: str) -> bool:
-    """A hash or a UUID, which is what a plain `key` mostly is."""
+    """Tell whether a value is a hash or a UUID, which is what a plain `key` mostly is."""
     return _UUID_OR_HEX.fullmatch(value) is not None
 
 
 def is_expression(value: str) -> bool:
-    """For what has no quotes around it, in a place that could be source code."""
+    """Tell whether an unquoted value, in a place that could be source code, is an expression."""
     if is_scrambled(value):
         return False
     if value.endswith(("(", "[")):
@@ -301,7 +301,7 @@ def _stands_in(value: str) -> bool:
 
 
 def _is_wording(value: str) -> bool:
-    """Words, or a name in code. A long run of letters in no order is neither."""
+    """Tell whether a value is words, or a name in code. A long run of letters in no order is neither."""
     if _WORDS.fullmatch(value) and (len(value) < 16 or not value.isascii()):
         return True
     can_be_said = len(re.findall("[aeiouy]", value.lower())) >= len(value) / 5
@@ -310,7 +310,7 @@ def _is_wording(value: str) -> bool:
 
 
 def _is_label(value: str) -> bool:
-    """Whether words only name a password, as `Password` and `form.login.hint` do and `Monkey-River-Lamp` does not."""
+    """Tell whether words only name a password, as `form.login.hint` does and `Monkey-River-Lamp` does not."""
     if not value.isascii() or "." in value:
         return True
     says_the_word = any(map(_ABOUT_SECRETS.match, _RUNS.findall(value)))
@@ -320,11 +320,11 @@ def _is_label(value: str) -> bool:
 
 
 def _names_a_secret(value: str) -> bool:
-    """As `password` and `dbPassword` do, and `mysecretpassword` does not."""
+    """Tell whether a value is a secret's name, as `password` and `dbPassword` are and `mysecretpassword` is not."""
     is_one_long_word = value.isalpha() and value.islower() and len(value) > len("credentials")
     return _ABOUT_SECRETS.search(value) is not None and not is_one_long_word
 
 
 def _is_passphrase(value: str) -> bool:
-    """Not a sentence about one, which has a capital, or says the word."""
+    """Tell a passphrase from a sentence about one, which has a capital or says the word."""
     return value.isascii() and value[0].islower() and not (_ABOUT_SECRETS.search(value) or _PROSE.search(value))

@@ -1,4 +1,4 @@
-"""What the enforcer decided. It is stored with the request or hook that it answers, so no field may be renamed."""
+"""Describes the enforcer's decisions. Each is stored with what it answers, so no field may be renamed."""
 
 from dataclasses import asdict, dataclass
 

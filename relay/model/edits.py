@@ -1,10 +1,10 @@
-"""A change that a tool call makes to a file."""
+"""Describes a change that a tool call makes to a file."""
 
 from typing import NamedTuple
 
 
 class Edit(NamedTuple):
-    """Either the text before and after, or the lines of a patch."""
+    """A change to a file: either the text before and after, or the lines of a patch."""
 
     path: str
     before: str = ""

@@ -20,7 +20,7 @@ class Shared(dict[str, Any]):
 
 
 def once(read: Callable[[Json], T], item: Json) -> T:
-    """`read(item)`, worked out once per distinct item."""
+    """Return `read(item)`, which is worked out once for each distinct item."""
     if not isinstance(item, Shared):
         return read(item)
     if read not in item.readings:

@@ -1,4 +1,4 @@
-"""Times, which relay holds as microseconds since the epoch."""
+"""Converts times, which relay holds as microseconds since the epoch."""
 
 from datetime import UTC, datetime, timedelta
 

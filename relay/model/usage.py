@@ -1,4 +1,4 @@
-"""What a provider says that a call used."""
+"""Describes what a provider says that a call used."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,10 @@ def known_sum(first: N | None, second: N | None) -> N | None:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """None is unknown, not zero. `prompt` includes cache reads and writes; `completion` includes reasoning."""
+    """Counts a call's tokens.
+
+    None is unknown, not zero. `prompt` includes the cache; `completion` includes reasoning.
+    """
 
     prompt: int | None = None
     completion: int | None = None
@@ -57,7 +60,7 @@ _TOKENS = ("prompt", "completion", "cache_read", "cache_write", "cache_write_5m"
 
 
 def with_tokens_of(usage: Usage, bills: Iterable[Bill]) -> Usage:
-    """`usage`, with the tokens of all these bills in place of its own."""
+    """Return `usage`, with the tokens of all these bills in place of its own."""
     sums: dict[str, Any] = dict.fromkeys(_TOKENS)
     for bill in bills:
         sums = {name: known_sum(total, getattr(bill.usage, name)) for name, total in sums.items()}

@@ -1,1 +1,1 @@
-"""Addresses, proxies, certificates, and who may connect."""
+"""Handles addresses, proxies and certificates, and decides who may connect."""

@@ -1,4 +1,4 @@
-"""Addresses: loopback, listening, and URLs fit to show."""
+"""Parses, joins and matches URLs and hosts, and opens listening sockets."""
 
 import ipaddress
 import os
@@ -26,7 +26,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def host_and_port(url: str) -> tuple[str, int] | None:
-    """None unless `url` is a well-formed HTTP or HTTPS URL."""
+    """Return None unless `url` is a well-formed HTTP or HTTPS URL."""
     try:
         parts = urlsplit(url)
         port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
@@ -77,7 +77,10 @@ def has_version(url: str) -> bool:
 
 
 def join(base: str, target: str, *, replaces_v1: bool = False) -> str:
-    """A base that ends in a version replaces the target's /v1, as does any base with `replaces_v1`."""
+    """Join two parts of a URL.
+
+    A base that ends in a version replaces the target's /v1, as any does with `replaces_v1`.
+    """
     base, _, base_query = base.partition("?")
     base = base.rstrip("/")
     versions = list(_VERSION.finditer(base, base.index("//") + 2))
@@ -105,7 +108,7 @@ def origin_of(scheme: str, host: str, port: int) -> str:
 
 
 def pattern_of(given: str) -> str | None:
-    """From a URL or a host, which may have a port and wildcards. None if it is neither, or would open everything."""
+    """Make a pattern of a URL or a host with wildcards. Return None if it is neither, or would match everything."""
     given = given.strip().lower()
     if "://" in given:
         address = host_and_port(given)
@@ -117,7 +120,7 @@ def pattern_of(given: str) -> str | None:
 
 
 def split(pattern: str) -> tuple[str, int]:
-    """The port is 0 where any will do."""
+    """Return a pattern's host and port. The port is 0 where any will do."""
     found = _HOST.fullmatch(pattern)
     return (found["host"].strip("[]"), int(found["port"] or 0)) if found else ("", 0)
 

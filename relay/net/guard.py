@@ -77,7 +77,7 @@ def is_held_by_own_process(peer: Address, local: Address) -> bool:
 
 
 def _plain(address: Address | tuple[()]) -> Address | None:
-    """Java reaches an IPv4 address from an IPv6 socket."""
+    """Drop the IPv6 prefix with which Java reaches an IPv4 address."""
     return (address[0].removeprefix("::ffff:"), address[1]) if address else None
 
 

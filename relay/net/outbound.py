@@ -1,4 +1,4 @@
-"""How a program reaches the outside: its proxy, its certificate authorities, and its own certificate."""
+"""Knows how a program reaches the outside: its proxy, its certificate authorities, and its own certificate."""
 
 import contextlib
 import ipaddress
@@ -35,7 +35,7 @@ _ENTRY = re.compile(r"(?:\w+://)?(?:\[(?P<address>.*)\]|(?P<host>[^:]*))(?::(?P<
 
 
 def files_at(path: str) -> list[str]:
-    """The file itself, or the certificates in a folder."""
+    """Return the file itself, or the certificates in a folder."""
     if os.path.isdir(path):
         inside = (each.resolve() for each in sorted(Path(path).iterdir()) if _CERTIFICATE_FILE.fullmatch(each.name))
         return [str(each) for each in dict.fromkeys(inside) if _holds_a_certificate(each)]
@@ -68,7 +68,7 @@ def pip_ca_files(environment: Mapping[str, str]) -> list[str]:
 
 
 def _values_of(key: str, config: str) -> list[str]:
-    """In any section, since the command that picks one has yet to run."""
+    """Return a key's values in every section of an INI file, since the command that picks one has yet to run."""
     try:
         text = Path(os.path.expanduser(config)).read_text(errors="replace")
     except OSError:
@@ -91,7 +91,7 @@ class ClientCertificate(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
-    """By default, as relay's own environment has it."""
+    """The proxy and certificates that an environment names. By default that is relay's own."""
 
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
     ca_variables: tuple[str, ...] = ()  # an agent's own, besides the usual ones
@@ -99,7 +99,7 @@ class Network:
     of_tools: "Network | None" = None  # where the programs that an agent runs read the same variables otherwise
 
     def proxy_for(self, url: str) -> str | None:
-        """Raises RelayError for a proxy that relay cannot speak to."""
+        """Return the proxy for a URL, if any. Raise RelayError for one that relay cannot speak to."""
         scheme, (host, port) = urlsplit(url).scheme, host_and_port(url) or ("", 0)
         names = (f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
         name = next((each for each in names if self.environment.get(each, "").strip()), None)
@@ -115,7 +115,7 @@ class Network:
 
     @property
     def bypassed(self) -> list[str]:
-        """The entries of NO_PROXY, which commas or spaces may part."""
+        """List the entries of NO_PROXY, which commas or spaces may part."""
         listed = " ".join(self.environment.get(name, "") for name in BYPASS_VARIABLES)
         return list(dict.fromkeys(re.findall(r"[^\s,;]+", listed)))
 
@@ -124,7 +124,7 @@ class Network:
         return any(covers(entry, "127.0.0.1", 0) for entry in self.bypassed)
 
     def bypass_for_loopback(self) -> dict[str, str]:
-        """The variables that keep an agent's calls to the gateway away from the user's proxy."""
+        """Return the variables that keep an agent's calls to the gateway away from the user's proxy."""
         return bypass_variables([*self.bypassed, "127.0.0.1", "localhost"])
 
     @property
@@ -132,14 +132,14 @@ class Network:
         return [*CA_VARIABLES, *filter(self.environment.get, (*_CA_VARIABLES_IF_SET, *self.ca_variables))]
 
     def ca_files(self) -> list[str]:
-        """Those that its calls to models may rely on."""
+        """List the CA files that the program's calls to models may rely on."""
         named = [self.environment.get(name, "") for name in (*CA_VARIABLES, *self.ca_variables)]
         return list(
             dict.fromkeys(file for path in (*named, *aws_ca_files(self.environment)) for file in files_at(path))
         )
 
     def tls_context(self, ca_file: str | None = None) -> "ssl.SSLContext":
-        """The system's authorities, plus those that the program's own runtime would have trusted."""
+        """Return a context that trusts the system's authorities, and those that the program's own runtime would."""
         import ssl
 
         context = ssl.create_default_context()
@@ -169,7 +169,7 @@ def bypass_variables(entries: list[str]) -> dict[str, str]:
 
 
 def covers(entry: str, host: str, port: int) -> bool:
-    """Whether an entry of NO_PROXY takes in a host: `*`, a domain in any spelling, an address or a range."""
+    """Tell whether an entry of NO_PROXY covers a host: `*`, a domain in any spelling, an address or a range."""
     parts = _ENTRY.fullmatch(entry.lower().rstrip("/"))
     if parts and parts["port"] and port and int(parts["port"]) != port:
         return False

@@ -1,4 +1,4 @@
-"""How much of each limit is used, and how much is reserved for the calls in flight."""
+"""Counts how much of each limit is used, and how much is reserved for the calls in flight."""
 
 import contextlib
 import sqlite3
@@ -112,7 +112,10 @@ class Budgets:
                 ledger.add(amount)
 
     def standings(self, session: str | None) -> list[Standing]:
-        """The calls that name no session count as one. With None, no limit on a session applies."""
+        """Return how each limit stands.
+
+        The calls that name no session count as one; with None, no session's limit applies.
+        """
         periods = {RUN: ("", self._in_run), DAEMON: ("", self._in_run)}
         if DAY in self._scopes:
             periods[DAY] = str(day := self._today()), self._of_day(day)
@@ -122,7 +125,7 @@ class Budgets:
         return [Standing(limit, used(amount, limit.measure), period) for limit, period, amount in limits]
 
     def has_room(self, caller: Caller, besides: Hashable = None) -> bool:
-        """Whether the calls in flight leave some of each limit, so that one more would also be let go after them."""
+        """Tell whether the calls in flight leave some of each limit, so that one more would still be let go."""
         if self._only_observes:
             return True
         own = self.reservation(besides)
@@ -138,12 +141,12 @@ class Budgets:
         return True
 
     def is_negligible(self, caller: Caller, amount: Amount) -> bool:
-        """Whether so much is left of each limit that an error in `amount` does not matter."""
+        """Tell whether so much is left of each limit that an error in `amount` does not matter."""
         standings = self._standings_on_spend(caller)
         return all(used(amount, each.limit.measure) < _NEGLIGIBLE * each.left for each in standings)
 
     def reserve(self, key: Hashable, caller: Caller, amount: Amount) -> bool:
-        """It writes and then looks, so that of two processes which reserve at once, at least one sees the other."""
+        """Try to reserve. It writes and then looks, so of two processes that reserve at once, one sees the other."""
         self.set_reservation(key, caller, amount)
         if self._ledgers_of(caller, self._scopes_of_spend) and not self.has_room(caller, besides=key):
             self.release(key)
@@ -235,7 +238,10 @@ class Budgets:
         return own + self._of_other_runs(SESSION, self._stored_of(session), self._ledgers.of_session(session))
 
     def _of_other_runs(self, scope: str, stored: Spent, ledger: Ledger) -> Amount:
-        """The ledger is ahead of the store and has the estimates, but lacks the runs that had no such limit."""
+        """Sum other runs' spend.
+
+        The ledger is ahead of the store and has estimates, but lacks runs with no such limit.
+        """
         booked: dict[str, Amount] = {}
         with self._noting_doubt(f"the {scope}'s ledger cannot be read"):
             booked = ledger.by_run()

@@ -51,7 +51,7 @@ _WAIT_SECONDS = 0.05  # A waiting call must poll, since no event tells of room t
 
 
 def add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> Decision | None:
-    """A request that is signed or compressed is left as it is."""
+    """Add cache markers to a request that has none. One that is signed or compressed is left as it is."""
     headers = lowered(raw.headers)
     if "content-encoding" in headers or headers.get("authorization", "").startswith(_SIGNED):
         return None
@@ -124,7 +124,10 @@ class Enforcer:
     async def on_request(
         self, raw: RawRequest, response: RawResponse, provider: Provider, *, is_ours: bool
     ) -> LocalResponse | None:
-        """None lets it go, perhaps with another body, and perhaps after a wait. `response` is filled as it comes."""
+        """Judge a model call. Return None to let it go, perhaps with another body and after a wait.
+
+        `response` is filled as it comes.
+        """
         if self.playback and (played := self.playback.on_request(raw, provider)):
             return played
         caller, rewrites = Caller(), raw.decisions
@@ -145,7 +148,7 @@ class Enforcer:
         return self._answers_of(caller.agent).refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
 
     def on_unread_request(self, raw: RawRequest, provider: Provider, *, is_ours: bool) -> LocalResponse | None:
-        """Judge a request that may be billed, in an API that relay cannot read. None lets it go."""
+        """Judge a request that may be billed, in an API that relay cannot read. Return None to let it go."""
         caller = Caller()
         try:
             caller = self._caller_of_unread(raw)._replace(is_recorded_elsewhere=not is_ours)
@@ -190,7 +193,7 @@ class Enforcer:
         self._meter.count_unfetched()
 
     def catch_up(self) -> None:
-        """Counts what has ended, so that the next call need not wait for that."""
+        """Count the calls that have ended, so that the next call need not wait for that."""
         try:
             self._meter.catch_up()
         except Exception as error:
@@ -200,7 +203,7 @@ class Enforcer:
         return self._budgets.standings(self.latest_session)
 
     def pending_stop(self) -> Decision | None:
-        """One that the next call would have met."""
+        """Return the stop that the next call would have met, if any."""
         self.catch_up()
         return self._stops.held(self.latest_session)
 
@@ -245,7 +248,10 @@ class Enforcer:
         return [each.before_a_counted_call() for each in self._budgets.standings(caller.session or None)]
 
     def _caller_of_unread(self, raw: RawRequest) -> Caller:
-        """`Callers.of_request` would take it for the model call that a hook has announced."""
+        """Return the caller.
+
+        `Callers.of_request` would take the request for the model call that a hook has announced.
+        """
         _, origin = self._registry.adapters.read_traffic(lowered(raw.headers), Request())
         return Caller(origin.agent or self._agent, origin.session or (self.latest_session if self._agent else ""))
 

@@ -1,4 +1,4 @@
-"""The files that a tool call names, and whether a rule's path pattern covers one of them."""
+"""Finds the files that a tool call or its shell command names, and matches a rule's path pattern against them."""
 
 import glob
 import os
@@ -159,7 +159,7 @@ class Files:
         self.add_written(operands.written)
 
     def _is_a_path(self, word: str) -> bool:
-        """Neither a commit's message nor the last word of `npm run build` is one, even beside a folder `build`."""
+        """Tell whether a word is a path. Neither a commit's message nor the `build` of `npm run build` is one."""
         if word.startswith((".", "/", "~", "$HOME", "${HOME}")):
             return True
         exists = os.path.exists if "/" in word else os.path.isfile
@@ -218,12 +218,12 @@ def _absolute_patterns(pattern: str, folders: Sequence[str]) -> Iterator[str]:
 
 
 def _parts(path: str) -> list[str]:
-    """macOS may spell an accented letter as two characters."""
+    """Split a path into normalised names, since macOS may spell an accented letter as two characters."""
     return [part for part in unicodedata.normalize("NFC", path).split("/") if part]
 
 
 def _is_within(path: list[str], pattern: list[str]) -> bool:
-    """Whether the pattern matches the path, or a folder that holds it."""
+    """Tell whether the pattern matches the path, or a folder that holds it."""
     depths = {0}  # how many parts of the path the pattern may have used so far
     for wanted in pattern:
         if wanted == "**" and depths:

@@ -1,4 +1,4 @@
-"""The enforcer's part in hooks: tool rules, repeats, and the model calls that an agent asks about."""
+"""Applies a policy to hooks: tool rules, repeats, and the model calls that an agent asks about."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ _SIDE_CALLS_UNSEEN = "This version of the agent hides its side calls from relay.
 
 @dataclass
 class HookContext:
-    """One hook, and what comes of it."""
+    """One hook, with the decisions and the reply that come of it."""
 
     raw: RawHook
     origin: seen.Origin

@@ -1,4 +1,4 @@
-"""A journal for each day and session, in which every run with a limit on it notes what it has spent and reserved."""
+"""Shares spend, reservations and uncounted calls between running relays, in files, since the store lags a moment."""
 
 import contextlib
 import os
@@ -42,7 +42,7 @@ def used(amount: Amount, measure: str) -> float:
 
 
 class Journal:
-    """Owns one process's place in the file. It raises OSError."""
+    """Owns one process's place in a shared file of JSON lines. It raises OSError."""
 
     def __init__(self, path: Path, run: str) -> None:
         self._path = path
@@ -112,7 +112,7 @@ class Ledger:
         return sum((amount for _, amount in self._reserved.values()), Amount())
 
     def drop_stale_reservations(self, at: int) -> None:
-        """A run that was killed or suspended will not release its own."""
+        """Drop the reservations of runs that were killed or suspended, which will not release them."""
         for run, (noted_at, _) in list(self._reserved.items()):
             if at - noted_at > LONGEST_CALL or not self._is_alive(run):
                 del self._reserved[run]
@@ -141,7 +141,7 @@ class Ledgers:
         return self._turn_to("sessions", digest(session).hex())
 
     def remove_old(self, today: date) -> None:
-        """It looks once a day."""
+        """Delete old ledgers, at most once a day."""
         if today == self._tidied_on:
             return
         self._tidied_on = today
@@ -175,7 +175,7 @@ def _amount(figures: object) -> Amount:
 
 
 def _whole(value: object) -> int:
-    """Times and costs are larger than any count of tokens may be."""
+    """Read a whole number with no upper bound, since times and costs exceed any count of tokens."""
     return value if isinstance(value, int) and value > 0 else 0
 
 

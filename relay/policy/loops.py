@@ -48,7 +48,7 @@ class Loops:
         self._streaks.pop(conversation)
 
     def note_start(self, conversation: object, tool: ToolRequest) -> None:
-        """Some providers use the same ids in every reply."""
+        """Forget an earlier tool with this id, since some providers use the same ids in every reply."""
         self._reported.pop((conversation, tool.id))
 
     def closes_a_loop(self, conversation: object, tool: ToolRequest, result: str, adapter: Adapter) -> bool:
@@ -81,7 +81,7 @@ class Loops:
 
     @property
     def has_suspects(self) -> bool:
-        """Until then no request need be read, which would delay it."""
+        """Tell whether any call has been repeated enough to be a loop. Until then no request need be read."""
         return bool(self._suspects)
 
     def loop_in(self, request: Request, adapter: Adapter) -> str | None:
@@ -98,7 +98,7 @@ class Loops:
         return tuple(islice(self._latest_first(request, adapter), self._most))
 
     def _latest_first(self, request: Request, adapter: Adapter) -> Iterator[_Step]:
-        """The tool calls since the last prompt, with their results. Those with no ids are answered in order."""
+        """Yield the tool calls since the last prompt, with their results. Those with no ids are answered in order."""
         held = {tool.id for message in request.history for tool in message.tool_requests}
         results: list[Message] = []
         for message in reversed(request.history):

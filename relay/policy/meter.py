@@ -90,7 +90,7 @@ class Meter:
         self._budgets.release(key)
 
     def began(self, caller: Caller, request: RawRequest | None = None, response: RawResponse | None = None) -> None:
-        """It counts at once, so that calls which start together cannot pass a limit on calls."""
+        """Count a call at once, so that calls which start together cannot pass a limit on calls."""
         self._budgets.add(caller, one_call())
         if request and response:
             self._metered[request.exchange] = _MeteredCall(
@@ -119,7 +119,7 @@ class Meter:
         self._listener(caller, call)
 
     def catch_up(self) -> None:
-        """A client may act on a stream's last event before its connection has ended."""
+        """Count what has come so far, since a client may act on a stream's last event before its connection ends."""
         for exchange, metered in list(self._metered.items()):
             if metered.has_ended:
                 del self._metered[exchange]
@@ -155,7 +155,7 @@ class Meter:
             self._budgets.set_reservation(metered.request.exchange, metered.caller, self._latest_estimate)
 
     def _give_up_on_the_silent(self) -> None:
-        """No connection tells when these calls end, so a call that waits for them might wait for ever."""
+        """Release the calls whose end no connection tells of, since a call that waits for them might wait for ever."""
         at = self._clock()
         for key in [key for key, since in self._reserved_at.items() if at - since > LONGEST_CALL]:
             self.release(key)
@@ -243,7 +243,7 @@ class Meter:
             self._estimate_anew(metered)
 
     def _estimate_anew(self, metered: _MeteredCall) -> None:
-        """Few streams tell their output before their end, but each chunk holds about a token or more."""
+        """Raise a stream's reservation. Few tell their output before their end, but each chunk holds about a token."""
         metered.chunks_estimated = len(metered.response.chunks)
         if metered.prompt and not metered.is_final:
             so_far = replace(metered.told, completion=max(metered.told.completion or 0, metered.chunks_estimated))
@@ -254,7 +254,7 @@ class Meter:
         return replace(prompt.call, reply=replace(reply, usage=self._estimates.of_uncounted(prompt, reply)))
 
     def _count(self, caller: Caller, call: ModelCall, counted: Amount) -> Amount:
-        """Returns all that is now counted of it."""
+        """Add what is new in a call's spend, and return all that is now counted of it."""
         call.pricing = self._prices.of_call(call)
         whole = amount_of(call.pricing.charges) | counted
         self._budgets.add(caller, whole - counted)
@@ -278,5 +278,5 @@ def _announced(announced: CallAnnounced, reply: Reply, at: int) -> ModelCall:
 
 
 def warm_up(prices: Prices, at: int) -> None:
-    """Loading the price lists takes half a second, which no call should wait for."""
+    """Load the price lists, which takes half a second that no call should wait for."""
     prices.of_call(call_of(Request(model="gpt-4o"), Reply(usage=Usage(1, 1)), at, ""))

@@ -1,4 +1,4 @@
-"""Whether a session's next model call must be stopped, and why."""
+"""Decides whether a session's next model call must be stopped, and why."""
 
 from relay.model.decisions import STOP, WARN, Decision
 from relay.model.messages import Request
@@ -83,7 +83,7 @@ class Stops:
             self._held.pop(session)
 
     def note_call(self, session: str, call: ModelCall) -> None:
-        """A call that failed may have no counts, and is seldom billed."""
+        """Bar a kind of call that could not be counted. A call that failed may have no counts, and is seldom billed."""
         measures = (COST, TOKENS) if call.reply.usage.prompt is None else (COST,)
         if call.reply.error or not self._policy.has_limit_on(*measures):
             return
@@ -115,7 +115,7 @@ class Stops:
         return self._hold(session, self.stop(CANNOT_HOLD, f"the policy cannot hold. {cause}"))
 
     def note_helplessness(self, session: str, cause: str) -> Decision:
-        """A daemon can neither refuse such a call nor end its agent."""
+        """Stop a run that made a call which relay could not refuse. A daemon cannot end its agent, so it only warns."""
         if self._is_daemon:
             return Decision(WARN, CANNOT_HOLD, f"the policy cannot hold. {cause}")
         return self.note_blindness(session, cause)

@@ -1,4 +1,4 @@
-"""Which rule, if any, denies a tool call."""
+"""Finds which rule, if any, denies a tool call."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _OPEN_END = re.compile(r"(=|\w/)\Z")  # No word ends here, as in `dd if=:*`.
 
 
 def rule_against(tool: ToolRequest, rules: Sequence[ToolRule], adapter: Adapter, folder: str) -> ToolRule | None:
-    """`folder` is where the agent works."""
+    """Return the first rule that denies a tool call. `folder` is where the agent works."""
     call = _Call(tool, adapter, folder)
     for rule in rules:
         is_selected = any(call.is_selected_by(selector, rule.folder) for selector in rule.selectors)

@@ -1,4 +1,4 @@
-"""Reads raw traffic for the enforcer, without the masking and sharing that a capture needs."""
+"""Reads raw traffic for the enforcer: what it holds, and whose it is as far as headers and hooks tell at once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What an agent's hooks and traffic mean, in relay's own terms."""
+"""Defines how an agent's hooks and traffic are read in relay's own terms, and how the agent is answered."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -30,7 +30,7 @@ class Spawn:
 
 @dataclass(frozen=True)
 class Volatile:
-    """What differs in an agent's tool results from one run to the next, as patterns."""
+    """Patterns of what differs in an agent's tool results from one run to the next."""
 
     ids: tuple[str, ...] = ()  # that the agent makes, and the model may quote. Each is its pattern's group.
     noise: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class Volatile:
 
 @dataclass(frozen=True)
 class Targets:
-    """What a tool call's arguments name, for tool rules. Which of these count depends on the kind of tool."""
+    """The commands, files and URLs that a tool call names. Which of them a tool rule reads depends on the tool."""
 
     commands: tuple[str, ...] = ()
     folder: str = ""  # in which the commands run, if not the agent's own
@@ -62,19 +62,19 @@ class Adapter:
     knows_traffic_by_content = False  # having no headers of its own, it is asked last
 
     def read_hook(self, payload: Json, run: RunInfo) -> Reading:
-        """Must cope with any field being absent or of any type."""
+        """Read a hook, in which any field may be absent or of any type."""
         return [], Origin()
 
     def whole_body(self, payload: Json) -> Json | None:
-        """The request or reply that a hook holds in the provider's own form, if it holds one whole."""
+        """Return the request or reply that a hook holds in the provider's own form, if it holds one whole."""
         return None
 
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Reading | None:
-        """What a request says about its origin, or None if it is not recognisably this agent's."""
+        """Return what a request says about its origin, or None if it is not recognisably this agent's."""
         return None
 
     def outline(self, text: str, stand_in: Callable[[str], str]) -> str:
-        """Under `metadata_only`: a text that `read_traffic` knows by its form, with stand-ins for its content."""
+        """For `metadata_only`, return a text that `read_traffic` still recognises, with stand-ins for its content."""
         return ""
 
     def mcp_server(self, tool: str) -> str | None:
@@ -85,14 +85,14 @@ class Adapter:
         return Volatile()
 
     def lasting_part(self, result: str) -> str:
-        """Of a tool's result: what another run would give again."""
+        """Return the part of a tool's result that another run would give again."""
         result = self.gist_of_result(result)
         for pattern in self.volatile_patterns().noise:
             result = re.sub(pattern, "", result)
         return result.strip()
 
     def subject(self, tool: ToolRequest) -> str:
-        """The argument that says most about the call."""
+        """Return the argument that says most about the call."""
         return next((value for value in tool.arguments.values() if isinstance(value, str)), "")
 
     def edits(self, tool: ToolRequest) -> tuple[Edit, ...]:
@@ -105,36 +105,36 @@ class Adapter:
         return None
 
     def final_answer(self, tool: ToolRequest) -> str | None:
-        """If a subagent ends its work with this tool call, which then gets no result: its answer."""
+        """Return a subagent's answer, if it ends its work with this tool call, which then gets no result."""
         return None
 
     def runs_other_tools(self, tool: ToolRequest) -> bool:
-        """Whether tools that hooks report during this one, and that no model asked for, are its children."""
+        """Tell whether tools that hooks report during this one, and that no model asked for, are its children."""
         return False
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
-        """Why a tool call failed, judged from the result that the model is shown."""
+        """Return why a tool call failed, judged from the result that the model is shown."""
         return "the tool reported an error" if result.failed else ""
 
     def gist_of_call(self, tool: ToolRequest) -> str:
-        """Equal for calls that do the same."""
+        """Return a text that is equal for tool calls that do the same."""
         return tool.signature
 
     def gist_of_result(self, text: str) -> str:
-        """Without what the agent adds, and changes each time."""
+        """Return a result without the parts that the agent adds and changes each time."""
         return text
 
     def is_waiting(self, tool: ToolRequest, result: str) -> bool:
-        """Whether the call only waited for work that is still running. To repeat such a call is no loop."""
+        """Tell whether the call only waited for work that is still running. To repeat such a call is no loop."""
         return False
 
     def inner_failures(self, result: Message) -> dict[str, str]:
-        """For a tool that ran others: why each one failed, by its output."""
+        """For a tool that ran others, map the output of each that failed to the cause."""
         return {}
 
 
 class Adapters:
-    """Every agent's adapter, by name."""
+    """Holds every agent's adapter, by name."""
 
     def __init__(self, known: list[Adapter], unknown: Adapter) -> None:
         self.known = sorted(known, key=lambda adapter: adapter.knows_traffic_by_content)
@@ -157,7 +157,7 @@ class Adapters:
 
 
 class LocalResponse(NamedTuple):
-    """Given in the provider's place."""
+    """A response that relay gives in the provider's place."""
 
     status: int
     body: bytes
@@ -166,7 +166,7 @@ class LocalResponse(NamedTuple):
 
 
 class Answers:
-    """As it stands, for a client that relay does not know."""
+    """Puts the enforcer's decisions to an agent. This base class suits a client that relay does not know."""
 
     refusal_status = 400  # no SDK retries it, and none takes it for a fault of the key
 
@@ -175,29 +175,29 @@ class Answers:
         return LocalResponse(self.refusal_status, dumps(body))
 
     def must_pass(self, request: RawRequest) -> bool:
-        """Whether the agent would lose part of its session if this request were refused."""
+        """Tell whether the agent would lose part of its session if this request were refused."""
         return False
 
     def stop(self, words: str) -> Json | None:
-        """The reply to its middleware, which has asked whether a model call may be made."""
+        """Return the reply that stops a model call which the agent's middleware has asked about."""
         return None
 
     def denial(self, reason: str) -> Json | None:
-        """The reply to the hook before a tool call. None if the agent's hooks cannot deny one."""
+        """Return the hook's reply that denies a tool call, or None if the agent's hooks cannot deny one."""
         return None
 
     def is_side_call(self, request: Request) -> bool:
-        """For one that offers tools, and that its adapter cannot tell from traffic alone."""
+        """Tell whether a request that offers tools is a side call, where the adapter cannot tell."""
         return False
 
     def tool_to_run(self, hook: Json) -> ToolRequest | None:
-        """The tool call that its middleware asks about, which runs only if the reply says so."""
+        """Return the tool call that the middleware asks about, which runs only if the reply says so."""
         return None
 
     def tool_outcome(self, result: str | None) -> Json:
-        """The reply to that. With None the tool is to run."""
+        """Return the reply that gives the middleware a tool's result. With None, the tool is to run."""
         return {}
 
     def notice(self, hook: Json, text: str) -> Json | None:
-        """The reply that shows the user a line, and the model nothing. None if this hook has none."""
+        """Return the reply that shows a line to the user and not to the model, or None if this hook has none."""
         return None

@@ -1,4 +1,4 @@
-"""The spec of an agent: all that the command line, config, gateway, wizard and doctor know of it."""
+"""Defines the spec of an agent: all that the command line, config, gateway, wizard and doctor know of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -91,34 +91,34 @@ class AgentSpec(ABC):
         return Answers()
 
     def logs(self) -> "Logs | None":
-        """For `relay import`, and for runs whose traffic relay does not see."""
+        """Return the reader of the agent's own logs, for `relay import` and for runs whose traffic is not seen."""
         return None
 
     def table_in(self, tables: Mapping[str, Json]) -> Json:
-        """Its table under [agents], which may go by either of its names."""
+        """Return the agent's table under [agents], which may go by either of its names."""
         return tables.get(self.command, tables.get(self.name, {}))
 
     def falls_back_from_websockets(self, headers: Mapping[str, str]) -> bool:
-        """Whether this request for one is its own, and it will use HTTP at once if it gets a 426."""
+        """Tell whether this agent asks for this WebSocket, and will use HTTP at once if it gets a 426."""
         return False
 
     def installed_version(self, executable: str) -> str:
-        """Empty unless it can be told without running the agent."""
+        """Return the agent's version, or "" if it cannot be told without running the agent."""
         return ""
 
     def set_up(self, relay: list[str]) -> SetUp:
-        """What `relay config` writes. `relay` is how a hook runs relay."""
+        """Return what `relay config` writes. `relay` is how a hook runs relay."""
         return SetUp({})
 
     def reset(self, tables: Sequence[tuple[Path, Json]]) -> Sequence[Change]:
-        """Undoes `set_up`, given the agent's trusted config tables and the folder that each one's paths start at."""
+        """Undo `set_up`, given the agent's trusted config tables and the folder that each one's paths start at."""
         return ()
 
     def plugin_change(self, profile: str | None, *, is_wanted: bool) -> Change:
         raise RelayError(f"relay has no plugin for {self.title}.")
 
     def lasting_forwarder(self) -> list[str] | None:
-        """The command that the agent's own config runs for hooks, if it has one."""
+        """Return the command that the agent's own config runs for hooks, if it has one."""
         return None
 
     def checks(self, checkup: Checkup) -> Iterator[Finding]:

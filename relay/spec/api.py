@@ -1,4 +1,4 @@
-"""The spec of a wire API, and of the provider whose upstream serves it."""
+"""Defines the spec of a wire API, and of the provider whose upstream serves it."""
 
 import re
 from abc import ABC, abstractmethod
@@ -37,21 +37,21 @@ class Provider(ABC):
 
     @abstractmethod
     def error_body(self, status: int, message: str) -> Json:
-        """In the shape that its clients read, so that the agent shows the cause."""
+        """Return an error in the shape that this provider's clients read, so that the agent shows the cause."""
 
     def owns_path(self, path: str) -> bool:
-        """Besides those of its APIs' calls."""
+        """Tell whether a path that is no model call belongs to this provider."""
         return False
 
     def issued_key(self, headers: Mapping[str, str]) -> bool:
         return False
 
     def is_asked(self, path: str, headers: Mapping[str, str]) -> bool:
-        """Whether a request for a path that nobody owns looks like one of its clients'."""
+        """Tell whether a request for a path that nobody owns looks as if it came from this provider's clients."""
         return False
 
     def needs_no_key(self, url: str, headers: Mapping[str, str]) -> bool:
-        """Whether the request is one that its own SDKs send without a key."""
+        """Tell whether this provider's own SDKs send such a request without a key."""
         return False
 
     def base_for(self, base: str, headers: Mapping[str, str]) -> str:
@@ -61,7 +61,7 @@ class Provider(ABC):
         return join(base, target)
 
     def client_url(self, gateway_url: str, upstream: str | None, own: str | None) -> str:
-        """The base URL to give a client, so that its requests end up at the very paths that `own` gave them.
+        """Return the base URL to give a client, so that its requests end up at the very paths that `own` gave them.
 
         Empty if the client is to be left alone.
         """
@@ -69,7 +69,7 @@ class Provider(ABC):
 
 
 class ApiSpec(ABC):
-    """Its three patterns match a path's ending, under any prefix."""
+    """Describes one wire API. Its three patterns match a path's ending, under any prefix."""
 
     name: str  # as captures record it
     provider: Provider | None = None  # None if it has no upstream of its own

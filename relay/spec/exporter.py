@@ -1,4 +1,4 @@
-"""What the recorder asks of an exporter, and how far each one has got with each session.
+"""Defines what the recorder asks of an exporter, and how far each one has got with each session.
 
 Exporters pull events from the trace, so nothing queues for one that is down: a position is all that is kept.
 """
@@ -11,7 +11,7 @@ from relay.util.health import Health
 
 
 class Feed(ABC):
-    """One session's way to one destination."""
+    """Delivers one session to one destination."""
 
     def __init__(self, trace: Trace, delivered: int) -> None:
         self.trace = trace
@@ -27,17 +27,17 @@ class Feed(ABC):
 
     @property
     def is_in_transit(self) -> bool:
-        """Whether some of what is pending will arrive with no further `advance`."""
+        """Tell whether some of what is pending will arrive with no further `advance`."""
         return False
 
     @property
     def wants_more_time(self) -> bool:
-        """Whether advancing again could get further with no new event."""
+        """Tell whether advancing again could get further with no new event."""
         return self.pending > 0
 
 
 class Exporter(ABC):
-    """One destination, for all sessions."""
+    """Writes to one destination, for all sessions."""
 
     unit = "events"
     is_remote = False
@@ -52,7 +52,7 @@ class Exporter(ABC):
     def feed_for(self, trace: Trace, delivered: int) -> Feed: ...
 
     def hurry(self) -> None:  # noqa: B027
-        """The process is about to exit: try once more, now."""
+        """Try once more now, since the process is about to exit."""
 
     def close(self) -> None:  # noqa: B027
         pass

@@ -1,4 +1,4 @@
-"""What a spec tells the recorder that it may keep."""
+"""Lets a spec list the fields and headers that the recorder may keep."""
 
 from collections.abc import Collection, Iterable
 from enum import Enum, auto
@@ -6,7 +6,7 @@ from typing import NamedTuple, Union
 
 
 class Keep(Enum):
-    """What `metadata_only` keeps of the value at one place."""
+    """Says what `metadata_only` keeps of the value at one place."""
 
     LABEL = auto()  # a number, a flag, or a short text with no space, such as a name or an id
     VERBATIM = auto()
@@ -36,7 +36,7 @@ def one_of(names: str) -> Layout:
 
 
 def either(*alternatives: Fields) -> Fields:
-    """For a place that may hold any of them."""
+    """Unite several layouts, for a place that may hold any of them."""
     fields: Fields = {}
     for alternative in alternatives:
         for key, shape in alternative.items():
@@ -59,5 +59,5 @@ class Kept(NamedTuple):
 
 
 def all_kept(parts: Iterable[Kept]) -> Kept:
-    """Programs send what agents do, so one capture may need any spec's."""
+    """Unite the specs' lists. Programs send what agents do, so one capture may need any of them."""
     return Kept(*(frozenset().union(*column) for column in zip(*parts, strict=True)))

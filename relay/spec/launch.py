@@ -1,4 +1,4 @@
-"""What the wrapper asks of an agent's launcher, and what it gets back."""
+"""Defines what the wrapper asks of an agent's launcher, and what it gets back."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ NO_KEY = "relay-replay-needs-no-key"
 
 @dataclass(frozen=True)
 class ProxyOffer:
-    """What the wrapper has ready for one run."""
+    """The proxy that the wrapper has ready for one run."""
 
     url: str  # with the run's credential
     folder: Path  # for the files of certificates
@@ -64,7 +64,7 @@ class Proxying:
 
 
 def proxying(offer: ProxyOffer, network: Network, urls: Iterable[str], gateway_url: str) -> Proxying:
-    """`urls` are those that the program's own settings name."""
+    """Work out a child's hosts and variables on the proxy route. `urls` are those that its own settings name."""
     urls = [url for url in (*urls, *map(network.environment.get, offer.url_variables)) if url and host_and_port(url)]
     hosts = tuple(dict.fromkeys(filter(None, map(pattern_of, [*urls, *offer.hosts]))))
     bundles = _bundles(offer.folder, network)
@@ -79,7 +79,7 @@ def proxying(offer: ProxyOffer, network: Network, urls: Iterable[str], gateway_u
 
 
 def _still_bypassed(network: Network, hosts: Sequence[str], gateway_url: str) -> list[str]:
-    """An entry that takes in an opened host would keep its traffic from the record."""
+    """Return the entries of NO_PROXY that may stay. One that covers an opened host would hide its traffic."""
     opened = list(map(split, hosts))
     has_loopback = any(is_loopback(host) for host, _ in opened)
     entries = [*network.bypassed, *([] if has_loopback else ["127.0.0.1", "localhost"])]
@@ -94,7 +94,10 @@ def _is_in_the_way(entry: str, host: str, port: int) -> bool:
 
 
 def _bundles(folder: Path, network: Network) -> dict[str, CaBundle]:
-    """Most variables replace the usual roots, so those must be in the file unless the user has replaced them too."""
+    """Plan a CA file for each variable.
+
+    Most replace the usual roots, so it needs them unless the user replaced them too.
+    """
     by_content: dict[tuple[tuple[str, ...], bool], CaBundle] = {}
     bundles = {}
     environment = network.environment
@@ -142,19 +145,19 @@ class Invocation:
     replay: Replay | None = None
 
     def stand_in_keys(self, *variables: str) -> dict[str, str]:
-        """For a replay that reaches no provider. A call that escaped it would then be refused, not billed."""
+        """Return fake keys for an offline replay, so that a call which escapes it is refused and not billed."""
         return dict.fromkeys(variables, NO_KEY) if self.replay and self.replay.is_offline else {}
 
     def forwarder(self, agent: str, *options: str) -> str:
         return shlex.join([*self.relay, "hook-forward", agent, *options])
 
     def chained(self, provider: Provider, own: str | None) -> str | None:
-        """The agent's own upstream beats relay's config, since the agent's key is meant for it."""
+        """Return the upstream to use. The agent's own beats relay's config, since the agent's key is meant for it."""
         configured = self.upstream.base_urls.get(provider.name)
         return configured if provider.key in self.flagged else own or configured
 
     def reroutes(self, plan: "Plan", provider: Provider, own: str | None, network: Network, doubt: str = "") -> bool:
-        """Whether the agent is to be given our URL for this provider. If so, `plan` now sends its calls on.
+        """Tell whether the agent is to be given our URL for this provider. If so, `plan` now sends its calls on.
 
         `own` is the base URL that the agent would have used, and `doubt` is why it may have meant yet another.
         """
@@ -175,7 +178,7 @@ class Invocation:
         return True
 
     def proxied(self, plan: "Plan", network: Network, urls: Iterable[str] = ()) -> dict[str, str]:
-        """The variables that send the agent through the proxy route, if that is the route. Else none.
+        """Return the variables that send the agent through the proxy route, or none if that is not the route.
 
         `urls` are those of models that the agent's own settings name.
         """
@@ -203,7 +206,7 @@ class Invocation:
 
 @dataclass
 class Plan:
-    """Making one changes nothing. Whatever must be written happens in `prepared`, and is undone on leaving it."""
+    """Says how to launch an agent. Making a plan changes nothing: files are written only in `prepared`."""
 
     argv: list[str]
     upstream: Upstream

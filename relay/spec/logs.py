@@ -1,4 +1,4 @@
-"""An agent's own logs: where they are, and what they tell."""
+"""Defines how an agent's own logs are found and read."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -12,7 +12,7 @@ from relay.util.jsonio import Json
 
 @dataclass
 class Skipped:
-    """What could not be read."""
+    """Counts what could not be read."""
 
     torn_lines: int = 0  # at a file's end
     damaged_rows: int = 0
@@ -33,53 +33,56 @@ class Log(ABC):
 
     @abstractmethod
     def stamp(self) -> str:
-        """Changes when the log does, and costs far less than reading it."""
+        """Return a text that changes when the log does, and costs far less than reading it."""
 
     @abstractmethod
     def opened_at(self) -> int | None:
-        """None if nothing was said in it."""
+        """Return when the session began, or None if nothing was said in it."""
 
     @abstractmethod
     def active_at(self) -> int: ...
 
     @abstractmethod
     def entries(self, *, is_over: bool) -> Iterator[Entry]:
-        """In order. Unless it `is_over`, a call that is only partly written is kept back, with what it leads to."""
+        """Yield the entries in order.
+
+        Unless the log `is_over`, a partly written call is kept back, with what it leads to.
+        """
 
 
 class GrowingLog(Log):
-    """Each call of `entries` gives only what is new."""
+    """A log that is still being written. Each call of `entries` gives only what is new."""
 
     @abstractmethod
     def add(self, path: Path) -> bool:
-        """False unless it is a regular file within the agent's own folder."""
+        """Follow one more file. Return False unless it is a regular file within the agent's own folder."""
 
     def latest_totals(self) -> list[Total]:
-        """Without reading the rest."""
+        """Return the agent's latest totals, without reading the rest of the log."""
         return []
 
 
 class Logs(ABC):
     @abstractmethod
     def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
-        """Where this user's agent keeps its logs."""
+        """Yield the files in which this user's agent keeps its logs."""
 
     @abstractmethod
     def may_be_log(self, path: Path) -> bool:
-        """By its name alone, for a file that was found in a folder."""
+        """Tell by its name alone whether a file that was found in a folder may be a log."""
 
     @abstractmethod
     def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
-        """The sessions that these files belong to, each with its other files too. It passes over what is not its."""
+        """Yield the sessions that these files belong to, each with its other files. Skip other agents' files."""
 
     def credentials(self, log: Log, environment: Mapping[str, str]) -> Iterable[str]:
-        """Those in the agent's own settings, which a live run would have learnt and masked."""
+        """Return the credentials in the agent's own settings, which a live run would have masked."""
         return ()
 
     def named_by(self, payload: Json) -> tuple[str, list[Path]]:
-        """The session of a hook, and the files of its log that the hook names."""
+        """Return the session of a hook, and the files of its log that the hook names."""
         return "", []
 
     def follow(self, session: str, environment: Mapping[str, str], since: int, skipped: Skipped) -> GrowingLog | None:
-        """A log with no file yet. One that has not changed `since` need not be read."""
+        """Return a log with no file yet. A file that has not changed `since` need not be read."""
         return None

@@ -1,4 +1,4 @@
-"""The spec of an output format: its config, its live exporter, and `relay export`."""
+"""Defines the spec of an output format: its config, its live exporter, and `relay export`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Offer(NamedTuple):
-    """How the wizard offers a format, and asks for its destination."""
+    """Says how the wizard offers a format, and asks for its destination."""
 
     question: str
     is_usual: bool
@@ -32,7 +32,7 @@ class Offer(NamedTuple):
 
 
 class Surroundings(NamedTuple):
-    """What a format's config sections are read in."""
+    """The context in which a format's config sections are read."""
 
     folder: str  # the output directory of a section that names none
     common: Json  # options for every destination
@@ -47,7 +47,7 @@ class Sessions(Protocol):
 
 
 class Export(NamedTuple):
-    """One `relay export`."""
+    """The input of one `relay export`."""
 
     trace: "Trace"
     options: Json
@@ -71,26 +71,26 @@ class FormatSpec(ABC):
     def render(self, export: Export) -> Iterable[bytes]: ...
 
     def destinations(self, sections: Json, around: Surroundings) -> Iterable[Destination]:
-        """`sections` holds those of its own that are switched on."""
+        """Return the configured destinations. `sections` holds this format's sections that are switched on."""
         return ()
 
     def exporter(self, destination: Destination, health: "Health") -> "Exporter":
         raise RelayError(f"{self.name} is written only by relay export.")
 
     def check(self, destination: Destination) -> Finding:
-        """For doctor. This one suits a folder."""
+        """Check a destination for doctor. This default suits a folder."""
         if fault := write_fault(Path(destination.where)):
             return Finding(destination.kind, "fail", fault, "free space, fix the folder, or run: relay plugins edit")
         return Finding(destination.kind, "ok", destination.where)
 
     def destination_at(self, endpoint: str | None, environment: Mapping[str, str]) -> Destination:
-        """For `relay export`, before any configured options are laid over it."""
+        """Return the destination of `relay export`, before any configured options are laid over it."""
         return Destination.at_url(self.name, endpoint or "", {}, {})
 
     def send(self, trace: "Trace", destination: Destination) -> str:
-        """Returns what was sent. Raises OSError if the backend does not take it."""
+        """Send a session, and return what was sent. Raise OSError if the backend does not take it."""
         raise RelayError(f"{self.name} cannot be sent to an endpoint. Write it to a file with --output.")
 
     def section_to_edit(self, config: Json) -> tuple[str, bool]:
-        """The section that the wizard switches, and whether it may set the destination there."""
+        """Return the section that the wizard switches, and whether it may set the destination there."""
         return self.name, True

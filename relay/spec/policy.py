@@ -1,4 +1,4 @@
-"""The policy in force: what the user has asked relay to stop, deny or rewrite."""
+"""Describes the policy in force: what the user has asked relay to stop, deny or rewrite."""
 
 import re
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ KINDS = (SHELL, READ, WRITE, EDIT, GREP, GLOB, FETCH, SEARCH, AGENT, SKILL)
 
 
 class Subject(Enum):
-    """What the pattern in a rule's parentheses is compared with."""
+    """Says what the pattern in a rule's parentheses is compared with."""
 
     NOTHING = auto()
     COMMAND = auto()
@@ -69,7 +69,7 @@ class Selector(NamedTuple):
     parameter: str = ""
 
     def covers(self, tool: str) -> bool:
-        """Whether it names this tool, or another agent's tool for the same job."""
+        """Tell whether the selector names this tool, or another agent's tool for the same job."""
         tool = tool.lower()
         plain = tool.rpartition(".")[2]  # without a namespace
         if fnmatchcase(tool, self.name) or any(self.name in kind.names and plain in kind for kind in KINDS):
@@ -209,14 +209,14 @@ class Policy:
 
     @property
     def manner(self) -> str:
-        """How a hook that gets no reply is to fail: "open" or "closed". Empty if no reply matters."""
+        """Return how a hook that gets no reply is to fail: "open", "closed", or "" if no reply matters."""
         if self.only_observes or not (self.may_stop or self.tool_rules):
             return ""
         return "closed" if self.fails_closed else "open"
 
     @property
     def guards_tools(self) -> bool:
-        """Whether a tool may run only once relay has allowed it."""
+        """Tell whether a tool may run only once relay has allowed it."""
         return bool(self.tool_rules) and self.manner == "closed"
 
     def has_limit_on(self, *measures: str) -> bool:

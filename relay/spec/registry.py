@@ -1,4 +1,4 @@
-"""The agents, wire APIs and output formats that one relay knows."""
+"""Holds the agents, wire APIs and output formats that one relay knows."""
 
 import importlib
 from dataclasses import dataclass
@@ -48,12 +48,12 @@ class Registry:
 
     @cached_property
     def agents_by_name(self) -> dict[str, AgentSpec]:
-        """By the name that is typed, and by the one that is recorded."""
+        """Map both the name that is typed and the name that is recorded to each agent."""
         return {name: agent for agent in self.agents for name in (agent.command, agent.name)}
 
     @cached_property
     def providers(self) -> list[Provider]:
-        """The first gets the requests that none can claim."""
+        """List the providers. The first gets the requests that none can claim."""
         return list(dict.fromkeys(api.provider for api in self.apis if api.provider))
 
     @cached_property
@@ -73,23 +73,23 @@ class Registry:
 
     @cached_property
     def known_hosts(self) -> list[str]:
-        """Patterns of the hosts that serve models."""
+        """List patterns of the hosts that serve models."""
         of_providers = (host for each in self.providers for host in (*each.hosts, *each.other_hosts))
         return list(dict.fromkeys([*of_providers, *(host for api in self.apis for host in api.hosts)]))
 
     @cached_property
     def url_variables(self) -> list[str]:
-        """Those in which a program may name a host that serves models."""
+        """List the variables in which a program may name a host that serves models."""
         of_providers = (name for each in self.providers for name in (each.client_variable, *each.rival_variables))
         return [*of_providers, *(name for api in self.apis for name in api.host_variables)]
 
     def vendor_at(self, url: str) -> str:
-        """The provider whose own host this is, if any."""
+        """Return the provider whose own host this is, if any."""
         host, _ = host_and_port(url) or ("", 0)
         return next((provider.name for provider in self.providers if host in provider.hosts), "")
 
     def format_of(self, kind: str) -> FormatSpec:
-        """The format that a kind of destination belongs to."""
+        """Return the format that a kind of destination belongs to."""
         for spec in self.formats.values():
             if kind in spec.kinds:
                 return spec

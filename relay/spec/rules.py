@@ -1,4 +1,4 @@
-"""What a config key accepts, and what it risks if a cloned repository sets it.
+"""Defines what a config key accepts, and what it risks if a cloned repository sets it.
 
 A shape is a `Rule`, a `Choice` or `Unsupported`; a dict of shapes for a table, where "*" is any key; or a list that
 holds the shape of its items.
@@ -52,7 +52,7 @@ class Choice(NamedTuple):
 
 
 class Unsupported(NamedTuple):
-    """NeMo Relay has it and we do not."""
+    """A setting that NeMo Relay has and relay does not."""
 
     advice: str = ""
 

@@ -72,7 +72,7 @@ class ToyCodec(BaseCodec):
             return None
         return Reply(text_message("assistant", body["solved"]), Usage(body["heard"], body["spoke"]))
 
-    def fold(self, events):
+    def assemble_events(self, events):
         return Assembly({}, finished=False)
 
 

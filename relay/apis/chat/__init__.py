@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, and the many servers that nearly speak it."""
+"""Describes OpenAI's Chat Completions, which many servers nearly speak."""
 
 from typing import TYPE_CHECKING
 

@@ -53,7 +53,7 @@ CHAT_SHAPE: Fields = {
 
 
 def read_usage(usage: Json, service_tier: Any) -> Usage:
-    """Reads the names of both Chat Completions and Responses, since some servers mix them."""
+    """Read usage by the names of both Chat Completions and Responses, since some servers mix them."""
     given = obj(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     made = obj(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
     prompt = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
@@ -85,7 +85,7 @@ def read_usage(usage: Json, service_tier: Any) -> Usage:
 
 
 def with_timings(usage: Json, timings: Json) -> Json:
-    """llama.cpp always gives its counts as `timings`, where `prompt_n` leaves out what was cached."""
+    """Add llama.cpp's counts, which it gives as `timings`. Its `prompt_n` leaves out what was cached."""
     fresh, cached = count(timings.get("prompt_n")), count(timings.get("cache_n"))
     if fresh is None:
         return usage
@@ -179,7 +179,7 @@ def _content(item: Json, *, is_data: bool = False) -> Content:
 
 
 def _sources(body: Json) -> list[Json]:
-    """Perplexity and xAI list them beside the choices."""
+    """Return the sources that Perplexity and xAI list beside the choices."""
     cited = body.get("citations")
     addresses = [{"url": each} for each in cited if isinstance(each, str)] if isinstance(cited, list) else []
     return objects(body.get("search_results")) or addresses
@@ -192,7 +192,7 @@ def _tool_request(call: Json) -> ToolRequest:
 
 
 def _executed_tool(tool: Json) -> ToolRequest:
-    """One that Groq ran."""
+    """Read a tool call that Groq ran."""
     name, result = label(tool.get("name") or tool.get("type")), tool.get("output") or tool.get("search_results")
     return ToolRequest("", name, read_arguments(tool.get("arguments")), True, as_text(result), kind="executed tool")
 

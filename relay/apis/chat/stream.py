@@ -1,4 +1,4 @@
-"""Folds the chunks of a streamed completion."""
+"""Assembles a completion from its chunks, and turns one into chunks again."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -27,20 +27,20 @@ LAST_EVENT = b"data: [DONE]\n\n"
 
 
 def reasoning_of(item: Json) -> str:
-    """One field only: several servers mirror the same text in two."""
+    """Read the reasoning from one field only, since several servers mirror the same text in two."""
     if text := first_string(item, "reasoning_content", "reasoning"):
         return text
     return "".join(first_string(detail, "text", "summary") for detail in objects(item.get("reasoning_details")))
 
 
 def tool_calls_of(item: Json) -> list[Json]:
-    """Some servers fill the fields that they do not use with blanks."""
+    """Return a message's tool calls. Some servers fill the fields that they do not use with blanks."""
     legacy = obj(item.get("function_call"))
     return objects(item.get("tool_calls")) or ([{"function": legacy}] if any(legacy.values()) else [])
 
 
 def inner_of(call: Json) -> tuple[Json, bool]:
-    """A tool call's name and arguments, and whether they are free-form."""
+    """Return a tool call's name and arguments, and whether they are free-form."""
     function, custom = obj(call.get("function")), obj(call.get("custom"))
     if any(custom.values()) and call.get("type") != "function":
         return custom, True
@@ -126,7 +126,7 @@ class _Choice:
         call.fragments.append(as_text(inner.get("arguments", inner.get("input"))))
 
     def _continued(self, index: int | None, call_id: str, name: str, *, has_arguments: bool) -> _ToolCall | None:
-        """The call that a fragment belongs to, unless it starts another."""
+        """Return the call that a fragment belongs to, unless it starts another."""
         call = self._by_index.get(index) or (self._calls[-1] if self._calls and index is None else None)
         if call and call_id and call.id and call_id != call.id:
             # At one index, a new id with a name is a new call; without a name, the same call renamed.

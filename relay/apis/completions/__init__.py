@@ -1,4 +1,4 @@
-"""The APIs from before conversations: a prompt, and the text that follows it."""
+"""Describes the APIs from before conversations: a prompt, and the text that follows it."""
 
 from typing import TYPE_CHECKING
 

@@ -62,7 +62,7 @@ class Completions(BaseCodec):
         return Assembly(body | {"text": "".join(texts)}, bool(first_string(body, *_REASONS)))
 
     def to_events(self, body: Json) -> list[Json]:
-        if "choices" not in body:  # folding has lost the model's own name for its text
+        if "choices" not in body:  # assembly has lost the model's own name for its text
             return [body | dict.fromkeys(_TEXTS, first_string(_flattened(body), *_TEXTS))]
         choices = [
             {"index": index, "text": each.get("text") or obj(each.get("message")).get("content", "")}
@@ -73,7 +73,7 @@ class Completions(BaseCodec):
 
 
 def _flattened(body: Json) -> Json:
-    """With the fields of its first choice."""
+    """Return a body with the fields of its first choice at the top."""
     first = next((choice for key in _CHOICES for choice in objects(body.get(key))), {})
     return {key: value for key, value in body.items() if key not in _CHOICES} | first
 

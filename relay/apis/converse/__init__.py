@@ -1,4 +1,4 @@
-"""Bedrock's Converse."""
+"""Describes Bedrock's Converse."""
 
 from typing import TYPE_CHECKING
 

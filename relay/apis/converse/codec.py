@@ -44,7 +44,7 @@ _MEDIA = ("image", "document", "video", "audio")
 
 
 class BedrockCodec(BaseCodec):
-    """Its streams may be AWS's binary ones."""
+    """A codec whose streams may be AWS's binary ones."""
 
     def is_stream(self, body: bytes) -> bool:
         return eventstream.is_event_stream(body) or super().is_stream(body)
@@ -133,7 +133,7 @@ def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:
 
 
 def _read_blocks(blocks: Any, content: Content) -> Content:
-    """A block is an object with one key, its kind."""
+    """Add blocks to `content`. A block is an object with one key, its kind."""
     for block in objects(blocks):
         for kind, value in block.items():
             _add_block(content, kind, value)

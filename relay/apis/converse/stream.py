@@ -1,4 +1,4 @@
-"""Folds the events of a Converse stream."""
+"""Assembles a Converse reply from its events, and turns one into events again."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -70,7 +70,7 @@ class _Block:
 
 
 def events_of(body: Json) -> list[Json]:
-    """Each as `{its type: its payload}`."""
+    """Return a reply's events, each as `{its type: its payload}`."""
     events: list[Json] = [{"messageStart": {"role": "assistant"}}]
     for index, block in enumerate(objects(obj(obj(body.get("output")).get("message")).get("content"))):
         place = {"contentBlockIndex": index}

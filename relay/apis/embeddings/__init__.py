@@ -1,4 +1,4 @@
-"""Embeddings, as OpenAI, Gemini and Vertex make them."""
+"""Describes embeddings, as OpenAI, Gemini and Vertex make them."""
 
 from typing import TYPE_CHECKING
 

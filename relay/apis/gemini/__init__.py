@@ -1,4 +1,4 @@
-"""Google's generateContent, on the Gemini API and on Vertex."""
+"""Describes Google's generateContent, on the Gemini API and on Vertex."""
 
 from typing import TYPE_CHECKING
 

@@ -60,7 +60,7 @@ _CONTENT_FIELDS = ("contents", "systemInstruction", "tools")
 
 
 def in_camel_case(value: Any) -> Json:
-    """Google takes either spelling of its own keys, and its SDKs send both."""
+    """Respell keys in camel case. Google takes either spelling of its own keys, and its SDKs send both."""
     return {_camel(key): item for key, item in obj(value).items() if item is not None}
 
 
@@ -70,12 +70,12 @@ def _camel(key: str) -> str:
 
 
 def listed(value: Any) -> list[Json]:
-    """Where a list is wanted, Google also takes its one item."""
+    """Return a list of objects. Where a list is wanted, Google also takes its one item."""
     return [in_camel_case(each) for each in objects(value if isinstance(value, list) else [value])]
 
 
 def read_parts(value: Any) -> tuple[Content, list[Message]]:
-    """What the parts say, and the results of the client's tools among them."""
+    """Return what the parts say, and the results of the client's tools among them."""
     content, results, outcomes = Content(), [], {}
     for number, part in enumerate(listed(value)):
         if "text" in part:
@@ -140,7 +140,7 @@ def unwrapped_reply(body: Json) -> Json:
 
 
 def usage_of(body: Json, grounding: Json) -> Usage:
-    """Google leaves out a count that is zero."""
+    """Read a reply's usage. Google leaves out a count that is zero."""
     counts = obj(body.get("usageMetadata"))
     prompt, thoughts = count(counts.get("promptTokenCount")), count(counts.get("thoughtsTokenCount"))
     if prompt is None:
@@ -162,7 +162,7 @@ def usage_of(body: Json, grounding: Json) -> Usage:
 
 
 def _tier(counts: Json) -> str:
-    """Vertex's traffic types are ON_DEMAND, ON_DEMAND_FLEX and so on, or their numbers."""
+    """Return the service tier. Vertex's are ON_DEMAND, ON_DEMAND_FLEX and so on, or their numbers."""
     said = label(counts.get("serviceTier") or counts.get("trafficType")).lower()
     return next((tier for tier in ("flex", "priority", "provisioned") if tier in said), "")
 
@@ -249,7 +249,7 @@ class GenerateContent(BaseCodec):
 
 
 def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:
-    """One entry declares any number of functions, or turns on tools that Google runs."""
+    """Read one entry of `tools`, which declares any number of functions, or turns on tools that Google runs."""
     fields = in_camel_case(tool)
     functions = [
         ToolSchema(

@@ -1,4 +1,4 @@
-"""Folds the chunks of a streamed Gemini reply."""
+"""Assembles a Gemini reply from its chunks."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _VALUES = ("stringValue", "numberValue", "boolValue", "nullValue")
 
 
 def read_array(stream: bytes) -> Events:
-    """Without alt=sse the chunks are the items of one JSON array, which may have been cut short."""
+    """Read a stream without alt=sse. Its chunks are the items of one JSON array, which may have been cut short."""
     text, scan, events, at = stream.decode(errors="replace"), json.JSONDecoder().raw_decode, Events(), 0
     while gap := _BETWEEN_ITEMS.match(text, at):
         try:

@@ -1,4 +1,4 @@
-"""Image generation, by OpenAI's API and by Imagen's."""
+"""Describes image generation, by OpenAI's API and by Imagen's."""
 
 from typing import TYPE_CHECKING
 

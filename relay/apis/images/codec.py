@@ -54,7 +54,7 @@ class Images(BaseCodec):
         )
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        """The drafts that come first are left out."""
+        """Keep the final images, and leave out the drafts that come first."""
         final = [each for each in events if string(each.get("type")).endswith(".completed") or each.get("error")]
         body = {key: value for each in final for key, value in each.items() if key != "b64_json"}
         return Assembly(
@@ -67,7 +67,7 @@ class Images(BaseCodec):
 
 
 def _form_fields(content_type: str, body: str) -> Json:
-    """Without its files."""
+    """Return the fields of a multipart form, without its files."""
     form = f"Content-Type: {content_type}\r\n\r\n{body}".encode("utf-8", "surrogateescape")
     parts = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(form).iter_parts()
     values = {

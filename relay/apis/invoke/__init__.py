@@ -1,4 +1,4 @@
-"""Bedrock's `invoke` and Vertex's `rawPredict`, which carry each model's own API."""
+"""Describes Bedrock's `invoke` and Vertex's `rawPredict`, which carry each model's own API."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""Describes Anthropic's Messages API."""
 
 from typing import TYPE_CHECKING
 

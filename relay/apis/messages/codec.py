@@ -92,7 +92,7 @@ def _counts(usage: Json) -> Usage:
 
 
 def bills_of(body: Json, own: Usage, handovers: list[Json]) -> list[Bill]:
-    """Empty if `own`, the top-level usage, is all. That counts only the passes of the model that answered."""
+    """Return a bill for each pass, or none if `own` is all. `own` counts only the passes of the model that answered."""
     iterations = objects(obj(body.get("usage")).get("iterations"))
     triggers = {label(obj(each.get("from")).get("model")): obj(each.get("trigger")) for each in handovers}
     fallback = next((each.get("model") for each in iterations if each.get("type") == "fallback_message"), None)
@@ -113,7 +113,7 @@ def bills_of(body: Json, own: Usage, handovers: list[Json]) -> list[Bill]:
 
 
 def _answering_bills(own: Usage, passes: list[Usage]) -> list[Bill]:
-    """One for each pass if they add up, since a long prompt's higher rate goes by the pass and not by the sum."""
+    """Return a bill for each pass if they add up, since a long prompt's higher rate goes by the pass, not the sum."""
     bills = [Bill("answer", "", replace(each, speed=own.speed, is_waived=own.is_waived)) for each in passes]
     summed = with_tokens_of(own, bills)
     if len(bills) < 2 or (summed.prompt, summed.completion) != (own.prompt, own.completion):
@@ -208,7 +208,7 @@ class AnthropicMessages(BaseCodec):
 
 
 def _without_markers(message: Json) -> Json:
-    """Each request of a thread marks its own last message, and one request may hold only four markers."""
+    """Remove a message's cache markers. Each request of a thread marks its last message, and may hold only four."""
     blocks = objects(message.get("content"))
     if not any("cache_control" in block for block in blocks):
         return message

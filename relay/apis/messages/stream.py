@@ -1,4 +1,4 @@
-"""Folds the events of a streamed message."""
+"""Assembles a message from its events, and turns one into events again."""
 
 from collections import defaultdict
 from collections.abc import Iterator

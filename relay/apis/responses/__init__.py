@@ -1,4 +1,4 @@
-"""OpenAI's Responses API."""
+"""Describes OpenAI's Responses API."""
 
 from typing import TYPE_CHECKING
 

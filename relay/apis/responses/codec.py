@@ -98,7 +98,7 @@ def _image_usage(body: Json) -> Usage:
 
 
 def image_bills(body: Json, own: Usage) -> list[Bill]:
-    """The image tool is another model, whose tokens the response's own usage leaves out."""
+    """Bill the image tool apart. It is another model, whose tokens the response's own usage leaves out."""
     usage = _image_usage(body)
     if not usage.prompt:
         return []
@@ -215,7 +215,7 @@ def _output_of(item: Json) -> Any:
 
 
 def _answered_id(output: Json, tools: list[ToolRequest]) -> str:
-    """A hosted tool search has no call id, and its output follows it."""
+    """Return the id of the call that an output answers. A hosted tool search has none, and its output follows it."""
     return tools[-1].id if tools and not output.get("call_id") else _call_id(output)
 
 

@@ -1,4 +1,4 @@
-"""Folds the events of a streamed response."""
+"""Assembles a response from its events, and turns one into events again."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -46,7 +46,7 @@ def assemble_response(events: Iterable[Json]) -> Assembly:
 
 
 class _Output:
-    """Items as their `done` events give them, else as their deltas do."""
+    """Gathers items as their `done` events give them, else as their deltas do."""
 
     def __init__(self) -> None:
         self._items: dict[object, Json] = {}

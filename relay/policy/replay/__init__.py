@@ -1,8 +1,7 @@
 """Plays a recording to an agent.
 
-`recording` reads the takes, which are the recorded calls with their replies. `matching` finds the take that a request
-repeats, `pacing` holds its reply until its turn, and `replies` writes it for this folder. `playback` is the enforcer's
-view of them all.
+`recording` reads the recorded calls with their replies. `matching` finds the one that a request repeats, and `pacing`
+holds its reply until its turn. `playback` joins them, and writes the reply for this folder.
 """
 
 EXIT_CODE = 76

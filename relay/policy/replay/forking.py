@@ -1,4 +1,4 @@
-"""Where a replay goes live, with which model, and with which history."""
+"""Decides where a replay goes live, with which model, and with which history."""
 
 import gzip
 import re
@@ -28,7 +28,7 @@ class Fork(NamedTuple):
 
 
 def fork_of(recording: Recording, number: int, model: str) -> Fork:
-    """It also marks the takes that are not to be played."""
+    """Plan a fork at a call, and mark the recorded calls that are not to be played."""
     if number > len(recording.trace.calls) and recording.others:
         raise RelayError(
             f"this session has no call {number}, and its launch has other sessions. "
@@ -76,7 +76,7 @@ class PlayedHistories:
         self._exchanges[reply_id] = raw, reply
 
     def fill_in(self, raw: RawRequest, codec: Codec) -> None:
-        """Gives a live request the history of the replayed reply that it continues, if it continues one."""
+        """Give a live request the history of the replayed reply that it continues, if it continues one."""
         body, unvisited = _body_of(raw), dict(self._exchanges)
         later: list[tuple[Json, Json]] = []  # each request of the chain with the reply before it, the last first
         while exchange := unvisited.pop(codec.read_request(body).previous_response, None):

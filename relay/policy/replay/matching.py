@@ -1,7 +1,7 @@
-"""Finds the take that a request repeats.
+"""Finds the recorded call that a request repeats, and tells how they differ.
 
 Folders, dates and ids make every request new. What repeats exactly is its *trail*: the text and the tool calls that
-the model wrote in its history, since those came from the recording. Takes with one trail are told apart by their
+the model wrote in its history, since those came from the recording. Calls with one trail are told apart by their
 prompts, then by a program's model, system prompt, tools and parameters, then by the words that follow the trail, then
 by their order.
 """
@@ -47,7 +47,7 @@ class Difference(NamedTuple):
 
 
 def is_same(recorded: str, now: str) -> bool:
-    """A masked secret stands for any text."""
+    """Compare two texts. A masked secret in the recorded one stands for any text."""
     first, *rest = recorded.split(MASK)
     if not rest or not now.startswith(first):
         return recorded == now
@@ -76,7 +76,7 @@ def _setup_of(request: Request) -> tuple[str, ...]:
 
 
 class Matcher:
-    """Owns which takes have been used."""
+    """Owns which recorded calls have been used."""
 
     def __init__(self, calls: list[RecordedCall], adapter: Adapter, places: Places, *, is_agent: bool) -> None:
         self.used: set[RecordedCall] = set()
@@ -118,7 +118,10 @@ class Matcher:
         return self._marks[message.key]
 
     def match_main(self, cue: Cue) -> RecordedCall | None:
-        """A program's side calls, such as embeddings, are held to their prompts too."""
+        """Find the main call that a request repeats.
+
+        A program's side calls, such as embeddings, match by prompt too.
+        """
         alike = (stored for stored in self.rivals(cue) if not (stored.call.side and self._is_agent))
         same = [stored for stored in alike if is_same(self._cues[stored].prompts, cue.prompts)]
         return min(
@@ -132,7 +135,7 @@ class Matcher:
         ]
 
     def rivals(self, cue: Cue) -> list[RecordedCall]:
-        """The unused takes with its trail."""
+        """Return the unused recorded calls that have this trail."""
         unused = [stored for stored in self._by_key.get(cue.key, ()) if stored.is_playable and stored not in self.used]
         if cue.is_threaded:
             return unused
@@ -148,7 +151,7 @@ class Matcher:
         return max(alike, key=lambda stored: self._likeness(stored, cue), default=None)
 
     def was_cut_off(self, cue: Cue) -> bool:
-        """Whether the recording's own agent gave up this call, or ended before its subagent could make it."""
+        """Tell whether the recording's own agent gave up this call, or ended before its subagent could make it."""
         if any(
             not stored.is_playable and is_same(self._cues[stored].prompts, cue.prompts)
             for stored in self._by_key.get(cue.key, ())
@@ -166,7 +169,7 @@ class Matcher:
         return len(words & cue.words) / (len(words | cue.words) or 1)
 
     def difference(self, cue: Cue) -> Difference:
-        """Why nothing matches."""
+        """Explain why nothing matches."""
         alike = [
             stored for stored in self._by_key.get(cue.key, ()) if stored not in self.used and not stored.call.error
         ]
@@ -189,7 +192,10 @@ class Matcher:
 def drift_of_results(
     call: str, earlier: Request, request: Request, adapter: Adapter, places: Places
 ) -> Iterator[Difference]:
-    """`call` names the recorded request, `earlier`, for people. It also learns the ids that the agent has made anew."""
+    """Yield the tool results that differ from those of `earlier`, and learn the ids that the agent has made anew.
+
+    `call` is the name under which people see the recorded request.
+    """
     volatile = adapter.volatile_patterns()
     names = {tool.id: tool.name for message in request.history[-50:] for tool in message.tool_requests}
 

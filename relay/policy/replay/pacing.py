@@ -11,7 +11,7 @@ _LONGEST_BREATH = 0.5  # for the agent to act on one conversation's reply before
 
 
 class Pacer:
-    """Owns the takes that are yet to be asked for, and to be answered."""
+    """Owns the recorded calls that are yet to be asked for, and to be answered."""
 
     def __init__(self, calls: list[RecordedCall], *, is_agent: bool) -> None:
         self._unanswered = dict.fromkeys(stored for stored in calls if stored.is_required)
@@ -35,18 +35,18 @@ class Pacer:
             self._wake()
 
     async def all_answered(self) -> None:
-        """Or until nothing more comes."""
+        """Wait until every call is answered, or nothing more comes."""
         while self._unanswered and await self._something_changes(_LEAST_PATIENCE):
             pass
 
     async def all_begun_before(self, moment: int) -> None:
-        """Waits until the calls that began before a moment of the recording are answered, or nothing more comes."""
+        """Wait until the calls that began before a moment of the recording are answered, or nothing more comes."""
         while any(stored.call.started < moment for stored in self._unanswered):
             if not await self._something_changes(_LEAST_PATIENCE):
                 return
 
     async def quiet(self) -> None:
-        """Until all is answered, and nothing has come for a long while."""
+        """Wait until all is answered, and nothing has come for a long while."""
         while await self._something_changes(_MOST_PATIENCE if self._unanswered else _LEAST_PATIENCE):
             pass
 

@@ -1,4 +1,4 @@
-"""The words that differ between a recording and its replay: folders, and the ids that the agent makes."""
+"""Swaps the words that differ between a recording and its replay: folders, and the ids that the agent makes."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -45,7 +45,7 @@ class Places:
         self.neutral = _Swaps(dict.fromkeys(self._homes, "~") | folders | earlier_ids)
 
     def moved_json(self, value: Any, key: str = "") -> Any:
-        """What a provider has signed is left as it is."""
+        """Swap the words in a JSON value. What a provider has signed is left as it is."""
         if key in _SIGNED:
             return value
         if isinstance(value, dict):
@@ -73,7 +73,7 @@ class Places:
 
 
 def folder_swaps(project: str, folder: str, home: str, now: str, *, is_a_like_root: bool) -> dict[str, str]:
-    """`now` is the replay's folder. It stands for the recorded `folder`, or for the `project` if it is a like root."""
+    """Map recorded folders to the replay's. `now` stands for `folder`, or for `project` if it is a like root."""
     within = folder.removeprefix(project)
     swaps = {project: now}
     if within and not is_a_like_root:

@@ -39,7 +39,7 @@ _MOST_REFUSALS = 100  # for a program, which may have work to save
 def answer_of(
     stored: RecordedCall, request: Request, target: str, codec: Codec, places: Places
 ) -> LocalResponse | None:
-    """The recorded bytes, where nothing in them has to change. None if the reply cannot be put in this API."""
+    """Return a recorded reply, in its own bytes if nothing must change, or None if it cannot be put in this API."""
     source = stored.source
     if isinstance(source, ResponseCapture) and stored.is_refusal:
         body = _bytes(source.text or source.stream or "") if source.body is None else dumps(source.body)
@@ -79,7 +79,7 @@ def _body_of(stored: RecordedCall, codec: Codec) -> Json | None:
 
 
 def _said_again(stored: RecordedCall, api: str) -> Json:
-    """For a reply that only hooks saw, or that came in another API. Its reasoning has no signature, and is left out."""
+    """Render a reply that only hooks saw, or that came in another API. Its unsigned reasoning is left out."""
     said, usage = stored.call.reply.message, stored.call.reply.own_usage
     tools = [tool for tool in said.tool_requests if not tool.run_by_provider]
     words = ReplyParts(
@@ -94,7 +94,7 @@ def _said_again(stored: RecordedCall, api: str) -> Json:
 
 
 class Refusals:
-    """Owns which of the recorded stops have been repeated."""
+    """Repeats what a policy refused in the recording, and owns which of the stops have been repeated."""
 
     def __init__(self, decision_marks: list[DecisionMark], matcher: Matcher, places: Places) -> None:
         self._matcher = matcher
@@ -110,7 +110,7 @@ class Refusals:
         return None
 
     def stop_of(self, cue: Cue, stored: RecordedCall | None) -> DecisionMark | None:
-        """Finds the stop that a call met. `take` matches the call too, if a later run made it again."""
+        """Find the stop that a call met. `stored` matches the call too, if a later run made it again."""
         stops = [stop for stop in self._stops if self._is_stopped_by(stop, cue, has_match=stored is not None)]
         if stored:
             stops = [stop for stop in stops if stop not in self._repeated and stop.started < stored.call.started]
@@ -123,7 +123,7 @@ class Refusals:
         return cue.has_tools and not has_match and self.is_due(stop)
 
     def is_due(self, stop: DecisionMark) -> bool:
-        """Tells whether every call before a stop has been made again."""
+        """Tell whether every call before a stop has been made again."""
         return all(stored.call.started > stop.started for stored in self._matcher.unused())
 
     def repeat(self, stop: DecisionMark) -> Decision:
@@ -131,7 +131,10 @@ class Refusals:
         return Decision.read(stop.data)
 
     def denial_of(self, tool: ToolRequest) -> Decision | None:
-        """Some agents' hooks give a tool call an id of their own, and then its arguments must tell."""
+        """Find a tool call's recorded denial.
+
+        Some agents' hooks give it an id of their own, so its arguments must tell.
+        """
         has_models_id = tool.id in self._matcher.given_ids
         for denial in self._denials:
             denied = denial.refused
@@ -192,11 +195,11 @@ class Playback:
         self._has_heard_middleware = False
 
     def was_stopped(self, code: int) -> bool:
-        """By a policy, which holds only live calls."""
+        """Tell whether a policy stopped the run. It can stop only live calls."""
         return self.has_forked and code == os.EX_TEMPFAIL
 
     async def before_request(self, raw: RawRequest) -> None:
-        """Holds a request that matches nothing, where time may yet show that it is no miss."""
+        """Hold a request that matches nothing, where time may yet show that it is no miss."""
         if self.miss:
             return
         request, cue = self._read(raw)
@@ -218,7 +221,7 @@ class Playback:
         return self._latest[1:]
 
     def on_request(self, raw: RawRequest, provider: Provider) -> LocalResponse | None:
-        """None lets it go live, which only a fork does."""
+        """Answer a request from the recording. Return None to let it go live, which only a fork does."""
         try:
             found = self._answer(raw)
         except Exception as error:
@@ -275,7 +278,7 @@ class Playback:
         decision = self._recorded_refusals.repeat(stop)
         if request.tools or not is_side:  # as the enforcer judges whether a stop has ended the agent's work
             self.repeated_stop = decision
-        if isinstance(stop.refused, Request) and not is_side:  # no take holds the last tools' results
+        if isinstance(stop.refused, Request) and not is_side:  # no recorded call holds the last tools' results
             drifts = drift_of_results("the stop", stop.refused, request, self._adapter, self.places)
             self.drifts |= dict.fromkeys(drifts if stop.refused.history else ())
         self._count_refusal()
@@ -289,7 +292,10 @@ class Playback:
         return told or ("other" if self._answers.is_side_call(request) else "")
 
     def _may_go_live(self, cue: Cue, *, is_side: bool) -> bool:
-        """The first live call may have another prompt. Parallel work may still be short of the fork."""
+        """Tell whether a call is past the fork.
+
+        The first may have another prompt, and parallel work may still be before it.
+        """
         if not self.matcher.unused():
             return True
         if is_side:
@@ -314,14 +320,17 @@ class Playback:
         return answer._replace(turn=partial(self._pacer.turn_of, stored))
 
     def _note_answer(self, raw: RawRequest, request: Request, answer: LocalResponse) -> None:
-        """The next request may name this reply in place of its history."""
+        """Remember a reply, since the next request may name it in place of its history."""
         codec = self._registry.codecs[raw.api]
         body = body_in(answer, codec)
         if (reply := codec.read_reply(body)) and self._chains.note(request, reply) and self._fork:
             self._histories.note(raw, reply.id, body)
 
     def _result_of(self, tool: ToolRequest) -> str | None:
-        """None lets it run. A tool that only starts subagents does, since their calls are in the recording."""
+        """Return a tool's recorded result, or None to let it run.
+
+        One that only starts subagents runs: their calls are recorded.
+        """
         if self._adapter.spawn(tool) and not self.miss:
             return None
         recorded = self._results[tool.id].popleft() if self._results[tool.id] else None

@@ -1,4 +1,4 @@
-"""What a replay needs of stored sessions: their calls with the replies, and the commands that made them."""
+"""Reads what a replay needs of stored sessions: their calls with the replies, and the commands that made them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class RecordedCall:
 
     @property
     def is_refusal(self) -> bool:
-        """Tells whether the provider sent a whole failure, which may have come with a successful status."""
+        """Tell whether the provider sent a whole failure, which may have come with a successful status."""
         source = self.source
         if not isinstance(source, ResponseCapture):
             return False
@@ -42,7 +42,7 @@ class RecordedCall:
 
     @property
     def is_playable(self) -> bool:
-        """A reply that broke off is passed over, and its retry answers at once."""
+        """Tell whether the reply is whole. One that broke off is passed over, and its retry answers at once."""
         is_unseen = bool(self.call.side and self.call.incomplete and not self.call.reply.message.text)
         return self.call.ended is not None and (self.is_refusal or not (self.call.error or is_unseen))
 
@@ -64,7 +64,7 @@ class Recording(NamedTuple):
 
 
 def recording_of(reader: Reader, session: str) -> Recording:
-    """A launch's other sessions come with it, since its command makes them all."""
+    """Read a session with the other sessions of its launch, since one command makes them all."""
     trace = reader.trace(session)
     runs = _runs_of(reader, trace)
     launched = {run.run for run in runs if run.wraps_a_program and run.run}
@@ -84,7 +84,7 @@ def recording_of(reader: Reader, session: str) -> Recording:
 
 
 def _runs_of(reader: Reader, trace: Trace) -> list[RunInfo]:
-    """A run counts even if a policy stopped its first call."""
+    """Return a session's runs in order. A run counts even if a policy stopped its first call."""
     runs: dict[str, tuple[int, RunInfo]] = {}
     for call in trace.calls:
         if call.run not in runs:
@@ -122,7 +122,7 @@ def _calls_of(reader: Reader, trace: Trace, only_runs: set[str] | None) -> list[
 
 
 def check(recording: Recording, *, allows_masks: bool) -> None:
-    """Refuses what cannot be played truly."""
+    """Refuse a recording that cannot be played truly."""
     trace = recording.trace
     opening = f"session {trace.id} cannot be replayed"
     if not any(stored.is_playable for stored in recording.calls):

@@ -20,7 +20,7 @@ class Announcement:
 
 
 def history_of(request: Request) -> bytes:
-    """Without the system prompt, which hooks omit or cut."""
+    """Hash a history without the system prompt, which hooks omit or cut."""
     return history_key(request.history)
 
 
@@ -40,7 +40,7 @@ class Announcements:
     def candidates(
         self, request: Request, identifiers: dict[str, str], known: Owner | None
     ) -> tuple[list[Announcement], str]:
-        """The announcements that the request fits equally well, oldest first, and on what evidence."""
+        """Return the announcements that the request fits equally well, oldest first, and on what evidence."""
         waiting = [each for each in self._open.newest_first() if not each.taken][::-1]
         if known:
             waiting = [each for each in waiting if each.owner.session == known.session]
@@ -61,7 +61,7 @@ class Announcements:
         self._outcomes.put(_outcome(reply), (at, session))
 
     def repeats_wire(self, report: CallReported, at: int, session: str) -> bool:
-        """Whether the gateway has just recorded this outcome, though the hook that announced it was late or lost."""
+        """Tell whether the gateway has just recorded this outcome, though its announcing hook was late or lost."""
         seen = self._outcomes.get(_outcome(report.reply))
         return seen is not None and at - seen[0] < _TRAILING_WINDOW and (report.routed or seen[1] == session)
 
@@ -71,7 +71,7 @@ def _outcome(reply: Reply) -> tuple[object, ...]:
 
 
 def _could_be(announcement: Announcement, request: Request, known: Owner | None) -> bool:
-    """For hooks whose copy of the history cannot be compared."""
+    """Tell whether a request may be the announced one, where the hook's copy of the history cannot be compared."""
     call, hooked = announcement.call, announcement.call.request
     if not (call.routed or known) or call.offers_tools not in (None, bool(request.tools)):
         return False
@@ -85,7 +85,7 @@ def _could_be(announcement: Announcement, request: Request, known: Owner | None)
 
 
 def agreement(reported: Reply | None, seen: Reply | None) -> int:
-    """How well a reply on the wire fits what a hook reported; None on either side means that there is none."""
+    """Score how well a reply on the wire fits what a hook reported. None on either side means that there is none."""
     if reported is None:  # no hook reports a call that was cut short
         return 2 if seen is None or seen.error or seen.is_capped else 0
     if seen is None:

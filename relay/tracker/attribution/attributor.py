@@ -1,4 +1,4 @@
-"""Places each capture in a session. It knows nothing of spans: the tracker takes its word."""
+"""Attributes each capture to a session. It knows nothing of spans: the tracker takes its word."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class Match(NamedTuple):
 
 
 class Threads:
-    """Tries the rules of docs/programs.md in their order. What they go by is kept elsewhere."""
+    """Finds the conversation of a request that no hook announced, by the rules of docs/programs.md in their order."""
 
     def __init__(self, keys: SessionKeys, names: Names, side_calls: SideCalls, delegations: Delegations) -> None:
         self._keys = keys
@@ -48,7 +48,7 @@ class Threads:
         self._delegations = delegations
 
     def of_named(self, decoded: Decoded, began: CallBegan, owner: Owner, found_by: str) -> Match:
-        """A program may give one session id to all its agents, so the id does not say which of them calls."""
+        """Find the conversation within a named session, since a program may give one session id to all its agents."""
         origin = decoded.origin
         side = "" if origin.quotes else origin.side  # a caller that names its session may quote what it likes
         named = Match(owner, found_by, side)
@@ -143,11 +143,11 @@ class Attributor:
 
     @property
     def held(self) -> list[Capture]:
-        """Captures that wait for a hook to say whose they are, each placed by a best guess."""
+        """List the captures that wait for a hook to say whose they are, each attributed by a best guess."""
         return [part.capture for exchange in self._held for part in exchange.parts]
 
     def place(self, decoded: Decoded) -> list[Decoded]:
-        """Sets the capture's attribution, and returns what can now be recorded, in order."""
+        """Set a capture's attribution, and return what can now be recorded, in order."""
         if self._keys.replay:
             self._names.keep_replay_apart(decoded.origin)
         match decoded.capture, decoded.observations[-1:]:
@@ -164,7 +164,7 @@ class Attributor:
         return [decoded]  # a close and a log's entry name their session themselves
 
     def release_overdue(self, at: int | None) -> list[Decoded]:
-        """With no time given, everything that is held."""
+        """Release the calls that have been held too long, or all of them if no time is given."""
         released = []
         for exchange in list(self._held):
             if at is None or (exchange.reply and at - exchange.parts[-1].at > _LONGEST_HOLD):
@@ -172,7 +172,7 @@ class Attributor:
         return released
 
     def recall(self, placed: list[Decoded]) -> None:
-        """Open tool calls are not among the stored keys, so one that takes over from another must be told of them."""
+        """Learn the open tool calls from earlier captures, since they are not among the stored keys."""
         self._delegations.recall(placed)
 
     def attribution_of(self, exchange: str) -> Attribution:
@@ -233,13 +233,16 @@ class Attributor:
         return [*released, decoded]
 
     def _is_in_flight(self, late: Announcement | None) -> bool:
-        """Whether the request came before the hook that announces it, and is still being answered."""
+        """Tell whether the request came before the hook that announces it, and is still being answered."""
         if late is None or late.taken or not late.call.routed:
             return False
         return any(not each.joined and history_of(each.request) == late.history for each in self._exchanges.values())
 
     def _release_matching(self, announcement: Announcement | None, reported: Reply | None) -> list[Decoded]:
-        """Identical requests from different agents are told apart by the replies that their hooks report."""
+        """Release the held request whose reply best fits what the hook reported.
+
+        That tells identical requests apart.
+        """
         held = [each for each in self._held if announcement in each.rivals]
         if not (announcement and held) or announcement.taken:
             return []
@@ -255,7 +258,7 @@ class Attributor:
         return exchange.parts
 
     def _withheld(self, decoded: Decoded, began: CallBegan) -> list[Decoded]:
-        """No reply will come to tell it from its rivals."""
+        """Attribute a stopped request at once, since no reply will come to tell it from its rivals."""
         placed = self._request(decoded, began)
         exchange = self._exchanges.pop(began.exchange)
         return placed or self._release(exchange, min(exchange.rivals, key=lambda rival: rival.taken), "order")
@@ -344,7 +347,7 @@ class Attributor:
         return [decoded]
 
     def _fetched(self, decoded: Decoded, reply: Reply) -> list[Decoded]:
-        """Only the first answer that has the result is recorded. Asking again costs nothing, and tells nothing."""
+        """Attribute the first fetch that has a call's result. Asking again costs nothing and tells nothing."""
         has_result = reply.id and not reply.is_pending and (reply.status or 0) < 300 and reply.finish_reason
         owner = self._keys.find("background", reply.id) if has_result else None
         if not (owner and owner.session):

@@ -24,7 +24,7 @@ _LONGEST_WAIT = 3_600_000_000  # a program may never answer a tool call, and a d
 
 
 class _Setting(NamedTuple):
-    """What tells one agent of a program from another."""
+    """The system prompt and tools, which tell one agent of a program from another."""
 
     system: bytes
     tools: tuple[bytes, ...]
@@ -85,7 +85,7 @@ class Delegations:
                     self._tasks_at((asked.run.run, edge)).append(_Task(call, len(text), hash(text)))
 
     def note_request(self, owner: Owner, request: Request) -> None:
-        """Closes the calls that it answers, or has moved on from."""
+        """Close the tool calls that a request answers, or has moved on from."""
         if not (waiting := self._open.get(owner)):
             return
         for call in _quoted_by(request, waiting):
@@ -93,7 +93,7 @@ class Delegations:
             waiting.remove(call)
 
     def claim(self, decoded: Decoded, request: Request, within: str = "") -> OpenCall | None:
-        """`within` is the session that the request names, if it names one."""
+        """Return the tool call that a new conversation works for. `within` is the session that it names, if any."""
         if not is_opening(request):
             return None
         calls = [call for call in self._calls_with_words_of(decoded, request) if _may_own(call, decoded, within)]
@@ -111,7 +111,7 @@ class Delegations:
         return call
 
     def recall(self, placed: Iterable[Decoded]) -> None:
-        """Learns from captures that were placed earlier, in their order."""
+        """Learn from captures that were attributed earlier, in their order."""
         asked: dict[str, tuple[Decoded, Request]] = {}
         for decoded in placed:
             attribution = decoded.attribution
@@ -138,7 +138,7 @@ class Delegations:
         return tasks
 
     def _calls_with_words_of(self, decoded: Decoded, request: Request) -> list[OpenCall]:
-        """Only the best matches: one task may be the start of another."""
+        """Return the calls whose task matches best, since one task may be the start of another."""
         texts = [text.strip() for message in request.history[-1:] for text in (message.text, *message.texts)]
         found = [
             task
@@ -175,7 +175,7 @@ def _quoted_by(request: Request, waiting: deque[OpenCall]) -> list[OpenCall]:
 
 
 def _last_reply(history: tuple[Message, ...]) -> Iterator[Message]:
-    """Some APIs give each of its tool calls a message."""
+    """Yield the messages of the last reply. Some APIs give each of its tool calls a message."""
     for message in reversed(history[: after_last_reply(history)]):
         if message.role != "assistant":
             return

@@ -64,7 +64,7 @@ class SessionKeys:
             self._save(self._stored(key, parts[0]), *owner)
 
     def note_history(self, owner: Owner, request: Request, reply: Reply, at: int) -> None:
-        """A later request that carries this history and reply continues this conversation."""
+        """Note that a later request which carries this history and reply continues this conversation."""
         history, said = request.history, reply.message
         if history and history[-1].role == "assistant":  # a prefill, which comes back as the start of the reply
             history, said = history[:-1], merged("assistant", [history[-1], said])
@@ -76,7 +76,9 @@ class SessionKeys:
             self._save(self._stored(key), *owner)
 
     def claim_history(self, request: Request, at: int, within: str = "") -> Owner | None:
-        """Conversations that are identical so far each get one continuation, so they never merge.
+        """Find the conversation that a request continues.
+
+        Identical ones each get one continuation, so they never merge.
 
         With `within`, only that session's conversations count.
         """
@@ -95,7 +97,7 @@ class SessionKeys:
         return None
 
     def _stored(self, key: bytes, kind: str = "") -> bytes:
-        """The ids that an agent makes are new in each run, and its logs name them too."""
+        """Return a key as it is stored. A replay has its own, but not for an agent's ids, which are new in each run."""
         return digest(self.replay, key.hex()) if self.replay and kind not in ("session", "subagent") else key
 
     def _leads(self, key: bytes, kind: str = "") -> _Leads | None:
@@ -106,7 +108,7 @@ class SessionKeys:
 
 
 def _predecessors(request: Request, history: Sequence[Message]) -> Iterator[bytes]:
-    """The keys that the call before this one would have left, surest first."""
+    """Yield the keys that the call before this one would have left, surest first."""
     for tried in range(_REPLIES_TRIED):
         start = end = after_last_reply(history)
         while start and history[start - 1].role == "assistant":
@@ -127,7 +129,7 @@ def _predecessors(request: Request, history: Sequence[Message]) -> Iterator[byte
 def _continuations(
     request: Request, history: Sequence[Message], said: Message, *, only_whole: bool = False
 ) -> list[bytes]:
-    """Surest first. The weaker ones survive a new system prompt, a window that slides, and edited history."""
+    """Return the keys of a call, surest first. The weaker survive a new system prompt, a sliding window and edits."""
     views = [history_key(view).hex() for view in ((*request.system, *history), history, history[-1:], history[:1])]
     by_ids = [digest(rank, view, fingerprint_of(said).hex()) for rank, view in enumerate(views)]
     signature = signature_of(said)
@@ -163,7 +165,7 @@ class Names:
         return owner, found_by
 
     def keep_replay_apart(self, origin: Origin) -> None:
-        """A program may give the session id that it gave in the recording."""
+        """Rename a replay's sessions, since a program may give the session id that it gave in the recording."""
         for name in ("session", "former_session", "common_session", "common_parent"):
             setattr(origin, name, self._in_a_replay(getattr(origin, name)))
         if conversation := origin.identifiers.get("conversation_id"):
@@ -178,11 +180,11 @@ class Names:
         return session
 
     def owner_called(self, session: str) -> Owner:
-        """What goes by a session's id may be a subagent."""
+        """Return the owner that goes by a session's id, which may be a subagent."""
         return self._keys.find("session", session) or Owner(session)
 
     def adopt(self, session: str, parent: Owner) -> Owner | None:
-        """Makes a new session the parent's subagent. One that has begun stays whole."""
+        """Make a new session the parent's subagent. One that has begun stays whole."""
         if session == parent.session or self._keys.find("session", session) or self._exists(session):
             return None
         child = Owner(parent.session, session)

@@ -83,12 +83,12 @@ class SideCalls:
         self._clients_with_hooks.put(client, True)
 
     def latest_of_wrapped_agent(self) -> Activity | None:
-        """A gateway that serves one agent has no other callers."""
+        """Return the wrapped agent's latest session. A gateway that serves one agent has no other callers."""
         ours = (each for each in self._activities.newest_first() if each.agent == self._wrapped_agent)
         return next(ours, None) if self._wrapped_agent else None
 
     def find(self, origin: Origin, request: Request, client: bytes, at: int) -> tuple[Activity, str, str] | None:
-        """The session, the side call's label, and how the session was found."""
+        """Return the session, the side call's label, and how the session was found."""
         if not origin.side and (request.tools or any(message.role != "user" for message in request.history)):
             return None
         if not (origin.side or self._wrapped_agent or self._clients_with_hooks.get(client)):
