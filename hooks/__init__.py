@@ -1,1 +1,1 @@
-"""Agents: what their hooks and headers mean, and how hooks get into them. Keep this file free of imports."""
+"""Describes each agent: what its hooks and headers mean, and how hooks get into it. Keep this file free of imports."""

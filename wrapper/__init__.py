@@ -1,1 +1,1 @@
-"""Launching, set-up, doctor and the command line: the only place that wires parts together."""
+"""Holds the command line, launching, set-up and doctor. It is the only place that wires parts together."""

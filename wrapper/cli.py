@@ -1,4 +1,4 @@
-"""The command line's root: global options, grouped help, and errors as one line."""
+"""Defines the command line's root: global options, grouped help, and errors as one line."""
 
 import importlib
 import logging

@@ -23,7 +23,7 @@ from relay.wrapper.render import terminal
 
 
 def _destination(spec: FormatSpec, settings: Settings, endpoint: str | None = None) -> Destination:
-    """The given URL with the configured options, and with the configured credentials only if they are for its host."""
+    """Return the given URL with the configured options, and the configured credentials if they are for its host."""
     given = spec.destination_at(endpoint, os.environ)
     configured = [each for each in settings.destinations if each.kind in spec.kinds]
     at_host = [each for each in configured if endpoint and host_and_port(each.where) == host_and_port(given.where)]
@@ -41,7 +41,7 @@ def _with_login_of(known: str, url: str) -> str:
 
 
 def format_for(output: Path | None) -> FormatSpec:
-    """By the output's extension. Without one that is known, the first format."""
+    """Choose a format by the output's extension, or else the first format."""
     suffix, formats = output.suffix.lower() if output else "", list(REGISTRY.formats.values())
     return next((spec for spec in formats if suffix in spec.suffixes), formats[0])
 
@@ -107,7 +107,7 @@ def _is_device(path: Path) -> bool:
 
 
 def send(spec: FormatSpec, reader: Reader, settings: Settings, session: str, endpoint: str) -> str:
-    """Returns what was sent."""
+    """Send a session to an endpoint, and return what was sent."""
     if not host_and_port(endpoint):
         raise RelayError("--endpoint takes an http:// or https:// URL.")
     with _remasked(reader, settings, [session]) as (copy, ids):

@@ -1,11 +1,14 @@
-"""The `relay` executable. Hooks take a short cut past the command line's imports."""
+"""Starts the `relay` executable. Hooks take a short cut past the command line's imports."""
 
 import os
 import sys
 
 
 def _open_closed_streams() -> None:
-    """Else a socket of ours would take their numbers. These close on exec, so an agent still finds them closed."""
+    """Open closed standard streams, whose numbers a socket would take.
+
+    They close on exec, so an agent finds them closed.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""Every agent, wire API and output format. A new one is a module or a folder, and a row here."""
+"""Lists every agent, wire API and output format. A new one is a module or a folder, and a row here."""
 
 from relay.spec.registry import Registry
 

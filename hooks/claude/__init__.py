@@ -1,4 +1,4 @@
-"""Claude Code."""
+"""Describes Claude Code."""
 
 from typing import TYPE_CHECKING
 

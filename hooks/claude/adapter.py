@@ -1,4 +1,4 @@
-"""What Claude Code's hooks and headers mean. Checked against Claude Code 2.1.358."""
+"""Reads and answers Claude Code's hooks and requests. Checked against Claude Code 2.1.358."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What Claude Code's background sessions keep of a run. Checked against Claude Code 2.1.358.
+"""Keeps a run's settings file for Claude Code's background sessions. Checked against Claude Code 2.1.358.
 
 A background session saves the path that `--settings` named, and reads that file each time that it starts again. It
 fails if the file is gone. Its process may come from a service that was started earlier, with none of our variables.
@@ -55,7 +55,7 @@ class SettingsFile:
         self.locks.append(lock)
 
     def is_in_use(self) -> bool:
-        """Whether a background session that was started with it is running."""
+        """Tell whether a background session that was started with this file is running."""
         import psutil
 
         roster = parse_object(_read(self._claude_folder / "daemon/roster.json")) or {}

@@ -1,4 +1,4 @@
-"""Where Claude Code keeps its transcripts, and which files make a session."""
+"""Finds Claude Code's transcripts, groups them into sessions, and reads each kind of file."""
 
 import os
 from collections import defaultdict, deque
@@ -35,7 +35,7 @@ _ROWS_TRIED = 200  # for the session's id, which a file's opening summaries lack
 
 
 class TranscriptRows(Rows):
-    """A transcript. In version 1, the session's own holds its subagents' rows too."""
+    """Reads a transcript. In version 1, the session's own holds its subagents' rows too."""
 
     def __init__(self, own: Transcript, note: Callable[[Json], None], *, is_main: bool, own_since: int = 0) -> None:
         """Rows from before `own_since` were copied from another session."""
@@ -82,7 +82,7 @@ class TranscriptRows(Rows):
 
 
 def totals_in(row: Json, at: int) -> Iterator[Total]:
-    """Of a `cost-state` row. For a model that it does not know, Claude Code takes another's price."""
+    """Read a `cost-state` row, unless Claude Code has priced an unknown model at another's price."""
     if row.get("hasUnknownModelCost") or not at:
         return
     for model, used in obj(row.get("modelUsage")).items():
@@ -103,7 +103,7 @@ def totals_in(row: Json, at: int) -> Iterator[Total]:
 
 
 class SideCallRows(Rows):
-    """The record of model calls that are no part of a transcript, such as a compaction's."""
+    """Reads the log of model calls that are no part of a transcript, such as a compaction's."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -226,7 +226,7 @@ def _is_child(path: Path) -> bool:
 
 
 def _main_of(path: Path) -> Path:
-    """A subagent's file stands for its whole session, if that is still there."""
+    """Return the main file of a subagent's session, if that is still there."""
     if not _is_child(path):
         return path
     mains = (Path(f"{folder.parent}.jsonl") for folder in path.parents if folder.name == "subagents")
@@ -239,14 +239,14 @@ def _children_of(main: Path) -> list[Path]:
 
 
 def _session_of(path: Path) -> str:
-    """A resumed session's first rows may have the id of the one before."""
+    """Return a file's session. A resumed session's first rows may have the id of the one before."""
     rows = (row for row in islice(first_rows(path), _ROWS_TRIED) if "type" in row)
     said = next(filter(None, (label(row.get("sessionId") or row.get("leafUuid")) for row in rows)), "")
     return path.stem if said and UUID.fullmatch(path.stem) else said
 
 
 def _forked_at(path: Path) -> int:
-    """A fork copies the earlier rows but not their requests, and gives them all the id of its own first prompt."""
+    """Return when a fork began, or 0. It copies earlier rows without their requests, under its first prompt's id."""
     prompt_id, asked_at, has_reply = None, 0, False
     for row in first_rows(path):
         if row.get("type") == "assistant":

@@ -1,4 +1,4 @@
-"""Claude Code's settings, found as it finds them. Checked against Claude Code 2.1.358."""
+"""Finds Claude Code's settings as it does. Checked against Claude Code 2.1.358."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ class UserFiles:
         self._read = functools.cache(_read)
 
     def saved(self, environment: Mapping[str, str], arguments: Sequence[str]) -> list[Json]:
-        """Lowest priority first."""
+        """Return the saved settings, lowest priority first."""
         here = Path.cwd()
         files = {
             "user": [config_folder(environment) / "settings.json"],
@@ -54,7 +54,7 @@ class UserFiles:
         return self._read(folder / _FETCHED)
 
     def may_be_managed(self, environment: Mapping[str, str]) -> bool:
-        """Whether the login is that of an organisation which can manage Claude Code from Anthropic's servers."""
+        """Tell whether the login is that of an organisation which can manage Claude Code from Anthropic's servers."""
         folder = config_folder(environment)
         restrictions = obj(self._read(folder / "policy-limits.json").get("restrictions")).values()
         if self.fetched(folder) or any(obj(each).get("allowed") is False for each in restrictions):
@@ -71,7 +71,7 @@ class UserFiles:
 
 
 def variables_near(home: Path, project: Path | None) -> Iterator[dict[str, str]]:
-    """Of each file that a session of this home and project may have read."""
+    """Yield the variables of each file that a session of this home and project may have read."""
     paths = [home / "settings.json", home / ".claude.json", home.parent / ".claude.json"]
     if project:
         paths += [project / ".claude/settings.json", project / _LOCAL, _main_checkout(project) / _LOCAL]
@@ -79,19 +79,19 @@ def variables_near(home: Path, project: Path | None) -> Iterator[dict[str, str]]
 
 
 def managed_settings() -> Iterator[Json]:
-    """Lowest priority first."""
+    """Yield the managed settings, lowest priority first."""
     yield from map(_read, [_MANAGED / "managed-settings.json", *sorted(_MANAGED.glob("managed-settings.d/[!.]*.json"))])
     with contextlib.suppress(OSError, ValueError):
         yield obj(plistlib.loads(_MANAGED_PLIST.read_bytes()))
 
 
 def speaks_to_anthropic(environment: Mapping[str, str]) -> bool:
-    """Whether Claude Code would call Anthropic's own URL. Only then does it fetch managed settings."""
+    """Tell whether Claude Code would call Anthropic's own URL. Only then does it fetch managed settings."""
     return has_default_url(environment) and not cloud_variable(environment)
 
 
 def is_first_party(invocation: Invocation, environment: Mapping[str, str]) -> bool:
-    """Whether relay may set FIRST_PARTY: the calls were meant for Anthropic, and the gateway sends them there."""
+    """Tell whether relay may set FIRST_PARTY: the calls were meant for Anthropic, and the gateway sends them there."""
     is_offline = invocation.replay and invocation.replay.is_offline
     if is_offline or FIRST_PARTY in environment or not speaks_to_anthropic(environment):
         return False
@@ -114,7 +114,7 @@ def variables_in(layers: Sequence[Json]) -> dict[str, str]:
 
 
 def network_of(environment: Mapping[str, str]) -> Network:
-    """It has one proxy for every scheme, and knows no ALL_PROXY."""
+    """Return the network as Claude Code sees it: with one proxy for every scheme, and no ALL_PROXY."""
     proxy = next(filter(None, map(environment.get, PROXY_VARIABLES[:4])), "")
     seen = {name: value for name, value in environment.items() if name not in PROXY_VARIABLES}
     certificate = None
@@ -129,7 +129,7 @@ def network_of(environment: Mapping[str, str]) -> Network:
 
 
 def _main_checkout(folder: Path) -> Path:
-    """For a worktree, the main checkout."""
+    """Return the root of a folder's repository. For a worktree, that is the main checkout."""
     root = Path(nearest_repository(str(folder)) or folder)
     with contextlib.suppress(OSError, ValueError):  # as when .git is a folder
         own = root / (root / ".git").read_text().removeprefix("gitdir:").strip()

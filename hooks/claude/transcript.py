@@ -1,4 +1,4 @@
-"""One conversation's rows in a Claude Code transcript. Checked against 2.0.30, 2.1.100 and 2.1.358."""
+"""Reads one conversation's rows in a Claude Code transcript. Checked against 2.0.30, 2.1.100 and 2.1.358."""
 
 import hashlib
 import json
@@ -45,7 +45,12 @@ def blocks_of(content: Any) -> list[Json]:
 
 
 class MessageLog:
-    """Owns one conversation's messages, since its last compaction."""
+    """Owns one conversation's messages since its last compaction, and rebuilds the requests that they stand for.
+
+    Claude Code 2.1.358 logs each request as hashes of its messages. A message that no other row holds has a row of its
+    own. The rest are replies and tool results, which hash as their rows do once merged. Earlier versions log no
+    request, so theirs are the conversation so far.
+    """
 
     def __init__(self) -> None:
         self._open: list[_Message] = []  # that rows may still add to
@@ -85,7 +90,7 @@ class MessageLog:
         )
 
     def sent(self, row: Json) -> LoggedRequest:
-        """Of an `api-request` row."""
+        """Rebuild the request of an `api-request` row."""
         self._close_open()
         tail = [label(each) for each in row["tail"]] if isinstance(row.get("tail"), list) else []
         kept = count(row.get("keep")) or 0
@@ -113,7 +118,7 @@ class MessageLog:
             del self._unhashed[: -LONGEST_HISTORY // 2]
 
     def _resolve(self, tail: list[str]) -> None:
-        """Where Claude Code has merged rows in a way that we do not know, the rows themselves stand in."""
+        """Find the message of each hash. Where rows were merged in a way that we do not know, they stand in as is."""
         fresh = {_hash_of(each): each for each in self._unhashed}
         self._unhashed = []
         if earlier := self._before_compaction:
@@ -140,7 +145,7 @@ def _hash_of(message: Json) -> str:
 
 
 def _with_marker(value: Any, path: list[Any], marker: Any) -> Any:
-    """A copy of only what is on the path, since other requests hold the same messages."""
+    """Add a cache marker, copying only what is on its path, since other requests hold the same messages."""
     if not path:
         return {**value, "cache_control": marker} if isinstance(value, dict) else value
     step, rest = path[0], path[1:]
@@ -153,7 +158,7 @@ def _with_marker(value: Any, path: list[Any], marker: Any) -> Any:
 
 @dataclass(slots=True)
 class _Reply:
-    """One row for each block, each with the usage as it stood then."""
+    """A reply that is being logged. It has one row for each block, each with the usage as it stood then."""
 
     call: Call
     after: list[Entry] = field(default_factory=list)  # the results of tools that ended before its last row
@@ -263,7 +268,7 @@ class Transcript:
         self._has_begun = self._is_working = True
 
     def _begin_call(self, key: str, at: int) -> Iterator[Entry]:
-        """The prompt of a turn that a command or the harness began."""
+        """Yield the prompt of a turn that a command or the harness began."""
         if not (self._is_working or self._subagent):
             text, said_at = self._last_input
             yield self._command or Prompt(at=said_at or at, key=key_of("before", key), text=text, injected=True)
@@ -304,7 +309,7 @@ class Transcript:
         self._reply, self._replied = _Reply(call), message_id
 
     def _synthetic(self, row: Json, blocks: list[Json], at: int) -> Iterator[Entry]:
-        """Claude Code's own words in the model's role."""
+        """Read a row in which Claude Code speaks in the model's role."""
         if not row.get("isApiErrorMessage"):
             self._history.add("assistant", label(row.get("uuid")), blocks)
             return
@@ -350,7 +355,7 @@ def _asks_for_tools(reply: Json) -> bool:
 
 
 def _is_whole(reply: Json) -> bool:
-    """The reason is known only after the last block, and by then every block's row is on its way."""
+    """Tell whether a reply is wholly logged. Its stop reason is known only once every block's row is on its way."""
     reason = reply.get("stop_reason")
     if reason == "tool_use":
         return _asks_for_tools(reply)

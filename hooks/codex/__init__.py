@@ -1,4 +1,4 @@
-"""Codex."""
+"""Describes Codex."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING

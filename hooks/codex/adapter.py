@@ -1,4 +1,4 @@
-"""What Codex's hooks and headers mean. Checked against Codex 0.177.3."""
+"""Reads and answers Codex's hooks and requests. Checked against Codex 0.177.3."""
 
 import re
 from collections.abc import Mapping
@@ -97,7 +97,7 @@ class Codex(LifecycleAdapter):
         return Spawn(tuple(filter(None, (task, message))), title=task or message)
 
     def subject(self, tool: ToolRequest) -> str:
-        """Of code mode's script, the first command that it runs, or the files that it patches."""
+        """For code mode's script, return the first command that it runs, or the files that it patches."""
         script = string(tool.arguments.get("input")) if self.runs_other_tools(tool) else ""
         if command := _FIRST_COMMAND.search(script):
             return string((parse_object(f'{{"cmd": {command[1]}}}') or {}).get("cmd"))
@@ -148,5 +148,5 @@ def _reply(payload: Json) -> Reply:
 
 class CodexAnswers(LifecycleAnswers):
     def refusal(self, request: RawRequest, provider: Provider, words: str) -> LocalResponse:
-        """0.177.3 retries any other status, and prints a JSON body raw."""
+        """Refuse with a plain 400, since Codex 0.177.3 retries any other status, and prints a JSON body raw."""
         return LocalResponse(400, words.encode(), "text/plain")

@@ -48,7 +48,7 @@ class Calls:
         return self._partial.call if self._partial else None
 
     def inherit(self, base: "Calls | None") -> None:
-        """A fork goes on from its base's history."""
+        """Take over the history of the thread from which a fork goes on."""
         self._lacks_base = base is None or base._lacks_base
         if base:
             self._history, self._prompts, self._is_cut = base._history, base._prompts, base._is_cut
@@ -72,7 +72,7 @@ class Calls:
         self._keep(item)
 
     def _awaits_usage(self, partial: _Partial, item: Json) -> bool:
-        """A quick tool may end before the reply that asks for more has."""
+        """Tell whether the reply still goes on, since a quick tool may end before the reply that asks for more has."""
         return partial.usage is None and label(item.get("type")).endswith("_call")
 
     def add_usage(self, usage: Json, about: Json, at: int) -> Iterator[Entry]:
@@ -85,7 +85,7 @@ class Calls:
         partial.is_answered = bool(partial.outputs)
 
     def after_call(self, entry: Entry) -> Iterator[Entry]:
-        """A tool's result must not come before the call that asked for it."""
+        """Hold an entry until the open call is whole, since a tool's result must not come before the call."""
         if self._partial:
             self._partial.after.append(entry)
         else:

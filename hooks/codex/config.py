@@ -1,4 +1,4 @@
-"""Codex's settings, found as it finds them. Checked against Codex 0.177.3."""
+"""Finds Codex's settings as it does. Checked against Codex 0.177.3."""
 
 import base64
 import contextlib
@@ -26,13 +26,13 @@ def home_of(environment: Mapping[str, str]) -> Path:
 
 
 def dotenv_of(invocation: Invocation) -> dict[str, str]:
-    """It beats the environment."""
+    """Return the variables of Codex's `.env`, which beat the environment."""
     values = read_dotenv(home_of(invocation.environment) / ".env")
     return {name: value for name, value in values.items() if not name.upper().startswith("CODEX_")}
 
 
 def credentials_of(home: Path, environment: Mapping[str, str]) -> list[str]:
-    """Of its login, its `.env` and every provider that it is set up for."""
+    """Return the credentials of Codex's login, its `.env` and every provider that it is set up for."""
     dotenv = read_dotenv(home / ".env")
     variables = {**environment, **dotenv}
     found = credentials_in(dotenv)
@@ -45,7 +45,7 @@ def credentials_of(home: Path, environment: Mapping[str, str]) -> list[str]:
 
 
 def managed_config() -> Json:
-    """It beats even the command line."""
+    """Return the managed config, which beats even the command line."""
     return _read(_SYSTEM / "managed_config.toml")
 
 
@@ -78,7 +78,7 @@ def _feature_flags(invocation: Invocation) -> Json:
 
 
 def _project_configs(invocation: Invocation) -> Iterator[Json]:
-    """Yield them from Codex's working folder up to the repository's root."""
+    """Yield the project's configs, from Codex's working folder up to the repository's root."""
     start = Path(os.path.abspath(last_value(invocation.arguments, "-C", "--cd") or "."))
     folders = [start, *start.parents]
     root = Path(nearest_repository(str(start)) or start)
@@ -87,7 +87,7 @@ def _project_configs(invocation: Invocation) -> Iterator[Json]:
 
 
 def has_workspace_login(invocation: Invocation) -> bool:
-    """A company's workspace may have a backend of its own, which Codex uses only while its URL is left alone."""
+    """Tell whether the login is a company's. Codex uses such a workspace's backend only while its URL is left alone."""
     try:
         login = parse_object((home_of(invocation.environment) / "auth.json").read_bytes()) or {}
         claims = string(obj(login.get("tokens")).get("id_token")).split(".")[1]

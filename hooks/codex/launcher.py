@@ -71,7 +71,7 @@ def plan(invocation: Invocation) -> Plan:
 
 
 def _route(invocation: Invocation, config: Json, result: Plan) -> Json:
-    """Returns the overrides for it. Under another provider id, Codex would not find its sessions to resume."""
+    """Return the overrides that route Codex. Under another provider id, it would not find its sessions to resume."""
     dotenv = dotenv_of(invocation)
     network = Network({**invocation.environment, **dotenv}, ca_variables=("CODEX_CA_CERTIFICATE",))
     name = "oss" if "--oss" in invocation.arguments else string(config.get("model_provider")) or "openai"
@@ -96,7 +96,7 @@ def _go_by_proxy(invocation: Invocation, network: Network, dotenv: Json, urls: l
 
 
 def _obstacle(name: str, provider: Json, network: Network, dotenv: dict[str, str]) -> tuple[str, str] | None:
-    """The cause, and its mend."""
+    """Return why Codex cannot be given our URL, and the next step, or None if it can."""
     if name != "openai" and not (provider and "." not in name and "aws" not in provider):
         return f"relay cannot give a base URL to Codex's provider {name}", "pass --route proxy"
     if managed_config().keys() & {"openai_base_url", "model_providers"}:
@@ -108,7 +108,7 @@ def _obstacle(name: str, provider: Json, network: Network, dotenv: dict[str, str
 
 
 def _doubt(invocation: Invocation, config: Json, network: Network) -> str:
-    """For a Codex whose config names no base URL."""
+    """Return why a Codex whose config names no base URL may mean another than the default."""
     if network.environment.get(OPENAI.client_variable):
         return f"{OPENAI.client_variable} is set, which some versions of Codex follow"
     if config.get("chatgpt_base_url") or has_workspace_login(invocation):
@@ -117,7 +117,7 @@ def _doubt(invocation: Invocation, config: Json, network: Network) -> str:
 
 
 def _web_search(invocation: Invocation, config: Json, result: Plan) -> Json:
-    """The provider runs Codex's searches, past every hook, so a rule about them holds only if they are off."""
+    """Switch web search off if a rule covers it. The provider runs those searches, past every hook."""
     policy = invocation.policy
     selectors = (selector for rule in policy.tool_rules for selector in rule.selectors)
     is_ruled = any(selector.covers("web_search") for selector in selectors)
@@ -128,7 +128,7 @@ def _web_search(invocation: Invocation, config: Json, result: Plan) -> Json:
 
 
 def _hook_overrides(hooks: Mapping[str, Json], own: Json) -> Json:
-    """Ours go after the user's own `-c` hooks. Only ours are marked as trusted."""
+    """Put our hooks after the user's own `-c` hooks, and mark only ours as trusted."""
     overrides, state = {}, dict(obj(own.get("state")))
     for event, hook in hooks.items():
         groups, name = objects(own.get(event)), re.sub(r"(?<!^)(?=[A-Z])", "_", event).lower()

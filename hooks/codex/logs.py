@@ -1,4 +1,4 @@
-"""Where Codex keeps its rollouts, and which of them make a session."""
+"""Finds Codex's rollouts, and groups them into sessions."""
 
 import re
 from collections import defaultdict
@@ -43,7 +43,7 @@ class CodexLogs(Logs):
                 yield CodexLog(session, sorted(paths, key=lambda path: (bool(threads[path].parent), path)), skipped)
 
     def _relatives(self, files: set[Path]) -> set[Path]:
-        """A subagent's rollout is filed under the day on which it began."""
+        """Find the rollouts near these, since a subagent's is filed under the day on which it began."""
         folders = {path.parent for path in files}
         trees = {each for folder in folders for each in _trees_over(folder)}
         found = [*(each.rglob(_ROLLOUTS) for each in trees), *(each.glob(_ROLLOUTS) for each in folders)]

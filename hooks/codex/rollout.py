@@ -1,4 +1,4 @@
-"""One thread's rows in a Codex rollout. Checked against 0.63.0, 0.130.0 and 0.177.3."""
+"""Reads one thread's rows in a Codex rollout. Checked against 0.63.0, 0.130.0 and 0.177.3."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -128,7 +128,7 @@ class Rollout(Rows):
                 yield entry
 
     def _with_endings(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """Versions whose turns have no id do not log their end."""
+        """Add the end of each turn, which versions whose turns have no id do not log."""
         for entry in entries:
             yield entry
             if isinstance(entry, Call):
@@ -199,7 +199,7 @@ class Rollout(Rows):
             self._is_copy = turn[_MILLISECONDS] < self._thread.id[_MILLISECONDS]
 
     def _prompted(self, text: str) -> Iterator[Entry]:
-        """Some versions log a prompt both as an event and as an item."""
+        """Yield a prompt once, though some versions log it both as an event and as an item."""
         yield from self._calls.finish()
         if text != self._prompt or not self._turn:
             self._prompt = text
@@ -221,7 +221,10 @@ class Rollout(Rows):
             yield from self._calls.after_call(inner)
 
     def _count(self, info: Json) -> Iterator[Entry]:
-        """The running total is logged again and again, and starts anew in some versions' resumed threads."""
+        """Count new usage.
+
+        The running total is logged repeatedly, and starts anew in some versions' resumed threads.
+        """
         total, last = obj(info.get("total_token_usage")), obj(info.get("last_token_usage"))
         is_new, self._counted = total != self._counted, total
         if is_new and (count(last.get("input_tokens")) or count(last.get("output_tokens"))):
@@ -234,7 +237,7 @@ class Rollout(Rows):
 
 
 def _inner_call(item: Json, at: int) -> ToolResult | None:
-    """A tool that code mode's script ran, under the name that hooks give it."""
+    """Read a tool that code mode's script ran, under the name that hooks give it."""
     result = ToolResult(at=at, key="", tool_id=label(item.get("id")))
     match item.get("type"):
         case "CommandExecution":

@@ -1,1 +1,1 @@
-"""What several agents share."""
+"""Holds what several agents share."""

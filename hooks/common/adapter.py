@@ -1,4 +1,4 @@
-"""The tools that coding agents spell much alike: which argument says most, and what they do to files."""
+"""Reads what several agents spell alike: their tools, their lifecycle hooks, and the openings of their side calls."""
 
 import os
 import re
@@ -54,7 +54,7 @@ class CommonTools(Adapter):
         return (*_replacements(tool.arguments), *_patches(tool.arguments))
 
     def gist_of_call(self, tool: ToolRequest) -> str:
-        """A command's description is only for show."""
+        """Leave out a command's description, which is only for show."""
         if "command" not in tool.arguments:
             return tool.signature
         return replace(tool, arguments=tool.arguments | {"description": ""}).signature
@@ -130,7 +130,7 @@ class LifecycleAdapter(CommonTools):
 
     @abstractmethod
     def own_event(self, event: str, payload: Json) -> list[Observation] | None:
-        """None for an event that is common, or unknown."""
+        """Read an event that only this agent has. Return None for one that is common, or unknown."""
 
     def subagent_of(self, payload: Json) -> str:
         return label(payload.get("agent_id"))
@@ -202,6 +202,6 @@ def side_by_opening(request: Request, sides: Mapping[str, str]) -> str:
 
 
 def outline_with_opening(text: str, stand_in: Callable[[str], str], sides: Mapping[str, str]) -> str:
-    """Under `metadata_only`, those words stay, since they are the agent's own."""
+    """Replace a text for `metadata_only`, but keep the opening words that tell a side call."""
     opening = next((each for each in sides if text.lstrip().startswith(each)), "")
     return f"{opening} {stand_in(text)}" if opening else ""

@@ -1,4 +1,4 @@
-"""Finds options on an agent's command line."""
+"""Finds options on an agent's command line, and builds the command of the hook that guards its tools."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ GUARD_SECONDS = 60
 
 
 def option_values(arguments: Sequence[str], *names: str) -> Iterator[tuple[slice, str]]:
-    """Each use of an option before any `--`: the arguments that it takes up, and its value."""
+    """Yield each use of an option before any `--`, as the slice of arguments that it takes up, and its value."""
     index = 0
     while index < len(arguments) and arguments[index] != "--":
         argument = arguments[index]

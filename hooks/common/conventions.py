@@ -1,4 +1,4 @@
-"""The names of hook fields and headers that specs share with each other and with their adapters."""
+"""Holds the names and spellings that several agents share. Specs import it, so it must stay light."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Reads `.env` files, to learn what a program may take from them."""
+"""Finds and reads the `.env` files that a program may load."""
 
 import io
 import logging
@@ -22,7 +22,7 @@ Dotenvs = dict[Path, dict[str, str]]
 
 
 def read_dotenv(path: Path) -> dict[str, str]:
-    """Empty if there is no such file. A pipe is not opened, since reading it would take what the program is to get."""
+    """Return a file's variables, or none if it is absent. A pipe is not opened: that would take the program's input."""
     try:
         if not path.is_file() or path.stat().st_size > _LARGEST:
             return {}
@@ -49,7 +49,7 @@ def read_dotenvs(argv: Sequence[str] = ()) -> Dotenvs:
 
 
 def _paths(argv: list[str]) -> Iterator[Path]:
-    """Loaders look in the current folder or beside the code, and in each folder above."""
+    """Yield the places where loaders look: the current folder, beside the code, and each folder above."""
     yield from (Path(value).absolute() for _, value in option_values(argv, "--env-file", "--env-file-if-exists"))
     here = Path.cwd()
     starts = [here, *filter(None, map(_folder_of_code, argv[:20]))]
@@ -63,7 +63,7 @@ def _paths(argv: list[str]) -> Iterator[Path]:
 def shadowed_for_tools(
     variable: str, known: Dotenvs, names: Sequence[str] = (".env",), *, only_below: bool = False
 ) -> str:
-    """An agent's tools inherit its variables. Why this one of ours could send their calls astray, if it could."""
+    """Explain how this variable of ours could send the calls of an agent's tools astray, or return ""."""
     here = Path.cwd()
     folders = [*([] if only_below else [here]), *_folders_below(here)]
     for path in (folder / name for folder in folders for name in names):
@@ -73,7 +73,7 @@ def shadowed_for_tools(
 
 
 def _folder_of_code(word: str) -> Path | None:
-    """Of a script, or of a module as in `python -m app.main` and `uvicorn app.main:app`."""
+    """Return the folder of a script, or of a module as in `python -m app.main` and `uvicorn app.main:app`."""
     module = word.partition(":")[0].replace(".", "/")
     found = next(filter(os.path.isfile, (word, f"{module}.py", f"{module}/__main__.py")), None)
     return Path(os.path.abspath(found)).parent if found else None

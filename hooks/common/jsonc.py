@@ -20,7 +20,7 @@ def parse_jsonc(text: str) -> Json | None:
 
 
 def read_jsonc(path: Path) -> Json:
-    """Empty if there is no such file, or if it is broken, which is the agent's to complain of."""
+    """Return a file's settings, or none if it is absent or broken, which is the agent's to complain of."""
     try:
         return (parse_jsonc(decode_text(path.read_bytes())) or {}) if path.is_file() else {}
     except (OSError, ValueError):
@@ -28,7 +28,7 @@ def read_jsonc(path: Path) -> Json:
 
 
 def merged(layers: Iterable[Json]) -> Json:
-    """Later layers win, key by key at every depth."""
+    """Merge settings. Later layers win, key by key at every depth."""
     whole: Json = {}
     for layer in layers:
         for key, value in layer.items():

@@ -35,7 +35,7 @@ def is_within(path: Path, folders: Sequence[Path]) -> bool:
 
 
 def open_regular(path: Path) -> io.BufferedReader:
-    """Opening a pipe in the usual way would wait for its writer."""
+    """Open a regular file, and refuse any other. Opening a pipe in the usual way would wait for its writer."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -53,7 +53,7 @@ class Lines:
         self._offset = 0
 
     def rows(self) -> Iterator[Json | None]:
-        """Those that are new, with None for a line that is no JSON object."""
+        """Yield the new rows, with None for a line that is no JSON object."""
         for line in self._packed_lines() if self.path.suffix == ".zst" else self._plain_lines():
             row = parse_object(line) if len(line) <= LONGEST_LINE else None
             self.is_torn = row is None and not line.endswith(b"\n") and bool(line.strip())
@@ -77,7 +77,7 @@ class Lines:
                 return
 
     def _packed_lines(self) -> Iterator[bytes]:
-        """Such a file no longer grows."""
+        """Yield a compressed file's lines only once, since such a file no longer grows."""
         if not self.number:
             with open_regular(self.path) as file, zstd.open(file) as unpacked:
                 yield from iter(lambda: _next_line(unpacked), b"")
@@ -93,7 +93,7 @@ def _next_line(file: "BinaryIO | zstd.ZstdFile") -> bytes:
 
 
 def first_rows(path: Path) -> Iterator[Json]:
-    """As many as can be read."""
+    """Yield rows from the file's start, for as long as they can be read."""
     try:
         yield from filter(None, Lines(path).rows())
     except READ_FAULTS:
@@ -101,7 +101,7 @@ def first_rows(path: Path) -> Iterator[Json]:
 
 
 def last_rows(path: Path) -> Iterator[Json]:
-    """The latest first, and only the last few."""
+    """Yield the last few rows, the latest first."""
     try:
         with open_regular(path) as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _LAST_BYTES))

@@ -1,4 +1,4 @@
-"""A session that its agent logs in files of JSON lines, one for each conversation."""
+"""Reads a session that its agent logs in files of JSON lines, one for each conversation."""
 
 import contextlib
 import heapq
@@ -22,7 +22,7 @@ CUT_HISTORY = "the log's history is too long to be what was sent, so its start i
 
 
 def recurring(item: Json) -> Shared:
-    """For a message that later requests will hold too, so that it is masked once."""
+    """Mark a message that later requests will hold too, so that it is masked once."""
     return Shared(item, b"")
 
 
@@ -38,11 +38,11 @@ class Rows(ABC):
 
     @abstractmethod
     def read(self, row: Json) -> Iterable[Entry] | None:
-        """None for a kind of row that it does not know."""
+        """Return a row's entries, or None for a kind of row that is not known."""
 
     @abstractmethod
     def pause(self, *, is_over: bool) -> Iterable[Entry]:
-        """The file has nothing more, for now or for good."""
+        """Return the entries that are due when the file has nothing more, for now or for good."""
 
     @property
     def partial_call(self) -> Call | None:
@@ -50,13 +50,13 @@ class Rows(ABC):
 
     @property
     def may_ask_for_more(self) -> bool:
-        """Whether another tool of the last reply may yet be logged. Only an import can afford to wait for that."""
+        """Tell whether another tool of the last reply may yet be logged. Only an import can afford to wait for that."""
         return False
 
 
 @dataclass(kw_only=True, slots=True)
 class _Halt(Entry):
-    """Where a reply is kept back. Other files may hold its subagents, which must not come before it."""
+    """Marks where a reply is kept back. Other files may hold its subagents, which must not come before it."""
 
 
 @dataclass(slots=True)
@@ -71,7 +71,7 @@ class FileLog(GrowingLog):
     def __init__(
         self, session: str, files: Sequence[Path], skipped: Skipped, within: Sequence[Path] = (), since: int = 0
     ) -> None:
-        """With folders to stay `within`, it is being followed."""
+        """If folders to stay `within` are given, the log is being followed live."""
         self.session, self.files = session, list(files)
         self._skipped = skipped
         self._within = within
@@ -83,10 +83,10 @@ class FileLog(GrowingLog):
 
     @abstractmethod
     def is_said(self, row: Json) -> bool:
-        """Whether the row is part of a conversation."""
+        """Tell whether the row is part of a conversation."""
 
     def add(self, path: Path) -> bool:
-        """The agent may have yet to make it."""
+        """Follow one more file, which the agent may have yet to make."""
         path = Path(os.path.realpath(path))
         if not is_within(path, self._within) or (path.exists() and not path.is_file()):
             return False
@@ -158,7 +158,7 @@ class FileLog(GrowingLog):
 
 
 def _changed_at(path: Path) -> int:
-    """A file system's clock may be a second or two coarser than ours, so it errs late."""
+    """Return when a file changed, erring late, since a file system's clock may be a second or two coarser than ours."""
     try:
         return path.stat().st_mtime_ns // 1000 + 2_000_000
     except OSError:
@@ -166,6 +166,6 @@ def _changed_at(path: Path) -> int:
 
 
 def _active_at(path: Path) -> int:
-    """A file that was copied has a new time of its own."""
+    """Return the time of a file's last row, since a file that was copied has a new time of its own."""
     times = (time_of(row.get("timestamp")) for row in last_rows(path))
     return next(filter(None, times), None) or _changed_at(path)

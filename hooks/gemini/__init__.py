@@ -1,4 +1,4 @@
-"""Gemini CLI."""
+"""Describes Gemini CLI."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""What Gemini CLI's hooks and requests mean. Checked against Gemini CLI 0.72.0.
+"""Reads and answers Gemini CLI's hooks and requests. Checked against Gemini CLI 0.72.0.
 
 Its requests name no session and no subagent. The launcher gives hooks and requests one conversation id, which leads to
 the session that a hook named last. A subagent is known by the tool that ends its work, and by its first message.
@@ -111,7 +111,7 @@ def _observations(event: str, payload: Json) -> list[Observation]:
 
 
 def _hints(opening: tuple[Message, ...]) -> tuple[str, ...]:
-    """Built-in subagents put their task between tags, in a text of their own making."""
+    """Return the texts that may be a subagent's task. Built-in ones put it between tags, in a text of their own."""
     texts = [text for message in opening for text in message.texts]
     tagged = [
         found[2] for text in texts[-1:] for found in re.finditer(r"<(objective|question|task)>(.*)</\1>", text, re.S)

@@ -1,4 +1,4 @@
-"""The extension that carries our hooks for one run.
+"""Installs the extension that carries our hooks for one run.
 
 Gemini CLI takes no hooks from a flag or a variable, and only root can add system settings. So a folder of ours stands
 among the user's extensions while the run lasts. Its hooks do nothing for a Gemini CLI that we did not launch.
@@ -64,7 +64,7 @@ def _install(stack: contextlib.ExitStack, folder: Path, hooks: Json) -> None:
 
 
 def _remove_abandoned(extensions: Path) -> None:
-    """Those of runs that were killed, whose locks are free."""
+    """Remove the extensions of runs that were killed, whose locks are free."""
     for path in extensions.glob(f"{_PREFIX}*/{_LOCK}"):
         with contextlib.suppress(OSError), path.open("r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

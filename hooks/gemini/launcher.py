@@ -91,7 +91,7 @@ def _session_reminders(settings: GeminiSettings, run: str, forwarder: str) -> di
 
 
 def _with_extension(arguments: list[str], name: str) -> list[str]:
-    """With --extensions, Gemini CLI loads only those that are named."""
+    """Add our extension to --extensions, with which Gemini CLI loads only those that are named."""
     arguments = list(arguments)
     for span, names in list(option_values(arguments, "--extensions", "-e"))[:1]:
         arguments[span] = ["--extensions", name if names.lower() == "none" else f"{names},{name}"]
@@ -120,7 +120,7 @@ def _is_sandboxed(settings: GeminiSettings) -> bool:
 
 
 def _network_of(environment: Mapping[str, str]) -> Network:
-    """It has one proxy for every scheme, and reads one spelling of NO_PROXY."""
+    """Return the network as Gemini CLI sees it: with one proxy for every scheme, and one spelling of NO_PROXY."""
     proxy = next(filter(None, map(environment.get, _PROXY_ORDER)), "")
     bypassed = environment.get("NO_PROXY", environment.get("no_proxy", ""))
     others = {name: value for name, value in environment.items() if name not in _SHADOWED}
@@ -128,7 +128,7 @@ def _network_of(environment: Mapping[str, str]) -> Network:
 
 
 def _routing(invocation: Invocation, settings: GeminiSettings, network: Network, result: Plan) -> dict[str, str]:
-    """The variables that bring its model calls to us. None, if they are left alone."""
+    """Return the variables that bring the model calls to us, or none if the calls are left alone."""
     if invocation.route == OFF:
         return {}
     if doubt := settings.doubt_about(_SHADOWED):
@@ -159,7 +159,7 @@ def _routing(invocation: Invocation, settings: GeminiSettings, network: Network,
 def _routing_of_a_login(
     invocation: Invocation, settings: GeminiSettings, network: Network, result: Plan
 ) -> dict[str, str]:
-    """A Google login calls Code Assist, which has a variable of its own."""
+    """Route a Google login. It calls Code Assist, which has a variable of its own."""
     own = settings.environment.get(_CODE_ASSIST) or _CODE_ASSIST_URL
     if not invocation.reroutes(result, GEMINI, own, network, settings.doubt_about([_CODE_ASSIST])):
         return {}
@@ -174,7 +174,7 @@ def _user_agents(settings: GeminiSettings) -> tuple[str, ...]:
 
 
 def _keeping_sign_in(settings: GeminiSettings) -> dict[str, str] | str:
-    """The variables with which it signs in as it would have, though given a base URL. Or else why there are none."""
+    """Return the variables that keep its way of signing in despite a base URL, or else why there are none."""
     chosen = settings.values(*_SIGN_IN)
     if other := next((each for each in chosen if each not in (None, _API_KEY, "gateway")), None):
         return f'it may sign in with "{other}", for which relay cannot be sure of the URL'

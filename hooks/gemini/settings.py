@@ -1,4 +1,4 @@
-"""Gemini CLI's settings and `.env` file, found as it finds them. Checked against Gemini CLI 0.72.0."""
+"""Finds Gemini CLI's settings and `.env` file as it does. Checked against Gemini CLI 0.72.0."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ class GeminiSettings:
         return any(name in self._options for name in names)
 
     def values(self, *keys: str) -> list[Any]:
-        """What a setting may be: a folder that is not trusted yet can be, by the time of the first prompt."""
+        """Return each value that a setting may have, since a folder may become trusted before the first prompt."""
         defaults, user, system = self._layers
         project = read_jsonc(self._here / _OWN / "settings.json")
         with_project = value_at(merged([defaults, user, project, system]), *keys)
@@ -37,17 +37,17 @@ class GeminiSettings:
 
     @cached_property
     def environment(self) -> dict[str, str]:
-        """With what it surely takes from a `.env` file."""
+        """Return the environment, with what Gemini CLI surely takes from a `.env` file."""
         taken = read_dotenv(self._dotenv_files[0]) if self._dotenv_files and self._is_dotenv_sure else {}
         return {**taken, **self.exported}
 
     @cached_property
     def dotenvs(self) -> dict[Path, dict[str, str]]:
-        """Each file that it may read."""
+        """Return the variables of each file that Gemini CLI may read."""
         return {path: read_dotenv(path) for path in self._dotenv_files[: 1 if self._is_dotenv_sure else None]}
 
     def doubt_about(self, names: Iterable[str]) -> str:
-        """Why we cannot tell what Gemini CLI will take for one of these variables."""
+        """Explain why we cannot tell what Gemini CLI will take for one of these variables."""
         for name in names:
             for path, values in self.dotenvs.items():
                 if name in values and name not in self.exported and not self._is_taken_as_read(path, values[name]):
@@ -55,7 +55,7 @@ class GeminiSettings:
         return ""
 
     def _is_taken_as_read(self, path: Path, value: str) -> bool:
-        """Our parser fills in variables, and its own does not."""
+        """Tell whether Gemini CLI takes a value as we read it. Our parser fills in variables, and its own does not."""
         return self._is_dotenv_sure and value.encode() in path.read_bytes()
 
     @cached_property
@@ -66,7 +66,7 @@ class GeminiSettings:
 
     @cached_property
     def _is_trusted(self) -> bool:
-        """True only if it surely is."""
+        """Tell whether the folder is surely trusted."""
         forced = self.exported.get("GEMINI_CLI_TRUST_WORKSPACE")
         if forced == "false" or self.exported.get("GEMINI_RESTRICTED_MODE") == "true":
             return False
@@ -88,7 +88,7 @@ class GeminiSettings:
 
     @cached_property
     def _dotenv_files(self) -> list[Path]:
-        """It reads the first of these that its settings allow, and no other."""
+        """List the `.env` files in order. Gemini CLI reads the first that its settings allow, and no other."""
         return list(dict.fromkeys(filter(os.path.exists, self._dotenv_places())))
 
     def _dotenv_places(self) -> Iterator[Path]:
@@ -97,7 +97,7 @@ class GeminiSettings:
 
 
 def _read_system(path: Path) -> Json:
-    """Gemini CLI skips such a file unless only root can change it."""
+    """Read a system file, which Gemini CLI skips unless only root can change it."""
     try:
         states = [each.stat() for each in (path, *path.resolve().parents)]
     except OSError:

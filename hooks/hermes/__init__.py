@@ -1,4 +1,4 @@
-"""Hermes Agent."""
+"""Describes Hermes Agent."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What Hermes's hooks mean. Checked against Hermes 0.19.0, and the source of 0.21."""
+"""Reads and answers Hermes's hooks. Checked against Hermes 0.19.0, and the source of 0.21."""
 
 import re
 import uuid
@@ -225,7 +225,11 @@ def _tool_ended(fields: Json) -> seen.ToolEnded:
 
 class HermesAnswers(Answers):
     def refusal(self, request: RawRequest, provider: Provider, words: str) -> LocalResponse:
-        """A side call offers no tools, and our words would become its result, such as the session's title."""
+        """Refuse by a last message, since on an error 0.19.0 goes to its fallback, or marks its keys exhausted.
+
+        A side call gets an error all the same. It offers no tools, and our words would become its result, such as the
+        session's title.
+        """
         body = parse_object(request.body) or {}
         if not (body.get("tools") and can_render(request.api)):
             return super().refusal(request, provider, words)
@@ -235,7 +239,7 @@ class HermesAnswers(Answers):
         return LocalResponse(200, dumps(whole_reply(*reply)))
 
     def must_pass(self, request: RawRequest) -> bool:
-        """With no summary, Hermes drops the middle of the conversation all the same."""
+        """Let a compaction pass, since with no summary Hermes drops the middle of the conversation all the same."""
         return _COMPACTION in request.body and not (parse_object(request.body) or {}).get("tools")
 
     def stop(self, words: str) -> Json:

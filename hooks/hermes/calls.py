@@ -1,4 +1,4 @@
-"""Hermes's API hooks and auxiliary-call hooks, as model calls."""
+"""Reads model calls from Hermes's API hooks, its auxiliary-call hooks, and our plugin's middleware."""
 
 import ast
 import warnings
@@ -70,7 +70,7 @@ def announcement(fields: Json, request: Request, run: RunInfo) -> CallAnnounced:
 
 
 def _request(fields: Json) -> Request:
-    """`request_messages` is whole. Hermes cuts the rest of `request` as it grows, and at last leaves only a preview."""
+    """Read a hook's request. `request_messages` is whole, but Hermes cuts `request` as it grows, down to a preview."""
     mode, envelope = label(fields.get("api_mode")), obj(fields.get("request"))
     body, messages = obj(envelope.get("body")), objects(fields.get("request_messages"))
     normalised = objects(fields.get("conversation_history"))
@@ -93,7 +93,7 @@ def _request(fields: Json) -> Request:
 
 
 def _mend_system_prompt(request: Request, fields: Json) -> None:
-    """Newer Hermes gives it apart, and uncut."""
+    """Fill in the system prompt, which newer Hermes gives apart, and uncut."""
     is_lacking = not request.system or any(_CUT in each.text[-40:] for each in request.system)
     if is_lacking and (whole := Content().add(fields.get("system_prompt")).texts):
         request.system = tuple(Message("system", (text,)) for text in whole)
@@ -129,7 +129,7 @@ def _normalised_reply(fields: Json, message: Json) -> Reply:
 
 
 def _read_repr(text: str) -> Json:
-    """`NormalizedResponse(content='…', tool_calls=[ToolCall(…)], …)` as an object. Nothing is evaluated."""
+    """Parse `NormalizedResponse(content='…', tool_calls=[ToolCall(…)], …)` as an object. Nothing is evaluated."""
 
     def value(node: ast.expr) -> object:
         if isinstance(node, ast.Call):
@@ -171,7 +171,7 @@ def purpose_of(task: str) -> str:
 
 
 def auxiliary_key(fields: Json) -> str:
-    """Both hooks of an attempt have these, and its retries may have the same id."""
+    """Return a key that both hooks of one attempt have. The id is not enough, since retries may share it."""
     if fields.get("main_call"):
         return label(fields.get("turn_id"))
     return f"auxiliary {label(fields.get('api_request_id'))} {fields.get('started_at')}"
@@ -222,7 +222,7 @@ def _whole_request(fields: Json) -> Request:
 
 
 def middleware_reply(fields: Json, run: RunInfo) -> CallReported:
-    """Hermes has made Bedrock's reply into one of Chat Completions by now."""
+    """Read a reply. Hermes has made Bedrock's into one of Chat Completions by now."""
     codec = CODECS.get(label(fields.get("api_mode")), CHAT)
     reply = codec.read_reply(obj(fields.get("response"))) or Reply(error="the reply was of no known form")
     if reply.id == _BROKEN_STREAM_ID:

@@ -1,4 +1,4 @@
-"""Doctor's checks of a Hermes home."""
+"""Checks a Hermes home for doctor."""
 
 import os
 import shlex

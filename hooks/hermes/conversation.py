@@ -1,4 +1,4 @@
-"""A conversation in Hermes's database, as entries. It has tokens for each session and model, and for no single call."""
+"""Turns a conversation in Hermes's database into entries. It has tokens for each session and model, not for calls."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,7 +62,7 @@ class Row(NamedTuple):
 
 
 def stretches(rows: Sequence[Row], earlier: Sequence[Row] = ()) -> Iterator[tuple[list[Row], list[Row]]]:
-    """Each as the history that it begins with, and the rows that are new.
+    """Split rows at each compaction, into the history that a stretch begins with and the rows that are new.
 
     A compaction writes the first messages again, then a summary, then the last ones. A branch begins with those that
     are `earlier`.
@@ -81,14 +81,14 @@ def stretches(rows: Sequence[Row], earlier: Sequence[Row] = ()) -> Iterator[tupl
 
 
 def _head_length(rows: list[Row], most: int) -> int:
-    """How many of the last rows repeat the first."""
+    """Count how many of the last rows repeat the first."""
     identities = [row.identity for row in rows]
     lengths = range(min(most, _LONGEST_HEAD, len(rows) // 2), 0, -1)
     return next((length for length in lengths if identities[-length:] == identities[:length]), 0)
 
 
 def _copied(rows: Sequence[Row], start: int, originals: Sequence[Row], skipped: int) -> int:
-    """The end of the rows from `start` that come in the same order among the originals."""
+    """Return the end of the rows from `start` that come in the same order among the originals."""
     remaining = (row.identity for row in originals[skipped:])
     while start < len(rows) and rows[start].identity in remaining:
         start += 1
@@ -143,7 +143,10 @@ class TreeReader:
         return next((row.text for row in self._rows if row.role == "user"), "")
 
     def entries(self) -> Iterator[Entry]:
-        """Some versions write a turn's rows at its end, so a subagent goes after its call, whatever their times."""
+        """Yield the entries.
+
+        Some versions write a turn's rows at its end, so a subagent goes after its call, by no time.
+        """
         children = defaultdict[int | None, list[TreeReader]](list)
         for thread in self._thread.children:
             child = TreeReader(thread, self._read, self._skipped, self._subagent)
@@ -161,7 +164,7 @@ class TreeReader:
         yield from self._totals()
 
     def _spawner_of(self, child: "TreeReader") -> int | None:
-        """The first row that delegates its goal, of those nearest to its start."""
+        """Find the row that started a subagent: the first that delegates its goal, of those nearest to its start."""
         goal = as_text([child._goal[:200]])[2:-2]
         delegations = [(row, _delegated(row)) for row in self._rows if "tool_calls" in row.message]
         fitting = [row for row, text in delegations if text and goal in text] or [
@@ -233,7 +236,7 @@ class TreeReader:
         )
 
     def _totals(self) -> Iterator[Total]:
-        """Before 0.19, a session's own row has all that is kept."""
+        """Yield the tokens of each model. Before 0.19, a session's own row has all that is kept."""
         groups: defaultdict[tuple[str, bool], list[Json]] = defaultdict(list)
         for session in self._thread.sessions:
             for used in _usage_of(session):
@@ -261,7 +264,10 @@ class TreeReader:
 
 
 def _usage_of(session: Json) -> list[Json]:
-    """A session that began under an older Hermes has more in its own row than in its rows for each model."""
+    """Return a session's usage.
+
+    If it began under an older Hermes, its own row has more than its rows for each model.
+    """
     rows: list[Json] = session["usage"]
     main = [row for row in rows if not row.get("task")]
     rest = {name: (count(session.get(name)) or 0) - sum(count(row.get(name)) or 0 for row in main) for name in _TOKENS}

@@ -1,4 +1,4 @@
-"""A Hermes home: which one Hermes will use, its config file, and its list of approved hooks."""
+"""Finds the home that Hermes will use, and reads its config file and its list of approved hooks."""
 
 import contextlib
 import fcntl
@@ -41,7 +41,7 @@ def find_home(environment: Mapping[str, str], arguments: Sequence[str] = ()) -> 
 
 
 def forwarder_program(entry: Any) -> str | None:
-    """The program of a hook entry that forwards to relay; None for anyone else's entry."""
+    """Return the program of a hook entry that forwards to relay, or None for anyone else's entry."""
     try:
         words = shlex.split(string(obj(entry).get("command")))
     except ValueError:
@@ -91,7 +91,7 @@ class HermesConfig:
         return [key for each in providers if (key := string(obj(each).get("api_key"))) and "${" not in key]
 
     def base_urls(self) -> list[str]:
-        """Of the provider in use."""
+        """Return the base URLs of the provider in use."""
         model = obj(self.data.get("model"))
         name = string(model.get("provider")).removeprefix("custom:")
         named = [each for each in objects(self.data.get("custom_providers")) if each.get("name") == name]
@@ -99,7 +99,7 @@ class HermesConfig:
         return [url for each in providers if (url := string(each.get("base_url")))]
 
     def all_base_urls(self) -> list[str]:
-        """Of every model that it may call: fallbacks, subagents' and auxiliary ones too."""
+        """Return the base URL of every model that Hermes may call: fallbacks, subagents' and auxiliary ones too."""
         tables = [self.data.get(key) for key in ("model", "delegation", "fallback_model")]
         tables += [each for key in ("custom_providers", "fallback_providers") for each in objects(self.data.get(key))]
         tables += [each for key in ("providers", "auxiliary") for each in obj(self.data.get(key)).values()]
@@ -128,7 +128,7 @@ class HermesConfig:
 
     @property
     def isolates_plugins(self) -> bool:
-        """Newer Hermes can run plugins in a process of their own, from which ours cannot stop a call."""
+        """Tell whether Hermes runs plugins in a process of their own, from which ours cannot stop a call."""
         return string(obj(self.data.get("plugins")).get("isolation")).strip().lower() == "host"
 
 

@@ -1,4 +1,4 @@
-"""Lasting changes to a Hermes home, for bare `hermes` against the daemon: shell hooks, or the plugin."""
+"""Makes lasting changes to a Hermes home, for bare `hermes` against the daemon: shell hooks, or the plugin."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ _DISABLED = ("plugins", "disabled")
 
 @dataclass
 class ConfigChange:
-    """What would be done. Nothing is, until `apply`."""
+    """An edit to Hermes's config. Nothing is done until `apply`."""
 
     config: HermesConfig
     text: str
@@ -126,12 +126,12 @@ def uninstall_plugin(config: HermesConfig) -> ConfigChange:
 
 
 def _is_lasting(entry: Any) -> bool:
-    """A single run's entries name no gateway."""
+    """Tell a lasting entry from a single run's, which names no gateway."""
     return bool(forwarder_program(entry)) and "--gateway-url" in obj(entry)["command"]
 
 
 def install_hooks(config: HermesConfig, command: str) -> ConfigChange:
-    """Entries of a relay that lived elsewhere are replaced."""
+    """Add lasting hooks, and replace the entries of a relay that lived elsewhere."""
 
     def is_outdated(entry: Any) -> bool:
         return _is_lasting(entry) and entry["command"] != command

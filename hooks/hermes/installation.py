@@ -97,7 +97,7 @@ def _programs(program: Path, wrappers: int = _MOST_WRAPPERS) -> Iterator[Path]:
 
 
 def _paths_in(line: str) -> list[Path]:
-    """The last comes first, since a script tells more than its interpreter."""
+    """Return a command's paths, the last first, since a script tells more than its interpreter."""
     words: list[str] = []
     lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split = True

@@ -34,7 +34,10 @@ MIDDLEWARE_STATES = {
 
 
 def config_paths(invocation: Invocation) -> list[Path]:
-    """`hooks_path` serves a launcher that picks a home we cannot see. It may be stale, so the usual file counts too."""
+    """Return the configs to hook.
+
+    `hooks_path` serves a home that we cannot see, but may be stale, so the usual counts too.
+    """
     arguments = [*invocation.command[1:], *invocation.arguments]
     usual = find_home(invocation.environment, arguments) / "config.yaml"
     if named_profile(arguments):
@@ -44,7 +47,7 @@ def config_paths(invocation: Invocation) -> list[Path]:
 
 
 def default_style(installed: Installation, configs: list[HermesConfig]) -> str:
-    """Shell hooks cut long requests and miss some calls, so they serve only where the plugin might not work."""
+    """Prefer the plugin wherever it surely works, since shell hooks cut long requests and miss some calls."""
     has_middleware = installed.has_middleware() and not any(each.isolates_plugins for each in configs)
     return "plugin" if has_middleware or any(map(install.has_plugin, configs)) else "shell"
 
@@ -163,13 +166,13 @@ def _provider(invocation: Invocation, config: HermesConfig) -> str:
 
 
 def _urls_in_use(invocation: Invocation, config: HermesConfig, environment: dict[str, str]) -> list[str]:
-    """Where its config names no URL, Hermes takes one from a variable, which an outer run may have set."""
+    """Return the main model's URLs. If the config names none, a variable does, which an outer run may have set."""
     variable = _URL_VARIABLES.get(_provider(invocation, config), "")
     return config.base_urls() or [environment.get(variable, "")]
 
 
 def _is_safe_mode(invocation: Invocation, environment: dict[str, str]) -> bool:
-    """It loads no plugin and no hook. Hermes takes any unambiguous start of an option's name."""
+    """Tell whether Hermes will load no plugin and no hook. It takes any unambiguous start of an option's name."""
     words = (*invocation.command[1:], *invocation.arguments)
     is_flagged = any(word.startswith("--sa") and "--safe-mode".startswith(word) for word in words)
     return is_flagged or is_on(environment, "HERMES_SAFE_MODE")

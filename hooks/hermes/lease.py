@@ -1,4 +1,4 @@
-"""Entries in Hermes's config that last as long as any relay run needs them.
+"""Keeps entries in Hermes's config for as long as any relay run needs them.
 
 A note beside the config lists what was added and how to take it back. Each run holds a shared lock on the note, and
 the last one out undoes everything. A note that nobody holds was left by a killed run, and the next run undoes it. The
@@ -41,7 +41,7 @@ def clear_leftovers(config: Path) -> None:
 
 @contextlib.contextmanager
 def leased(config: Path, wanted: Callable[[HermesConfig], Additions], folder: Path | None = None) -> Iterator[None]:
-    """`folder` is one of ours that must last as long as the entries."""
+    """Add entries to a config for this run. `folder` is one of ours that must last as long as they do."""
     note = note_path(config)
     make_folder(note.parent)
     try:

@@ -61,7 +61,7 @@ _LONGEST_RESTATED = 20_000
 
 
 def _payload(event: str, fields: dict[str, Any]) -> bytes:
-    """The same as a shell hook gets on stdin."""
+    """Return the same payload as a shell hook gets on stdin."""
     cwd = ""
     with contextlib.suppress(OSError):
         cwd = os.getcwd()
@@ -78,7 +78,7 @@ def _payload(event: str, fields: dict[str, Any]) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """An SDK's object, or Hermes's likeness of one, as the provider would have written it."""
+    """Return an SDK's object, or Hermes's likeness of one, as the provider would have written it."""
     if isinstance(value, SimpleNamespace):
         return vars(value)
     if isinstance(value, bytes):
@@ -89,7 +89,7 @@ def _plain(value: Any) -> Any:
 
 
 def _words_of(prompt: Any) -> list[dict[str, Any]] | None:
-    """No image and no long text, since a second copy could take a request past the gateway's limit for hooks."""
+    """Return a prompt's text if it is short, since a second copy could take a request past the limit for hooks."""
     parts = prompt if isinstance(prompt, list) else [{"type": "text", "text": prompt}]
     words = [part for part in parts if isinstance(part, dict) and part.get("text") and isinstance(part["text"], str)]
     return words if sum(len(part["text"]) for part in words) <= _LONGEST_RESTATED else None
@@ -123,7 +123,10 @@ class Forwarder:
         self._send(event, fields)
 
     def ask(self, event: str, /, **fields: Any) -> dict[str, Any] | None:
-        """The gateway's reply, if a policy gives it a say. None if it gave none, and the policy is to fail closed."""
+        """Return the gateway's reply, if a policy gives it a say.
+
+        Return None if none came and the policy fails closed.
+        """
         # The gateway cannot hold a question back, since the report that would make room comes on the same connection.
         while (reply := self._ask_once(event, fields)) and reply.get("wait"):
             time.sleep(_SECONDS_BETWEEN_ASKS)
@@ -242,7 +245,7 @@ class Middleware:
         self._prompts: deque[tuple[Any, Any]] = deque(maxlen=_REMEMBERED_TURNS)
 
     def before_turn(self, **fields: Any) -> None:
-        """Each request restates its turn's prompt, for a gateway that missed this."""
+        """Remember a turn's prompt, which each request restates for a gateway that missed this hook."""
         self._prompts.append((fields.get("turn_id"), _words_of(fields.get("user_message"))))
         self._side_calls.note_session(fields.get("session_id"))
         self._ask("pre_llm_call", **fields)  # a daemon's first reply tells whether it has a policy
@@ -253,13 +256,16 @@ class Middleware:
             self._observe("pre_api_request", **fields)
 
     def _listen_to_other_modes(self, request: Any, about: dict[str, Any]) -> None:
-        """Only the hook has their history in a known form. It has passed for this first call."""
+        """Start listening to the hook that alone has other modes' history.
+
+        It has already passed for this first call.
+        """
         self._has_met_another_mode = True
         self._context.register_hook("pre_api_request", self._before_request)
         self._before_request(request_messages=request.get("messages") or request.get("input"), **about)
 
     def execute(self, request: Any, next_call: Callable[[Any], Any], **fields: Any) -> Any:
-        """A call that fails is left to `api_request_error`."""
+        """Report a model call and make it, unless the gateway stops it. A failure is left to `api_request_error`."""
         about = {key: fields.get(key) for key in _OF_A_CALL} | {"has_auxiliary_hooks": self._side_calls.are_seen}
         prompt = dict(self._prompts.copy()).get(about["turn_id"])  # subagents' threads add to it
         if fields.get("api_mode") not in _WHOLE_MODES:
@@ -278,7 +284,7 @@ class Middleware:
 
 
 def _last_message(words: str, fields: dict[str, Any]) -> SimpleNamespace:
-    """A reply that ends the turn, in the form that Hermes expects of its API mode."""
+    """Return a reply that ends the turn, in the form that Hermes expects of its API mode."""
     common = {"id": "relay", "model": fields.get("model"), "usage": None}
     if fields.get("api_mode") == "anthropic_messages":
         return SimpleNamespace(**common, content=[SimpleNamespace(type="text", text=words)], stop_reason="end_turn")
@@ -291,7 +297,7 @@ def _last_message(words: str, fields: dict[str, Any]) -> SimpleNamespace:
 
 
 def _before_tool(forwarder: Forwarder, /, **fields: Any) -> dict[str, Any] | None:
-    """Only a denial is passed on, so that no reply can grant anything."""
+    """Ask about a tool call. Only a denial is passed on, so that no reply can grant anything."""
     if forwarder.has_policy:
         with contextlib.suppress(Exception):  # Another version may keep the folder elsewhere.
             fields["tool_cwd"] = _folder_of_tool(fields)
@@ -302,7 +308,7 @@ def _before_tool(forwarder: Forwarder, /, **fields: Any) -> dict[str, Any] | Non
 
 
 def _folder_of_tool(fields: dict[str, Any]) -> Any:
-    """A `cd` holds for the later commands and file tools too, but Hermes's hooks tell only the process's folder."""
+    """Return a tool's folder. A `cd` holds for later tools too, but Hermes's hooks tell only the process's folder."""
     key = fields.get("task_id")
     if fields.get("tool_name") == "terminal":
         key = sys.modules["tools.approval"].get_current_session_key(default="") or key
@@ -310,7 +316,7 @@ def _folder_of_tool(fields: dict[str, Any]) -> Any:
 
 
 def _from_the_recording(forwarder: Forwarder, /, next_call: Callable[[Any], Any], **fields: Any) -> Any:
-    """Hermes would run the tool if this raised."""
+    """Return a tool's recorded result. This must not raise, since Hermes would then run the tool."""
     reply: dict[str, Any] = {}
     with contextlib.suppress(Exception):
         about = {key: fields.get(key) for key in ("tool_name", "args", "tool_call_id", "session_id", "turn_id")}
@@ -321,7 +327,7 @@ def _from_the_recording(forwarder: Forwarder, /, next_call: Callable[[Any], Any]
 
 
 def _on_approval(forwarder: Forwarder, event: str, /, **fields: Any) -> None:
-    """These hooks name no session, but a turn's id opens with it."""
+    """Forward an approval hook. It names no session, but its turn's id opens with that."""
     if turn := str(fields.get("turn_id") or ""):
         forwarder.observe(event, **{"session_id": turn.rsplit(":", 2)[0]} | fields)
 

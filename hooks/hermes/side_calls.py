@@ -139,7 +139,7 @@ class SideCalls:
             self._report(event, **fields)
 
     def _report(self, event: str, /, **fields: Any) -> None:
-        """A mixture's aggregator is the main call itself, whose usage the middleware reports."""
+        """Forward a side call's hook. A mixture's aggregator is the main call, whose usage the middleware reports."""
         mixtures, turn = self._mixtures.copy(), fields.get("turn_id")
         main = mixtures.get(turn) if turn else next(reversed(mixtures.values()), None)
         if fields.get("aux_task") == AGGREGATOR:
@@ -148,7 +148,7 @@ class SideCalls:
         self._forwarder.observe(event, **fields | {"session_id": fields.get("session_id") or self._session()})
 
     def _session(self) -> Any:
-        """A title is made outside any turn, but Hermes books its tokens to a session."""
+        """Return a side call's session. A title is made outside any turn, but Hermes books its tokens to a session."""
         with contextlib.suppress(Exception):
             return sys.modules["agent.aux_accounting"].get_accounting_context()[1]
         sessions = self._sessions.copy()
@@ -179,7 +179,7 @@ class SideCalls:
             return response
 
     def _build_request(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        """Hermes builds a request anew for each provider that it tries."""
+        """Report an attempt, since Hermes builds a request anew for each provider that it tries."""
         request = original(*arguments, **options)
         if (call := self._current.get()) and isinstance(request, dict):
             provider = arguments[0] if arguments else options.get("provider")
@@ -206,7 +206,7 @@ class SideCalls:
 
     @contextlib.contextmanager
     def _reporting_summary(self, agent: Any, messages: Any) -> Iterator[None]:
-        """In each API mode, the reply goes through the transport's `normalize_response`."""
+        """Report the summary call. In each API mode, its reply goes through the transport's `normalize_response`."""
         about = {key: getattr(agent, key, "") for key in ("session_id", "model", "provider", "base_url")}
         call, transport = _SideCall(self._report, aux_task=SUMMARY, **about), agent._get_transport()
         normalize = transport.normalize_response

@@ -1,4 +1,4 @@
-"""Hermes's own database of sessions. Checked against 0.13.0, 0.17.0 and 0.19.0, and the source of 0.21."""
+"""Reads Hermes's own database of sessions. Checked against 0.13.0, 0.17.0 and 0.19.0, and the source of 0.21."""
 
 import contextlib
 import sqlite3
@@ -70,7 +70,7 @@ class _State:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[sqlite3.Connection]:
-        """Where no Hermes has it open, even a read-only connection would leave two files beside it."""
+        """Open the database. If no Hermes has it open, even a read-only connection would leave two files beside it."""
         mode = "mode=ro" if Path(f"{self.path}-wal").exists() else "immutable=1"
         with contextlib.closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?{mode}", uri=True)) as connection:
             connection.row_factory = lambda cursor, row: dict(zip((c[0] for c in cursor.description), row, strict=True))
@@ -97,7 +97,7 @@ def _usage_in(connection: sqlite3.Connection) -> dict[str, list[Json]]:
 
 
 def _threads(sessions: list[Json], usage: Mapping[str, list[Json]]) -> list[SessionTree]:
-    """A row's parent may have delegated to it, been compacted into it, or been branched."""
+    """Group rows into trees. A row's parent may have delegated to it, been compacted into it, or been branched."""
     roots: list[SessionTree] = []
     known: dict[str, tuple[Json, SessionTree]] = {}
     for row in (each for each in sessions if label(each.get("id"))):
@@ -157,7 +157,7 @@ class HermesLog(Log):
 
 
 def _read(connection: sqlite3.Connection, session: str) -> tuple[str, list[Json]]:
-    """Its system prompt, and its messages."""
+    """Return a session's system prompt and its messages."""
     row = connection.execute("SELECT * FROM sessions WHERE id = ?", (session,)).fetchone() or {}
     messages = connection.execute("SELECT * FROM messages WHERE session_id = ? ORDER BY id", (session,)).fetchall()
     prompt = row.get("system_prompt")

@@ -93,7 +93,7 @@ def add(text: str, additions: Additions) -> list[TextEdit]:
 
 
 def remove(text: str, location: Location, is_ours: Callable[[Any], bool], prune: Callable[[Location], bool]) -> str:
-    """Takes our items out of a list. It, and the mappings above it, then go too if empty and `prune` agrees."""
+    """Take our items out of a list. It, and the mappings above it, then go too if empty and `prune` agrees."""
     while indexes := [index for index, item in enumerate(items_at(load(text), location)) if is_ours(item)]:
         text = _delete(text, location, indexes[-1])
     while location and at(load(text), location) in ([], {}) and prune(location):
@@ -126,7 +126,7 @@ def _merged(data: Any, addition: Any) -> Any:
 
 
 def _last_first(edits: Iterator[TextEdit]) -> list[TextEdit]:
-    """So that no edit moves the place of the next."""
+    """Order edits so that none moves the place of the next."""
     return sorted(edits, key=lambda edit: edit.at)[::-1]
 
 
@@ -170,12 +170,12 @@ def _line_start(text: str, index: int) -> int:
 
 
 def _line_end(text: str, index: int) -> int:
-    """Before the line break."""
+    """Return the index of the next line break."""
     return next((index + match.start() for match in re.finditer(r"[\r\n]", text[index:])), len(text))
 
 
 def _dash(text: str, item: Any) -> int:
-    """Of a block list's item."""
+    """Return the index of the dash that opens a block list's item."""
     return max(
         match.end() - 1 for match in re.finditer(r"(?:^|(?<=[\r\n])) *-(?=\s)", text[: item.start_mark.index + 1])
     )
@@ -257,7 +257,7 @@ def _last_leaf(node: Any) -> Any:
 
 
 def _delete(text: str, location: Location, which: int | str) -> str:
-    """Deletes an item or a key from the collection at `location`."""
+    """Delete an item or a key from the collection at `location`."""
     wanted = copy.deepcopy(load(text))
     del at(wanted, location)[which]
     key: Any = None

@@ -1,4 +1,4 @@
-"""OpenCode."""
+"""Describes OpenCode."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""What OpenCode's headers, and the hooks of our plugin, mean. Checked against OpenCode 1.19.5."""
+"""Reads and answers OpenCode's requests, and the hooks of our plugin. Checked against OpenCode 1.19.5."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""OpenCode's config, as far as files on this machine tell it. Checked against OpenCode 1.19.5."""
+"""Reads OpenCode's config and providers, as far as local files tell them. Checked against OpenCode 1.19.5."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class Config:
 
     @cached_property
     def inline(self) -> Json | None:
-        """None if it cannot be read."""
+        """Return the config given in the environment, or None if it cannot be read."""
         return parse_jsonc(self.environment.get(INLINE_CONFIG) or "{}")
 
     @cached_property
@@ -49,7 +49,7 @@ class Config:
 
     @cached_property
     def model(self) -> tuple[str, str]:
-        """The provider and the model that it will start with. Both are empty if it has yet to pick one."""
+        """Return the provider and the model that OpenCode will start with. Both are empty if it has yet to pick."""
         if named := last_value(self._arguments, "--model", "-m") or self.expanded(self.settings.get("model")):
             provider, _, model = named.partition("/")
             return provider, model
@@ -62,7 +62,7 @@ class Config:
         return read_jsonc(self._own_folder("CACHE", ".cache") / "models.json")
 
     def has_login(self, provider: str) -> bool:
-        """As opposed to a key. Calls made with one may go to another host than the provider's."""
+        """Tell whether a provider has a login and not a key. Calls made with one may go to another host."""
         saved = read_jsonc(self._own_folder("DATA", ".local/share") / "auth.json")
         logins = parse_jsonc(self.environment.get("OPENCODE_AUTH_CONTENT", "")) or saved
         return string(value_at(logins, provider, "type")) == "oauth"
@@ -71,21 +71,21 @@ class Config:
         return _VARIABLE.sub(lambda found: self.environment.get(found[1] or found[2], ""), string(value))
 
     def folder_awaiting_packages(self) -> Path | None:
-        """With any plugin, OpenCode waits for npm in such a folder, which takes over half a minute offline."""
+        """Return a folder in which any plugin would make OpenCode wait for npm, for over half a minute if offline."""
         if self.settings.get("plugin"):  # it waits anyway
             return None
         return next(filter(_lacks_packages, self._folders), None)
 
     @cached_property
     def _folders(self) -> list[Path]:
-        """Those in which it installs packages, lowest priority first."""
+        """List the folders in which OpenCode installs packages, lowest priority first."""
         found = (folder / ".opencode" for folder in (*self._project_folders, Path.home()))
         own = self._own_folder("CONFIG", ".config")
         return [own, *filter(os.path.isdir, found), *self._path_in("OPENCODE_CONFIG_DIR")]
 
     @cached_property
     def _project_folders(self) -> list[Path]:
-        """From where it works up to the repository's root."""
+        """List the folders from where OpenCode works up to the repository's root."""
         if self.is_on("OPENCODE_DISABLE_PROJECT_CONFIG"):
             return []
         given = last_value(self._arguments, "--dir") or next(filter(os.path.isdir, self._arguments[:1]), ".")
@@ -111,7 +111,7 @@ def _lacks_packages(folder: Path) -> bool:
 
 
 class Dialect(NamedTuple):
-    """How OpenCode speaks to one of relay's providers."""
+    """Says how OpenCode speaks to one of relay's providers."""
 
     provider: Provider
     version: str  # which OpenCode's base URLs include
@@ -143,7 +143,7 @@ _BY_PACKAGE = {
 
 
 def endpoint_of(config: Config, name: str, model: str = "") -> Endpoint | None:
-    """None for a provider whose API or address we cannot tell."""
+    """Return where a provider is, or None if we cannot tell its API or address."""
     is_vendor = name in VENDORS
     package = _described(config, name, model, "npm") or (f"@ai-sdk/{name}" if is_vendor else _COMPATIBLE)
     dialect, url = _BY_PACKAGE.get(package), url_of(config, name, model)

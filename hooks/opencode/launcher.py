@@ -92,7 +92,7 @@ def _with_plugin(inline: Json, options: Json) -> str:
 
 
 def _endpoints(config: Config, result: Plan) -> list[Endpoint]:
-    """One for each of relay's upstreams at most. The model that OpenCode starts with has the first claim."""
+    """Return at most one endpoint for each of relay's upstreams. The starting model has the first claim."""
     name, model = config.model
     chosen = endpoint_of(config, name, model) if name else None
     if name and config.has_login(name):
@@ -123,7 +123,7 @@ def _variable_for(
 
 
 def _our_url(invocation: Invocation, result: Plan, endpoint: Endpoint, network: Network, doubt: str = "") -> str:
-    """The base URL at the gateway that leads to the endpoint. Empty if its calls are left alone."""
+    """Return the base URL at the gateway that leads to the endpoint, or "" if its calls are left alone."""
     provider, version, (ending, *_), _ = endpoint.dialect
     upstream = invocation.chained(provider, endpoint.url) or endpoint.dialect.default_url
     is_plain = bool(host_and_port(upstream)) and "?" not in endpoint.url

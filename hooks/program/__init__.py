@@ -1,4 +1,4 @@
-"""Any program that takes its base URL from the environment, as the official SDKs do."""
+"""Describes any program that takes its base URL from the environment, as the official SDKs do."""
 
 from typing import TYPE_CHECKING
 

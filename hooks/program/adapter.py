@@ -1,4 +1,4 @@
-"""What the traffic of a program that relay does not know means."""
+"""Reads the traffic of a program that relay does not know, and finds failures in its tools' results."""
 
 import ast
 import re
@@ -41,7 +41,10 @@ _ANSWER_TOOL = "final_result"  # pydantic-ai 2.82 takes structured output so, wi
 
 
 def failure_in(result: str) -> str:
-    """Why the tool failed, or "" if nothing says that it did."""
+    """Return why a tool failed, or "" if nothing says that it did.
+
+    Only a result's own frame counts: a search or a file may mention any number of errors, and still have succeeded.
+    """
     text = result.strip()
     if (fields := _object_in(text)) is not None:
         return _failure_of_object(fields)
@@ -52,7 +55,7 @@ def failure_in(result: str) -> str:
 
 
 def _object_in(text: str) -> Json | None:
-    """As JSON, or as Python prints a dict, which is what openai-agents sends."""
+    """Parse an object from JSON, or as Python prints a dict, which is what openai-agents sends."""
     if not (text.startswith("{") and text.endswith("}")):
         return None
     if not text.startswith("{'"):
@@ -87,7 +90,7 @@ def _failure_of_object(fields: Json) -> str:
 
 
 def _cause_in(error: object) -> str:
-    """A number is no error, but a measurement's."""
+    """Return the cause that an `error` field gives. A number there is a measurement's error, and no failure."""
     if error is True:
         return _REPORTED
     if isinstance(error, dict) and error:
@@ -116,13 +119,13 @@ class Program(CommonTools):
 
 
 def _answer_tools(request: Request) -> tuple[str, ...]:
-    """Structured output is also taken by offering one tool, and naming it as the one to call."""
+    """Name the tools that take structured output. One way is to offer a single tool, and force a call to it."""
     choice = obj(request.parameters.get("tool_choice"))
     forced = label(choice.get("name") or obj(choice.get("function")).get("name")) if len(request.tools) == 1 else ""
     return tuple(tool.name for tool in request.tools if tool.name == forced or tool.name.startswith(_ANSWER_TOOL))
 
 
 def _first_id(headers: Mapping[str, str], *names: str) -> str:
-    """All masked ids look alike, and would join strangers."""
+    """Return the first id that is not masked, since all masked ids look alike and would join strangers."""
     values = (label(headers.get(name)).strip() for name in names)
     return next((value for value in values if value and MASK not in value), "")

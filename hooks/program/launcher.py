@@ -93,7 +93,7 @@ def _keep_managed_settings(invocation: Invocation, result: Plan) -> None:
 
 
 def _other_place(invocation: Invocation, provider: Provider, files: Dotenvs) -> str:
-    """Why our variable could send the program's calls where it did not mean them to go."""
+    """Explain why our variable could send the program's calls where it did not mean them to go."""
     environment = invocation.environment
     own = environment.get(provider.client_variable)
     upstream = (invocation.chained(provider, own) or provider.default_url).rstrip("/")

@@ -1,4 +1,4 @@
-"""The steps of reading that are the same for every API."""
+"""Holds the steps of reading that are the same for every API."""
 
 import re
 from abc import abstractmethod

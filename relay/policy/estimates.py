@@ -41,7 +41,7 @@ class _Kind(NamedTuple):
 
 
 class _Precedent(NamedTuple):
-    """What the calls of one kind have used."""
+    """Remembers what the calls of one kind have used."""
 
     longest_output: int
     hidden_tokens: int  # The latest prompt had this many more than its request showed, as a file's or a search's.
@@ -123,7 +123,7 @@ class Estimates:
         return self._histories.get(continues(request)) or Usage()
 
     def _cached_tokens(self, call: ModelCall) -> int:
-        """As much is taken for cached as the provider lately read from its cache for a prompt that opens alike."""
+        """Guess that as much is cached as the provider lately read for a prompt that opens alike."""
         found = filter(None, map(self._cached.get, _openings(call.request)))
         return next((tokens for tokens, at in found if call.started - at < _CACHE_LIFETIME), 0)
 
@@ -137,7 +137,7 @@ def _expected_output(request: Request, precedent: _Precedent | None) -> int:
 
 
 def _openings(request: Request) -> list[tuple[str, bytes]]:
-    """The first is one conversation's. The second is shared by all that have its tools and system prompt."""
+    """Return two keys of a prompt's opening: its conversation's, and that of its tools and system prompt."""
     fixed = b"".join(tool.key for tool in request.tools) + history_key(request.system)
     return [(request.model, fixed + history_key(request.history[:1])), (request.model, fixed)]
 

@@ -1,4 +1,4 @@
-"""The interface of a codec, which reads one wire API. `relay.apis.base` has the steps that all codecs share."""
+"""Defines a codec, which reads one wire API. `relay.apis.base` has the steps that all codecs share."""
 
 from abc import ABC, abstractmethod
 

@@ -1,1 +1,1 @@
-"""The commands. Each parses, calls and prints, and imports what it needs only when it runs."""
+"""Defines the commands. Each parses, calls and prints, and imports what it needs only when it runs."""

@@ -1,4 +1,4 @@
-"""Commands that tell how things stand."""
+"""Defines the commands that tell how things stand."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The options that choose sessions."""
+"""Defines the options that choose sessions."""
 
 import re
 import sys

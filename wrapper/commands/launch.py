@@ -1,4 +1,4 @@
-"""Commands that launch something under the recorder."""
+"""Defines the commands that launch something under the recorder."""
 
 import os
 import shutil
@@ -165,7 +165,7 @@ def run(name: str | None, arguments: tuple[str, ...], **options: Any) -> None:
 
 
 def split_command(name: str | None, words: list[str]) -> tuple[AgentSpec | None, list[str], list[str]]:
-    """The agent, the command that starts it, and its arguments."""
+    """Return the agent, the command that starts it, and its arguments."""
     agent = REGISTRY.agents_by_name[name] if name else _inferred(words[0])
     is_whole_command = not name or (bool(words) and _is_program(words[0]))
     length = _command_length(words, agent) if is_whole_command else 0
@@ -177,14 +177,14 @@ def _inferred(executable: str) -> AgentSpec | None:
 
 
 def _is_program(word: str) -> bool:
-    """With --agent, what follows may be a whole command, or only the agent's arguments, such as "chat"."""
+    """Tell a whole command from an agent's own argument, such as "chat". Either may follow --agent."""
     if any(word in agent.subcommands for agent in REGISTRY.agents):
         return False
     return bool(_inferred(word) or shutil.which(word))
 
 
 def _command_length(words: list[str], agent: AgentSpec | None) -> int:
-    """The agent may come after a launcher of its own, as in "npx codex"."""
+    """Count the words that start the agent, which may come after a launcher of its own, as in "npx codex"."""
     for number, word in enumerate(words[:3], 1):
         if agent and agent.command in os.path.basename(word):
             return number

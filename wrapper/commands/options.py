@@ -1,4 +1,4 @@
-"""Options and steps that several commands share."""
+"""Holds the options and steps that several commands share."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask for conf
 
 
 def with_options(command: F, options: Sequence[Callable[[F], F]]) -> F:
-    """Help lists them in the order given."""
+    """Add options to a command, so that help lists them in the order given."""
     for option in reversed(options):
         command = option(command)
     return command
@@ -53,13 +53,13 @@ def flag_of(key: str) -> str:
 
 
 def agent_commands() -> str:
-    """As in "hermes, claude or codex"."""
+    """List the agents, as in "hermes, claude or codex"."""
     *others, last = (agent.command for agent in REGISTRY.agents)
     return f"{', '.join(others)} or {last}"
 
 
 def given_flags(**own: Any) -> dict[str, Any]:
-    """A command's own flags, over those before its name."""
+    """Return a command's own flags, laid over those given before its name."""
     inherited: dict[str, Any] = click.get_current_context().find_root().obj or {}
     return inherited | {name: value for name, value in own.items() if value is not None}
 

@@ -1,4 +1,4 @@
-"""`relay prices`."""
+"""Defines `relay prices`."""
 
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING

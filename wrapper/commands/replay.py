@@ -1,4 +1,4 @@
-"""Commands that try a session again, and compare the two."""
+"""Defines the commands that try a session again, and compare the two."""
 
 from typing import Any
 

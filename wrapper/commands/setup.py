@@ -1,4 +1,4 @@
-"""Commands that change configuration."""
+"""Defines the commands that change configuration."""
 
 from collections.abc import Callable
 from typing import Any

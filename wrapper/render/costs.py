@@ -1,4 +1,4 @@
-"""A cost as the terminal shows it, and what it leaves out."""
+"""Shows a cost in the terminal, and what it leaves out."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ _NAMED_MODELS = 5
 
 
 def cost_text(amount: float | None, *, unpriced: int = 0, is_floor: bool = False, beside: float = 0) -> str:
-    """Empty if there is nothing to price."""
+    """Return a cost as text, or "" if there is nothing to price."""
     if amount is None:
         return "unpriced" if unpriced else ""
     known = dollars(amount, beside=beside)
@@ -24,7 +24,7 @@ def total_cost(sums: Sums, *, beside: float = 0) -> str:
 
 
 def caveats(rows: Sequence[Sums]) -> Iterator[str]:
-    """What these sums leave out, and what they take on the agent's word."""
+    """Yield what these sums leave out, and what they take on the agent's word."""
     yield from gap_lines(gap for row in rows for gap in row.cost_gaps)
     if by_agent := sum(row.cost_by_agent_usd or 0 for row in rows):
         yield f"{dollars(by_agent)} of the cost is the agent's own figure, since no list price is known."
@@ -33,7 +33,7 @@ def caveats(rows: Sequence[Sums]) -> Iterator[str]:
 
 
 def gap_lines(gaps: Iterable[Gap]) -> Iterator[str]:
-    """One for each cause, with its models and its mend."""
+    """Yield a line for each cause, with its models and the next step."""
     models: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for gap in dict.fromkeys(gaps):
         models[gap.cause, gap.mend].append(one_line(gap.model, 80))

@@ -1,4 +1,4 @@
-"""Two sessions' differences, as lines for a terminal."""
+"""Shows two sessions' differences, as lines for a terminal."""
 
 from collections.abc import Iterator
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""A launch's plan, as `--print` and `--dry-run` show it."""
+"""Describes a launch's plan, for `--print` and `--dry-run`."""
 
 import shlex
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A policy, and what it has done, as the terminal shows them."""
+"""Shows a policy, and what it has done, in the terminal."""
 
 import logging
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def tell(decision: Decision) -> None:
 
 
 def tell_warning(decision: Decision) -> None:
-    """A stop reaches the user through the agent, and again in the summary."""
+    """Print only a warning, since a stop reaches the user through the agent, and again in the summary."""
     if decision.action == WARN:
         tell(decision)
 

@@ -1,4 +1,4 @@
-"""What relay says when it exits."""
+"""Prints what relay says when it exits."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -81,7 +81,10 @@ def report(outlet: Outlet, if_silent: str = "", if_no_call: str = "") -> None:
 
 
 def _silence(outlet: Outlet, if_silent: str, if_no_call: str) -> str:
-    """Why a wrapped run has no model call to show. Where traffic did come, the launcher's guess would mislead."""
+    """Explain why a wrapped run has no model call to show.
+
+    Where traffic did come, the launcher's guess would mislead.
+    """
     tally, health = outlet.delivery.tally, outlet.health
     if tally.totals.model_calls or not (if_silent or if_no_call):
         return ""

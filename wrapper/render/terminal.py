@@ -1,4 +1,4 @@
-"""Talking to people: data on stdout, messages on stderr, and recorded text never as a terminal command."""
+"""Talks to people: data on stdout, messages on stderr, and recorded text never as a terminal command."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def inert(text: str) -> str:
-    """Control characters become visible escapes."""
+    """Turn control characters into visible escapes."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
 
 
@@ -26,7 +26,7 @@ def one_line(text: str, width: int) -> str:
 
 
 def paint(text: str, **style: Any) -> str:
-    """click leaves the colour out again where the stream is no terminal."""
+    """Style a text. click leaves the colour out again where the stream is no terminal."""
     return text if os.environ.get("NO_COLOR") or not text else click.style(text, **style)
 
 
@@ -64,7 +64,7 @@ def can_ask() -> bool:
 
 
 def inert_json(text: str) -> str:
-    """JSON escapes the C0 controls, but not the rest."""
+    """Escape the control characters that JSON itself does not, which are all but C0."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
@@ -75,7 +75,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """A heading that starts with ">" aligns its column to the right."""
+    """Print a table. A heading that starts with ">" aligns its column to the right."""
     table = [[heading.lstrip(">") for heading in headings], *([inert(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for number, row in enumerate(table):
@@ -87,7 +87,7 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def dollars(amount: float, *, beside: float = 0) -> str:
-    """With as many decimals as the largest amount that it stands `beside`."""
+    """Format an amount with as many decimals as the largest that it stands `beside`."""
     decimals = 2 if max(amount, beside) >= 1 else 4
     smallest = 10**-decimals
     return f"<${smallest:.{decimals}f}" if 0 < amount < smallest / 2 else f"${amount:,.{decimals}f}"

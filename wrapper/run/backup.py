@@ -1,4 +1,4 @@
-"""Copies the work that git could not bring back, before a replay's tools can overwrite it."""
+"""Protects work from a replay's tools: by a copy of what git could not bring back, or by a scratch checkout."""
 
 import contextlib
 import filecmp
@@ -38,7 +38,7 @@ _MOST_IGNORED = Size(1000, 50)  # for each thing that git ignores, since a large
 
 
 class Work(NamedTuple):
-    """What one folder holds that is not committed."""
+    """The files of one folder that are not committed."""
 
     root: Path
     files: list[Path]
@@ -53,7 +53,7 @@ class _Status(NamedTuple):
 
 
 def work_in(root: Path) -> Work:
-    """Outside a git repository, that is every file. `root` has no link in its path."""
+    """List the uncommitted files, which outside a git repository is all of them. `root` has no link in its path."""
     changed, ignored, links = _status(root)
     if any(map(Path.cwd().is_relative_to, ignored)):  # the user works there, so it is no build's output
         changed.append(Path.cwd())
@@ -85,7 +85,7 @@ def warn_of_gaps(work: Work) -> None:
 
 @contextlib.contextmanager
 def backed_up(work: Work) -> Iterator[None]:
-    """Afterwards only the copies of files that have changed are kept. If relay is killed, all of them are."""
+    """Back files up meanwhile. Afterwards only the copies of those that changed are kept, or all if relay is killed."""
     work = work_in(work.root)  # the user may have saved more while relay was asking
     with contextlib.ExitStack() as stack:
         if work.files:
@@ -108,7 +108,7 @@ def _copied(root: Path, files: list[Path]) -> Iterator[None]:
 
 
 def _status(root: Path) -> _Status:
-    """Covers the submodules too. Where git cannot tell, the whole folder counts as changed."""
+    """Ask git what has changed, in submodules too. Where it cannot tell, the whole folder counts as changed."""
     options = ("--no-renames", "--ignored", "--untracked-files=normal", "--ignore-submodules=all")
     lines = _git(root, "status", "--porcelain", *options) if (root / ".git").exists() else None
     if lines is None or (index := _git(root, "ls-files", "-v", "--stage")) is None:
@@ -130,7 +130,7 @@ def _status(root: Path) -> _Status:
 
 
 def _links_out_of(root: Path, paths: Iterable[Path]) -> dict[Path, Path]:
-    """Maps each place outside `root` that can be written to a link that leads there."""
+    """Map each place outside `root` that can be written to a link that leads there."""
     links = {Path(os.path.realpath(path)): path for path in paths if os.path.islink(path)}
     return {
         place: link for place, link in links.items() if not place.is_relative_to(root) and os.access(place, os.W_OK)
@@ -147,7 +147,7 @@ def _git(root: Path, *arguments: str) -> list[str] | None:
 
 
 def _within(most: Size, paths: Iterable[Path]) -> list[Path] | None:
-    """Lists the files and links at or under these paths. Returns None as soon as they exceed `most`."""
+    """List the files and links at or under these paths. Return None as soon as they exceed `most`."""
     files, size, unvisited, own_data = [], 0, list(paths), data_folder().resolve()
     while unvisited:
         path = unvisited.pop()
@@ -218,7 +218,7 @@ def _listed(paths: list[Path], root: Path) -> str:
 
 @contextlib.contextmanager
 def scratch_checkout(trace: Trace) -> Iterator[None]:
-    """Within it, the current folder is the recorded one's twin. It is a clone, so the repository is only read."""
+    """Work meanwhile in a clone of the recorded commit, so that the repository itself is only read."""
     commit = string(trace.git.get("commit"))
     if not re.fullmatch(r"[0-9a-f]{7,64}", commit):
         raise RelayError(

@@ -46,13 +46,13 @@ class Child:
         return self._process.pid
 
     def terminate(self) -> None:
-        """Any thread may call this."""
+        """Ask the agent to end. Any thread may call this."""
         if self._process and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process.pid, signal.SIGTERM)
 
     def wait(self) -> int:
-        """The exit code, or the negated signal. When the agent stops we stop too, since the shell only watches us."""
+        """Return the exit code, or the negated signal. When the agent stops we stop too, since the shell watches us."""
         assert self._process
         pid = self._process.pid
         status = os.waitpid(pid, os.WUNTRACED)[1]
@@ -91,7 +91,7 @@ def _is_in_foreground() -> bool:
 
 
 def exit_like(code: int) -> NoReturn:
-    """A shell tells death by a signal from an exit code, and stops a script on the first."""
+    """Exit as the agent did, since a shell tells death by a signal from an exit code, and stops a script on it."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, AttributeError):
             stream.flush()

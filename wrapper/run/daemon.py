@@ -1,4 +1,4 @@
-"""The standalone gateway."""
+"""Runs the standalone gateway."""
 
 import asyncio
 import contextlib
@@ -69,7 +69,7 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
 
 
 def _start_recording(settings: Settings, queue: IngestQueue, port: int) -> "tuple[Recorder, Enforcement | None]":
-    """With no policy, the gateway already serves while this loads."""
+    """Start the recorder, and any enforcer. With no policy, the gateway already serves while this loads."""
     from relay.model.captures import RunInfo
     from relay.recorder.recorder import Launched
     from relay.wrapper.run import wiring

@@ -53,7 +53,7 @@ class Enforcement:
             self._budgets.close()
 
     async def _supply(self) -> None:
-        """With what other runs have stored. It also leaves the budgets in the run's notes, for `relay status`."""
+        """Keep reading what other runs have stored, and leave the budgets in the run's notes for `relay status`."""
         while self.enforcer.policy.limits:
             standings = [each.as_json() for each in self.enforcer.standings()]
             await asyncio.to_thread(self._run.note, budgets=standings)

@@ -52,7 +52,7 @@ _RUN_IS_OVER = (
 
 
 def check_policy(settings: Settings, plan: Plan, title: str) -> None:
-    """Refuses a launch that would spend unseen. What else is amiss becomes a notice."""
+    """Refuse a launch that would spend unseen. What else is amiss becomes a notice."""
     policy = settings.policy
     if policy.has_limit_on(COST) and plan.model and _is_unpriced(plan.model, settings):
         mend = "Run relay prices update, add it under [prices] in config.toml, or set --max-tokens instead."
@@ -343,7 +343,7 @@ class Launch:
             raise RelayError(f"cannot find {name} on PATH. {mend or 'Check its spelling, and that it is executable.'}")
 
     def fitted_to_outer_run(self) -> "Launch":
-        """Calls that we know only from hooks would be counted again by an outer run's proxy, so route them too."""
+        """Take the proxy route inside a run that does, whose proxy would count our hooks' calls again."""
         if not (self.agent and self.route != PROXY and outer_proxy()) or self.plan("http://127.0.0.1:PORT").is_routed:
             return self
         log.info("this run is inside one on the proxy route, so it takes that route too.")

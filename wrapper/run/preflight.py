@@ -1,4 +1,4 @@
-"""Refusals that must come before anything starts, and what hooks need to find us."""
+"""Refuses a run that cannot start, and tells hooks and inner runs how to find us."""
 
 import os
 import socket
@@ -46,7 +46,7 @@ def checked_upstreams(upstream: Upstream, listener: socket.socket, only: str = "
 
 
 def relay_command() -> list[str]:
-    """By absolute path, since agents run hooks with a PATH of their own."""
+    """Return the command that runs relay, by absolute path, since agents run hooks with a PATH of their own."""
     script = os.path.abspath(sys.argv[0])
     is_script = os.path.basename(script) == "relay" and os.access(script, os.X_OK)
     return [script] if is_script else [sys.executable, "-P", "-m", "relay.wrapper"]

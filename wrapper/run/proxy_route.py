@@ -1,4 +1,4 @@
-"""The wrapper's part in the proxy route: the port, the credential, the files of certificates, and what to tell."""
+"""Prepares the proxy route's port, credential and certificates, and explains why it saw nothing."""
 
 import os
 import shutil
@@ -43,7 +43,7 @@ class ProxyRoute:
 
 
 def cause_of_silence(run: "ProxyRun") -> str:
-    """For when no model call came through."""
+    """Explain why no model call came through the proxy."""
     if run.opened and not run.requests:
         return (
             f"a client connected to {some_of(run.opened)} and asked nothing, so it probably does not trust this run's "

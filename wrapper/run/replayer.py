@@ -1,4 +1,4 @@
-"""One replay: its checks, its question, a launch for each recorded run, and its verdict."""
+"""Runs one replay: its checks, its question, a launch for each recorded run, and its verdict."""
 
 import contextlib
 import os
@@ -124,7 +124,7 @@ def replay(recording: Recording, given: Command | None, settings: Settings, opti
 
 
 def _reach(recording: Recording, options: ReplayOptions) -> list[Path]:
-    """Lists the folders that the tools may write in. A path that relay cannot rewrite leads to the recorded project."""
+    """List the folders that the tools may write in. A path that relay cannot rewrite leads to the recorded project."""
     here, project = os.getcwd(), recording.trace.project
     folders = [] if options.scratch else [repository_root(here) or here]
     if project and repository_root(project) == project:
@@ -146,13 +146,13 @@ def _recorded_commands(recording: Recording) -> list[Command]:
 
 
 def agent_in(command: Sequence[str], recorded: AgentSpec | None) -> AgentSpec | None:
-    """A script that started the agent is a program like any other."""
+    """Return the agent that a command starts. A script that started the agent is a program like any other."""
     words = [os.path.basename(word) for word in command]
     return recorded if recorded and (not words or any(recorded.command in word for word in words)) else None
 
 
 def _moved(command: Command, places: Places) -> Command:
-    """An installed program that the new folder lacks, such as a virtual environment's Python, is run where it was."""
+    """Move a command to the new folder. An installed program that is lacking there is run where it was."""
     words, arguments = (list(map(places.moved, each)) for each in (command.command, command.arguments))
     if words and not shutil.which(words[0]) and _is_installed(Path(command.command[0])):
         words[0] = command.command[0]
@@ -193,7 +193,7 @@ def _places_for(recording: Recording, *, runs_tools: bool) -> Places:
 
 
 def _plain(path: str) -> str:
-    """Letters of any script are harmless."""
+    """Replace letters of any script, which are harmless to a shell."""
     return "".join("a" if character.isalnum() else character for character in path)
 
 
@@ -214,7 +214,7 @@ def _launch(
 
 
 def _routed(launch: Launch, recording: Recording, options: ReplayOptions) -> Launch:
-    """By the first route on which no call can escape."""
+    """Put a launch on the first route on which no call can escape."""
     launch.require_executable()
     was_proxied = any(run.opened_hosts for run in recording.launches)
     usual = (launch.agent.replay_route if launch.agent else "") or (PROXY if was_proxied else BASE_URL)
@@ -250,7 +250,7 @@ _LISTED_DRIFTS = 10
 def _introduce(
     recording: Recording, launches: list[Launch], playback: Playback, fork: Fork | None, *, asks: bool
 ) -> None:
-    """A command is shown whole, since it may be a stranger's."""
+    """Say what will run, and ask. A command is shown whole, since it may be a stranger's."""
     commands = [[*launch.full_command(), *launch.arguments] for launch in launches]
     terminal.say(f"replaying session {one_line(recording.trace.id, 80)}, in {os.getcwd()}")
     for words in commands:
@@ -274,7 +274,7 @@ def _introduce(
 
 
 def _conclude(recording: Recording, playback: Playback, code: int, *, is_strict: bool) -> int:
-    """Returns the exit code."""
+    """Say how the replay went, and return the exit code."""
     drifts, unused = list(playback.drifts), playback.matcher.unused()
     if playback.replay.is_offline and not playback.matcher.used:
         unused = unused or recording.calls  # a recording may have only side calls, such as embeddings

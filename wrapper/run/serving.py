@@ -25,7 +25,7 @@ _OPEN_FILES = 10_240  # the most that every macOS grants
 
 
 def raise_file_limit() -> None:
-    """Each call takes two sockets here, where it takes the agent one. A child started later would inherit this."""
+    """Raise the limit on open files, since each call takes two sockets here. A child started later inherits this."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if soft != resource.RLIM_INFINITY and soft < wanted:

@@ -1,4 +1,4 @@
-"""Builds a recorder and an enforcer from settings."""
+"""Builds a recorder and an enforcer from settings, and runs a gateway with them on a thread of its own."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ def enforcement_for(
     recorder: Recorder,
     playback: "Playback | None" = None,
 ) -> "Enforcement | None":
-    """With no policy, none of the enforcer is even loaded."""
+    """Build the enforcer. With no policy, none of it is even loaded."""
     if not (policy or playback):
         return None
     from relay.wrapper.run.enforcement import Enforcement
@@ -106,7 +106,7 @@ class BackgroundGateway:
         summary.stop_with_progress(self.recorder)
 
     def hurry(self) -> None:
-        """The user will not wait. A signal's handler may call this."""
+        """Stop waiting for calls and exports. A signal's handler may call this."""
         self.recorder.hurry()
         if self._stop.is_set() and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._serving.cancel)

@@ -1,4 +1,4 @@
-"""The questions of `relay config` and `relay plugins edit`. A flag answers a question before it is asked."""
+"""Asks the questions of `relay config` and `relay plugins edit`, and writes the answers. A flag can give any answer."""
 
 import contextlib
 import difflib
@@ -53,7 +53,7 @@ def _show_difference(path: Path, before: str, after: str) -> None:
 
 
 def carry_out(drafts: Sequence[Draft], changes: Sequence[Change], *, ask: bool, dry_run: bool = False) -> bool:
-    """Returns whether anything was written."""
+    """Show the changes, ask, and write them. Return whether anything was written."""
     drafts = [draft for draft in drafts if draft.text != draft.before]
     changes = [change for change in changes if change.text != change.before or change.steps]
     if not (drafts or changes):
