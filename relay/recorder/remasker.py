@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from relay.config.settings import Privacy
@@ -25,9 +24,9 @@ from relay.model.captures import (
 from relay.model.spans import Subagent, ToolCall
 from relay.prices.pricing import Prices
 from relay.recorder.redaction import Redactor, salt_of
-from relay.sources.bundles.limits import DEEPEST
 from relay.spec.registry import Registry
 from relay.store import captures
+from relay.store.blobs import DEEPEST
 from relay.store.database import Database
 from relay.util.lru import Lru
 
@@ -60,11 +59,8 @@ class Remasker:
         return map(self.for_session(session), captures.read_all(database, session))
 
     def copy(self, source: Database, sessions: Sequence[str], target: Database) -> None:
-        with target.transaction():
-            for session in sessions:
-                remasked = self.captures_of(source, session)
-                while page := list(islice(remasked, _PAGE)):
-                    captures.append(target, page, None)
+        remasked = (capture for session in sessions for capture in self.captures_of(source, session))
+        list(captures.append_in_batches(target, remasked))
 
     def _remask_with_findings(self, whole: Rebuild, capture: Capture) -> Capture:
         """Only content tells of some failures, and of which call started a subagent. So that is read out first."""
@@ -95,6 +91,7 @@ class Remasker:
             remasked = GapCapture(at=capture.at, number=1, what="capture", cause="this relay could not mask it")
             attribution = Attribution(attribution.session, attribution.agent)
         remasked.attribution, remasked.position = attribution, capture.position
+        remasked.weight = self._cleaner.new_bytes
         return remasked
 
     def _attribution(self, placed: Attribution) -> Attribution:

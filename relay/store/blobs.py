@@ -26,6 +26,7 @@ from relay.util.jsonio import dumps_exact, loads
 from relay.util.lru import Lru
 
 LOST = "[lost: damaged in the store]"
+DEEPEST = 200  # the most levels of nesting in a capture that leaves the store, or comes from another
 _LONG_TEXT = 200
 _CHUNK = 32
 _LEFT_LOOSE = 4  # an agent moves its cache markers among the last few messages, which changes them

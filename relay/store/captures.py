@@ -4,7 +4,7 @@ A capture is stored as a JSON document. Fields that this version does not know a
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -31,6 +31,8 @@ from relay.store.database import Database
 from relay.util.jsonio import Json
 
 _PAGE = 50
+_CAPTURES_AT_ONCE = 200  # live runs wait for each transaction
+_BYTES_AT_ONCE = 4 << 20
 _DAMAGED = "it is damaged in the store"
 _PARTLY_DAMAGED = "a part of it is damaged in the store"
 _KINDS: dict[str, type[Capture]] = {
@@ -130,6 +132,34 @@ def append(
     )
     imports.note_entries(database, entries)
     return [row[1] for row in rows]
+
+
+def append_in_batches(
+    database: Database, captures: Iterable[Capture], on_stored: Callable[[list[Capture]], None] = lambda _: None
+) -> Iterator[int]:
+    """Store any number of captures, with a transaction for each batch, and yield the size of each.
+
+    `on_stored` is called within the transaction, once the batch has its positions. So whatever it writes is stored
+    with those captures or not at all, and the work may be stopped anywhere.
+    """
+    for batch in _batches(captures):
+        with database.transaction():
+            for capture, position in zip(batch, append(database, batch, None), strict=True):
+                capture.position = position
+            on_stored(batch)
+        yield len(batch)
+
+
+def _batches(captures: Iterable[Capture]) -> Iterator[list[Capture]]:
+    batch, weight = [], 0
+    for capture in captures:
+        batch.append(capture)
+        weight += capture.weight
+        if len(batch) >= _CAPTURES_AT_ONCE or weight >= _BYTES_AT_ONCE:
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch
 
 
 @dataclass(slots=True)

@@ -7,8 +7,7 @@ import shutil
 import pytest
 
 from relay.hooks.common.jsonl import time_of
-from relay.sources.logs import importer
-from relay.sources.logs.appending import Appender
+from relay.indexer.session import SessionIndex
 from support import conversations as talk
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, as_lines, imported, lay_out, logged
 from support.rig import tools_of, traces
@@ -106,9 +105,9 @@ def test_rows_derived_while_content_is_shed_equal_those_made_anew(world, monkeyp
         append(self, batch)
         self._database.execute("UPDATE sessions SET derived_by = 'another version'")
 
-    append = Appender.append
-    monkeypatch.setattr(Appender, "append", append_and_spoil if is_rebuilt_meanwhile else append)
-    monkeypatch.setattr(importer, "CAPTURES_AT_ONCE", 1)
+    append = SessionIndex.add
+    monkeypatch.setattr(SessionIndex, "add", append_and_spoil if is_rebuilt_meanwhile else append)
+    monkeypatch.setattr("relay.store.captures._CAPTURES_AT_ONCE", 1)
     lay_out(world.home, release)
     imported()
     before = reports()

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from relay.indexer.reindex import derive_anew
 from relay.model.captures import Capture
 from relay.model.messages import STAND_IN
 from relay.recorder.remasker import Remasker
-from relay.sources.logs.appending import CAPTURES_AT_ONCE
 from relay.sources.outcome import Outcome
 from relay.spec.registry import Registry
 from relay.store import captures, imports, ownership, sessions, spend
 from relay.store.captures import document_of
 from relay.store.database import Database
+from relay.store.imports import LogState
 from relay.store.sessions import Filter, StoredSession
 from relay.util.jsonio import as_text
 
@@ -61,12 +60,8 @@ class Merger:
 
     def _append(self, session: str, rest: Iterator[Capture]) -> None:
         database = self._database
-        while batch := list(islice(rest, CAPTURES_AT_ONCE // 4)):
-            with database.transaction():
-                imports.save_state(database, session, imports.LogState())
-                for capture in batch:
-                    capture.attribution = replace(capture.attribution, session=session)
-                captures.append(database, batch, None)
+        renamed = (replace(each, attribution=replace(each.attribution, session=session)) for each in rest)
+        list(captures.append_in_batches(database, renamed, lambda _: imports.save_state(database, session, LogState())))
         self._outcome.faults += derive_anew(database, self._registry, [session])
 
 

@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 from relay.config.settings import MIB
-from relay.store.blobs import blobs_by_level
+from relay.store.blobs import DEEPEST, blobs_by_level
 
 MOST_BYTES = 1024 * MIB
 MOST_LINES = 2_000_000
 LARGEST_CAPTURE = 256 * MIB
 MOST_IN_ALL = 64 * 1024 * MIB
-DEEPEST = 200
 
 
 class LimitError(Exception):

@@ -1,9 +1,10 @@
 """Tells the part of a log that relay has already recorded live."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from relay.indexer.session import SessionIndex
 from relay.model.captures import Capture, HookCapture, RequestCapture, Traffic
 from relay.model.decisions import Decision
 from relay.model.entries import Call, CorruptRows, Entry, Prompt, SubagentStart, Total
@@ -43,8 +44,22 @@ class Coverage:
         self._reply_ids: set[str] = set()
         self._has_logged_calls = False
 
-    def note_capture(self, capture: Capture, trace: Trace) -> None:
-        """Once the trace has been fed with it."""
+    def note_session(self, index: SessionIndex, stops_at: Callable[[Capture], bool] = lambda _: False) -> None:
+        """Read a stored session, and note what was recorded of it."""
+        calls: dict[int, tuple[tuple[str, ...], int, str]] = {}
+        for capture, changed in index.read_stored(stops_at):
+            self._note_capture(capture, index.trace)
+            calls |= {call.index: (call.seen_by, call.started, call.reply.id) for call in changed}
+        for seen_by, started, reply_id in calls.values():
+            if seen_by == (LOG,):
+                self._has_logged_calls = True
+            elif stretch := self._stretch_over(started, started):
+                stretch.has_calls = True
+                stretch.has_reply_ids |= bool(reply_id) and MASK not in reply_id
+                self._reply_ids.add(reply_id)
+        self._reply_ids.discard("")
+
+    def _note_capture(self, capture: Capture, trace: Trace) -> None:
         if isinstance(capture, HookCapture | RequestCapture):
             key = trace.id, capture.gateway.run, len(trace.segments)
             self._latest = self._stretches.setdefault(key, _Stretch(capture.at, capture.at))
@@ -52,18 +67,8 @@ class Coverage:
         if self._latest and isinstance(capture, HookCapture | Traffic):
             self._latest.end = max(self._latest.end, capture.at)
 
-    def note_trace(self, trace: Trace) -> None:
-        for call in trace.calls:
-            if call.seen_by == (LOG,):
-                self._has_logged_calls = True
-            elif stretch := self._stretch_over(call.started, call.started):
-                stretch.has_calls = True
-                stretch.has_reply_ids |= bool(call.reply.id) and MASK not in call.reply.id
-                self._reply_ids.add(call.reply.id)
-        self._reply_ids.discard("")
-
     def lacking(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bool]]:
-        """Each entry, and whether the trace lacks it. Of a run that saw only hooks, it lacks the calls.
+        """Yield each entry, and whether the store lacks it. Of a run that saw only hooks, the store lacks the calls.
 
         A prompt may be logged before relay hears of its session, so it goes by the call that answers it.
         """

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from relay.indexer.rebuild import Rebuild
+from relay.indexer.session import SessionIndex
 from relay.model.captures import RequestCapture
 from relay.model.entries import Call, Entry
 from relay.model.messages import Message, Request, digest
@@ -31,13 +31,14 @@ def unnamed_during(database: Database, log: Log) -> list[StoredSession]:
 def recorded_calls(
     database: Database, candidates: list[StoredSession], entries: Iterable[Entry], registry: Registry, prices: Prices
 ) -> dict[str, str]:
-    """Give the session that holds each logged call, by the entry's key, if one of the candidates holds it."""
+    """Return the session that holds each logged call, by the entry's key, if one of the candidates holds it."""
     holders: dict[bytes, list[StoredSession]] = {}
     for session in candidates:
-        rebuild = Rebuild(session.id, registry, prices.of_call)
-        rebuild.catch_up(pages_of(database, session.id))
-        for call in rebuild.trace.calls:
-            holders.setdefault(_identity(call.request, call.reply.message), []).append(session)
+        identities: dict[int, bytes] = {}
+        for _, calls in SessionIndex(database, session.id, registry, prices, writes=False).read_stored():
+            identities |= {call.index: _identity(call.request, call.reply.message) for call in calls}
+        for identity in identities.values():
+            holders.setdefault(identity, []).append(session)
     found = {}
     for entry in entries:
         if isinstance(entry, Call) and (reply := registry.codecs[entry.api].read_reply(entry.reply)):
@@ -49,7 +50,7 @@ def recorded_calls(
 
 
 def _identity(request: Request, said: Message) -> bytes:
-    """Give what is the same of a call in traffic and in a log: its tools' ids, or else its question and answer."""
+    """Return what is the same of a call in traffic and in a log: its tools' ids, or else its question and answer."""
     if tools := [(tool.id, tool.name) for tool in said.tool_requests]:
         return digest(tools)
     return digest([message.tool_id or message.text.strip() for message in request.history[-1:]], said.text.strip())
