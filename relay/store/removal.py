@@ -1,6 +1,11 @@
-"""Deletes sessions, and gives their space back. A nearly full disk takes it in smaller steps."""
+"""Deletes sessions, erases their text from the store's files, and gives their space back.
+
+Deleting notes a problem in the same transaction, and only a finished erasure takes the note away. So if a removal is
+killed or finds no room, doctor shows that, and the next removal finishes the job.
+"""
 
 import contextlib
+import os
 import shutil
 import sqlite3
 import tempfile
@@ -8,60 +13,80 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from relay.store import derived, imports, passages
+from relay.store import derived, imports, passages, problems
 from relay.store.database import Database
+from relay.store.location import side_file
+from relay.util.clock import now
+from relay.util.jsonio import loads
 
 _SESSIONS_AT_ONCE = 256
 _MOST_GROWTH = 1 << 22
+_NOT_ERASED = "deleted text not erased"
 
 
 class Removal(NamedTuple):
     deleted: list[str]
     not_deleted: list[str]  # for lack of room
     bytes_freed: int
-    is_compacted: bool  # else deleted text may linger in the file
-
-
-def size_on_disk(database: Database) -> int:
-    path = database.path
-    return sum(each.stat().st_size for each in (path, path.with_name(f"{path.name}-wal")) if each.exists())
+    is_compacted: bool  # if not, deleted text is still in the store's files
+    copies: list[str]  # the folders, backends and damaged stores that may still hold the deleted sessions
 
 
 def remove(database: Database, sessions: list[str]) -> Removal:
-    """Each session goes whole or stays whole."""
-    before = size_on_disk(database)
+    """Delete each session whole or not at all, and erase what this or an earlier removal has deleted."""
+    before = _size_on_disk(database)
+    exported_to = {session: _destinations_of(database, session) for session in sessions}
     database.execute("PRAGMA secure_delete = FAST")  # to zero every freed page would take as much room again
-    left = sessions
-    while left and _fits(database, partial(_delete, database, left[:_SESSIONS_AT_ONCE])):
-        left = left[_SESSIONS_AT_ONCE:]
-    is_index_clean = not left and _fits(database, partial(passages.merge_index, database))
-    # To forget words, the index first grows by as much as it held of them.
-    if left or (not is_index_clean and len(sessions) > database.value("SELECT count(*) FROM sessions")):
-        is_index_clean = _fits(database, partial(derived.drop_search_index, database))
-        left = _delete_in_small_steps(database, left)
-    is_compacted = _compact(database) and is_index_clean
-    stayed = set(left)
-    deleted = [session for session in sessions if session not in stayed]
-    return Removal(deleted, left, max(0, before - size_on_disk(database)), is_compacted)
+    batches = (sessions[start : start + _SESSIONS_AT_ONCE] for start in range(0, len(sessions), _SESSIONS_AT_ONCE))
+    if not all(_fits(database, partial(_delete, database, batch)) for batch in batches):
+        _drop_search_index(database)
+        for session in sessions:
+            _return_free_pages(database)
+            _fits(database, partial(_delete, database, [session]))
+    is_erased = erase_deleted(database)
+    left = [session for session in sessions if database.number_of(session) is not None]
+    deleted = [session for session in sessions if database.number_of(session) is None]
+    copies = {place for session in deleted for place in exported_to[session]}
+    if deleted:
+        copies.update(map(str, database.path.parent.glob(f"{database.path.name}.corrupt-*")))
+    return Removal(deleted, left, max(0, before - _size_on_disk(database)), is_erased, sorted(copies))
 
 
-def _delete_in_small_steps(database: Database, sessions: list[str]) -> list[str]:
-    """Returns those that did not fit even alone."""
-    left, at, size = [], 0, _SESSIONS_AT_ONCE
-    while batch := sessions[at : at + size]:
-        _return_free_pages(database)
-        if _fits(database, partial(_delete, database, batch)):
-            at += len(batch)
-        elif len(batch) > 1:
-            size = max(1, len(batch) // 4)
-        else:
-            left += batch
-            at += 1
-    return left
+def erase_deleted(database: Database) -> bool:
+    """Write the store anew if its files still hold deleted text. Return whether they are free of it now."""
+    noted_at = database.value("SELECT at FROM problems WHERE kind = ?", _NOT_ERASED)
+    if noted_at is None:
+        return True
+    is_index_clean = _fits(database, partial(passages.merge_index, database)) or _drop_search_index(database)
+    _return_free_pages(database)
+    rewrite = partial(database.connection.executescript, "PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+    if not (_fits(database, rewrite) and is_index_clean):
+        return False
+    if database.value("PRAGMA wal_checkpoint(TRUNCATE)"):  # a reader still needs the old pages
+        return False
+    forget = "DELETE FROM problems WHERE kind = ? AND at = ?"
+    _fits(database, partial(database.execute, forget, (_NOT_ERASED, noted_at)))
+    return True
+
+
+def _destinations_of(database: Database, session: str) -> list[str]:
+    """Return the backends that the session was exported to, and the folders that are still there."""
+    stored = database.column("SELECT settings FROM cursors WHERE session = ?", session)
+    places = (loads(settings)["where"] for settings in stored)
+    return [place for place in places if "://" in place or os.path.exists(place)]
+
+
+def _size_on_disk(database: Database) -> int:
+    return sum(each.stat().st_size for each in (database.path, side_file(database.path, "-wal")) if each.exists())
+
+
+def _drop_search_index(database: Database) -> bool:
+    """Make room on a full disk. To forget words, the index would first grow by as much as it holds of them."""
+    return _fits(database, partial(derived.drop_search_index, database))
 
 
 def _fits(database: Database, change: Callable[[], object]) -> bool:
-    """Makes the change, unless the disk has no room for it."""
+    """Make the change, and return True, unless the disk has no room for it."""
     try:
         with _room_for_the_checkpoint(database):
             change()
@@ -77,9 +102,9 @@ def _fits(database: Database, change: Callable[[], object]) -> bool:
 
 @contextlib.contextmanager
 def _room_for_the_checkpoint(database: Database) -> Iterator[None]:
-    """A change that fits in the log, but grows the store past the disk, would leave the disk full for good."""
+    """Reserve disk for the store to grow by. A log that cannot be copied back would leave the disk full for good."""
     free = shutil.disk_usage(database.path.parent).free
-    if free > 4 * size_on_disk(database):
+    if free > 4 * _size_on_disk(database):
         yield
         return
     growth, usual_limit = min(free // 4, _MOST_GROWTH), database.value("PRAGMA max_page_count")
@@ -98,31 +123,24 @@ def _delete(database: Database, sessions: list[str]) -> None:
         numbers = [number for number in map(database.number_of, sessions) if number is not None]
         for session in sessions:
             imports.save_state(database, session, imports.LogState(is_removed=True))
-        blobs = set()
         for number in numbers:
             derived.clear(database, number)
-            blobs.update(database.column("SELECT blob FROM uses WHERE session = ?", number))
             database.execute("DELETE FROM captures WHERE session = ?", (number,))
             database.execute("DELETE FROM tags WHERE session = ?", (number,))
             database.execute("DELETE FROM uses WHERE session = ?", (number,))
             database.execute("DELETE FROM sessions WHERE number = ?", (number,))
         for table in ("session_keys", "outdated", "cursors"):
             database.execute(f"DELETE FROM {table} WHERE session NOT IN (SELECT id FROM sessions)")
-        blobs.difference_update(blob for (blob,) in database.execute("SELECT blob FROM uses"))
-        database.connection.executemany("DELETE FROM blobs WHERE id = ?", ((blob,) for blob in blobs))
+        database.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM uses)")
+        cause = "an rm or prune did not finish. To finish it, run: relay recover"
+        problems.save(database, "", now(), problems.Problem(_NOT_ERASED, 1, cause))
 
 
 def _return_free_pages(database: Database) -> None:
-    """It does nothing in a store that was made without `auto_vacuum`, until that has been compacted once."""
+    """Shrink the file in steps that fit. A store made without `auto_vacuum` cannot, until it has been rewritten."""
     free = None
     while (now_free := database.value("PRAGMA freelist_count")) not in (0, free):
         free = now_free
         room = shutil.disk_usage(database.path.parent).free // database.value("PRAGMA page_size")
         step = f"PRAGMA incremental_vacuum({max(1, room // 4)})"
         _fits(database, partial(database.connection.executescript, step))
-
-
-def _compact(database: Database) -> bool:
-    """Writes the store anew, which takes as much room as what it keeps."""
-    _return_free_pages(database)
-    return _fits(database, partial(database.connection.executescript, "PRAGMA auto_vacuum = INCREMENTAL; VACUUM"))

@@ -18,6 +18,11 @@ from relay.wrapper.render import terminal
 if TYPE_CHECKING:
     from relay.query.listing import SessionRow
 
+_NOT_ERASED = (
+    "deleted text is still in the store's file: the disk had no room to compact it, or another program is reading it. "
+    "When that has changed, run: relay recover"
+)
+
 
 @click.command()
 @click.argument("names", metavar="[SESSION]...", nargs=-1)
@@ -103,14 +108,19 @@ def tag(session: str, given: tuple[str, ...], remove: bool, as_json: bool) -> No
 def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
     """Delete sessions from the store, and free their space.
 
-    SESSION is an id, a unique prefix of one, or "last". Exported files stay.
+    SESSION is an id, a unique prefix of one, or "last". Exported files stay, and relay says where.
     """
     from relay.query import listing
-    from relay.store import ownership
+    from relay.store import ownership, removal
     from relay.store.sessions import Filter
+    from relay.wrapper.reading import open_store
 
     store = reader()
-    chosen = dict.fromkeys(listing.resolve(store.database, name) for name in names)
+    try:
+        chosen = dict.fromkeys(listing.resolve(store.database, name) for name in names)
+    except RelayError:
+        removal.erase_deleted(open_store())  # a killed rm may have deleted the session, and left its text
+        raise
     rows = [listing.session_rows(store.database, store.prices, Filter(session=each))[0] for each in chosen]
     if held := ownership.in_use(store.database) & chosen.keys():
         raise RelayError(
@@ -142,7 +152,7 @@ def prune(before: int, yes: bool, as_json: bool) -> None:
 
 
 def _remove(rows: "list[SessionRow]", *, yes: bool, as_json: bool) -> None:
-    from relay.store.removal import Removal, remove
+    from relay.store.removal import remove
     from relay.wrapper.reading import open_store
 
     what = terminal.plural(len(rows), "session")
@@ -155,21 +165,20 @@ def _remove(rows: "list[SessionRow]", *, yes: bool, as_json: bool) -> None:
             is_sure = False
         if not is_sure:
             raise RelayError("nothing was deleted. Answer y, or pass --yes.")
-    done = remove(open_store(), [row.id for row in rows]) if rows else Removal([], [], 0, is_compacted=True)
+    done = remove(open_store(), [row.id for row in rows])
     if as_json:
         terminal.print_json(done._asdict())
     elif rows:
         terminal.say(f"deleted {terminal.plural(len(done.deleted), 'session')}; {done.bytes_freed / 1e6:.1f} MB freed.")
     else:
         terminal.say("no session is that old.")
-    if done.deleted and not done.is_compacted:
-        terminal.warn(
-            "the disk had no room to compact the store, so deleted text may linger in its file, whose free space new "
-            "recordings will use. The next rm or prune with more room compacts it."
-        )
+    for place in done.copies:
+        terminal.warn(f"a copy may remain in {place}. Delete it there too, if it must be gone.")
     if done.not_deleted:
         left = terminal.plural(len(done.not_deleted), "session")
         raise RelayError(f"the disk had no room to delete {left}. Free a few megabytes there, and try again.")
+    if not done.is_compacted:
+        terminal.warn(_NOT_ERASED)
 
 
 @click.command()
@@ -193,10 +202,10 @@ def recover() -> None:
     """Finish the exports that earlier runs left undone.
 
     relay does some of this each time it starts. This command goes on until it is done, and exits 1 if any export
-    is still pending. It also checks the whole store, and repairs it if it is damaged.
+    is still pending. It also repairs any damage in the store, and finishes an rm or prune that was cut short.
     """
     from relay.indexer.reindex import sessions_to_derive
-    from relay.store import cursors, liveness, ownership, problems
+    from relay.store import cursors, liveness, ownership, problems, removal
     from relay.wrapper import reading
 
     database = reading.open_store()
@@ -207,6 +216,8 @@ def recover() -> None:
     if liveness.sessions_being_recovered(database.path) or liveness.is_any_being_settled(database.path):
         raise RelayError("another relay is already finishing these exports. Try again when it is done.")
     reading.derive(database, sessions_to_derive(database, REGISTRY))
+    if not removal.erase_deleted(database):
+        raise RelayError(_NOT_ERASED)
     if pending := cursors.pending(database):
         places = ", ".join(f"{number:,} for {destination}" for destination, number in pending.items())
         raise RelayError(f"some exports are still pending: {places}. Run relay doctor.")
