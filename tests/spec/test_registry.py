@@ -1,16 +1,16 @@
-"""A new agent, API or format is one module and one row."""
+"""A new agent, API or format is one module and one row. The modules are the examples in docs/extending.md."""
 
 import json
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from relay.util.errors import RelayError
 from relay.wrapper.registry import REGISTRY
 from support.upstreams import RawServer, whole
-from support.world import NOWHERE, write
+from support.world import NOWHERE, ROOT, write
 
 TOY = """import json, os, subprocess, sys, urllib.request
 if "--version" in sys.argv:
@@ -22,32 +22,47 @@ body = json.dumps({"asks": [{"riddle": "Why?"}]}).encode()
 url = os.environ["NEMO_RELAY_GATEWAY_URL"] + "/riddle/sphinx"
 urllib.request.urlopen(urllib.request.Request(url, body, {"x-nemo-relay-session-id": "s"}))
 hook()
-print(os.environ["TOY_SETTINGS"])
+print(os.environ["TOY_COLOUR"])
 """
 SOLVED = whole(b'{"solved": "Because.", "heard": 7, "spoke": 3}')
+STREAMED = whole(b'data: {"solved": "Beca", "heard": 7}\n\ndata: {"solved": "use.", "spoke": 3}\n\n')
 
 
 @pytest.fixture(autouse=True)
 def with_toys(world):
     """The real executable, with three more rows."""
-    modules, toys = world.root / "modules", Path(__file__).with_name("toys.py")
-    rows = ""
-    for kind in ("agent", "api", "format"):
-        write(modules / f"toy_{kind}.py", f"{toys.read_text()}\nSPEC = Toy{kind.title()}()")
-        rows += f"REGISTRY.{kind}_rows.append('toy_{kind}')\n"
+    modules, page = world.root / "modules", (ROOT / "docs/extending.md").read_text()
+    examples = re.findall(r"^```python\n# (\S+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert len(examples) == page.count("```python") == 4
+    for name, source in examples:
+        write(modules / name, source)
+    rows = "".join(f"REGISTRY.{kind}_rows.append('toy_{kind}')\n" for kind in ("agent", "api", "format"))
     head = f"import sys\nsys.path.append({str(modules)!r})\nfrom relay.wrapper.registry import REGISTRY\n"
     world.relay = str(world.program("relay", f"{head}{rows}from relay.wrapper.main import main\nmain()"))
     world.program("toy", TOY)
 
 
-def test_a_run_of_the_toy_agent_over_the_toy_api_reaches_the_toy_format(world):
+@pytest.mark.parametrize("reply", [SOLVED, STREAMED], ids=["whole", "streamed"])
+def test_a_run_of_the_toy_agent_over_the_toy_api_reaches_the_toy_format(world, reply):
     world.run("config", "toy", "--diary", "--no-atif", "--no-atof", "--yes")
-    with RawServer(SOLVED) as provider:
-        assert world.run("toy", "--toyland-base-url", provider.url).stdout == "toy red\n"
+    with RawServer(reply) as provider:
+        assert world.run("toy", "--toyland-base-url", provider.url).stdout == "red\n"
     (row,) = world.json("sessions", "--agent", "toy")
     assert (row["agent"], row["title"], row["model"], row["prompt_tokens"]) == ("toy-agent", "Why?", "sphinx", 7)
     assert (world.project / "diary/s.txt").read_text() == "sphinx: Because.\n"
     assert world.run("export", "s", "--format", "diary").stdout == "sphinx: Because.\n"
+
+
+def test_the_toy_agents_log_is_imported_once(world):
+    request = {"model": "sphinx", "asks": [{"riddle": "Why?"}]}
+    reply = {"solved": "Because.", "heard": 7, "spoke": 3}
+    row = {"timestamp": "2026-01-02T03:04:05Z", "type": "riddle", "request": request, "reply": reply}
+    write(world.home / ".toy/past.toy", json.dumps(row) + "\n")
+    world.run("import")
+    world.run("import")
+    (row,) = world.json("sessions")
+    assert (row["id"], row["agent"], row["title"], row["prompt_tokens"]) == ("past", "toy-agent", "Why?", 7)
+    assert world.run("export", "past", "--format", "diary").stdout == "sphinx: Because.\n"
 
 
 def test_help_names_the_toys(world):
