@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from relay import __version__
 from relay.exporters.openinference.limits import Limits
 from relay.exporters.openinference.spans import OtlpSpan, Value
-from relay.util.jsonio import Json, as_text, clean, dumps, obj, parse_object, string
+from relay.model.owner import Owner, local_owner
+from relay.util.jsonio import Json, as_text, clean, dumps, obj, parse_object, present, string
 
 if TYPE_CHECKING:
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+_PERSONAL = ("user.", "enduser.", "host.")
 _ID_FIELDS = ("traceId", "spanId", "parentSpanId")
 
 
@@ -28,12 +30,14 @@ def request_of(spans: Sequence[OtlpSpan], options: Json) -> "ExportTraceServiceR
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
     request, limits = ExportTraceServiceRequest(), Limits.of(options)
-    resource_spans = request.resource_spans.add()
-    _set_attributes(resource_spans.resource.attributes, options.get("resource", {}))
-    scope_spans = resource_spans.scope_spans.add()
-    scope_spans.scope.name, scope_spans.scope.version = options.get("instrumentation_scope", "relay"), __version__
+    scopes = {}
+    for owner in dict.fromkeys(span.owner for span in spans) or [Owner()]:
+        resource_spans = request.resource_spans.add()
+        _set_attributes(resource_spans.resource.attributes, _resource_of(owner, options.get("resource", {})))
+        scopes[owner] = added = resource_spans.scope_spans.add()
+        added.scope.name, added.scope.version = options.get("instrumentation_scope", "relay"), __version__
     for span in spans:
-        encoded = scope_spans.spans.add(
+        encoded = scopes[span.owner].spans.add(
             trace_id=span.trace_id,
             span_id=span.span_id,
             parent_span_id=span.parent_id,
@@ -50,6 +54,15 @@ def request_of(spans: Sequence[OtlpSpan], options: Json) -> "ExportTraceServiceR
             event = encoded.events.add(name=clean(mark.name), time_unix_nano=mark.started * 1000)
             _set_attributes(event.attributes, {"metadata": limits.cut(as_text(mark.data))})
     return request
+
+
+def _resource_of(owner: Owner, configured: Json) -> Json:
+    """What the user's settings say of a person or a machine holds only for the user's own spans."""
+    if not owner.is_own:
+        configured = {key: value for key, value in configured.items() if not key.startswith(_PERSONAL)}
+    elif not owner.host:  # it was recorded here, by a release that did not note the user
+        owner = local_owner()
+    return present({"host.name": owner.host, "user.name": owner.user}) | configured
 
 
 def _set_attributes(target: Any, attributes: Mapping[str, Value]) -> None:
@@ -76,8 +89,9 @@ def as_json(request: "ExportTraceServiceRequest") -> bytes:
     from google.protobuf.json_format import MessageToDict
 
     document = MessageToDict(request, use_integers_for_enums=True)
-    for span in document["resourceSpans"][0]["scopeSpans"][0].get("spans", []):
-        span |= {key: base64.b64decode(span[key]).hex() for key in _ID_FIELDS if key in span}
+    for resource in document["resourceSpans"]:
+        for span in resource["scopeSpans"][0].get("spans", []):
+            span |= {key: base64.b64decode(span[key]).hex() for key in _ID_FIELDS if key in span}
     return dumps(document)
 
 

@@ -1,8 +1,5 @@
 """An OTLP endpoint, from a config section and OpenTelemetry's standard variables."""
 
-import contextlib
-import getpass
-import socket
 import sys
 from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
@@ -78,10 +75,8 @@ def otlp_destination(section: Json, around: Surroundings) -> Destination:
 
 
 def _resource(section: Json, environment: Mapping[str, str]) -> Json:
-    resource: Json = {"service.name": "relay", "host.name": socket.gethostname()}
+    resource: Json = {"service.name": "relay"}
     resource["openinference.project.name"] = environment.get("PHOENIX_PROJECT_NAME", "relay")
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-        resource["user.name"] = getpass.getuser()
     resource |= _pairs(environment.get("OTEL_RESOURCE_ATTRIBUTES", ""))
     resource |= present({"service.name": environment.get("OTEL_SERVICE_NAME")})
     resource |= section.get("resource_attributes", {})

@@ -9,6 +9,7 @@ from relay.exporters.openinference import langfuse
 from relay.exporters.openinference.vendors import llm_system, named_provider
 from relay.exporters.shared import chat_message, role_of, sent, token_details
 from relay.model.messages import Message
+from relay.model.owner import Owner
 from relay.model.spans import (
     Compaction,
     DecisionMark,
@@ -43,6 +44,7 @@ class OtlpSpan:
     error: str
     attributes: dict[str, Value]
     marks: list[Mark]
+    owner: Owner
     is_client: bool = False
     cut_attributes: list[str] = field(default_factory=list)
     dropped_attributes: int = 0
@@ -83,6 +85,7 @@ def assembled(trace: Trace, span: Span, name: str, attributes: Iterable[tuple[st
         attributes={"session.id": trace.id}
         | {key: value for key, value in attributes if value is not None and value != ""},
         marks=[child for child in span.children if _is_event_of_its_parent(child) and child.started <= ended],
+        owner=span.owner,
     )
 
 

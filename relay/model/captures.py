@@ -50,6 +50,12 @@ class RunInfo:
     home: str = ""
     alias: str = ""  # the shell's name for `project`, if it was entered through a link
     replay: str = ""  # the same for all runs of one replay
+    user: str = ""
+    host: str = ""
+    is_own: bool = True  # false for the demo, and for what another user recorded. A bundle's import decides it anew.
+    repository: str = ""  # these three are as they stood at the capture
+    branch: str = ""
+    name: str = ""  # the session's
 
     @property
     def wraps_a_program(self) -> bool:

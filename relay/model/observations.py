@@ -15,7 +15,7 @@ NOT_ROUTED = "model calls not recorded"  # the name of a mark
 HANDED_OVER = "turn handed to another program"  # a mark: the agent asks before it works where no policy reaches
 LAST_CALL = "summary at the iteration limit"  # a mark: the agent asks before a call that its middleware will not see
 SIDE_CALLS_UNSEEN = "side calls not recorded"  # a mark: the agent's plugin has found no way to see them
-_NO_RUN = RunInfo()
+NO_RUN = RunInfo()
 
 
 @dataclass(slots=True)
@@ -288,7 +288,7 @@ class Decoded:
     def run(self) -> RunInfo:
         """A response, a close and a gap do not say which run they came through."""
         capture = self.capture
-        return capture.gateway if isinstance(capture, HookCapture | LogCapture | RequestCapture) else _NO_RUN
+        return capture.gateway if isinstance(capture, HookCapture | LogCapture | RequestCapture) else NO_RUN
 
     @property
     def client(self) -> bytes:

@@ -31,6 +31,9 @@ class RawEntry:
     project: str = ""
     version: str = ""  # the agent's
     size: int = 0
+    remote: str = ""  # the URL of its repository
+    branch: str = ""
+    name: str = ""  # the session's
 
     @property
     def at(self) -> int:

@@ -12,6 +12,7 @@ from relay.model.edits import Edit
 from relay.model.messages import Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.money import Cost, Pricing
 from relay.model.observations import HOOK
+from relay.model.owner import UNKNOWN_OWNER, Owner
 from relay.model.usage import Bill
 from relay.util.jsonio import Json, present
 
@@ -28,6 +29,7 @@ class Span:
     index: int = -1  # its place among the session's spans, in the order of their starts
     ended: int | None = None
     error: str = ""
+    owner: Owner = UNKNOWN_OWNER
     children: list["Span"] = field(default_factory=list, repr=False)
 
     def lineage(self) -> Iterator["Span"]:
@@ -112,7 +114,6 @@ class ModelCall(Span):
     seen_by: tuple[str, ...]
     unseen: tuple[str, ...] = ()  # the kinds of call that its best source cannot see
     run: str = ""  # that it was made in
-    is_own: bool = True  # this user paid for it, unlike a call from a colleague's bundle or the demo
     provider: str = ""
     upstream: str = ""
     vendor: str = ""  # whose own host the upstream is. Many speak one API, so the API alone names none.
@@ -130,6 +131,11 @@ class ModelCall(Span):
     @property
     def model(self) -> str:
         return self.reply.model or self.request.model or "unknown"
+
+    @property
+    def is_own(self) -> bool:
+        """Whether this user paid for it, unlike a call from a colleague's bundle or the demo."""
+        return self.owner.is_own
 
     @property
     def cost(self) -> Cost | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from relay.model.money import Sums
+from relay.model.owner import UNKNOWN_OWNER, Owner
 from relay.model.spans import (
     AgentTotal,
     ModelCall,
@@ -65,10 +66,11 @@ class Trace:
     project: str = ""  # its repository's root, or else `folder`
     folder: str = ""
     git: Json = field(default_factory=dict)  # as its first launch found it
-    user: str = ""
+    owner: Owner = UNKNOWN_OWNER  # of the latest capture, and so of the spans that start now
+    user: str = ""  # who began it, and where
     host: str = ""
     repository: str = ""  # the same for all clones and worktrees
-    branch: str = ""
+    branch: str = ""  # the latest that is known
     name: str = ""
     metadata: Json = field(default_factory=dict)
     runs: list[str] = field(default_factory=list)  # the one that it was last active in comes last

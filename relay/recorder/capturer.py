@@ -1,5 +1,6 @@
 """Turns raw traffic into captures: decoded, masked, and with each recurring message worked on only once."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,13 +22,14 @@ from relay.model.captures import (
 )
 from relay.model.entries import Call, Entry, Total
 from relay.model.messages import digest
+from relay.model.owner import DEMO_VARIABLE, local_owner
 from relay.model.raw import Headers, Raw, RawClose, RawEntry, RawHook, RawRequest, RawResponse
 from relay.net.addresses import host_and_port, without_credentials
 from relay.recorder.redaction import Redactor, salt_of
 from relay.recorder.repeats import RepeatParser
 from relay.spec.registry import Registry
 from relay.util import compression
-from relay.util.git import repository_root
+from relay.util.git import branch_at, repository_at, repository_named_by, repository_root
 from relay.util.health import Health
 from relay.util.jsonio import Json, label
 
@@ -49,13 +51,21 @@ class Capturer:
         self._redactor = Redactor(privacy, limits.max_nesting, registry, salt)
         self._cleaner = self._redactor.cleaner
         self._repeats = RepeatParser(self._cleaner.part)
-        self._unmasked_run = run
+        self._root_of = lru_cache(maxsize=64)(repository_root)
+        self._repository_at = lru_cache(maxsize=64)(repository_at)
+        self._unmasked_run = self._identified(run)
         self._redactor.thoroughly(self._mask_run)
+
+    def _identified(self, run: RunInfo) -> RunInfo:
+        owner, root = local_owner(), label(run.git.get("root"))
+        run = replace(run, user=owner.user, host=owner.host, home=os.path.expanduser("~"))
+        run = replace(run, repository=root and self._repository_at(root), branch=label(run.git.get("branch")))
+        return replace(run, is_own=DEMO_VARIABLE not in os.environ)
 
     def _mask_run(self) -> None:
         self.run = self._redactor.run(self._unmasked_run)
-        self._run_of = lru_cache(maxsize=8)(self._run_with)
-        self._run_in = lru_cache(maxsize=64)(self._run_with_root)
+        self._run_of_log = lru_cache(maxsize=8)(self._log_run)
+        self._run_in = lru_cache(maxsize=64)(self._checkout_run)
 
     def learn(self, values: Iterable[str]) -> None:
         if self._redactor.learn(values):
@@ -96,17 +106,23 @@ class Capturer:
         session, entry = self._cleaner.id(raw.session), self._entry(raw.entry)
         side = entry.side if isinstance(entry, Call) else ""
         attribution = Attribution(session, raw.agent, entry.subagent, "log", side=side)
-        run = self._run_of(raw.project, raw.version)
+        run = self._run_of_log(raw.project, raw.version, raw.remote, raw.branch, raw.name)
         return LogCapture(at=entry.at, agent=raw.agent, entry=entry, gateway=run, attribution=attribution)
 
-    def _run_with(self, project: str, version: str) -> RunInfo:
-        run, project, version = self._run_in(project), self._cleaner.text(project), self._cleaner.text(version)
-        return replace(run, project=run.project or project, version=version)
+    def _log_run(self, project: str, version: str, remote: str, branch: str, name: str) -> RunInfo:
+        """The branch is the log's, since the folder may be on another by now."""
+        run = self._unmasked_run_in(self._root_of(project), branch)
+        repository = repository_named_by(remote) or run.repository
+        run = replace(run, project=run.project or project, version=version, repository=repository, name=name)
+        return self._redactor.run(run)
 
-    def _run_with_root(self, folder: str) -> RunInfo:
+    def _checkout_run(self, root: str, branch: str) -> RunInfo:
+        return self._redactor.run(self._unmasked_run_in(root, branch))
+
+    def _unmasked_run_in(self, root: str, branch: str) -> RunInfo:
         """A daemon and an import learn of each folder only from its sessions."""
-        root = "" if self.run.wraps_a_program else repository_root(folder)
-        return replace(self.run, git={"root": self._cleaner.text(root)}) if root else self.run
+        run = replace(self._unmasked_run, repository=root and self._repository_at(root), branch=branch)
+        return replace(run, git={"root": root}) if root and not run.wraps_a_program else run
 
     def _entry(self, entry: Entry) -> Entry:
         if isinstance(entry, Call | Total):
@@ -118,7 +134,8 @@ class Capturer:
         adapter = self._registry.adapters[raw.agent]
         payload = self._without_url_credentials(raw.payload, adapter.nested_fields)
         payload = self._redactor.document(payload, adapter.shape)
-        run = self._run_in(label(raw.payload.get("cwd")))
+        root = self._root_of(label(raw.payload.get("cwd")) or self._unmasked_run.project)
+        run = self._run_in(root, root and branch_at(root))  # read each time, since the agent may switch branches
         capture = HookCapture(at=raw.at, agent=raw.agent, payload=payload, headers=headers, gateway=run)
         capture.is_beside_log = raw.is_beside_log
         return capture

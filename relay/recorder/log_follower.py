@@ -100,7 +100,7 @@ class Follower:
                 self._health.count("logs not followed", f"a fault in relay, in session {session}: {error!r}")
 
     def _raw(self, log: GrowingLog, entry: Entry) -> RawEntry:
-        return RawEntry(self._agent, log.session, entry, log.project, log.version)
+        return log.raw_entry(self._agent, entry)
 
     def _merged(self, until: int | None) -> Iterator[RawHook | RawEntry]:
         hooks: list[RawHook] = []

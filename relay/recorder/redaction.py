@@ -63,7 +63,8 @@ class Redactor:
         given = {each.name: getattr(run, each.name) for each in fields(run)}
         for name in ("command", "arguments"):
             given[name] = [] if self._omitter else list(given[name])
-        return RunInfo(**self.cleaner.whole(given))
+        given["name"] = "" if self._omitter else run.name  # an agent makes it from what was said
+        return RunInfo(**{name: self.cleaner.whole(value) for name, value in given.items()})
 
     def document(self, value: Json, shape: Layout) -> Json:
         """Redact a hook's payload, or a body."""

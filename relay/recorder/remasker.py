@@ -19,6 +19,7 @@ from relay.model.captures import (
     LogCapture,
     RequestCapture,
     ResponseCapture,
+    RunInfo,
     Traffic,
 )
 from relay.model.spans import Subagent, ToolCall
@@ -48,6 +49,9 @@ class Remasker:
 
     def session_id(self, session: str) -> str:
         return self._cleaner.id(session)
+
+    def run(self, run: RunInfo) -> RunInfo:
+        return self._redactor.run(run)
 
     def for_session(self, session: str) -> Callable[[Capture], Capture]:
         """Give a function that takes this session's captures in their order."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from relay.model.entries import Entry, Total
+from relay.model.raw import RawEntry
 from relay.util.jsonio import Json
 
 
@@ -27,8 +28,11 @@ class Log(ABC):
     session: str
     files: list[Path]
     aliases: Sequence[str] = ()  # later ids of the same session
-    project = ""  # these two as far as it has been read
+    project = ""  # these five as far as it has been read
     version = ""
+    remote = ""
+    branch = ""
+    name = ""
     has_kept_back = False  # an entry, when it was last read
 
     @abstractmethod
@@ -48,6 +52,10 @@ class Log(ABC):
 
         Unless the log `is_over`, a partly written call is kept back, with what it leads to.
         """
+
+    def raw_entry(self, agent: str, entry: Entry) -> RawEntry:
+        """Return an entry with what the log has said of its session so far."""
+        return RawEntry(agent, self.session, entry, self.project, self.version, 0, self.remote, self.branch, self.name)
 
 
 class GrowingLog(Log):

@@ -62,6 +62,7 @@ class Spans:
 
     def start(self, span: S, key: SpanKey) -> S:
         span.id = self._ids.new(key)
+        span.owner = self.trace.owner
         span.index = self.trace.started_spans
         self.trace.started_spans += 1
         if span.parent:

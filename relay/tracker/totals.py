@@ -11,6 +11,7 @@ from relay.model.entries import Total
 from relay.model.messages import Reply, Request
 from relay.model.money import Pricing
 from relay.model.observations import LOG, Decoded
+from relay.model.owner import Owner
 from relay.model.spans import AgentTotal, Correction, Input, ModelCall
 from relay.model.trace import Totals
 from relay.model.usage import Usage
@@ -88,7 +89,7 @@ class AgentTotals:
         if not lacking:
             return []
         calls, counted.uncounted = counted.uncounted[:number], counted.uncounted[number:]
-        calls += [_unseen_call(decoded)] * min(number - len(calls), _MOST_MADE_UP_CALLS)
+        calls += [_unseen_call(decoded, self._spans.trace.owner)] * min(number - len(calls), _MOST_MADE_UP_CALLS)
         rate = None if total.dollars is None else total.dollars / _weight(whole)
         corrections = []
         for place, call in enumerate(calls):
@@ -130,11 +131,12 @@ def _described(total: Total, added: Totals) -> Json:
     return present(described | {"side_calls": added.model_calls if total.is_of_side_calls else None})
 
 
-def _unseen_call(decoded: Decoded) -> ModelCall:
+def _unseen_call(decoded: Decoded, owner: Owner) -> ModelCall:
     request, new = Request(), Input()
     return ModelCall(
         name="",
         started=decoded.at,
+        owner=owner,
         number=0,
         request=request,
         input=new,

@@ -19,6 +19,7 @@ from relay.model.captures import RunInfo
 from relay.model.decisions import Decision
 from relay.model.messages import text_message
 from relay.model.observations import Decoded
+from relay.model.owner import Owner
 from relay.model.spans import DecisionMark, Turn
 from relay.model.trace import Trace
 from relay.spec.adapter import Adapter, Adapters
@@ -120,6 +121,7 @@ class Tracker:
         trace.project = trace.project or _project_of(trace.folder, decoded.run)
         if not trace.git and len(decoded.run.git) > 1 and decoded.run.git.get("root") == trace.project:
             trace.git = {key: value for key, value in decoded.run.git.items() if key != "root"}
+        _identify(trace, decoded)
         if (run := decoded.run.run) not in ("", trace.run):
             trace.runs = [*(each for each in trace.runs if each != run), run]
         trace.metadata |= origin.metadata
@@ -324,6 +326,23 @@ class Tracker:
         if segment.ended is None:
             segment.reason = reason
             self._spans.end(segment, decoded.at)
+
+
+def _identify(trace: Trace, decoded: Decoded) -> None:
+    """Note whose session this is, and what it works on. One that a colleague began stays theirs when it is resumed."""
+    if (run := decoded.run) is seen.NO_RUN:
+        return
+    if not (trace.user or trace.host) and all(segment.owner.is_own for segment in trace.segments[:1]):
+        trace.user, trace.host = run.user, run.host
+    trace.owner = Owner(run.user, run.host, run.is_own)
+    trace.name = run.name or trace.name
+    trace.repository = trace.repository or run.repository
+    if run.repository != trace.repository:  # the agent has stepped into another repository
+        return
+    if decoded.is_hook or decoded.is_log or run.run != trace.run:
+        trace.branch = run.branch or trace.branch
+    else:  # a request knows only the branch of the launch
+        trace.branch = trace.branch or run.branch
 
 
 def _project_of(folder: str, run: RunInfo) -> str:

@@ -71,7 +71,7 @@ def recording_of(reader: Reader, session: str) -> Recording:
     others = {each.id for run in launched for each in sessions.newest_first(reader.database, Filter(run=run))}
     traces = [trace, *map(reader.trace, sorted(others - {session}))]
     calls = [stored for each in traces for stored in _calls_of(reader, each, None if each is trace else launched)]
-    is_launched = all(run.command or run.arguments or run.home for run in runs)
+    is_launched = all(run.wraps_a_program and (run.command or run.arguments or run.home) for run in runs)
     calls.sort(key=lambda stored: stored.call.started)
     refusals = [
         decision_mark

@@ -1,12 +1,15 @@
 """Copies sessions from an opened bundle, and masks them. One that the store has may only be continued."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from relay.indexer.reindex import derive_anew
-from relay.model.captures import Capture
+from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.messages import STAND_IN
+from relay.model.owner import local_owner
 from relay.recorder.remasker import Remasker
 from relay.sources.outcome import Outcome
 from relay.spec.registry import Registry
@@ -27,11 +30,15 @@ class Merger:
         self._remasker = remasker
         self._outcome = outcome
         self._writes = writes
+        owner = local_owner()
+        self._here = remasker.run(RunInfo(user=owner.user, host=owner.host, home=os.path.expanduser("~")))
+        self._judged_run = lru_cache(maxsize=64)(self._judge_run)
 
     def take(self, bundle: Database, bundled: StoredSession, path: Path, *, is_named: bool) -> None:
         database, outcome = self._database, self._outcome
         session = bundled.id if database.number_of(bundled.id) else self._remasker.session_id(bundled.id)
-        theirs, had = self._remasker.captures_of(bundle, bundled.id), sessions.captures_in(database, session)
+        theirs = map(self._judged, self._remasker.captures_of(bundle, bundled.id))
+        had = sessions.captures_in(database, session)
         outcome.bundles[session] = str(path)
         if imports.state_of(database, session).is_removed and not (is_named or had):
             outcome.removed.append(session)
@@ -47,13 +54,23 @@ class Merger:
             if has_grown and self._writes:
                 self._append(session, theirs)
 
+    def _judged(self, capture: Capture) -> Capture:
+        if isinstance(capture, HookCapture | LogCapture | RequestCapture):
+            capture.gateway = self._judged_run(capture.gateway)
+        return capture
+
+    def _judge_run(self, run: RunInfo) -> RunInfo:
+        """A run is this user's own only if the same account made it. What the sender's store thought does not count."""
+        here = self._here
+        return replace(run, is_own=(run.user, run.host, run.home) == (here.user, here.host, here.home))
+
     def _is_same_so_far(self, session: str, theirs: Iterator[Capture]) -> bool:
         """Both are compared under today's settings, since either may have been masked under others."""
         is_equal, lacks_content = True, False
         for one, other in zip(self._remasker.captures_of(self._database, session), theirs, strict=False):
             if (one.kind, one.at) != (other.kind, other.at):
                 return False
-            if document_of(one) != (document := document_of(other)):
+            if document_of(self._judged(one)) != (document := document_of(other)):
                 is_equal = False
                 lacks_content = lacks_content or STAND_IN.search(as_text(document)) is not None
         return is_equal or lacks_content  # without its content, only its times tell that it is the same

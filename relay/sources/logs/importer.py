@@ -7,7 +7,6 @@ from relay.indexer.session import SessionIndex
 from relay.model.captures import Attribution, Capture, CloseCapture, LogCapture
 from relay.model.entries import Call, CorruptRows, Entry, Total
 from relay.model.messages import digest
-from relay.model.raw import RawEntry
 from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.recorder.capturer import Capturer
@@ -103,7 +102,7 @@ class Importer:
     def _admit(self, found: Found, entry: Entry) -> LogCapture:
         log = found.log
         assert self._capturer
-        capture = self._capturer.admit(RawEntry(found.agent.name, log.session, entry, log.project, log.version))
+        capture = self._capturer.admit(log.raw_entry(found.agent.name, entry))
         assert isinstance(capture, LogCapture)
         return capture
 

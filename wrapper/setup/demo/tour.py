@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from relay.model.owner import DEMO_VARIABLE
 from relay.util.errors import RelayError
 from relay.util.files import data_folder
 from relay.wrapper.registry import REGISTRY
@@ -56,7 +57,7 @@ def run_demo() -> None:
     terminal.say(f"OpenInference: {_count_spans(provider.traces)} spans reached the demo's own OTLP endpoint.")
     name = "relay" if shutil.which("relay") == relay[0] else " ".join(relay)
     terminal.say(f"To open it in the page: {name} ui {session}")
-    terminal.say(f"To keep it out of your totals: {name} rm {session}")
+    terminal.say(f"It is no part of your totals. To remove it: {name} rm {session}")
     terminal.say(f"To replay it, with no model and no tool run: {name} replay {session}")
     if terminal.can_ask() and click.confirm("Replay it now?", default=True, err=True):
         with tempfile.TemporaryDirectory() as temporary:
@@ -71,6 +72,7 @@ def _environment(home: Path) -> dict[str, str]:
         "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
         "LANG": "C.UTF-8",
         "HERMES_DISABLE_LAZY_INSTALLS": "1",
+        DEMO_VARIABLE: "1",
         "NEMO_RELAY_DATA_DIR": str(data_folder()),
     }
 
