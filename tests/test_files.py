@@ -1,4 +1,6 @@
+import contextlib
 import fcntl
+import re
 import signal
 import subprocess
 import sys
@@ -7,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relay.util.files import decode_text, encode_like, is_held, temporary_folder
-from support.world import write
+from relay.util.files import decode_text, encode_like, temporary_folder
+from relay.util.locks import is_held, lock, locked_file
+from support.world import ROOT, write
 
 
 def test_probes_of_a_free_lock_do_not_see_each_other(world):
@@ -17,14 +20,43 @@ def test_probes_of_a_free_lock_do_not_see_each_other(world):
         assert not any(pool.map(is_held, [path] * 3000))
 
 
-@pytest.mark.parametrize("kind", [fcntl.LOCK_EX, fcntl.LOCK_SH])
-def test_a_lock_is_held_until_its_file_is_closed(world, kind):
-    path = write(world.root / "locks/taken", "")
-    with path.open("rb") as file:
-        fcntl.flock(file, kind)
+def test_a_lock_is_held_until_its_file_is_closed(world):
+    path = world.root / "taken"
+    with locked_file(path):
         assert is_held(path)
     assert not is_held(path)
     assert not is_held(world.root / "no such folder/lock")
+
+
+@pytest.mark.parametrize("kind", [fcntl.LOCK_EX, fcntl.LOCK_SH])
+def test_the_locks_of_hermes_and_of_earlier_releases_exclude_ours(world, kind):
+    path = write(world.root / "taken", "")
+    with path.open("rb") as theirs, path.open("rb") as ours:
+        fcntl.flock(theirs, kind)
+        assert not lock(ours.fileno(), wait=False)
+
+
+def test_a_child_that_inherits_a_lock_keeps_it_after_its_parent_has_let_go(world):
+    path = world.root / "taken"
+    with locked_file(path) as file:
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[file.fileno()])
+    with child:
+        assert is_held(path)
+    assert not is_held(path)
+
+
+def test_a_wait_for_a_lock_is_announced_first(world):
+    path = world.root / "taken"
+    with contextlib.ExitStack() as first:
+        first.enter_context(locked_file(path))
+        with locked_file(path, before_waiting=first.close):
+            assert is_held(path)
+
+
+def test_only_one_module_locks_files():
+    sources = [path for top in ("relay", "hooks", "exporters", "wrapper") for path in (ROOT / top).rglob("*.py")]
+    lockers = [path for path in sources if re.search(r"\b(flock|lockf|filelock)\b", path.read_text())]
+    assert lockers == [ROOT / "relay/util/locks.py"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

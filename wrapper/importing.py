@@ -28,8 +28,8 @@ from relay.store.location import store_path
 from relay.store.sessions import Filter
 from relay.util.clock import now
 from relay.util.errors import RelayError
-from relay.util.files import locked_file
 from relay.util.health import Health
+from relay.util.locks import locked_file
 from relay.wrapper import reading
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal

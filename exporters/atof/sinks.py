@@ -1,6 +1,5 @@
 """Where ATOF events go: a file that only ever grows by whole lines, or an HTTP endpoint."""
 
-import fcntl
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from relay.spec.exporter import Exporter, Feed
 from relay.util.files import make_folder, safe_name
 from relay.util.health import Health
 from relay.util.jsonio import Json, dumps, parse_object
+from relay.util.locks import lock
 
 DEFAULT_FILENAME = "nemo-relay-events-{session_id}.jsonl"
 _EVENTS_A_WRITE = 200
@@ -42,7 +42,7 @@ class AtofFiles(Exporter):
         make_folder(path.parent, ignored_by_git=True)
         file = open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "r+b", buffering=0)  # noqa: SIM115
         try:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock(file.fileno())
             size = file.seek(0, os.SEEK_END)
             if (whole := 0 if self._must_empty else _end_of_last_line(file, size)) != size:
                 file.truncate(whole)

@@ -5,15 +5,15 @@ fails if the file is gone. Its process may come from a service that was started 
 """
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from relay.util.files import data_folder, is_held_in_locked_folder, locked_folder, make_folder, write_atomically
+from relay.util.files import data_folder, make_folder, write_atomically
 from relay.util.jsonio import Json, obj, parse_object, string
+from relay.util.locks import is_held_in_locked_folder, locked_file, locked_folder
 
 
 def own_folder() -> Path:
@@ -49,9 +49,8 @@ class SettingsFile:
     def _take_lease(self, stack: contextlib.ExitStack) -> None:
         about = {"path": str(self._path), "claude_folder": str(self._claude_folder.absolute()), "own": self._own}
         write_atomically(self._lease, [json.dumps(about).encode()])
-        lock = stack.enter_context(self._lease.open("r+b"))
+        lock = stack.enter_context(locked_file(self._lease))
         os.fsync(lock.fileno())
-        fcntl.flock(lock, fcntl.LOCK_EX)
         self.locks.append(lock)
 
     def is_in_use(self) -> bool:

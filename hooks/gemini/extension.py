@@ -5,7 +5,6 @@ among the user's extensions while the run lasts. Its hooks do nothing for a Gemi
 """
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -17,6 +16,7 @@ from relay import __version__
 from relay.util.errors import RelayError
 from relay.util.files import write_atomically
 from relay.util.jsonio import Json
+from relay.util.locks import is_held, locked_file
 
 RUN_VARIABLE = "GEMINI_CLI_RELAY_RUN"  # by its prefix, it survives the redaction of a hook's environment
 _PREFIX = "relay-run-"
@@ -54,9 +54,8 @@ def _install(stack: contextlib.ExitStack, folder: Path, hooks: Json) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder.mkdir(mode=0o700)
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    lock = stack.enter_context((folder / f"{_LOCK}.new").open("w"))
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    os.rename(lock.name, folder / _LOCK)  # so that no other run ever sees it free
+    stack.enter_context(locked_file(folder / f"{_LOCK}.new"))
+    (folder / f"{_LOCK}.new").rename(folder / _LOCK)  # so that no other run ever sees it free
     (folder / "hooks").mkdir()
     write_atomically(folder / "hooks/hooks.json", [json.dumps({"hooks": hooks}).encode()])
     manifest = {"name": folder.name, "version": __version__}
@@ -66,9 +65,8 @@ def _install(stack: contextlib.ExitStack, folder: Path, hooks: Json) -> None:
 def _remove_abandoned(extensions: Path) -> None:
     """Remove the extensions of runs that were killed, whose locks are free."""
     for path in extensions.glob(f"{_PREFIX}*/{_LOCK}"):
-        with contextlib.suppress(OSError), path.open("r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path.parent)
+        if os.access(path, os.W_OK) and not is_held(path):
+            shutil.rmtree(path.parent, ignore_errors=True)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Finds the home that Hermes will use, and reads its config file and its list of approved hooks."""
 
 import contextlib
-import fcntl
 import json
 import re
 import shlex
@@ -16,6 +15,7 @@ from relay.hooks.hermes import yaml_edit
 from relay.util.errors import RelayError
 from relay.util.files import decode_text, encode_like, write_atomically
 from relay.util.jsonio import Json, label, obj, objects, parse_object, string
+from relay.util.locks import locked_file
 
 Hook = tuple[str, str]  # an event and a command
 
@@ -159,8 +159,7 @@ class Allowlist:
 
     @contextlib.contextmanager
     def _editing(self) -> Iterator[list[Json]]:
-        with open(f"{self.path}.lock", "a") as lock:  # the lock that Hermes takes
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked_file(Path(f"{self.path}.lock")):  # the lock that Hermes takes
             document = self._read()
             document["approvals"] = approvals = objects(document.get("approvals"))
             yield approvals

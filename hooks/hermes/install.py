@@ -17,8 +17,9 @@ from relay.hooks.hermes.lease import clear_leftovers
 from relay.hooks.hermes.plugin import EVENTS
 from relay.spec.agent import SetUp
 from relay.util.errors import RelayError
-from relay.util.files import locked_folder, make_folder, write_atomically
+from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, obj
+from relay.util.locks import locked_folder
 
 PLUGIN = "relay"
 ENABLED = ("plugins", "enabled")

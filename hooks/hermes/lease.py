@@ -1,12 +1,11 @@
 """Keeps entries in Hermes's config for as long as any relay run needs them.
 
-A note beside the config lists what was added and how to take it back. Each run holds a shared lock on the note, and
-the last one out undoes everything. A note that nobody holds was left by a killed run, and the next run undoes it. The
-note never copies the config, which may hold keys.
+A note beside the config lists what was added and how to take it back. Each run locks a file of its own beside the note,
+and the last one out undoes everything. A note with no such lock was left by a killed run, and the next run undoes it.
+The note never copies the config, which may hold keys.
 """
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
@@ -15,13 +14,13 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from relay.hooks.hermes import yaml_edit
 from relay.hooks.hermes.home import HermesConfig
 from relay.hooks.hermes.yaml_edit import Additions, TextEdit
-from relay.util.files import is_held, is_held_in_locked_folder, locked_folder, make_folder
+from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, parse_object
+from relay.util.locks import is_held, is_held_in_locked_folder, locked_file, locked_folder
 
 
 def note_path(config: Path) -> Path:
@@ -29,8 +28,13 @@ def note_path(config: Path) -> Path:
     return real.with_name(f".{real.name}.relay-run")
 
 
+def _files_of(note: Path) -> list[Path]:
+    """Return each run's lock, and then the note, which is what an earlier release locks."""
+    return [*(each for each in note.parent.iterdir() if each.name.startswith(f"{note.name}-")), note]
+
+
 def has_leftovers(config: Path) -> bool:
-    return note_path(config).exists() and not is_held(note_path(config))
+    return note_path(config).exists() and not any(map(is_held, _files_of(note_path(config))))
 
 
 def clear_leftovers(config: Path) -> None:
@@ -48,9 +52,9 @@ def leased(config: Path, wanted: Callable[[HermesConfig], Additions], folder: Pa
         with contextlib.ExitStack() as held:
             with locked_folder(note.parent):
                 _undo_unless_held(config)
-                file = held.enter_context(open(os.open(note, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0))
-                fcntl.flock(file, fcntl.LOCK_SH)
-                _add(HermesConfig(config), file, wanted, folder)
+                note.touch(0o600)
+                held.enter_context(locked_file(note.with_name(f"{note.name}-{os.urandom(4).hex()}")))
+                _add(HermesConfig(config), note, wanted, folder)
             yield
     finally:
         clear_leftovers(config)
@@ -60,14 +64,12 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _add(
-    config: HermesConfig, note: BinaryIO, wanted: Callable[[HermesConfig], Additions], folder: Path | None
-) -> None:
+def _add(config: HermesConfig, note: Path, wanted: Callable[[HermesConfig], Additions], folder: Path | None) -> None:
     additions = wanted(config)
     edits = config.additions(additions)
     text = yaml_edit.apply(config.text, edits)
     fresh = {"existed": config.path.exists(), "digest": _digest(config.text), "edits": [], "added": [], "created": []}
-    state: Json = parse_object(note.read()) or fresh | {"folders": []}
+    state: Json = parse_object(note.read_bytes()) or fresh | {"folders": []}
     is_untouched = state["digest"] == _digest(config.text)
     state["digest"] = _digest(text) if is_untouched else ""
     state["edits"] += edits
@@ -75,16 +77,14 @@ def _add(
     locations = {location[:depth] for location in additions for depth in range(1, len(location) + 1)}
     state["created"] += [each for each in locations if each[-1] not in (yaml_edit.at(config.data, each[:-1]) or {})]
     state["folders"] += [str(folder)] if folder else []
-    note.seek(0)
-    note.write(json.dumps(state).encode())  # first, so that no crash leaves entries that the note does not know of
-    note.truncate()
+    write_atomically(note, [json.dumps(state).encode()])  # first, so that no crash leaves entries that it lacks
     if edits:
         config.save(text)
 
 
 def _undo_unless_held(path: Path) -> None:
     note = note_path(path)
-    if not note.exists() or is_held_in_locked_folder(note):
+    if not note.exists() or any(map(is_held_in_locked_folder, _files_of(note))):
         return
     if state := parse_object(note.read_bytes()):
         if state["added"] and path.exists():
@@ -96,7 +96,8 @@ def _undo_unless_held(path: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
             with contextlib.suppress(OSError):
                 folder.parent.rmdir()
-    note.unlink()
+    for each in _files_of(note):
+        each.unlink()
 
 
 def _without_ours(config: HermesConfig, state: Json) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 from relay.config.files import ConfigFile, Key, dotted
 from relay.net.addresses import without_credentials
 from relay.spec.rules import Use
-from relay.util.files import data_folder, locked_folder, make_folder, write_atomically
+from relay.util.files import data_folder, make_folder, write_atomically
 from relay.util.jsonio import Json, dumps, parse_object
+from relay.util.locks import locked_folder
 
 
 @dataclass(frozen=True)

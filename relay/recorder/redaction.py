@@ -18,8 +18,9 @@ from relay.model.entries import Call, Entry, ToolResult
 from relay.recorder.sanitizer import Cleaner
 from relay.spec.kept import Keep, Layout
 from relay.spec.registry import Registry
-from relay.util.files import locked_folder, make_folder, write_atomically
+from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, parse_object
+from relay.util.locks import locked_folder
 
 T = TypeVar("T")
 _LABELS_OF_ENTRIES = ("role", "name", "error", "upstream")

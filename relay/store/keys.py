@@ -4,7 +4,7 @@ from relay.store.database import Database
 
 
 def find(database: Database, key: bytes) -> tuple[str, str] | None:
-    """The session and the subagent."""
+    """Return the session and the subagent that the key belongs to."""
     row = database.execute("SELECT session, subagent FROM session_keys WHERE key = ?", (key,)).fetchone()
     return (row[0], row[1]) if row else None
 

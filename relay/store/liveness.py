@@ -1,11 +1,11 @@
-"""Tells live relay processes from dead ones. Each locks a file named for its run."""
+"""Tells live relay processes from dead ones. Each locks a file named for its run, and keeps notes beside it."""
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from relay.util.files import is_held
 from relay.util.jsonio import Json, parse_object
+from relay.util.locks import is_held
 
 
 def runs_folder(store: Path) -> Path:
@@ -16,12 +16,21 @@ def is_alive(store: Path, run: str | None) -> bool:
     return bool(run) and is_held(runs_folder(store) / f"{run}.lock")
 
 
+def notes_of(store: Path, run: str) -> Json:
+    """Return what a run, live or dead, has noted for others. Until store format 5 that was in its lock."""
+    for suffix in ("notes", "lock"):
+        with contextlib.suppress(OSError):
+            if notes := parse_object((runs_folder(store) / f"{run}.{suffix}").read_bytes()):
+                return notes
+    return {}
+
+
 def runs_with_files(store: Path) -> list[str]:
     return [path.stem for path in runs_folder(store).glob("*.lock")]
 
 
 def live_runs(store: Path) -> list[Json]:
-    """The `port` and `destinations` of each relay process that is recording to this store."""
+    """Return the `port` and `destinations` of each relay process that is recording to this store."""
     return list(live_runs_by_name(store).values())
 
 
@@ -45,7 +54,7 @@ def sessions_being_recovered(store: Path) -> int:
 
 
 def is_any_being_settled(store: Path) -> bool:
-    """A run that has ended is only held by a process that is settling it."""
+    """Return whether a run that has ended is locked, which only a process that is recovering it does."""
     return any(notes.get("has_ended") for notes in _notes_of_the_living(store))
 
 
@@ -58,7 +67,4 @@ def _notes_of_the_living(store: Path) -> Iterator[Json]:
 
 
 def _the_living(store: Path) -> Iterator[tuple[str, Json]]:
-    for path in runs_folder(store).glob("*.lock"):
-        with contextlib.suppress(OSError):
-            if is_alive(store, path.stem):
-                yield path.stem, parse_object(path.read_bytes()) or {}
+    return ((run, notes_of(store, run)) for run in runs_with_files(store) if is_alive(store, run))

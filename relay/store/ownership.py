@@ -5,7 +5,7 @@ from relay.store.liveness import is_alive, runs_with_files
 
 
 def is_others(database: Database, session: str, run: str) -> bool:
-    """Whether the session is stored, and is not this run's."""
+    """Return whether the session is stored, and is not this run's."""
     return bool(database.value("SELECT run IS NOT ? FROM sessions WHERE id = ?", run, session))
 
 
@@ -22,13 +22,13 @@ def latest_of(database: Database, run: str) -> str:
 
 
 def recently_active(database: Database, run: str, limit: int) -> list[tuple[str, int]]:
-    """Each with the number of its captures."""
+    """Return the run's latest sessions, each with the number of its captures."""
     query = "SELECT id, captures FROM sessions WHERE run = ? ORDER BY updated_at DESC LIMIT ?"
     return database.execute(query, (run, limit)).fetchall()
 
 
 def release(database: Database, session: str, run: str, captures: int) -> None:
-    """Leaves the session to whichever process wants it next, unless more than `captures` have been stored for it."""
+    """Leave the session to whichever process wants it next, unless more than `captures` have been stored for it."""
     database.execute(
         "UPDATE sessions SET run = NULL WHERE id = ? AND run = ? AND captures <= ?", (session, run, captures)
     )
@@ -40,13 +40,13 @@ def in_use(database: Database) -> set[str]:
 
 
 def dead_runs(database: Database) -> list[str]:
-    """Those that left a file behind, or that sessions still belong to."""
+    """Return the runs that have ended, but left a file behind or still own sessions."""
     owners = database.column("SELECT DISTINCT run FROM sessions WHERE run IS NOT NULL")
     return sorted(run for run in {*owners, *runs_with_files(database.path)} if not is_alive(database.path, run))
 
 
 def take_for_delivery(database: Database, session: str, run: str) -> bool:
-    """Whether `run` may deliver what the session is owed: no other run is recording it, or delivering it."""
+    """Let `run` deliver what the session is owed. Return False if another run is recording or delivering it."""
     row = database.execute("SELECT run, delivering FROM sessions WHERE id = ?", (session,)).fetchone()
     if row is None:
         return False

@@ -18,9 +18,10 @@ from relay.store.pages import Pages
 from relay.store.salvage import KEPT_TABLES, Losses, salvage
 from relay.util.clock import now
 from relay.util.errors import RelayError
-from relay.util.files import locked_file, write_atomically
+from relay.util.files import write_atomically
 from relay.util.health import Health
 from relay.util.jsonio import Json, dumps_exact, parse_object
+from relay.util.locks import locked_file
 
 _SUFFIXES = ("-wal", "-shm", "-journal", "")
 _WAIT_SECONDS = 2.0  # enough for a small store, so that its run goes on as if nothing had happened

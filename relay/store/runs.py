@@ -1,7 +1,6 @@
-"""A run's own files: a lock that holds its notes, and a spool of the captures that had not reached the store."""
+"""A run's own files: its lock, its notes, and a spool of the captures that had not reached the store."""
 
 import contextlib
-import fcntl
 import os
 import threading
 import time
@@ -10,9 +9,10 @@ from typing import BinaryIO
 
 from relay.model.captures import Capture
 from relay.store.captures import capture_from, document_of
-from relay.store.liveness import runs_folder
-from relay.util.files import locked_folder, make_folder, write_atomically
+from relay.store.liveness import notes_of, runs_folder
+from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, dumps_exact, loads, objects, parse_object
+from relay.util.locks import lock, locked_folder
 
 _NOTES_BYTES = 4096  # taken at the start, so that a full disk still has room for them
 
@@ -23,9 +23,10 @@ class Run:
     def __init__(self, store: Path, name: str | None = None) -> None:
         """With no name, a new run."""
         self.name = name = name or f"{int(time.time())}-{os.getpid()}-{os.urandom(3).hex()}"
-        self._folder = runs_folder(store)
+        self._store, self._folder = store, runs_folder(store)
         self._lock_path, self._spool_path = (self._folder / f"{name}.{suffix}" for suffix in ("lock", "spool"))
         self._unplaced_path = self._folder / f"{name}.unplaced"
+        self._notes_path = self._folder / f"{name}.notes"
         self._file: BinaryIO | None = None
         self.notes: Json = {}
         self._noting = threading.RLock()
@@ -42,8 +43,9 @@ class Run:
             with locked_folder(self._folder):
                 descriptor = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o600)
                 file = undo.enter_context(open(descriptor, "r+b", buffering=0))
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            left = parse_object(file.readall()) or {}
+                if not lock(descriptor, wait=False):
+                    return False
+            left = notes_of(self._store, self.name)
             undo.pop_all()
             with self._noting:
                 if self._file:
@@ -60,10 +62,12 @@ class Run:
                 self._write_notes()
 
     def _write_notes(self) -> None:
-        if self._file:
-            with contextlib.suppress(OSError):
-                room = max(_NOTES_BYTES, os.fstat(self._file.fileno()).st_size)
-                os.pwrite(self._file.fileno(), dumps_exact(self.notes).ljust(room), 0)
+        """The file is overwritten in place, which needs no more room."""
+        if self.is_claimed:
+            flags = os.O_WRONLY | os.O_CREAT
+            with contextlib.suppress(OSError), open(os.open(self._notes_path, flags, 0o600), "wb") as file:
+                room = max(_NOTES_BYTES, os.fstat(file.fileno()).st_size)
+                file.write(dumps_exact(self.notes).ljust(room))
 
     def destinations(self) -> list[Json]:
         return objects(self.notes.get("destinations"))
@@ -98,9 +102,9 @@ class Run:
     def release(self, *, finished: bool) -> None:
         """An unfinished run's files stay for the next process to find."""
         if self._file:
-            with contextlib.suppress(OSError), locked_folder(self._folder):
+            with self._noting, contextlib.suppress(OSError), locked_folder(self._folder):
                 if finished:
-                    for path in (self._spool_path, self._unplaced_path, self._lock_path):
+                    for path in (self._spool_path, self._unplaced_path, self._notes_path, self._lock_path):
                         path.unlink(missing_ok=True)
             self._file.close()
             self._file = None

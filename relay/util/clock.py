@@ -7,5 +7,5 @@ Clock = Callable[[], int]
 
 
 def now() -> int:
-    """Microseconds since the epoch, the unit of every time in relay."""
+    """Return the microseconds since the epoch, the unit of every time in relay."""
     return time.time_ns() // 1000

@@ -16,7 +16,7 @@ _STEP = 1 << 20
 
 
 def decode(body: bytes, content_encoding: str, limit: int) -> tuple[bytes, str]:
-    """The decoded bytes, and what is wrong with them if anything. A broken stream gives what came before the break."""
+    """Return the decoded bytes, and what is wrong with them. A broken stream gives what came before the break."""
     encodings = [name for part in content_encoding.lower().split(",") if (name := part.strip()) not in ("", "identity")]
     encodings = encodings or [name for magic, name in _MAGIC.items() if body.startswith(magic)]
     for encoding in reversed(encodings if body else []):

@@ -1,16 +1,17 @@
 """Files that only their owner can read, written whole or not at all."""
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from relay.util.locks import is_held, locked_file
 
 _OPEN_FILES = "/proc/self/fd"
 _OWNER = "owner.lock"
@@ -25,7 +26,7 @@ def data_folder() -> Path:
 
 
 def make_folder(folder: Path, *, ignored_by_git: bool = False) -> None:
-    """Folders that already exist keep their mode and get no .gitignore."""
+    """Make a private folder and its parents. Those that already exist keep their mode and get no .gitignore."""
     if folder.is_dir():
         return
     make_folder(folder.parent)
@@ -35,7 +36,7 @@ def make_folder(folder: Path, *, ignored_by_git: bool = False) -> None:
 
 
 def write_atomically(path: Path, parts: Iterable[bytes], *, keep_mode: bool = False) -> None:
-    """With `keep_mode` the file is the user's: a symlink is followed, and its mode and owner stay."""
+    """Write a file whole or not at all. With `keep_mode` a symlink is followed, and the mode and owner stay."""
     if keep_mode:
         path = path.resolve()
     temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
@@ -82,68 +83,25 @@ def temporary_folder(prefix: str) -> Iterator[Path]:
                 shutil.rmtree(left)
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
-        with locked_file(folder / "new.lock", lambda: None):
+        with locked_file(folder / "new.lock"):
             (folder / "new.lock").rename(folder / _OWNER)  # so no other process sees it unlocked
             yield folder
 
 
 def keep_aside(path: Path) -> Path:
-    """Renames a file that is about to be replaced, by the time that it was written."""
+    """Rename a file that is about to be replaced after the time that it was written, and return its new path."""
     names = (path.with_suffix(f".{second}{path.suffix}") for second in itertools.count(int(path.stat().st_mtime)))
     return path.rename(next(name for name in names if not name.exists()))
 
 
-@contextlib.contextmanager
-def locked_folder(folder: Path) -> Iterator[None]:
-    """Excludes other relay processes, and leaves no lock file behind."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def locked_file(path: Path, before_waiting: Callable[[], None]) -> Iterator[None]:
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            before_waiting()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-def is_held(path: Path) -> bool:
-    """Whether a live process has a lock on the file. Unlike a pid, a lock cannot outlive its owner."""
-    try:
-        with locked_folder(path.parent):
-            return is_held_in_locked_folder(path)
-    except OSError:
-        return False
-
-
-def is_held_in_locked_folder(path: Path) -> bool:
-    """The probe takes the file's lock for a moment, so without the folder's lock two probes would see each other."""
-    try:
-        with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:  # NFS locks only what may be written
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass
-    return False
-
-
 def safe_name(identifier: str) -> str:
-    """A file name that cannot steer a path, and differs for different identifiers."""
+    """Return a file name that cannot steer a path, and differs for different identifiers."""
     name = re.sub(r"[^A-Za-z0-9_.-]|^[.-]|(?<=\.)\.", "_", identifier)[:120]
     return name if name == identifier else f"{name}-{hashlib.sha256(identifier.encode()).hexdigest()[:10]}"
 
 
 def decode_text(data: bytes) -> str:
-    """Raises ValueError with the line at fault."""
+    """Decode a file in the encoding that it shows, or raise ValueError with the line at fault."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -152,12 +110,12 @@ def decode_text(data: bytes) -> str:
 
 
 def encode_like(original: bytes, text: str) -> bytes:
-    """In the encoding that `original` was saved in."""
+    """Encode the text in the encoding that `original` was saved in."""
     return text.encode(json.detect_encoding(original))
 
 
 def write_fault(folder: Path) -> str:
-    """Why nothing can be written in the folder, or in the one that it would be made in."""
+    """Return why nothing can be written in the folder, or in the one that it would be made in. It may be empty."""
     import tempfile
 
     existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))

@@ -11,14 +11,14 @@ log = logging.getLogger("relay")
 
 class Health:
     def __init__(self) -> None:
-        self.failed_posts = 0  # in no API that relay reads. No problem, since they cost nothing, but they did pass.
+        self.failed_posts = 0  # failed requests to APIs that relay does not read, which cost nothing
         self._lock = threading.Lock()
         self._counts = Counter[str]()
         self._causes: dict[str, str] = {}
         self._failing: set[str] = set()
 
     def count(self, kind: str, cause: str, number: int = 1) -> None:
-        """Something that happened and is over, such as a dropped capture."""
+        """Count something that happened and is over, such as a dropped capture."""
         with self._lock:
             first = kind not in self._counts
             self._counts[kind] += number
@@ -27,7 +27,7 @@ class Health:
             log.warning("%s: %s", kind, cause)
 
     def fail(self, part: str, cause: str) -> None:
-        """A part is down until `recover`. An outage counts once, and has the cause of its latest try."""
+        """Note that a part is down until `recover`. An outage counts once, and has the cause of its latest try."""
         with self._lock:
             self._causes[part] = cause
             if part in self._failing:

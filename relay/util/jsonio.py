@@ -41,7 +41,7 @@ def parse_object(data: bytes | str) -> Json | None:
 
 
 def parse_objects(texts: list[bytes]) -> list[Json | None]:
-    """`parse_object` of each. They are first tried as one document, which is several times as fast."""
+    """Return `parse_object` of each. They are first tried as one document, which is several times as fast."""
     try:
         values = loads(b"[%s]" % b",".join(text if text.startswith(b"{") else b"0" for text in texts))
     except ValueError:
@@ -52,7 +52,7 @@ def parse_objects(texts: list[bytes]) -> list[Json | None]:
 
 
 def dumps_exact(value: Any) -> bytes:
-    """Keeps lone surrogates as escapes, for the store."""
+    """Return JSON for the store, which keeps lone surrogates as escapes."""
     try:
         return orjson.dumps(value)
     except TypeError:
@@ -60,7 +60,7 @@ def dumps_exact(value: Any) -> bytes:
 
 
 def dumps(value: Any, *, indent: bool = False) -> bytes:
-    """Valid UTF-8 that any reader takes. A dataclass becomes an object."""
+    """Return JSON in valid UTF-8, which any reader takes. A dataclass becomes an object."""
     try:
         return orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else 0)
     except TypeError:
@@ -101,7 +101,7 @@ def string(value: Any) -> str:
 
 
 def label(value: Any) -> str:
-    """An id or a name: short, printable as UTF-8, and empty when absent."""
+    """Return the value as an id or a name: short, printable as UTF-8, and empty when absent."""
     return clean(str(value))[:512] if isinstance(value, str | int) and not isinstance(value, bool) else ""
 
 
@@ -117,5 +117,5 @@ def as_text(value: Any) -> str:
 
 
 def present(fields: Json) -> Json:
-    """Without the fields that say nothing. Zero and False say something."""
+    """Return the fields that are not empty. Zero and False are kept."""
     return {key: value for key, value in fields.items() if value is not None and value not in ("", [], {}, ())}

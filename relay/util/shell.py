@@ -205,7 +205,7 @@ class _Reader:
         return operator, target
 
     def _read_documents(self) -> None:
-        """A here-document is only data, unless a shell reads it or it holds a substitution."""
+        """Move past any here-document. It is only data, unless a shell reads it or it holds a substitution."""
         documents, self._documents = self._documents, []
         for document in documents:
             last_line = re.compile(rf"^\t*{re.escape(document.delimiter)}\r?$", re.MULTILINE)
@@ -249,7 +249,7 @@ class _Reader:
         return "".join(parts)
 
     def _read_substitution(self, *openings: str) -> str:
-        """If one comes next, add its commands to the script, and return it as written."""
+        """If a substitution comes next, add its commands to the script, and return it as written."""
         start = self._at
         if ticked := self._take(_BACKTICKS):
             _Reader(ticked[1], self._script).read_commands()

@@ -167,7 +167,7 @@ def test_kill_9_leaves_the_captures_that_waited_counted(world, provider):
         other = Database(world.store)
         other.execute("BEGIN EXCLUSIVE")
         gateway.chat("Waiting", "s")
-        eventually(lambda: b'{"s":2}' in next(world.data.glob("runs/*.lock")).read_bytes())
+        eventually(lambda: b'{"s":2}' in next(world.data.glob("runs/*.notes")).read_bytes())
         gateway.stop(signal.SIGKILL)
         other.close()
     assert [(row["id"], row["lost_captures"]) for row in world.json("sessions")] == [("whole", 0), ("s", 2)]
