@@ -194,6 +194,8 @@ class ClaudeLog(FileLog):
         for path in list(self.files) if self._within else ():  # no hook names a subagent's file before its end
             for child in _children_of(path):
                 self.add(child)
+        if is_over or not self._within:  # a log that is followed is asked several times a second
+            self._note_title()
         return super().entries(is_over=is_over)
 
     def rows_of(self, path: Path) -> Rows:
@@ -210,13 +212,24 @@ class ClaudeLog(FileLog):
     def _note(self, row: Json) -> None:
         self.project = self.project or label(row.get("cwd"))
         self.version = label(row.get("version")) or self.version
+        if not row.get("isSidechain") and (branch := label(row.get("gitBranch"))) not in ("", "HEAD"):
+            self.branch = branch
+
+    def _note_title(self) -> None:
+        """Read the title first, since it may come after the last entry. The user's beats Claude Code's own."""
+        rows = [row for path in self._main_files() for row in last_rows(path, b'-title"')]
+        titles = (label(row.get(key)) for key in ("customTitle", "aiTitle") for row in rows)
+        self.name = next(filter(None, titles), self.name)
+
+    def _main_files(self) -> list[Path]:
+        return [path for path in self.files if not _is_child(path) and self._may_have_news(path)]
 
     def is_said(self, row: Json) -> bool:
         return row.get("type") in ("user", "assistant")
 
     def latest_totals(self) -> list[Total]:
-        mains = (path for path in self.files if not _is_child(path) and self._may_have_news(path))
-        states = (row for path in mains for row in last_rows(path) if row.get("type") == "cost-state")
+        self._note_title()
+        states = (row for path in self._main_files() for row in last_rows(path) if row.get("type") == "cost-state")
         state = next(states, None)
         return list(totals_in(state, self.active_at())) if state else []
 

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from relay.hooks.common.adapter import logs_named_by
 from relay.hooks.common.jsonl import first_rows, is_within
 from relay.hooks.common.logfiles import FileLog, Rows
 from relay.spec.logs import Log, Logs, Skipped
-from relay.util.jsonio import Json, obj
+from relay.util.jsonio import Json, label, obj
 
 _FOLDERS = ("sessions", "archived_sessions")
 _ROLLOUTS = "rollout-*.jsonl*"
@@ -74,9 +74,25 @@ class CodexLog(FileLog):
 
     def _note(self, thread: Thread) -> None:
         self.project, self.version = self.project or thread.project, self.version or thread.version
+        self.remote, self.branch = self.remote or thread.remote, self.branch or thread.branch
+        for tree in _trees_over(self.files[0].absolute().parent):
+            self.name = _thread_names(tree.with_name("session_index.jsonl")).get(self.session, "")
 
     def is_said(self, row: Json) -> bool:
         return row.get("type") == "response_item"
+
+
+def _thread_names(index: Path) -> dict[str, str]:
+    try:
+        return _names_in(index, index.stat().st_size)
+    except OSError:
+        return {}
+
+
+@lru_cache(maxsize=4)
+def _names_in(index: Path, _size: int) -> dict[str, str]:
+    """Codex only appends to its index, so a thread's last row has its name, and the size tells of a change."""
+    return {label(row.get("id")): label(row.get("thread_name")) for row in first_rows(index)}
 
 
 def _trees_over(folder: Path) -> list[Path]:

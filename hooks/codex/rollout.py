@@ -31,6 +31,8 @@ class Thread(NamedTuple):
     first_own_row: int = 0  # those before it are copies
     base: str = ""  # the thread whose first `base_rows` rows a fork goes on from, without copying them
     base_rows: int = 0
+    remote: str = ""
+    branch: str = ""
 
 
 def thread_of(meta: Json) -> Thread:
@@ -53,6 +55,8 @@ def thread_of(meta: Json) -> Thread:
         first_own_row=count(meta.get("subagent_history_start_ordinal")) or 0,
         base=label(base.get("thread_id")),
         base_rows=count(base.get("end_ordinal_exclusive")) or 0,
+        remote=label(obj(meta.get("git")).get("repository_url")),
+        branch=label(obj(meta.get("git")).get("branch")),
     )
 
 

@@ -100,7 +100,7 @@ def first_rows(path: Path) -> Iterator[Json]:
         return
 
 
-def last_rows(path: Path) -> Iterator[Json]:
+def last_rows(path: Path, holding: bytes = b"") -> Iterator[Json]:
     """Yield the last few rows, the latest first."""
     try:
         with open_regular(path) as file:
@@ -108,4 +108,4 @@ def last_rows(path: Path) -> Iterator[Json]:
             lines = file.read(_LAST_BYTES).splitlines()
     except OSError:
         return
-    yield from filter(None, map(parse_object, reversed(lines)))
+    yield from filter(None, (parse_object(line) for line in reversed(lines) if holding in line))

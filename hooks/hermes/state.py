@@ -133,6 +133,9 @@ class HermesLog(Log):
         self.session, self.files = root.id, [state.path]
         self.aliases = [label(row["id"]) for row in root.sessions[1:]]
         self.project = next(filter(None, (label(row.get("cwd")) for row in root.sessions)), "")
+        for row in root.sessions:
+            self.branch = label(row.get("git_branch")) or self.branch
+            self.name = label(row.get("title")) or self.name
 
     def _progress(self) -> list[Json]:
         return [self._state.progress.get(row["id"], {}) for row in self._root.all_sessions()]

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from relay.model.owner import DEMO_VARIABLE
+from relay.util.compression import zstd
 from support.git import git, make_repository
-from support.logs import imported
-from support.rig import Rig, only_trace, user
+from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out, logged, own_rows
+from support.rig import Rig, only_trace, traces, user
 
 MASKING = '[[components]]\nkind = "masking"\n'
 REMOTE, SHOP = "https://ada:hunter2hunter2@git.test/team/shop.git", "git.test/team/shop"
@@ -129,3 +130,46 @@ def test_the_demos_calls_are_nobodys_spend(world, monkeypatch):
     monkeypatch.setenv(DEMO_VARIABLE, "1")
     ask("Hi")
     assert own_calls() == [False]
+
+
+@pytest.mark.parametrize(("privacy", "name"), [("", "Mine"), ("config.metadata_only = true", "")])
+def test_a_claude_code_log_gives_its_branch_and_the_users_title(world, privacy, name):
+    world.user_config(MASKING + privacy, "plugins.toml")
+    make_repository(world.project, REMOTE)
+    files = logged(CLAUDE)
+    for row in own_rows(files):
+        row |= {"gitBranch": "then", "cwd": str(world.project)} if "cwd" in row else {}
+    own_rows(files).extend({"type": "custom-title", "customTitle": each} for each in ("Old", "Mine"))
+    own_rows(files).append({"type": "ai-title", "aiTitle": "Made up"})
+    imported(lay_out(world.home, files)[0])
+    trace = only_trace()
+    assert (trace.repository, trace.branch, trace.name) == (SHOP, "then", name)
+
+
+def test_a_log_without_a_branch_does_not_get_the_folders_present_one(world):
+    make_repository(world.project, REMOTE)
+    files = logged(CLAUDE)
+    for row in own_rows(files):
+        row |= {"cwd": str(world.project)} if "cwd" in row else {}
+    imported(lay_out(world.home, files)[0])
+    assert (only_trace().repository, only_trace().branch) == (SHOP, "")
+
+
+def test_a_codex_log_gives_the_remote_of_a_folder_that_is_gone(world):
+    files = logged(CODEX)
+    meta = own_rows(files)[0]["payload"]
+    meta["git"] = {"branch": "then", "repository_url": REMOTE}
+    lay_out(world.home, {".codex/session_index.jsonl": [{"id": meta["id"], "thread_name": each} for each in "AB"]})
+    imported(lay_out(world.home, files)[0])
+    trace = only_trace()
+    assert (trace.repository, trace.branch, trace.name) == (SHOP, "then", "B")
+    world.run("export", "last", "-o", "all.relay")
+    assert b"hunter2" not in zstd.decompress((world.project / "all.relay").read_bytes())
+
+
+def test_a_hermes_log_gives_its_branch_and_title(world):
+    files = logged(HERMES)
+    (row,) = (each for each in own_rows(files)["sessions"] if each["title"] == "A title")
+    row["git_branch"] = "then"
+    imported(*lay_out(world.home, files))
+    assert (traces()[row["id"]].branch, traces()[row["id"]].name) == ("then", "A title")
