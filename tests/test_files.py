@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +44,17 @@ def test_a_child_that_inherits_a_lock_keeps_it_after_its_parent_has_let_go(world
     with child:
         assert is_held(path)
     assert not is_held(path)
+
+
+def test_a_lock_is_seen_where_a_sandbox_refuses_to_open_it_for_writing(world, monkeypatch):
+    def open_in_a_sandbox(path, mode):
+        if mode != "rb":
+            raise PermissionError
+        return open(path, mode)
+
+    with locked_file(world.root / "taken"), monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_in_a_sandbox)
+        assert is_held(world.root / "taken")
 
 
 def test_a_wait_for_a_lock_is_announced_first(world):

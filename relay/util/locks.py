@@ -53,8 +53,7 @@ def is_held(path: Path) -> bool:
 
 def is_held_in_locked_folder(path: Path) -> bool:
     """The probe takes the file's lock for a moment, so without the folder's lock two probes would see each other."""
-    try:
-        with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:  # NFS locks only what may be written
+    for mode in ("r+b", "rb"):  # NFS locks only what is open for writing, and a sandbox may refuse that
+        with contextlib.suppress(OSError), path.open(mode) as file:
             return not lock(file.fileno(), wait=False)
-    except OSError:
-        return False
+    return False
