@@ -65,6 +65,13 @@ def test_with_no_room_at_all_nothing_is_deleted_and_one_line_says_why(world, lar
     assert "megabyte" in said.splitlines()[-1]
 
 
+def test_a_repair_that_finds_no_room_says_so_and_leaves_the_store(world, large_store):
+    world.store.write_bytes(bytes(100) + world.store.read_bytes()[100:])
+    for code, _, said in on_a_small_disk(world, 700, "sessions", "sessions"):
+        assert code == "1"
+        assert "could not be repaired: database or disk is full" in said
+
+
 def test_a_store_on_a_network_disk_does_without_shared_memory(world, monkeypatch):
     monkeypatch.setattr(location, "_mounts", lambda: [("/", "ext4"), (str(world.home), "nfs4"), ("/srv", "ext4")])
     with Rig() as rig:
