@@ -7,7 +7,6 @@ fails if the file is gone. Its process may come from a service that was started 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,17 +33,15 @@ class SettingsFile:
         self._lease = own_folder() / f"{path.stem.lstrip('.')}.lease"
         self.locks: list[BinaryIO] = []
 
-    @contextlib.contextmanager
-    def written(self, settings: Json) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # the run itself can do without a lease
-                make_folder(own_folder())
-                with locked_folder(own_folder()):
-                    _clean_up_after_dead_runs()
-                    self._take_lease(stack)
-            make_folder(self._path.parent)
-            write_atomically(self._path, [json.dumps(settings).encode()])
-            yield
+    def write(self, settings: Json, undo: contextlib.ExitStack) -> None:
+        with contextlib.suppress(OSError):  # the run itself can do without a lease
+            make_folder(own_folder())
+            with locked_folder(own_folder()):
+                _clean_up_after_dead_runs()
+                self._take_lease(undo)
+        make_folder(self._path.parent)
+        write_atomically(self._path, [json.dumps(settings).encode()])
+        undo.callback(self.clean_up)
 
     def _take_lease(self, stack: contextlib.ExitStack) -> None:
         about = {"path": str(self._path), "claude_folder": str(self._claude_folder.absolute()), "own": self._own}

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from relay.apis.providers import ANTHROPIC
@@ -90,8 +91,8 @@ def plan(invocation: Invocation) -> Plan:
     hooks = obj(own.get("hooks")) | {event: [*objects(obj(own.get("hooks")).get(event)), ours[event]] for event in ours}
     path = _folder_for_settings(given_file) / f".relay-{os.urandom(6).hex()}.json"
     file = SettingsFile(path, folder, own)
-    result.prepared = lambda: file.written(own | {"env": obj(own.get("env")) | variables, "hooks": hooks})
-    result.locks, result.has_detached_clients, result.clean_up = file.locks, file.is_in_use, file.clean_up
+    result.prepare = partial(file.write, own | {"env": obj(own.get("env")) | variables, "hooks": hooks})
+    result.locks, result.has_detached_clients, result.clients_need_files = file.locks, file.is_in_use, True
     result.outlives_launch = not {"--bg", "--background"}.isdisjoint(arguments)
     result.argv = [*invocation.command, "--settings", str(path), *arguments]
     result.environment = variables

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 from relay import __version__
@@ -34,18 +33,15 @@ def name_of(run: str) -> str:
     return _PREFIX + run
 
 
-@contextlib.contextmanager
-def installed(extensions: Path, run: str, hooks: Json, *, is_required: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        try:
-            _remove_abandoned(extensions)
-            _install(stack, extensions / name_of(run), hooks)
-        except OSError as error:
-            if is_required:
-                cause = f"tool rules do not hold in this run. relay cannot write to {extensions}: {error.strerror}."
-                raise RelayError(f"{cause} Check its permissions.") from None
-            log.warning("Gemini CLI gets no hooks, so only its traffic is recorded: %s", error)
-        yield
+def install(extensions: Path, run: str, hooks: Json, undo: contextlib.ExitStack, *, is_required: bool) -> None:
+    try:
+        _remove_abandoned(extensions)
+        _install(undo, extensions / name_of(run), hooks)
+    except OSError as error:
+        if is_required:
+            cause = f"tool rules do not hold in this run. relay cannot write to {extensions}: {error.strerror}."
+            raise RelayError(f"{cause} Check its permissions.") from None
+        log.warning("Gemini CLI gets no hooks, so only its traffic is recorded: %s", error)
 
 
 def _install(stack: contextlib.ExitStack, folder: Path, hooks: Json) -> None:

@@ -74,7 +74,7 @@ def _add_hooks(invocation: Invocation, settings: GeminiSettings, result: Plan, r
     if False in settings.values("hooksConfig", "enabled"):  # in a folder that it may yet trust
         result.hook_obstacle = "Gemini CLI may get no hooks, since hooksConfig.enabled is false. Set it to true."
     result.can_deny_tools = not result.hook_obstacle
-    result.prepared = lambda: extension.installed(folder, run, hooks, is_required=policy.guards_tools)
+    result.prepare = lambda undo: extension.install(folder, run, hooks, undo, is_required=policy.guards_tools)
     result.hooks = f"an extension, for this run: {folder / extension.name_of(run)}\n{', '.join(hooks)}: {forwarder}"
 
 

@@ -110,22 +110,17 @@ def plan(invocation: Invocation) -> Plan:
         _refuse_another_folder(invocation.replay, configs[0], environment)
         result.environment |= _replay_variables(invocation, invocation.replay, configs[0])
 
-    @contextlib.contextmanager
-    def prepared() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for config in configs:
-                try:
-                    stack.enter_context(_hooked(config, style, commands, approve=bool(strangers)))
-                except OSError as error:
-                    if invocation.policy.manner or invocation.replay:
-                        cause = f"the policy cannot hold: cannot add hooks to {config.path}: {error.strerror}."
-                        raise RelayError(f"{cause} Check its permissions.") from None
-                    result.notices.append(
-                        f"cannot add hooks to {config.path}: {error.strerror}. Only routed traffic is recorded."
-                    )
-            yield
+    def prepare(undo: contextlib.ExitStack) -> None:
+        for config in configs:
+            try:
+                undo.enter_context(_hooked(config, style, commands, approve=bool(strangers)))
+            except OSError as error:
+                cause = f"cannot add hooks to {config.path}: {error.strerror}."
+                if invocation.policy.manner or invocation.replay:
+                    raise RelayError(f"the policy cannot hold: {cause} Check its permissions.") from None
+                result.notices.append(f"{cause} Only routed traffic is recorded.")
 
-    result.prepared = prepared
+    result.prepare = prepare
     return result
 
 

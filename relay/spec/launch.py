@@ -206,7 +206,7 @@ class Invocation:
 
 @dataclass
 class Plan:
-    """Says how to launch an agent. Making a plan changes nothing: files are written only in `prepared`."""
+    """Says how to launch an agent. Making a plan changes nothing: files are written only in `prepare`."""
 
     argv: list[str]
     upstream: Upstream
@@ -227,10 +227,10 @@ class Plan:
     can_deny_tools: bool = False
     hook_obstacle: str = ""  # why it cannot, and the next step, as sentences
     bypasses_proxy: bool = True  # for loopback. Without need, that must not shadow a NO_PROXY of the agent's.
-    prepared: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-    locks: list[BinaryIO] = field(default_factory=list)  # which `prepared` takes, and the keeper holds too
+    prepare: Callable[[contextlib.ExitStack], None] = lambda undo: None  # writes files, for `undo` to remove
+    clients_need_files: bool = False  # so they are removed only once no process has relay's URL
+    locks: list[BinaryIO] = field(default_factory=list)  # which `prepare` takes, and the keeper holds too
     has_detached_clients: Callable[[], bool] = lambda: False  # which have relay's URL, though not in their environment
-    clean_up: Callable[[], None] = lambda: None  # what must last until no process has relay's URL
     outlives_launch: bool = False  # its work goes on in the background
 
     def leave_alone(self, calls: str, cause: str, mend: str) -> None:

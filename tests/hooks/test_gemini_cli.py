@@ -10,7 +10,7 @@ from relay.hooks.gemini.extension import RUN_VARIABLE, hook_entry
 from relay.model.spans import Subagent
 from relay.net.outbound import Upstream
 from relay.util.errors import RelayError
-from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, side_calls, subagents
+from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, prepared, side_calls, subagents
 from support.checks import spans_of
 from support.rig import Rig, only_trace, traces
 from support.world import write
@@ -133,7 +133,7 @@ def test_the_extension_lasts_as_long_as_its_run_and_a_killed_runs_is_cleared(wor
     write(extensions / "theirs/gemini-extension.json", "{}")
     write(extensions / "relay-run-killed/.relay-lock", "")
     first, second = plan("gemini"), plan("gemini")
-    with first.prepared(), second.prepared():
+    with prepared(first), prepared(second):
         ours = {f"relay-run-{made.environment[RUN_VARIABLE]}" for made in (first, second)}
         assert {path.name for path in extensions.iterdir()} == {"theirs", *ours}
     assert [path.name for path in extensions.iterdir()] == ["theirs"]
@@ -141,14 +141,14 @@ def test_the_extension_lasts_as_long_as_its_run_and_a_killed_runs_is_cleared(wor
 
 def test_a_home_that_cannot_take_the_extension_does_not_stop_the_run(world, caplog):
     write(world.home / ".gemini/extensions", "not a folder")
-    with plan("gemini").prepared():
+    with prepared(plan("gemini")):
         assert "gets no hooks" in caplog.text
 
 
 def test_but_it_stops_a_run_that_has_tool_rules(world):
     write(world.home / ".gemini/extensions", "not a folder")
     policy = policy_of({"deny": [{"tool": "Bash"}]}, is_daemon=False, adds_cache_markers=False)
-    with pytest.raises(RelayError, match="tool rules do not hold"), plan("gemini", policy=policy).prepared():
+    with pytest.raises(RelayError, match="tool rules do not hold"), prepared(plan("gemini", policy=policy)):
         pass
 
 

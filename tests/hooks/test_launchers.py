@@ -3,6 +3,7 @@
 import base64
 import json
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from relay.hooks.claude.settings import FIRST_PARTY
 from relay.net.outbound import Upstream
 from relay.spec.launch import Invocation, Replay
 from relay.wrapper.registry import REGISTRY
+from support.agents import prepared
 from support.world import write
 
 GATEWAY = "http://127.0.0.1:5000"
@@ -52,9 +54,8 @@ def test_the_users_settings_file_is_folded_into_a_private_copy(world):
     path = write(world.project / "mine.json", json.dumps(theirs))
     made = plan("claude", "-p", "Hi", "--settings", "mine.json")
     assert (made.argv[:2], made.argv[3:]) == (["claude", "--settings"], ["-p", "Hi"])
-    with made.prepared():
+    with prepared(made):
         ours = json.loads(Path(made.argv[2]).read_text())
-    made.clean_up()
     assert list(world.project.iterdir()) == [path]
     assert (ours["model"], ours["env"]["SECRET"], ours["env"]["NO_PROXY"]) == (
         "m",
@@ -77,14 +78,18 @@ def test_the_next_launch_cleans_up_the_settings_of_dead_runs_only(world):
     saved, unsaved, live, later = (plan("claude", "--settings", "mine.json") for _ in range(4))
     files = [Path(each.argv[2]) for each in (saved, unsaved, live)]
     write(world.home / ".claude/jobs/1/state.json", json.dumps({"respawnFlags": saved.argv[1:]}))
-    with live.prepared():
-        with saved.prepared(), unsaved.prepared():
-            damaged = write(own_folder() / "damaged.lease", "{")
-        with later.prepared():
+    with prepared(live):
+        with ExitStack() as undo:
+            saved.prepare(undo)
+            unsaved.prepare(undo)
+            undo.pop_all()
+        for lock in (*saved.locks, *unsaved.locks):  # as a run's death does
+            lock.close()
+        damaged = write(own_folder() / "damaged.lease", "{")
+        assert all(GATEWAY in file.read_text() for file in files)
+        with prepared(later):
             assert (json.loads(files[0].read_text()), files[1].exists()) == ({"model": "m"}, False)
             assert (GATEWAY in files[2].read_text(), damaged.exists()) == (True, False)
-    live.clean_up()
-    later.clean_up()
     assert list(own_folder().iterdir()) == []
 
 

@@ -1,6 +1,7 @@
 """What the tests of OpenCode and of Gemini CLI share."""
 
 import shutil
+from contextlib import ExitStack, contextmanager
 
 from relay.model.spans import SideTask, Subagent, ToolCall
 from relay.spec.launch import Invocation
@@ -49,3 +50,10 @@ def assert_exported(world, backend):
     assert list(well_formed(exports)) == []
     (trajectory,) = exports.trajectories
     assert_coherent(trajectory)
+
+
+@contextmanager
+def prepared(made):
+    with ExitStack() as undo:
+        made.prepare(undo)
+        yield

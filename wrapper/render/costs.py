@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from relay.model.money import Gap, Sums
-from relay.wrapper.render.terminal import dollars, one_line
-
-_NAMED_MODELS = 5
+from relay.wrapper.render.terminal import dollars, first_few, one_line
 
 
 def cost_text(amount: float | None, *, unpriced: int = 0, is_floor: bool = False, beside: float = 0) -> str:
@@ -38,5 +36,4 @@ def gap_lines(gaps: Iterable[Gap]) -> Iterator[str]:
     for gap in dict.fromkeys(gaps):
         models[gap.cause, gap.mend].append(one_line(gap.model, 80))
     for (cause, mend), names in models.items():
-        more = f" and {len(names) - _NAMED_MODELS} more" if len(names) > _NAMED_MODELS else ""
-        yield f"{', '.join(names[:_NAMED_MODELS])}{more}: {cause}. {mend}"
+        yield f"{first_few(names)}: {cause}. {mend}"

@@ -101,6 +101,11 @@ def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+
+
 class LogHandler(logging.Handler):
     """Holds its messages back while an agent has the terminal."""
 

@@ -24,7 +24,6 @@ from relay.wrapper.render.terminal import one_line, plural
 
 _MADE_BY_TOOLS = (".git", "node_modules", "__pycache__")
 _SIGNS_OF_A_CACHE = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
-_NAMED = 5
 _LINK, _SUBMODULE = "120000", "160000"  # modes in git's index
 
 
@@ -212,8 +211,7 @@ def _is_same(path: Path, copy: Path) -> bool:
 
 
 def _listed(paths: list[Path], root: Path) -> str:
-    names = ", ".join(one_line(str(path.relative_to(root)), 80) for path in sorted(paths)[:_NAMED])
-    return f"{names} and {len(paths) - _NAMED} more" if len(paths) > _NAMED else names
+    return terminal.first_few([one_line(str(path.relative_to(root)), 80) for path in sorted(paths)])
 
 
 @contextlib.contextmanager

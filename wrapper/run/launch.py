@@ -98,6 +98,7 @@ class WrappedRun:
         self._listener = listener
         self._proxy = proxy if plan.proxying else None
         self._proxy_run: ProxyRun | None = None
+        self._clients_files = contextlib.ExitStack()  # The keeper removes them, if it takes over.
         self._urls = [url_of(listener), *([self._proxy.offer.url] if self._proxy else [])]
         # These are read before the agent can change or remove the folder.
         self._project, entered = os.getcwd(), os.environ.get("PWD", "")
@@ -111,10 +112,10 @@ class WrappedRun:
         """Return the agent's exit code, or the negated signal."""
         child, code = Child(), None
         try:
-            with self._plan.prepared(), contextlib.ExitStack() as clean_up:
-                clean_up.callback(self._clean_up)
+            with contextlib.ExitStack() as own_files, self._clients_files:
+                self._plan.prepare(self._clients_files if self._plan.clients_need_files else own_files)
                 if self._proxy and self._plan.proxying:
-                    self._proxy_run = self._proxy.prepare(self._plan.proxying)
+                    self._proxy_run = self._proxy.prepare(self._plan.proxying, self._clients_files)
                 for notice in self._plan.notices:
                     log.warning("%s", notice)
                 # Nothing can answer in a replay's place.
@@ -128,7 +129,7 @@ class WrappedRun:
                     keeper.watch(agent)
                 code = self._record(child, keeper, started)
                 if keeper and self._leaves_clients_to(keeper):
-                    clean_up.pop_all()
+                    self._clients_files.pop_all()
         except (RelayError, OSError) as error:
             if code is None:
                 raise
@@ -175,16 +176,8 @@ class WrappedRun:
                     made.enforcer.stop_run(_RUN_IS_OVER)
             return made
 
-        try:
+        with self._clients_files:
             serve_while(self._clients(agent).remain, self._listeners, gateway)
-        finally:
-            self._clean_up()
-
-    def _clean_up(self) -> None:
-        """Remove the files that the run's clients needed."""
-        if self._proxy:
-            self._proxy.clean_up()
-        self._plan.clean_up()
 
     def _gateway(self, started: int) -> "BackgroundGateway":
         from relay.model.captures import RunInfo

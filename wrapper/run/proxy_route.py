@@ -4,12 +4,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relay.net.addresses import listen
 from relay.spec.launch import USER, Proxying, ProxyOffer
 from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render.terminal import first_few
 
 if TYPE_CHECKING:
     from relay.gateway.proxy_run import ProxyRun
@@ -28,18 +30,16 @@ class ProxyRoute:
         url = f"http://{USER}:{self.password}@127.0.0.1:{port}"
         self.offer = ProxyOffer(url, folder, [*listed, *REGISTRY.known_hosts], REGISTRY.url_variables)
 
-    def prepare(self, proxying: Proxying) -> "ProxyRun":
+    def prepare(self, proxying: Proxying, undo: ExitStack) -> "ProxyRun":
         """Make the run's CA, and write the files of certificates."""
         from relay.gateway.proxy_run import ProxyRun
 
         assert self._listener
         run = ProxyRun(self._listener, self.password, proxying.hosts)
         self.offer.folder.mkdir(mode=0o700)
+        undo.callback(shutil.rmtree, self.offer.folder, ignore_errors=True)
         run.authority.write_bundles(proxying.bundles)
         return run
-
-    def clean_up(self) -> None:
-        shutil.rmtree(self.offer.folder, ignore_errors=True)
 
 
 def cause_of_silence(run: "ProxyRun") -> str:
@@ -61,5 +61,4 @@ def cause_of_silence(run: "ProxyRun") -> str:
 
 
 def some_of(hosts: set[str]) -> str:
-    more = f" and {len(hosts) - _NAMED_HOSTS} more" if len(hosts) > _NAMED_HOSTS else ""
-    return ", ".join(sorted(hosts)[:_NAMED_HOSTS]) + more
+    return first_few(sorted(hosts), _NAMED_HOSTS)
