@@ -110,7 +110,7 @@ $(UV):
 
 HERMES = 'hermes-agent[anthropic,bedrock]==0.19.0'
 .envs/hermes/installed: | $(UV)
-	$(call environment,$(@D),$(HERMES),Hermes (about a minute, once))
+	$(call environment,$(@D),$(HERMES),Hermes)
 	@mkdir -p $(@D)/agent && ln -sf ../bin/hermes $(@D)/agent/hermes
 	@touch $@
 
