@@ -32,8 +32,9 @@ def test_the_reference_is_the_same_in_any_terminal_and_home(world, monkeypatch):
 
 def test_links_lead_somewhere():
     for path, page in PAGES.items():
-        for name, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page):
-            target = path.parent / name
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page):
+            target = path.parent / name if name else path
             assert target.exists(), (path, name)
-            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", PAGES[target.resolve()], re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path

@@ -78,7 +78,7 @@ def test_reading_a_store_starts_no_recorder(world):
     assert "relay.recorder.ingest" not in report
 
 
-def test_the_plugin_needs_only_the_standard_reader():
+def test_the_plugin_needs_only_the_standard_library():
     own = {"plugin", "side_calls"}
     imported = {name.partition(".")[0] for each in own for name in imports_of(ROOT / f"hooks/hermes/{each}.py")}
     assert imported - own <= sys.stdlib_module_names

@@ -198,7 +198,8 @@ def test_metadata_only_keeps_that_a_200_failed(world):
         for body in FAILURES:
             rig.call([user("Hi")], body, session="s")
     errors = [call.error for call in only_trace().calls]
-    assert (all(errors), "capacity" in "".join(errors)) == (True, False), errors
+    assert list(map(bool, errors)) == [True] * len(FAILURES)
+    assert "capacity" not in "".join(errors)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ def test_recorded_streams_outlast_a_round_trip(name):
     rows = [row for row in rows_of(name) if row.get("status") == 200 and api_of(row["path"])]
     streams = [(REGISTRY.codecs[api_of(row["path"])], row["response"].encode()) for row in rows]
     assemblies = [(codec, codec.assemble(stream)) for codec, stream in streams if codec.is_stream(stream)]
-    assert assemblies
-    for codec, first in (each for each in assemblies if each[1].finished):
+    finished = [(codec, assembly) for codec, assembly in assemblies if assembly.finished]
+    assert finished
+    for codec, first in finished:
         again = codec.assemble(codec.stream_of(first.body, "/")[0])
         assert (again.finished, codec.read_reply(again.body)) == (True, codec.read_reply(first.body))

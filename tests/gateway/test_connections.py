@@ -37,7 +37,7 @@ def test_our_own_failure_is_a_502_in_the_providers_shape(world):
             openai.OpenAI(base_url=gateway.url, api_key="fake", max_retries=0).responses.create(model="m", input="Hi")
         assert (failure.value.status_code, failure.value.type) == (502, "api_error")
         assert json.loads(gateway.request("POST", "/v1/messages", ASK).body)["type"] == "error"
-    assert all("HTTP 502" in call.error for trace in traces().values() for call in trace.calls)
+    assert ["HTTP 502" in call.error for trace in traces().values() for call in trace.calls] == [True, True]
 
 
 def test_a_request_that_a_pooled_connection_lost_is_not_sent_twice(world):

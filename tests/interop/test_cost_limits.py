@@ -47,4 +47,4 @@ def test_a_limit_that_is_reached_stops_it_cleanly(world, provider, agent):
     stops = [each.data["rule"] for each in spans_of(trace, DecisionMark) if each.data["action"] == STOP]
     assert stops == ["policy.run.max_cost"]
     assert ([turn.error for turn in trace.turns], trace.totals.failed_calls) == (["stopped by relay"], 0)
-    assert all(each.result for each in spans_of(trace, ToolCall))
+    assert {bool(each.result) for each in spans_of(trace, ToolCall)} == {True}

@@ -75,7 +75,8 @@ def test_a_budget_stops_the_next_call(world, provider, way, in_a_subagent):
     assert len([each for each in spans_of(trace, DecisionMark) if each.name == STOP]) <= 2 + in_a_subagent
     assert [(each.answer, each.error) for each in spans_of(trace, Subagent)] == [("", STOP)] * in_a_subagent
     assert_stopped_and_resumes(world, provider, agent, "policy.run.max_tokens")
-    assert in_a_subagent or any("step-1" in each.text for each in asked(provider)[-1].history if each.role == "tool")
+    if not in_a_subagent:  # a subagent's results are no part of the conversation that is resumed
+        assert any("step-1" in each.text for each in asked(provider)[-1].history if each.role == "tool")
 
 
 @pytest.mark.parametrize("in_a_subagent", [False, True])

@@ -106,7 +106,8 @@ def test_ten_replays_from_a_bundle_give_one_answer(world, provider, agent):
         runs_tools = agent != "hermes" or number % 2 == 1
         done = there.run("replay", bundle, "--yes", *["--tools", "run"] * runs_tools, cwd=folder)
         assert done.stdout.strip() == "All done.", done.stderr
-        assert "gave another result" not in done.stderr or agent == "codex", done.stderr  # which helper ends first
+        if agent != "codex":  # the result of its wait for helpers depends on which of them ends first
+            assert "gave another result" not in done.stderr
         assert (folder / "made.txt").exists() == runs_tools
     assert snapshot(world.project) == before
     replayed = there.json("show")

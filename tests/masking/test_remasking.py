@@ -27,6 +27,8 @@ def store_session(world, name, mode):
     else:
         with Rig() as rig:
             rig.play(rows_of(name), mode)
+    with reader() as store:
+        assert store.database.column("SELECT id FROM sessions"), "the tests would have nothing to compare"
 
 
 def documents(database, session):

@@ -75,6 +75,8 @@ def results(step: Json) -> list[Json]:
 
 
 def well_formed(exports: Exports) -> Faults:
+    if not exports.trajectories:
+        yield "no ATIF trajectory was written"
     for trajectory in exports.trajectories:
         for validator in (atif.Trajectory, nat.atif.Trajectory):
             try:

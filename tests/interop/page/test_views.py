@@ -322,7 +322,7 @@ def test_hostile_text_in_markdown_code_diffs_and_the_overview(world, page, url):
         expect(page.locator(selector).first).to_contain_text("<img src=x onerror=window.pwned=1>")
         assert page.locator("img, script").count() == 2
     assert page.evaluate("window.pwned") is None
-    assert all(each.startswith(url.partition("?")[0]) for each in fetched)
+    assert {each.startswith(url.partition("?")[0]) for each in fetched} == {True}
 
 
 @pytest.mark.parametrize("exported", [False, True])
