@@ -7,8 +7,8 @@ In a packed document, an object whose only key starts with NUL is a reference:
     {"\\0d": [[k, v]]}     an ordinary object that has such a key of its own
 
 A request repeats nearly all the messages of the last one. So in the store, a list may also name chunks: blobs that are
-themselves such lists, of 32 objects. Storing a request then costs one look-up for each chunk, and work only for the
-messages that are new. No capture refers to another, so each is read alone, and the loss of one costs no other.
+themselves such lists, of 32 objects. A request is stored as its parent's chunks and the messages that are new. It does
+not refer to the parent itself, so each capture is read alone, and the loss of one costs no other.
 """
 
 import hashlib
@@ -16,9 +16,9 @@ import os
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from relay.model.sharing import Shared
 from relay.util.compression import zstd
@@ -57,7 +57,7 @@ class BasePacker(ABC):
             return self._pack_fields(session, value)
         if not isinstance(value, list):
             return value
-        if value and all(map(isinstance, value, repeat(Shared))):
+        if set(map(type, value)) == {Shared}:
             return _list_of(self._blobs_of(session, value))
         return [self.pack(session, item) for item in value]
 
@@ -74,6 +74,13 @@ class BasePacker(ABC):
         return self._blobs.put((session, item.digest), self.blob(session, self._pack_fields(session, item)))
 
 
+class _Parent(NamedTuple):
+    """A list that was lately packed, up to the end of its last chunk."""
+
+    digests: tuple[bytes, ...]
+    blobs: list[int]
+
+
 class Packer(BasePacker):
     """Writes blobs to the store, and remembers the latest."""
 
@@ -82,11 +89,13 @@ class Packer(BasePacker):
         self._connection = connection
         self._compressor = zstd.ZstdCompressor()
         self._chunks: Lru[tuple[int, tuple[bytes, ...]], int] = Lru(2048)
+        self._parents: Lru[tuple[int, bytes], _Parent] = Lru(100_000)  # by their session and their first object
 
     def forget(self) -> None:
         """Forget every blob. Call this after a rollback, which takes blobs with it."""
         self._blobs.clear()
         self._chunks.clear()
+        self._parents.clear()
 
     def document(self, session: int, value: Any) -> bytes:
         return self._compress(dumps_exact(self.pack(session, value)))
@@ -115,10 +124,16 @@ class Packer(BasePacker):
         return self._compressor.compress(data, zstd.ZstdCompressor.FLUSH_FRAME)
 
     def _blobs_of(self, session: int, items: list[Shared]) -> list[int]:
-        """Use known chunks wherever they fit, so that a history that was cut or edited still finds most of them."""
+        """Go on from the last list that opened alike. Where this one differs, known chunks may still fit."""
+        if len(items) < _CHUNK:
+            return super()._blobs_of(session, items)
         digests = tuple(map(_digest_of, items))
-        blobs: list[int] = []
-        at = loose = 0
+        parent = self._parents.get((session, digests[0]))
+        if parent and digests[: len(parent.digests)] == parent.digests:
+            at, blobs = len(parent.digests), list(parent.blobs)
+        else:
+            at, blobs = 0, []
+        loose = 0
         while at < len(items):
             if chunk := self._chunks.get((session, digests[at : at + _CHUNK])):
                 blobs.append(chunk)
@@ -130,6 +145,7 @@ class Packer(BasePacker):
                 chunk = self.blob(session, _list_of(blobs[-_CHUNK:]))
                 self._chunks.put((session, digests[at - _CHUNK : at]), chunk)
                 blobs[-_CHUNK:], loose = [chunk], 0
+        self._parents.put((session, digests[0]), _Parent(digests[: at - loose], blobs[: len(blobs) - loose]), at)
         return blobs
 
 
