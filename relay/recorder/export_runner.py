@@ -14,8 +14,7 @@ from relay.spec.registry import Registry, exporter_for
 from relay.store import cursors, problems
 from relay.store.liveness import live_runs
 from relay.store.problems import Problem
-from relay.store.runs import Run
-from relay.store.settling import by_session
+from relay.store.runs import Run, count_by_session
 from relay.store.writer import Writer
 from relay.util.clock import now
 from relay.util.health import Health
@@ -117,7 +116,7 @@ class Outlet:
                 self.health.count("captures spooled", "the next start of relay will store them", len(unwritten))
             except OSError as error:
                 self.health.count("captures not stored", str(error), len(unwritten))
-                self.run.note(unstored=by_session(unwritten))
+                self.run.note(unstored=count_by_session(unwritten))
         ours = {exporter.destination.key for exporter in self.exporters}
         pending = self.writer.read(cursors.pending) or {}
         self.undelivered = {key: number for key, number in pending.items() if key in ours}

@@ -31,12 +31,12 @@ class Gaps:
             self.add(Attribution(), what, cause, number)
 
     def note_replaced_store(self) -> None:
-        """A session gets its mark when it is next heard from. The others stay as deleted as the user left them."""
+        """Give each session a gap when it is next heard from. The others stay as deleted as the user left them."""
         for session, number in self._stored.items():
             self._in_old_store.put(session, number + (self._in_old_store.get(session) or 0))
         self._stored.clear()
 
-    def note_placed(self, capture: Capture) -> None:
+    def note_attributed(self, capture: Capture) -> None:
         if isinstance(capture, RequestCapture):
             self._latest_of_client.put(capture.client, capture.attribution)
 

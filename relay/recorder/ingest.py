@@ -1,10 +1,17 @@
-"""The recorder's first stage: masks what arrives, places it in a session and stores it, as soon as it can."""
+"""The recorder's first stage: masks what arrives, attributes it to a session and stores it, as soon as it can.
+
+`Ingest` attributes masked captures, whether they come from the queue or from a dead run's spool. `LiveIngest` feeds it
+from the queue, and turns each loss on the way into a gap.
+"""
 
 import contextlib
 import logging
 from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from typing import Any
 
-from relay.model.captures import Attribution, Capture, RequestCapture
+from relay.model.captures import Attribution, Capture, RequestCapture, Traffic
 from relay.model.observations import CallBegan, CallEnded, Decoded
 from relay.model.raw import Raw, RawClose, RawEntry, RawHook, RawLoss, RawRequest, RawResponse, loss_of
 from relay.recorder.capturer import Capturer
@@ -13,14 +20,17 @@ from relay.recorder.ingest_queue import QUEUE_WAS_FULL, IngestQueue
 from relay.recorder.log_follower import Follower
 from relay.spec.agent import PROGRAM
 from relay.spec.registry import Registry
-from relay.store import keys, sessions
+from relay.store import keys, ownership, runs, sessions
+from relay.store.captures import pages_of
+from relay.store.database import Database
 from relay.store.runs import Run
-from relay.store.settling import by_session
 from relay.store.writer import Writer
 from relay.tracker.attribution.attributor import Attributor
+from relay.tracker.attribution.delegations import is_opening
 from relay.tracker.attribution.session_keys import SessionKeys
 from relay.tracker.decode import decode_capture
 from relay.util.clock import Clock
+from relay.util.health import Health
 from relay.util.jsonio import dumps_exact
 from relay.util.lru import Lru
 
@@ -28,9 +38,70 @@ log = logging.getLogger("relay")
 FEW_CAPTURES = 50
 _SLICE_SECONDS = 0.05
 _SLICE_SECONDS_WHEN_BEHIND = 0.25  # a transaction writes the same pages of each index, however little it holds
+_SESSIONS_RECALLED = 32
+_CAPTURES_RECALLED = 100  # of each
+
+_Access = Callable[..., Any]
 
 
 class Ingest:
+    """Decodes masked captures, and gives an attribution to each that has none."""
+
+    def __init__(self, registry: Registry, run: Run, health: Health, read: _Access, write: _Access) -> None:
+        """`read` and `write` call a function of the store with the database, and with the arguments after it."""
+        self._registry = registry
+        self._run = run
+        self._health = health
+        session_keys = SessionKeys(partial(read, keys.find), partial(write, keys.save), run.notes.get("replay", ""))
+        self.attributor = Attributor(session_keys, partial(read, sessions.agent_of), run.notes.get("agent", ""))
+
+    def decode(self, capture: Capture) -> Decoded:
+        try:
+            decoded = decode_capture(capture, self._registry)
+        except Exception as error:  # a later version may be able to read it
+            log.debug("cannot read a capture", exc_info=True)
+            self._health.count("unreadable bodies", f"a fault in relay: {error!r}")
+            capture.attribution = Attribution(f"unreadable-{self._run.name}", PROGRAM)
+            return Decoded(capture)
+        match decoded.observations[-1:]:
+            case [CallBegan(request=part) | CallEnded(reply=part)] if part.is_unreadable:
+                self._health.count("unreadable bodies", f"a {capture.kind}: {part.incomplete}")
+        return decoded
+
+    def attribute(self, decoded: Decoded) -> list[Decoded]:
+        """Return the captures that can now be stored, in order. A call may be held until a hook says whose it is."""
+        return [decoded] if decoded.attribution.session else self.attributor.place(decoded)
+
+
+def store_spooled(database: Database, registry: Registry, run: Run, health: Health, spooled: list[Capture]) -> None:
+    """Store some of a dead run's spooled captures, within a transaction."""
+
+    def access(function: Callable[..., object], *arguments: object) -> object:
+        return function(database, *arguments)
+
+    attributed = list(takewhile(lambda capture: capture.attribution.session, spooled))
+    runs.append_for(database, run, attributed)  # first, since the others may go on from them
+    ingest = Ingest(registry, run, health, access, access)
+    others = list(map(ingest.decode, spooled[len(attributed) :]))
+    if any(isinstance(seen, CallBegan) and is_opening(seen.request) for each in others for seen in each.observations):
+        ingest.attributor.recall(_latest_stored(database, registry, run))
+    ready = [each for decoded in others for each in ingest.attribute(decoded)]
+    runs.append_for(database, run, [each.capture for each in ready + ingest.attributor.release_overdue(None)])
+
+
+def _latest_stored(database: Database, registry: Registry, run: Run) -> list[Decoded]:
+    """Read enough of a run to know which tool calls are open, since a new conversation may be the subagent of one."""
+    latest: list[Decoded] = []
+    for session, count in ownership.recently_active(database, run.name, _SESSIONS_RECALLED):
+        try:
+            page = pages_of(database, session)(count - _CAPTURES_RECALLED, count)
+            latest += [decode_capture(capture, registry) for capture in page if isinstance(capture, Traffic)]
+        except Exception:  # its subagents become sessions, and nothing is lost
+            log.debug("cannot read a session back", exc_info=True)
+    return latest
+
+
+class LiveIngest(Ingest):
     """Owns everything between the queue and the store."""
 
     def __init__(
@@ -40,24 +111,15 @@ class Ingest:
         registry: Registry,
         writer: Writer,
         run: Run,
-        wrapped_agent: str,
         pass_on: Callable[[list[Decoded]], None],
         follower: Follower | None = None,
     ) -> None:
+        super().__init__(registry, run, queue.health, writer.read, writer.write)
         self._follower = follower
         self._queue = queue
-        self._health = queue.health
         self._capturer = capturer
-        self._registry = registry
         self._writer = writer
-        self._run = run
         self._pass_on = pass_on
-        session_keys = SessionKeys(
-            lambda key: writer.read(keys.find, key), lambda *row: writer.write(keys.save, *row), capturer.run.replay
-        )
-        self._attributor = Attributor(
-            session_keys, lambda session: writer.read(sessions.agent_of, session), wrapped_agent
-        )
         self._hook_sources: Lru[int, str] = Lru(2048)
         self._last_seen: Lru[str, int] = Lru(2048)
         self._gaps = Gaps(run.name, lambda session: writer.read(sessions.captures_in, session) or 0)
@@ -66,76 +128,76 @@ class Ingest:
 
     @property
     def ignored_hooks(self) -> int:
-        return self._attributor.ignored_hooks
+        return self.attributor.ignored_hooks
 
     @property
     def is_holding(self) -> bool:
         return bool(self._spooled or self._follower)
 
     def drain(self, clock: Clock, must_stop: Callable[[], bool] = lambda: False) -> None:
-        """Takes all that the queue holds, with one transaction for each slice of time."""
+        """Store all that the queue holds, with one transaction for each slice of time."""
         while True:
-            placed: list[Decoded] = []
+            ready: list[Decoded] = []
             at = clock()
             is_behind = len(self._queue) > FEW_CAPTURES
             for raw in self._queue.take(_SLICE_SECONDS_WHEN_BEHIND if is_behind else _SLICE_SECONDS):
                 if self._follower is None or not self._follower.holds(raw):
-                    placed += self._place_guarded(raw)
+                    ready += self._take(raw)
                 at = raw.at  # with a backlog, a hook that is not late may still be in the queue
             for raw in () if self._follower is None else self._follower.release(at):
-                placed += self._place_guarded(raw)
+                ready += self._take(raw)
             # For the next start to count, should this one be killed.
             self._run.note(queued=self._queue.captures + len(self._follower or ()))
-            self._store(placed + self._attributor.release_overdue(at), at)
-            self._run.note(unstored=by_session(self._writer.unwritten_captures()))
+            self._store(ready + self.attributor.release_overdue(at), at)
+            self._run.note(unstored=runs.count_by_session(self._writer.unwritten_captures()))
             if not self._queue or must_stop():
                 return
 
     def spool_queue(self, clock: Clock, must_stop: Callable[[], bool]) -> None:
-        """For an exit with much still queued: masking is a quarter of the work, and the only part that cannot wait."""
+        """Mask and spool a long queue at exit. Masking is a quarter of the work, and all that cannot wait."""
         groups: dict[object, list[Capture]] = {}
-        placed: list[Decoded] = []
+        ready: list[Decoded] = []
         while self._queue and not must_stop():
             for raw in self._queue.take(_SLICE_SECONDS):
                 key = raw.exchange if isinstance(raw, RawRequest | RawResponse) else len(groups)
                 is_under_way = isinstance(raw, RawResponse) and key not in groups
                 if is_under_way or isinstance(raw, RawClose | RawLoss):
-                    placed += self._place_guarded(raw)
-                elif capture := self._admit_guarded(raw):
+                    ready += self._take(raw)
+                elif capture := self._capture_of(raw):
                     groups.setdefault(key, []).append(capture)
-        self._store(placed, clock())
+        self._store(ready + self.attributor.release_overdue(None), clock())
         try:
-            self._run.spool_unplaced(list(groups.values()))
+            self._run.spool([], list(groups.values()))
         except OSError:
             for capture in (each for group in groups.values() for each in group):
-                self._store(self._attribute(capture), capture.at)
+                self._store(self.attribute(self.decode(capture)), capture.at)
         else:
             number = sum(map(len, groups.values()))
             self._health.count("captures spooled", "they are masked, and the next start of relay stores them", number)
         self._run.note(queued=self._queue.captures)
 
     def release_held(self, at: int) -> None:
-        """For when nothing more will come."""
+        """Store what waits for a hook or a log, once nothing more will come."""
         last = () if self._follower is None else self._follower.release_all(at)
-        placed = [each for raw in last for each in self._place_guarded(raw)]
-        self._store(placed + self._attributor.release_overdue(None), at)
+        ready = [each for raw in last for each in self._take(raw)]
+        self._store(ready + self.attributor.release_overdue(None), at)
         self._run.note(queued=self._queue.captures)
 
-    def _place_guarded(self, raw: Raw) -> list[Decoded]:
-        capture = self._admit_guarded(raw)
+    def _take(self, raw: Raw) -> list[Decoded]:
+        capture = self._capture_of(raw)
         try:
-            placed = self._attribute(capture) if capture else []
+            ready = self.attribute(self.decode(capture)) if capture else []
         except Exception as error:
             self._note_fault(raw, error)
             return []
-        for each in placed:
+        for each in ready:
             self._last_seen.put(each.attribution.session, each.at)
-            self._gaps.note_placed(each.capture)
-        return placed
+            self._gaps.note_attributed(each.capture)
+        return ready
 
-    def _admit_guarded(self, raw: Raw) -> Capture | None:
+    def _capture_of(self, raw: Raw) -> Capture | None:
         try:
-            return self._admit(raw)
+            return self._mask(raw)
         except Exception as error:
             self._note_fault(raw, error)
             return None
@@ -146,35 +208,22 @@ class Ingest:
         if isinstance(raw, RawHook | RawRequest):
             self._note_loss(loss_of(raw, "a fault in relay"))
         elif isinstance(raw, RawResponse):
-            self._gaps.add(self._attributor.attribution_of(raw.exchange), "response", "a fault in relay")
+            self._gaps.add(self.attributor.attribution_of(raw.exchange), "response", "a fault in relay")
         elif isinstance(raw, RawEntry):
             self._gaps.add(Attribution(raw.session, raw.agent), "log entry", "a fault in relay")
 
-    def _admit(self, raw: Raw) -> Capture | None:
+    def _mask(self, raw: Raw) -> Capture | None:
         if isinstance(raw, RawLoss):
             self._note_loss(raw)
             return None
         if isinstance(raw, RawResponse) and raw.is_dropped and not raw.is_fetch:
-            self._gaps.add(self._attributor.attribution_of(raw.exchange), "response", QUEUE_WAS_FULL)
+            self._gaps.add(self.attributor.attribution_of(raw.exchange), "response", QUEUE_WAS_FULL)
         self._capturer.learn_from(raw)
         if isinstance(raw, RawHook) and self._is_second_copy(raw):
             return None
         if isinstance(raw, RawClose) and raw.only_if_idle and (self._last_seen.get(raw.session) or 0) > raw.at:
             return None
         return self._capturer.admit(raw)
-
-    def _attribute(self, capture: Capture) -> list[Decoded]:
-        try:
-            decoded = decode_capture(capture, self._registry)
-        except Exception as error:  # a later version may be able to read it
-            log.debug("cannot read a capture", exc_info=True)
-            self._health.count("unreadable bodies", f"a fault in relay: {error!r}")
-            capture.attribution = Attribution(f"unreadable-{self._run.name}", PROGRAM)
-            return [Decoded(capture)]
-        match decoded.observations[-1:]:
-            case [CallBegan(request=part) | CallEnded(reply=part)] if part.is_unreadable:
-                self._health.count("unreadable bodies", f"a {capture.kind}: {part.incomplete}")
-        return self._attributor.place(decoded)
 
     def _note_loss(self, loss: RawLoss) -> None:
         attribution, client = Attribution(), b""
@@ -183,7 +232,7 @@ class Ingest:
                 capture = self._capturer.admit(loss.witness)
                 client = capture.client if isinstance(capture, RequestCapture) else b""
                 origin = decode_capture(capture, self._registry).origin
-                attribution = Attribution(self._attributor.session_named_by(origin), origin.agent)
+                attribution = Attribution(self.attributor.session_named_by(origin), origin.agent)
             except Exception:  # it may be the very fault that caused the loss
                 log.debug("cannot tell whose a lost capture was", exc_info=True)
         if attribution.session:
@@ -201,19 +250,19 @@ class Ingest:
             return False
         return first != source
 
-    def _store(self, placed: list[Decoded], at: int) -> None:
+    def _store(self, ready: list[Decoded], at: int) -> None:
         if (replaced := self._writer.stores_replaced()) != self._stores_replaced:
             self._stores_replaced = replaced
             self._gaps.note_replaced_store()
-        for each in placed:
+        for each in ready:
             self._gaps.note_storing(each.capture)
-        placed += [decode_capture(gap, self._registry) for gap in self._gaps.take(at)]
-        self._writer.append([each.capture for each in placed], self._run.name)
+        ready += [decode_capture(gap, self._registry) for gap in self._gaps.take(at)]
+        self._writer.append([each.capture for each in ready], self._run.name)
         self._writer.flush()
-        if placed:
-            self._pass_on(placed)
-        held = self._attributor.held
-        if len(held) != self._spooled or (held and placed):
+        if ready:
+            self._pass_on(ready)
+        held = self.attributor.held
+        if len(held) != self._spooled or (held and ready):
             self._spooled = len(held)
             with contextlib.suppress(OSError):  # they are still in memory
                 self._run.spool(held)

@@ -18,7 +18,7 @@ from relay.model.raw import RawClose
 from relay.recorder.capturer import capturer_for
 from relay.recorder.export_queue import Backlog
 from relay.recorder.export_runner import EXIT_SECONDS, Outlet
-from relay.recorder.ingest import FEW_CAPTURES, Ingest
+from relay.recorder.ingest import FEW_CAPTURES, LiveIngest
 from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.log_follower import Follower, Following
 from relay.spec.registry import Registry
@@ -62,16 +62,15 @@ class Recorder:
         self.outlet = outlet = Outlet(store, settings, registry, self.health)
         self.tally = outlet.delivery.tally
         self._clock = clock
-        self._about = {"port": launched.info.port, "agent": launched.agent, "format": schema.VERSION}
+        self._about = {"port": launched.info.port, "format": schema.VERSION}
         self._delivery = outlet.delivery
         self._backlog = Backlog()
         info = replace(launched.info, run=outlet.run.name)
         capturer = capturer_for(store, settings, registry, self.health, info)
         capturer.learn(launched.credentials)
         follower = Follower(launched.agent, launched.following, self.health) if launched.following else None
-        self._ingest = Ingest(
-            queue, capturer, registry, outlet.writer, outlet.run, launched.agent, self._backlog.add, follower
-        )
+        outlet.run.note(agent=launched.agent, replay=capturer.run.replay)  # for whoever attributes its captures
+        self._ingest = LiveIngest(queue, capturer, registry, outlet.writer, outlet.run, self._backlog.add, follower)
         self._has_closed_all = False
         self._stopping = threading.Event()
         self._ingest_rests = threading.Event()

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Generator
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from relay.model.destination import Destination
 from relay.recorder.delivery import Delivery
-from relay.recorder.unspooling import store_unplaced
 from relay.spec.exporter import Exporter
 from relay.spec.registry import Registry, exporter_for
-from relay.store import cursors, ownership, settling
+from relay.store import cursors, ownership, runs
 from relay.store.database import Database
 from relay.store.runs import Run
 from relay.store.writer import Writer
@@ -38,7 +38,7 @@ class Recovery:
         self._delivery = delivery
         self._registry = registry
         self._health = health
-        self._unsettled: list[str] | None = None  # the runs that were dead at our start
+        self._dead_runs: list[str] | None = None  # the runs that were dead at our start
         self._steps: Generator[bool, None, None] | None = self._sweep()
         self._sweep_at = 0.0
 
@@ -57,11 +57,11 @@ class Recovery:
             self._steps.close()
 
     def _sweep(self) -> Generator[bool, None, None]:
-        if self._unsettled is None:
-            self._unsettled = self._writer.read(ownership.dead_runs)
-        for name in list(self._unsettled or ()):
-            if (yield from self._settle(Run(self._writer.path, name))):
-                self._unsettled = [each for each in self._unsettled or () if each != name]
+        if self._dead_runs is None:
+            self._dead_runs = self._writer.read(ownership.dead_runs)
+        for name in list(self._dead_runs or ()):
+            if (yield from self._recover_run(Run(self._writer.path, name))):
+                self._dead_runs = [each for each in self._dead_runs or () if each != name]
         self.is_settling = False
         owed = self._writer.read(cursors.owed) or {}
         for done, (session, stored) in enumerate(owed.items()):
@@ -72,42 +72,50 @@ class Recovery:
                 yield True
         self.remaining = 0
 
-    def _settle(self, run: Run) -> Generator[bool, None, bool]:
-        """False if the store could not take it."""
-        if not run.claim():  # another process is settling it
+    def _recover_run(self, run: Run) -> Generator[bool, None, bool]:
+        """Store what a dead run left, and close its sessions. Return False if the store could not take that."""
+        if not run.claim():  # another process is recovering it
             return True
-        is_settled = False
+        is_recovered = False
         try:
-            for part in (self._store_leftovers, self._store_unplaced, self._close_sessions):
+            for part in (self._store_spools, self._store_losses, self._close_sessions):
                 if not (yield from part(run)):
                     return False
-            is_settled = True
+            is_recovered = True
             return True
         finally:
-            run.release(finished=is_settled)
-            if is_settled:
-                self._writer.write(settling.forget, run.name)
+            run.release(finished=is_recovered)
+            if is_recovered:
+                self._writer.write(runs.forget, run)
 
-    def _store_leftovers(self, run: Run) -> Generator[bool, None, bool]:
-        lost = yield from self._persist(partial(settling.store_leftovers, run=run, at=now()))
-        if lost is None:
-            return False
-        if lost:
-            self._health.count("captures lost", "an earlier run ended before it could store them", lost)
+    def _store_spools(self, run: Run) -> Generator[bool, None, bool]:
+        left = run.notes.get("unplaced", 0)
+        for spool in run.spools():
+            while stored := (yield from self._persist(partial(self._store_spooled, run, spool))):
+                left = max(0, left - stored)
+                self.remaining = left + self._sessions_of(run)
+                yield True
+            if stored is None:
+                return False
         return True
 
-    def _store_unplaced(self, run: Run) -> Generator[bool, None, bool]:
-        unplaced = run.notes.get("unplaced", 0)
-        store_some = partial(store_unplaced, registry=self._registry, run=run, about_bytes=_BYTES_AT_ONCE)
-        while stored := (yield from self._persist(store_some)):
-            unplaced -= stored
-            self.remaining = unplaced + self._sessions_of(run)
-            yield True
-        return stored is not None
+    def _store_spooled(self, run: Run, spool: Path, database: Database) -> int:
+        """Store the spool's next groups, and return how many. All that this needs is in the store, so it may stop."""
+        from relay.recorder.ingest import store_spooled
+
+        groups = runs.take_spooled(database, spool, _BYTES_AT_ONCE)
+        store_spooled(database, self._registry, run, self._health, [each for group in groups for each in group])
+        return len(groups)
+
+    def _store_losses(self, run: Run) -> Generator[bool, None, bool]:
+        lost = yield from self._persist(partial(runs.store_losses, run=run, at=now()))
+        if lost:
+            self._health.count("captures lost", "an earlier run ended before it could store them", lost)
+        return lost is not None
 
     def _close_sessions(self, run: Run) -> Generator[bool, None, bool]:
         self.remaining = self._sessions_of(run)
-        while closed := (yield from self._persist(partial(settling.close_sessions, run=run, limit=_SESSIONS_AT_ONCE))):
+        while closed := (yield from self._persist(partial(runs.close_sessions, run=run, limit=_SESSIONS_AT_ONCE))):
             self.interrupted += sum(closed)
             yield True
         return closed is not None

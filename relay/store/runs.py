@@ -1,20 +1,33 @@
-"""A run's own files: its lock, its notes, and a spool of the captures that had not reached the store."""
+"""A run's own files, and how a later process stores what a dead run left in them.
+
+They are a lock, notes and a spool. The spool holds masked captures that had not reached the store, with or without an
+attribution. Each of its lines is a list of captures that must be stored together, such as a request and its response.
+"""
 
 import contextlib
 import os
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 from typing import BinaryIO
 
-from relay.model.captures import Capture
+from relay.model.captures import Attribution, Capture, CloseCapture, GapCapture
+from relay.store import captures, cursors, ownership, sessions
 from relay.store.captures import capture_from, document_of
+from relay.store.database import Database
 from relay.store.liveness import notes_of, runs_folder
+from relay.store.sessions import Filter
 from relay.util.files import make_folder, write_atomically
-from relay.util.jsonio import Json, dumps_exact, loads, objects, parse_object
+from relay.util.jsonio import Json, dumps_exact, loads, objects
 from relay.util.locks import lock, locked_folder
 
 _NOTES_BYTES = 4096  # taken at the start, so that a full disk still has room for them
+_SESSIONS_NOTED = 30
+_NO_ROOM = "the disk had no room for them when relay ended"
+_WAITING = "they were waiting for the store when relay was killed"
+_KILLED = "they were queued when relay was stopped by force, and may be other sessions' too"
+_DAMAGED = "it is damaged in the spool"
 
 
 class Run:
@@ -24,9 +37,11 @@ class Run:
         """With no name, a new run."""
         self.name = name = name or f"{int(time.time())}-{os.getpid()}-{os.urandom(3).hex()}"
         self._store, self._folder = store, runs_folder(store)
-        self._lock_path, self._spool_path = (self._folder / f"{name}.{suffix}" for suffix in ("lock", "spool"))
-        self._unplaced_path = self._folder / f"{name}.unplaced"
         self._notes_path = self._folder / f"{name}.notes"
+        self.lock_path = self._folder / f"{name}.lock"
+        # Releases kept the captures that had no attribution in a second file.
+        self._spool_path, self._old_spool_path = (self._folder / f"{name}.{each}" for each in ("spool", "unplaced"))
+        self._queued: list[list[Capture]] = []
         self._file: BinaryIO | None = None
         self.notes: Json = {}
         self._noting = threading.RLock()
@@ -41,7 +56,7 @@ class Run:
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             make_folder(self._folder)
             with locked_folder(self._folder):
-                descriptor = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o600)
+                descriptor = os.open(self.lock_path, os.O_RDWR | os.O_CREAT, 0o600)
                 file = undo.enter_context(open(descriptor, "r+b", buffering=0))
                 if not lock(descriptor, wait=False):
                     return False
@@ -72,43 +87,118 @@ class Run:
     def destinations(self) -> list[Json]:
         return objects(self.notes.get("destinations"))
 
-    def spool(self, captures: list[Capture]) -> None:
-        if not captures:
+    @property
+    def files(self) -> list[Path]:
+        return [self._spool_path, self._old_spool_path, self._notes_path, self.lock_path]
+
+    def spool(self, attributed: list[Capture], queued: list[list[Capture]] | None = None) -> None:
+        """Write the spool anew. The groups that were `queued` at exit stay in it from then on, after the others."""
+        queued = queued or self._queued
+        if groups := [[capture] for capture in attributed] + queued:
+            write_atomically(self._spool_path, map(_line_of, groups))
+        else:
             self._spool_path.unlink(missing_ok=True)
-            return
-        lines = (dumps_exact(_entry(each)) + b"\n" for each in captures)
-        write_atomically(self._spool_path, lines)
+        self._queued = queued
+        self.note(unplaced=len(queued))
 
-    def spooled(self) -> list[Capture]:
-        lines = self._spool_path.read_bytes().splitlines() if self._spool_path.exists() else []
-        entries = filter(None, map(parse_object, lines))
-        return [capture_from(each["kind"], each["at"], each) for each in entries]
-
-    def spool_unplaced(self, groups: list[list[Capture]]) -> None:
-        """Captures whose sessions are not known yet. Those of one group must be placed together."""
-        write_atomically(self._unplaced_path, (dumps_exact(list(map(_entry, group))) + b"\n" for group in groups))
-        self.note(unplaced=len(groups))
-
-    def unplaced(self, offset: int, about_bytes: int) -> tuple[list[list[Capture]], int]:
-        """The next groups, and the offset of those after them."""
-        if not self._unplaced_path.exists():
-            return [], 0
-        with self._unplaced_path.open("rb") as file:
-            file.seek(offset)
-            lines = file.readlines(about_bytes)
-            groups = [[capture_from(each["kind"], each["at"], each) for each in loads(line)] for line in lines]
-            return groups, file.tell()
+    def spools(self) -> list[Path]:
+        return [path for path in (self._spool_path, self._old_spool_path) if path.exists()]
 
     def release(self, *, finished: bool) -> None:
         """An unfinished run's files stay for the next process to find."""
         if self._file:
             with self._noting, contextlib.suppress(OSError), locked_folder(self._folder):
                 if finished:
-                    for path in (self._spool_path, self._unplaced_path, self._notes_path, self._lock_path):
+                    for path in self.files:
                         path.unlink(missing_ok=True)
             self._file.close()
             self._file = None
 
 
-def _entry(capture: Capture) -> Json:
-    return {"kind": capture.kind, "at": capture.at, **document_of(capture)}
+def _line_of(group: list[Capture]) -> bytes:
+    return dumps_exact([{"kind": each.kind, "at": each.at, **document_of(each)} for each in group]) + b"\n"
+
+
+def take_spooled(database: Database, spool: Path, about_bytes: int) -> list[list[Capture]]:
+    """Return the spool's next groups, and note them as stored. Store them in the same transaction."""
+    with spool.open("rb") as file:
+        file.seek(min(_stored_up_to(database, spool) or 0, spool.stat().st_size))
+        groups = [_group_in(line, spool) for line in file.readlines(about_bytes)]
+        _note_stored(database, spool, file.tell())
+    return groups
+
+
+def _group_in(line: bytes, spool: Path) -> list[Capture]:
+    try:
+        parsed = loads(line)
+        group = parsed if isinstance(parsed, list) else [parsed]  # releases wrote some captures alone
+        return [capture_from(each["kind"], each["at"], each) for each in group]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        at, attribution = spool.stat().st_mtime_ns // 1000, Attribution(f"lost-{spool.stem}")
+        return [GapCapture(at=at, attribution=attribution, number=1, what="capture", cause=_DAMAGED)]
+
+
+def _stored_up_to(database: Database, path: Path) -> int | None:
+    offset: int | None = database.value("SELECT stored_up_to FROM run_files WHERE name = ?", path.name)
+    return offset
+
+
+def _note_stored(database: Database, path: Path, offset: int) -> None:
+    database.execute("INSERT OR REPLACE INTO run_files VALUES (?, ?)", (path.name, offset))
+
+
+def forget(database: Database, run: Run) -> None:
+    """Forget how much of a run's files is stored, once they are gone."""
+    database.connection.executemany("DELETE FROM run_files WHERE name = ?", [(path.name,) for path in run.files])
+
+
+def append_for(database: Database, run: Run, batch: list[Capture]) -> None:
+    """Store captures on a dead run's behalf. A session that another run has resumed stays with that run."""
+    named = {capture.attribution.session for capture in batch}
+    resumed = {session for session in named if ownership.is_recorded_by_another(database, session, run.name)}
+    captures.append(database, [each for each in batch if each.attribution.session in resumed], None)
+    captures.append(database, [each for each in batch if each.attribution.session not in resumed], run.name)
+
+
+def count_by_session(unstored: list[Capture]) -> dict[str, int]:
+    """Count captures for a run's notes. These must stay short, so some may be counted under no session."""
+    lost = Counter[str]()
+    for capture in unstored:
+        session = capture.attribution.session
+        is_named = session in lost or (len(lost) < _SESSIONS_NOTED and len(session) <= 64)
+        lost[session if is_named else ""] += capture.stands_for
+    return {session: number for session, number in lost.items() if number}
+
+
+def store_losses(database: Database, run: Run, at: int) -> int:
+    """Store a gap for each loss that a dead run noted, once. Return how many captures it lost."""
+    if _stored_up_to(database, run.lock_path) is not None:
+        return 0
+    _note_stored(database, run.lock_path, 0)
+    cause = _NO_ROOM if run.notes.get("has_ended") else _WAITING
+    losses = [(session, number, cause) for session, number in run.notes.get("unstored", {}).items()]
+    if queued := run.notes.get("queued"):
+        losses.append((ownership.latest_of(database, run.name), queued, _KILLED))
+    gaps: list[Capture] = []
+    for session, number, cause in losses:
+        attribution = Attribution(session or f"lost-{run.name}")
+        stored = sessions.newest_first(database, Filter(session=attribution.session))
+        when = stored[0].updated_at if stored else at
+        gaps.append(GapCapture(at=when, attribution=attribution, number=number, what="capture", cause=cause))
+    append_for(database, run, gaps)
+    return sum(number for _, number, _ in losses)
+
+
+def close_sessions(database: Database, run: Run, limit: int) -> list[bool]:
+    """Close some of a dead run's sessions, and mark their exports pending. Return whether each was cut short."""
+    is_orderly = run.notes.get("has_ended", False)
+    were_cut_short = []
+    for session in ownership.owned_by(database, run.name, limit):
+        (stored,) = sessions.newest_first(database, Filter(session=session))
+        were_cut_short.append(stored.summary.ended is None and not is_orderly)
+        reason = "shutdown" if is_orderly else "interrupted"
+        close = CloseCapture(at=stored.updated_at, reason=reason, attribution=Attribution(session))
+        ownership.release(database, session, run.name, captures.append(database, [close], None)[0] + 1)
+        for destination in run.destinations():
+            cursors.owe(database, session, destination)
+    return were_cut_short

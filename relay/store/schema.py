@@ -98,6 +98,11 @@ MIGRATIONS: list[tuple[Step, ...]] = [
             ON CONFLICT (session, destination) DO UPDATE SET pending = max(pending, excluded.pending)""",
         "DROP TABLE deliveries",
         # Captures.
+        # How many bytes of each of a dead run's files are stored. A row of `settling` stood for its whole spool.
+        "CREATE TABLE run_files (name TEXT PRIMARY KEY, stored_up_to INTEGER NOT NULL) WITHOUT ROWID",
+        """INSERT INTO run_files SELECT run || '.unplaced', placed_up_to FROM settling
+            UNION SELECT run || '.spool', 1 << 62 FROM settling UNION SELECT run || '.lock', 0 FROM settling""",
+        "DROP TABLE settling",
         # Sessions.
         # Facts.
     ),

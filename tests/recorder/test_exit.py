@@ -68,7 +68,7 @@ def test_a_long_queue_is_spooled_masked_and_placed_by_the_next_start(world, monk
     monkeypatch.setattr("relay.recorder.recorder._TOO_MANY_TO_STORE", 3)
     monkeypatch.setattr("relay.recorder.recovery._BYTES_AT_ONCE", 1)
     if not has_room:
-        monkeypatch.setattr(Run, "spool_unplaced", lambda *_: open("/no/such/folder/file", "wb"))  # noqa: SIM115
+        monkeypatch.setattr("relay.store.runs.write_atomically", lambda *_: open("/no/such/file", "wb"))  # noqa: SIM115
     world.export_everything()
     rig, history = Rig(), [user("DB_PASSWORD=Xk29fjq0Lm3zzA")]
     slow = rig.begin([user("Slow")])
@@ -83,7 +83,7 @@ def test_a_long_queue_is_spooled_masked_and_placed_by_the_next_start(world, monk
     rig.recorder.outlet.deadline = time.monotonic() + 600
     with rig:
         pass
-    spooled = b"".join(path.read_bytes() for path in world.data.glob("runs/*.unplaced"))
+    spooled = b"".join(path.read_bytes() for path in world.data.glob("runs/*.spool"))
     assert (b"Answer 2" in spooled, "captures spooled" in rig.problems, b"Xk29" in spooled) == (
         has_room,
         has_room,
