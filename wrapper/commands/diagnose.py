@@ -51,15 +51,15 @@ def doctor(name: str | None, as_json: bool) -> None:
 
     Run this when nothing is recorded. AGENT limits the checks of agents to that one. Exits 1 if a check fails.
     """
-    from relay.wrapper.setup.doctor import agents, store
+    from relay.wrapper.setup.doctor import check_agent, check_round_trip, check_store
 
     settings, findings = _check_config()
     for agent in [REGISTRY.agents_by_name[name]] if name else REGISTRY.agents:
-        findings += agents.check_agent(agent, settings, is_wanted=bool(name))
+        findings += check_agent(agent, settings, is_wanted=bool(name))
     findings += [
-        agents.check_round_trip(settings),
+        check_round_trip(settings),
         *(REGISTRY.format_of(each.kind).check(each) for each in settings.destinations),
-        *store.check_store(),
+        *check_store(),
     ]
     is_well = all(finding.status != "fail" for finding in findings)
     if as_json:
@@ -81,7 +81,7 @@ def doctor(name: str | None, as_json: bool) -> None:
 @json_option
 def list_agents(as_json: bool) -> None:
     """List the supported agents and their installed versions."""
-    from relay.wrapper.setup.doctor.agents import describe
+    from relay.wrapper.setup.doctor import describe
 
     settings = settings_for()
     rows = [describe(agent, settings) for agent in REGISTRY.agents]

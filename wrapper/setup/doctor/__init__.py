@@ -1,1 +1,0 @@
-"""`relay doctor`: checks what really breaks, and gives the mend. It changes nothing."""
