@@ -12,7 +12,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from relay.model.captures import Attribution, Capture, GapCapture
 from relay.store import captures, sessions
 from relay.store.database import Database
-from relay.store.location import advice_for, inode_of, is_corruption
+from relay.store.location import ReplacedError, advice_for, inode_of, is_corruption
 from relay.store.repair import BackgroundRepair
 from relay.util.clock import now
 from relay.util.errors import RelayError
@@ -226,6 +226,8 @@ class Writer:
 
     def _has_repaired(self, error: Exception) -> bool:
         """If the error shows damage, have the store repaired. Return whether it is worth trying again at once."""
+        if isinstance(error, ReplacedError):
+            return self._close_if_replaced()
         if not is_corruption(error):
             return False
         self._awaits_repair = True
