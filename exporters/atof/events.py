@@ -9,13 +9,14 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from relay.exporters.shared import chat_message, role_of, sent, token_details
 from relay.model.messages import Message
 from relay.model.spans import Compaction, Mark, ModelCall, Segment, SideTask, Span, Subagent, Task, ToolCall
 from relay.model.times import timestamp
-from relay.model.trace import Event, Trace
-from relay.util.jsonio import Json, present
+from relay.model.trace import Event, ForgottenError, Trace
+from relay.util.jsonio import Json, dumps, present
 
 _CHAT = {"name": "openai/chat-completions", "version": "1"}
 _NOTICEABLE = 1000
@@ -35,9 +36,26 @@ class Stream:
     def __init__(self, trace: Trace, *, full_payloads: bool = False) -> None:
         self._trace = trace
         self._full = full_payloads
-        self._agents: defaultdict[Span | None, _Agent] = defaultdict(_Agent)
+        self._agents: defaultdict[str, _Agent] = defaultdict(_Agent)
         self._started: dict[str, int] = {}
         self._wrapped: set[ToolCall] = set()
+
+    def state(self) -> Any:
+        """Return what a stream needs to go on from here."""
+        agents = {
+            key: (each.clock, {tool for tool in each.awaited if tool.ended is None}, each.current, each.postponed)
+            for key, each in self._agents.items()
+        }
+        return agents, self._started, self._wrapped
+
+    def restore(self, state: Any) -> None:
+        if state is None:
+            raise ForgottenError("the stream's state")
+        agents, self._started, self._wrapped = state
+        self._agents.update((key, _Agent(*fields)) for key, fields in agents.items())
+
+    def encode(self, event: Event) -> list[bytes]:
+        return [dumps(line) for line in self.render(event)]
 
     def render(self, event: Event) -> list[Json]:
         span = event.span
@@ -103,7 +121,7 @@ class Stream:
         else:
             yield self._stamp(agent, outer, at)
         if inner:
-            yield self._stamp(self._agents[span], inner, at)
+            yield self._stamp(self._agents[span.id], inner, at)
 
     def _tool(self, agent: _Agent, tool: ToolCall, is_end: bool) -> Iterator[Json]:
         is_inner = isinstance(tool.parent, ToolCall)
@@ -167,12 +185,12 @@ class Stream:
         return line | {"attributes": ["streaming"] if request.streamed else [], "data_schema": _CHAT if data else None}
 
 
-def _converted_with(span: Span | None) -> Span | None:
-    """The scope whose trajectory the converter will put this one in; None for the root's."""
+def _converted_with(span: Span | None) -> str:
+    """Return the id of the scope whose trajectory the converter will put this one in. The root's is empty."""
     for each in span.lineage() if span else ():
         if isinstance(each, SideTask) or (isinstance(each, Subagent) and isinstance(each.parent, ToolCall)):
-            return each
-    return None
+            return each.id
+    return ""
 
 
 def _envelope(kind: str, span: Span, metadata: Json) -> Json:

@@ -26,6 +26,7 @@ class Convention(Protocol):
 class OtlpEndpoint(Remote[OtlpSpan]):
     unit = "spans"
     needs_every_event = False
+    takes_pruned_traces = True
 
     def __init__(self, destination: Destination, health: Health, convention: Convention) -> None:
         super().__init__(destination, health)

@@ -55,7 +55,7 @@ class Remote(Exporter, Generic[T]):
         return True
 
     def feed_for(self, trace: Trace, delivered: int) -> Feed:
-        return _RemoteFeed(self, trace, delivered)
+        return RemoteFeed(self, trace, delivered, self.renderer(trace))
 
     @property
     def has_room(self) -> bool:
@@ -167,11 +167,11 @@ class Remote(Exporter, Generic[T]):
                 time.sleep(self._schedule.due - now)
 
 
-class _RemoteFeed(Feed, Generic[T]):
-    def __init__(self, remote: Remote[T], trace: Trace, delivered: int) -> None:
+class RemoteFeed(Feed, Generic[T]):
+    def __init__(self, remote: Remote[T], trace: Trace, delivered: int, render: Callable[[Event], list[T]]) -> None:
         super().__init__(trace, delivered)
         self._remote = remote
-        self._render = remote.renderer(trace)
+        self._render = render
         self._already_sent = self.delivered
         self._rendered = 0 if remote.needs_every_event else self.delivered
         self._enqueued = 0

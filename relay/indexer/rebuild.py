@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from relay.model.captures import Capture
 from relay.model.observations import Decoded
+from relay.model.trace import ForgottenError, Trace
 from relay.spec.registry import Registry
 from relay.tracker.decode import decode_capture
 from relay.tracker.ids import Ids
@@ -12,7 +13,7 @@ from relay.tracker.pending_calls import Pricer
 from relay.tracker.tracker import Tracker
 
 log = logging.getLogger("relay")
-_PAGE = 50
+PAGE = 50
 _NO_END = 1 << 62
 
 Pages = Callable[[int, int], list[Capture] | None]  # the stored captures from one position up to another
@@ -23,26 +24,38 @@ class Rebuild:
 
     def __init__(self, session: str, registry: Registry, price: Pricer, ids: Ids | None = None) -> None:
         self.tracker = Tracker(session, registry.adapters, price, ids)
-        self.trace = self.tracker.trace
         self.faults: list[str] = []
         self.read_up_to = 0  # of the stored captures
+        self.is_as_stored = True  # it has been fed the store's captures, all of them and no others
         self.registry = registry
+
+    @property
+    def trace(self) -> Trace:
+        return self.tracker.trace
 
     def catch_up(self, pages: Pages, stop: int | None = None) -> None:
         """A page at a time, so that writing can go on."""
         trace, stop = self.trace, _NO_END if stop is None else stop
-        while trace.captures < stop and (page := pages(trace.captures, min(trace.captures + _PAGE, stop))):
-            for capture in page:
-                self.feed(capture)
-            self.read_up_to = trace.captures
-            trace.read_back += len(page)
+        while trace.captures < stop and (page := pages(trace.captures, min(trace.captures + PAGE, stop))):
+            self.feed_page(page)
+
+    def feed_page(self, page: list[Capture]) -> None:
+        for capture in page:
+            self.feed(capture)
+            self.read_up_to = self.trace.captures
+            self.trace.read_back += 1
 
     def feed(self, capture: Capture, decoded: Decoded | None = None) -> None:
         """A capture that we stumble over must not cost the rest of the session."""
+        self.is_as_stored &= capture.position == self.trace.captures
         capture.position = max(capture.position or 0, self.trace.captures)  # it may not have reached the store
         self.trace.captures = capture.position + 1
         try:
             self.tracker.feed(decoded or decode_capture(capture, self.registry))
+        except ForgottenError:
+            self.trace.captures = capture.position
+            del self.trace.events[self.trace.events_before(capture.position) :]
+            raise
         except Exception as error:
             log.debug("cannot interpret a capture", exc_info=True)
             self.faults.append(f"capture {capture.position} of session {self.trace.id}: {error!r}")

@@ -48,7 +48,6 @@ class SessionIndex:
             if self._writes:
                 with self._database.transaction():
                     self._write_rows()
-            self._rebuild.tracker.shed_content()
 
     def add(self, batch: Sequence[Capture]) -> None:
         """Take in captures that were just appended, within the same transaction."""
@@ -56,7 +55,6 @@ class SessionIndex:
             self._writes &= capture.position == self.trace.captures  # else a live run has added some too
             self._rebuild.feed(capture)
         self._write_rows()
-        self._rebuild.tracker.shed_content()
 
     def _write_rows(self) -> None:
         if self._writes and self.trace.segments:

@@ -31,6 +31,7 @@ class Span:
     error: str = ""
     owner: Owner = UNKNOWN_OWNER
     children: list["Span"] = field(default_factory=list, repr=False)
+    last_sign_within: int = 0  # the latest start or end of the work beneath it
 
     def lineage(self) -> Iterator["Span"]:
         span: Span | None = self
@@ -49,8 +50,7 @@ class Span:
     @property
     def last_sign(self) -> int:
         """When its own work was last seen to go on."""
-        work = (each for each in self.children if not isinstance(each, Mark | SideTask | Compaction))
-        return max([self.ended or self.started, *(each.last_sign for each in work)])
+        return max(self.ended or self.started, self.last_sign_within)
 
     @property
     def side(self) -> str:

@@ -19,6 +19,10 @@ S = TypeVar("S", bound=Span)
 REPLAY_OF, FORKED_AT = "replay_of", "forked_at"  # in a session's metadata
 
 
+class ForgottenError(Exception):
+    """Something needs what a pruned trace no longer has. The remedy is one rebuild from the first capture."""
+
+
 class Event(NamedTuple):
     span: Span
     is_end: bool
@@ -72,6 +76,7 @@ class Trace:
     repository: str = ""  # the same for all clones and worktrees
     branch: str = ""  # the latest that is known
     name: str = ""
+    title: str = ""  # from the first prompt that a person typed
     metadata: Json = field(default_factory=dict)
     runs: list[str] = field(default_factory=list)  # the one that it was last active in comes last
     segments: list[Segment] = field(default_factory=list)
@@ -91,7 +96,7 @@ class Trace:
     updated: int = 0
     captures: int = 0  # how many it has been built from
     events_at_turn_end: int = 0  # how many it had when the agent last said that a turn was over
-    shed_captures: int = 0  # what these first ones said has been dropped, to save memory
+    pruned_captures: int = 0  # the events of these first ones are gone, with all turns and calls but the last
     read_back: int = 0  # how many of its captures were read back from the store
 
     def events_before(self, capture: int) -> int:
@@ -118,6 +123,9 @@ class Trace:
         return self.segments[-1].reason
 
     @property
-    def title(self) -> str:
-        typed = (turn.prompt for turn in self.turns if turn.prompt and not turn.prompt.injected)
-        return next((" ".join(prompt.captioned[:400].split())[:200] for prompt in typed), "")
+    def turn_count(self) -> int:
+        return self.turns[-1].number if self.turns else 0
+
+    @property
+    def call_count(self) -> int:
+        return self.calls[-1].number if self.calls else 0

@@ -1,19 +1,20 @@
 """The recorder's second stage: from stored captures to records and exports, within bounded memory."""
 
+import time
 from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from relay.config.settings import MIB, Settings
-from relay.indexer.rebuild import Rebuild
 from relay.indexer.reindex import stamp_of
 from relay.model.captures import CloseCapture
 from relay.model.observations import Decoded
 from relay.model.raw import RawClose
 from relay.prices.pricing import Prices
+from relay.recorder.checkpoints import Checkpoints
 from relay.recorder.export_queue import Bookmark
-from relay.recorder.live_session import LiveSession
+from relay.recorder.live_session import LiveSession, Remask, Services
 from relay.recorder.tally import Tally
 from relay.spec.exporter import Exporter
 from relay.spec.registry import Registry
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _MAX_SESSIONS = 256
 _TAKEN_AT_ONCE = 100
+_READING_SECONDS = 0.05  # between two rounds of exports
 _MAX_WEIGHT = 64 * MIB
 _KEPT_WHATEVER_THEY_WEIGH = 4
 _LINGER_SECONDS = 60  # after a session's end, for side calls and subagents that outlive it
@@ -46,12 +48,14 @@ class Delivery:
         self.tally = Tally()
         self.sessions: dict[str, LiveSession] = {}  # least recently active first
         self.exporters = exporters
+        self.is_reading = False  # the last `advance` left stored captures unread for lack of time
         self._run = run
         self._writer = writer
         self._registry = registry
-        self._prices = Prices(settings.prices, saves_cards=True)
-        self._stamp = stamp_of(registry, self._prices)
-        self._health = health
+        prices = Prices(settings.prices, saves_cards=True)
+        checkpoints = Checkpoints(writer, registry, settings, prices)
+        stamp = stamp_of(registry, prices)
+        self._services = Services(writer, registry, prices, stamp, health, self.tally, checkpoints, self._remask_for)
         self._privacy = settings.privacy
         self._idle_seconds = settings.limits.idle_session_seconds
         self._unsettled: dict[str, None] = {}
@@ -65,6 +69,16 @@ class Delivery:
         return bool(self._unsettled or self._leaving)
 
     @property
+    def unread(self) -> int:
+        """How many captures this run's own sessions must yet take before they can be indexed and exported."""
+        return sum(self.sessions[session].unread for session in self._unsettled if session not in self._adopted)
+
+    @property
+    def unread_in_all(self) -> int:
+        """The same, with what adopted sessions and whole traces lack."""
+        return sum(self.sessions[each].unread + self.sessions[each].unread_by_whole for each in self._unsettled)
+
+    @property
     def has_many_to_export(self) -> bool:
         """Exporting costs far more than taking, so a slice of time for the one must not run up the other."""
         return len(self._taken) >= _TAKEN_AT_ONCE
@@ -76,31 +90,28 @@ class Delivery:
             self._evict(self.sessions[session])
         if not (is_close or session in self.sessions):
             self.tally.sessions += 1
-        live = self._pick_up(session, self.exporters)
         self._taken.add(session)
-        live.take(item, self.tally)
-        if not is_close:
-            self.tally.note_session(live.trace)
+        self._pick_up(session, self.exporters).take(item)
 
     def adopt(self, session: str, exporters: list[Exporter]) -> None:
         """Delivers what an earlier run recorded, to that run's destinations."""
         is_in_hand = session in self.sessions or session in self._leaving
         if not is_in_hand and self._writer.attempt(ownership.take_for_delivery, session, self._run):
             self._adopted.add(session)
-            self._pick_up(session, exporters).catch_up()
+            self._pick_up(session, exporters).expect_all_stored()
 
     def _pick_up(self, session: str, exporters: list[Exporter]) -> LiveSession:
         # A new feed would send again what the old one has on its way.
         live = self.sessions.pop(session, None) or self._leaving.pop(session, None)
-        if live is None:
-            rebuild = Rebuild(session, self._registry, self._prices.of_call)
-            remask = self._remasker.for_session(session)
-            live = LiveSession(rebuild, self._stamp, exporters, self._writer, self._health, remask)
+        live = live or LiveSession(session, exporters, self._services)
         self._evicted_unended.discard(session)
         live.exporters = exporters
         self.sessions[session] = live
         self._unsettled[session] = None
         return live
+
+    def _remask_for(self, session: str) -> Remask:
+        return self._remasker.for_session(session)
 
     @cached_property
     def _remasker(self) -> "Remasker":
@@ -109,20 +120,40 @@ class Delivery:
         return remasker_for(self._writer.path, self._privacy, self._registry)
 
     def advance(self, *, final: bool = False, pause: Callable[[], None] = lambda: None) -> None:
-        """`pause` is called before each session."""
+        """Read stored captures for a moment, then index and export. `pause` is called between the steps."""
         self._taken.clear()
+        try:
+            self._read(pause)
+        finally:  # One session that cannot be read must not stop the others.
+            self._export(final, pause)
+
+    def _export(self, final: bool, pause: Callable[[], None]) -> None:
         for session in list(self.sessions if final else self._unsettled):
             pause()
             live, is_adopted = self.sessions[session], session in self._adopted
             if is_adopted or not final or self._owns(session):
                 live.advance(final=final or is_adopted)
-            if not live.is_behind:
+            if live.is_behind:
+                self._unsettled[session] = None
+            else:
                 self._unsettled.pop(session, None)
         for session, live in list(self._leaving.items()):
             if not live.is_in_transit:
-                live.save_cursors()
-                del self._leaving[session]
+                self._leaving.pop(session).close()
         self._writer.flush()
+        self.is_reading |= any(self.sessions[session].unread for session in self._unsettled)
+
+    def _read(self, pause: Callable[[], None]) -> None:
+        """Let the shortest reading go first, so that a long rebuild holds up no other session."""
+        deadline = time.monotonic() + _READING_SECONDS
+        behind = [self.sessions[session] for session in self._unsettled]
+        for live in sorted(behind, key=lambda each: each.unread):
+            while live.unread and time.monotonic() < deadline:
+                live.read_a_little()
+        for live in sorted(behind, key=lambda each: each.unread_by_whole):
+            while live.unread_by_whole and time.monotonic() < deadline and live.read_a_little_of_whole():
+                pause()
+        self.is_reading = time.monotonic() >= deadline and self.unread_in_all > 0
 
     def awaits(self, exporters: list[Exporter]) -> bool:
         is_leaving = any(live.is_in_transit and live.awaits(exporters) for live in self._leaving.values())
@@ -133,19 +164,25 @@ class Delivery:
         if self._writer.is_behind and not self._writer.is_full:
             return []  # they could not be picked up again
         closes = []
-        weight = sum(live.tracker.weight for live in self.sessions.values())
+        weight = sum(live.weight for live in self.sessions.values())
         for session, live in list(self.sessions.items()):
             if live.idle_seconds > 1:
                 live.forget_what_was_read()
             is_idle = self._is_idle(live)
             may_go = is_idle or self._is_done(live) or self._is_crowded(live, weight)
-            if not may_go or live.tracker.has_call_in_flight or live.awaits_close:
+            if (
+                not may_go
+                or live.tracker.has_call_in_flight
+                or live.awaits_close
+                or live.unread
+                or live.unread_by_whole
+            ):
                 continue
             if is_idle and live.tracker.is_open and live.tracker.may_end_when_idle and self._owns(session):
                 live.awaits_close = True
                 closes.append(RawClose(live.trace.updated, session, "idle", only_if_idle=True))
             else:
-                weight -= live.tracker.weight
+                weight -= live.weight
                 self._evict(live)
         return closes
 
@@ -186,16 +223,14 @@ class Delivery:
     def release_all(self) -> None:
         for live in list(self.sessions.values()):
             self._evict(live)
-        for live in self._leaving.values():
-            live.save_cursors()
+        while self._leaving:
+            self._leaving.popitem()[1].close()
 
     def _evict(self, live: LiveSession) -> None:
         session = live.trace.id
         was_in_transit = live.is_in_transit
         if session in self._adopted or self._owns(session):  # else our copy is stale
             live.advance(final=True)
-        if was_in_transit or live.is_in_transit:
-            self._leaving[session] = live
         if live.tracker.has_unended_work and len(self._evicted_unended) < _MAX_SESSIONS:
             self._evicted_unended.add(session)
         if not live.tracker.is_open:
@@ -205,3 +240,7 @@ class Delivery:
             self._writer.write(ownership.end_delivery, session, self._run)
         del self.sessions[session]
         self._unsettled.pop(session, None)
+        if was_in_transit or live.is_in_transit:
+            self._leaving[session] = live
+        else:
+            live.close()

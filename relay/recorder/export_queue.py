@@ -19,6 +19,13 @@ class Bookmark(NamedTuple):
     position: int
 
 
+def bookmark_of(item: Decoded | Bookmark) -> Decoded | Bookmark:
+    """Return a capture's place in the store. One that is not there yet, or weighs nothing, stands for itself."""
+    if isinstance(item, Decoded) and item.capture.weight and item.capture.position is not None:
+        return Bookmark(item.attribution.session, item.capture.position)
+    return item
+
+
 class Backlog:
     """Stored captures that delivery has yet to take. Past its limit it keeps only their places."""
 
@@ -34,12 +41,10 @@ class Backlog:
     def add(self, batch: list[Decoded]) -> None:
         with self._lock:
             for decoded in batch:
-                capture = decoded.capture
-                if self._bytes > _MAX_BYTES and capture.weight and capture.position is not None:
-                    self._queue.append(Bookmark(capture.attribution.session, capture.position))
-                else:
-                    self._queue.append(decoded)
-                    self._bytes += capture.weight
+                item = bookmark_of(decoded) if self._bytes > _MAX_BYTES else decoded
+                self._queue.append(item)
+                if isinstance(item, Decoded):
+                    self._bytes += item.capture.weight
         self.arrived.set()
 
     def take(self, seconds: float) -> Iterator[Decoded | Bookmark]:

@@ -23,6 +23,7 @@ from relay.util.jsonio import Json
 EXIT_SECONDS = 2.3  # with what follows, about 3
 _LAST_CHANCE_SECONDS = 0.3
 _ALWAYS_FINISHED = 10  # so few sessions are not worth a later start's while
+_ALWAYS_READ = 500  # and nor are so few captures
 
 
 class Outlet:
@@ -58,20 +59,26 @@ class Outlet:
         for exporter in exporters:
             exporter.hurry()
         self.delivery.advance(final=True)
-        while self._goes_on_recovering():
-            self.recover_a_little()
+        while (is_recovering := self._goes_on_recovering()) or self._goes_on_reading():
+            if is_recovering:
+                self.recover_a_little()
             self.delivery.advance()
             self.delivery.evict_idle()
             tell(self.recovery.remaining)
         self._await_backends_and_store()
+        self.is_unfinished = self.recovery.has_work or self.delivery.unread_in_all > 0
         self.delivery.release_all()
-        self.is_unfinished = self.recovery.has_work
         self._leave(is_finished=not self.recovery.has_work)
 
     def _goes_on_recovering(self) -> bool:
         recovery = self.recovery
         is_needed = recovery.remaining <= _ALWAYS_FINISHED or (self.needs_whole_store and recovery.is_settling)
         return recovery.has_work and (is_needed or not self.is_overdue)
+
+    def _goes_on_reading(self) -> bool:
+        """Tell whether a rebuild gets more time. The destinations that wait for one stay pending if it does not."""
+        is_reading = self.delivery.is_reading
+        return is_reading and (self.delivery.unread_in_all <= _ALWAYS_READ or not self.is_overdue)
 
     def hand_over(self) -> None:
         """Leaves this run's open sessions to the next start, which finds them as it finds a dead run's."""

@@ -152,7 +152,7 @@ class Recorder:
             is_busy = bool(self._backlog)
             self._guarded(self._deliver_a_slice)
             self._guarded(self._tidy)
-            if not (self.outlet.recovery.has_work or self._backlog):
+            if not (self.outlet.recovery.has_work or self._backlog or self._delivery.is_reading):
                 self._stopping.wait(_DELIVERY_ROUND_SECONDS if is_busy else 0)
                 self._backlog.arrived.wait(0.1 if self._delivery.has_work else 1)
             self._backlog.arrived.clear()
@@ -173,14 +173,18 @@ class Recorder:
             self._give_way()
         self._delivery.advance(pause=self._give_way)
         self._evict_idle()
-        self.outlet.run.note(uncounted=len(self._backlog) if len(self._backlog) > FEW_CAPTURES else 0)
+        self.outlet.run.note(uncounted=self._undelivered if self._undelivered > FEW_CAPTURES else 0)
+
+    @property
+    def _undelivered(self) -> int:
+        return len(self._backlog) + self._delivery.unread
 
     def _give_way(self) -> None:
         """Two busy threads would hand the interpreter to and fro at every query, which slows both."""
         self._ingest_rests.wait(_SLICE_SECONDS)
 
     def _drain_backlog(self) -> None:
-        while self._backlog and not (self.outlet.is_overdue and len(self._backlog) > FEW_CAPTURES):
+        while self._undelivered and not (self.outlet.is_overdue and self._undelivered > FEW_CAPTURES):
             self._deliver_a_slice()
 
     def _evict_idle(self) -> None:
@@ -194,7 +198,7 @@ class Recorder:
     def _close_sessions(self) -> None:
         """Ingest's thread has ended, so this one does its work too."""
         self._drain_backlog()
-        sessions = [] if self._backlog else self._delivery.open_sessions()
+        sessions = [] if self._undelivered else self._delivery.open_sessions()
         for start in range(0, len(sessions), FEW_CAPTURES):
             if self.outlet.is_overdue and len(sessions) - start > FEW_CAPTURES:
                 return
@@ -202,4 +206,4 @@ class Recorder:
                 self.queue.submit(RawClose(self._clock(), session, "shutdown"))
             self._ingest.drain(self._clock)
             self._drain_backlog()
-        self._has_closed_all = not self._backlog
+        self._has_closed_all = not self._undelivered

@@ -79,8 +79,6 @@ class Remasker:
                     not event.is_end
                 ):
                     spawners[self._cleaner.id(child.agent_id)] = self._cleaner.id(tool.request.id)
-        if whole.trace.captures % _PAGE == 0:
-            whole.tracker.shed_content()
         remasked = self._remask(capture)
         remasked.attribution = replace(remasked.attribution, failed_tools=failed, spawners=spawners or None)
         return remasked

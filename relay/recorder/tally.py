@@ -28,7 +28,7 @@ class Tally:
         if self.main_session not in ("", trace.id):
             self.has_several_sessions = True
         totals = trace.totals
-        steps = len(trace.turns) + trace.tool_calls + totals.model_calls - totals.side_calls
+        steps = trace.turn_count + trace.tool_calls + totals.model_calls - totals.side_calls
         work = steps, totals.prompt_tokens or 0
         if work > self._main_work:
             self.main_session, self._main_work = trace.id, work

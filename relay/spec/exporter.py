@@ -4,6 +4,7 @@ Exporters pull events from the trace, so nothing queues for one that is down: a 
 """
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from relay.model.destination import Destination
 from relay.model.trace import Trace
@@ -20,6 +21,13 @@ class Feed(ABC):
     @abstractmethod
     def advance(self, *, final: bool) -> None:
         """Deliver what is due; with `final`, hold nothing back. May raise, and will be called again."""
+
+    def state(self) -> Any:
+        """Return what a checkpoint must keep of this feed, as built-in values and spans. Nothing is pending."""
+        return None
+
+    def restore(self, state: Any) -> None:  # noqa: B027
+        """Go on from a checkpoint, whose `state` is None if it has none. Raise `ForgottenError` if that cannot be."""
 
     @property
     def pending(self) -> int:
@@ -41,6 +49,7 @@ class Exporter(ABC):
 
     unit = "events"
     is_remote = False
+    takes_pruned_traces = False  # it needs no span from before a checkpoint
     is_down = False  # so that waiting for it, or starting on its backlog, is pointless
 
     def __init__(self, destination: Destination, health: Health) -> None:

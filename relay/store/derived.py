@@ -25,7 +25,7 @@ class Update:
             return
         number, derived, derived_by = row
         is_anew = anew or derived_by != stamp
-        if trace.shed_captures > (0 if is_anew else derived):  # the next report makes the rows from the captures
+        if trace.pruned_captures > (0 if is_anew else derived):  # the next report makes the rows from the captures
             return
         if is_anew:
             clear(database, number)
@@ -50,7 +50,7 @@ def _summary(trace: Trace) -> Summary:
         title=trace.title,
         model=trace.model,
         ended=trace.end_reason,
-        turns=len(trace.turns),
+        turns=trace.turn_count,
         tool_calls=trace.tool_calls,
         subagents=trace.subagents,
         failed_calls=trace.totals.failed_calls,

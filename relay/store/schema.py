@@ -103,6 +103,10 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         """INSERT INTO run_files SELECT run || '.unplaced', placed_up_to FROM settling
             UNION SELECT run || '.spool', 1 << 62 FROM settling UNION SELECT run || '.lock', 0 FROM settling""",
         "DROP TABLE settling",
+        # Checkpoints.
+        "CREATE TABLE checkpoints (session INTEGER PRIMARY KEY, captures INTEGER NOT NULL, data BLOB NOT NULL)",
+        """CREATE TRIGGER checkpoint_needs_its_captures AFTER DELETE ON captures
+            BEGIN DELETE FROM checkpoints WHERE session = old.session; END""",
         # Sessions.
         # Facts.
     ),

@@ -10,7 +10,7 @@ from relay.model.observations import HOOK, MIDDLEWARE, WIRE, CallAnnounced, Call
 from relay.model.spans import Segment
 from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import CallSpans, PendingCall
-from relay.tracker.spans import Conversation, Spans
+from relay.tracker.spans import Conversation, Prunable, Spans
 from relay.util.jsonio import Json
 
 _NO_REPORT = "no hook reported how this call ended"
@@ -30,6 +30,10 @@ class _Attempts:
     given_up: bool = False
 
     @property
+    def is_under_way(self) -> bool:
+        return self.expected or (self.pending is not None and self.pending.call.ended is None)
+
+    @property
     def off_the_wire(self) -> PendingCall | None:
         """The attempt under way, if the gateway has not seen it."""
         pending = self.pending
@@ -42,7 +46,7 @@ class Calls:
     def __init__(self, spans: Spans, call_spans: CallSpans) -> None:
         self._spans = spans
         self._call_spans = call_spans
-        self._attempts: dict[str, _Attempts] = {}
+        self._attempts: Prunable[_Attempts] = Prunable()
         self._expected: dict[Conversation, _Attempts] = {}
         self._unfetched: dict[str, PendingCall] = {}
         self._traffic_in: Segment | None = None
@@ -51,6 +55,14 @@ class Calls:
 
     def expects(self, conversation: Conversation) -> bool:
         return conversation in self._expected
+
+    def prune(self) -> set[Conversation]:
+        """Forget the attempts that are over, but for the latest. Return the conversations that calls still refer to."""
+        attempts = self._attempts.data
+        latest = [attempts.get(""), *list(attempts.values())[-1:]]
+        self._attempts.keep_only(lambda each: each.is_under_way or any(each is kept for kept in latest))
+        pending = {each.conversation for each in self._unfetched.values()}
+        return pending | {each.conversation for each in self._attempts.values()}
 
     def withdraw(self, conversation: Conversation) -> Decoded | None:
         """Leaves the conversation's call to a better source, if its hook adds nothing to one. Returns that hook."""

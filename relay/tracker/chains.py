@@ -3,13 +3,18 @@
 from dataclasses import replace
 
 from relay.model.messages import Message, Reply, Request
+from relay.tracker.spans import Prunable
 
 
 class Chains:
     """Owns the replies that a later request may continue, each with the whole request that it answered."""
 
     def __init__(self) -> None:
-        self._links: dict[str, tuple[Request, Message]] = {}
+        self._links: Prunable[tuple[Request, Message]] = Prunable()
+
+    def prune(self, latest: list[Reply]) -> None:
+        """Forget all replies but these."""
+        self._links.keep_only(lambda link: any(link[1] is reply.message for reply in latest))
 
     def note(self, request: Request, reply: Reply) -> bool:
         """Keeps a reply if it can be continued, and tells whether it can."""

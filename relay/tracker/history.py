@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from relay.model.decisions import OWN_WORDS
-from relay.model.messages import Message, Request, after_last_reply, history_key
+from relay.model.messages import Message, Request, after_last_reply, digest, history_key
 from relay.model.spans import Input
 
 
@@ -12,9 +12,7 @@ class History:
     """What one conversation has been seen to hold."""
 
     seen: set[bytes] = field(default_factory=set)
-    said: set[str] = field(
-        default_factory=set
-    )  # the texts, tool ids and signatures of replies, which come back as history
+    said: set[bytes] = field(default_factory=set)  # digests of replies' texts and tools, which come back as history
     system: frozenset[bytes] = frozenset()
     tools: tuple[bytes, ...] = ()
     length: int = 0
@@ -25,8 +23,8 @@ class History:
         return replace(self)
 
     def note_reply(self, message: Message, *, succeeded: bool) -> None:
-        self.said.update(text.strip() for text in (message.text, *message.texts))
-        self.said.update(each for tool in message.tool_requests for each in (tool.id, tool.signature))
+        self.said.update(digest(text.strip()) for text in {message.text, *message.texts})
+        self.said.update(digest(each) for tool in message.tool_requests for each in (tool.id, tool.signature))
         if succeeded:
             self.unanswered = b""
 
@@ -38,7 +36,8 @@ class History:
         )
         cut = after_last_reply(history[:-1] if has_prefill else history)
         is_retry, self.unanswered = self.unanswered == (whole := history_key(history)), whole
-        head = [each for each in history[:cut] if each.key not in self.seen and not self._is_echo(each)]
+        unseen = [each for each in history[:cut] if each.key not in self.seen]
+        head = [each for each in unseen if not self._is_echo(each)]
         # A person may say the same thing twice, and a tool may give the same result.
         last_user = next((each for each in reversed(history[cut:]) if each.role == "user"), None)
         tail = [
@@ -46,7 +45,7 @@ class History:
             for each in history[cut:]
             if each.key not in self.seen or (not is_retry and (each is last_user or each.role == "tool"))
         ]
-        self.seen.update(each.key for each in (*head, *tail))
+        self.seen.update(each.key for each in (*unseen, *tail))
         self.length = len(history) or self.length
         system = tuple(each for each in request.system if each.key not in self.system)
         self.system = frozenset(each.key for each in request.system) or self.system
@@ -59,9 +58,12 @@ class History:
         if message.role != "assistant":
             return False
         text = message.text.strip()
-        if text and text not in self.said and not text.startswith(OWN_WORDS):
+        if text and digest(text) not in self.said and not text.startswith(OWN_WORDS):
             return False
-        return all((tool.id and tool.id in self.said) or tool.signature in self.said for tool in message.tool_requests)
+        return all(
+            (tool.id and digest(tool.id) in self.said) or digest(tool.signature) in self.said
+            for tool in message.tool_requests
+        )
 
 
 def as_injected(message: Message) -> Message:

@@ -22,7 +22,7 @@ class Ids:
 
     def __init__(self, session: str) -> None:
         self._session = session
-        self._uses = Counter[SpanKey]()
+        self._uses = Counter[bytes]()  # by a digest of the key, which keeps a checkpoint small
         self._kept: dict[str, str] = {}
 
     def keep_from(self, capture: Capture) -> None:
@@ -30,9 +30,10 @@ class Ids:
         self._kept |= capture.attribution.kept_ids or {}
 
     def new(self, key: SpanKey) -> str:
-        repeat = self._uses[key]
-        self._uses[key] += 1
-        ours = uuid7(key.at, digest(self._session, *key, repeat))
+        first = digest(self._session, *key, 0)
+        repeat = self._uses[first]
+        self._uses[first] += 1
+        ours = uuid7(key.at, digest(self._session, *key, repeat) if repeat else first)
         return self._kept.pop(ours, ours)
 
 

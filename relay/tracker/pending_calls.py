@@ -39,7 +39,7 @@ class CallSpans:
         self._conversations = conversations
         self._price = price
         self._on_ended = on_ended
-        self._chains = Chains()
+        self.chains = Chains()
 
     def begin(
         self,
@@ -55,7 +55,7 @@ class CallSpans:
             name=request.model or "model call",
             started=decoded.at,
             parent=parent,
-            number=len(self._spans.trace.calls) + 1,
+            number=self._spans.trace.call_count + 1,
             request=request,
             input=new,
             opening=(request, new),
@@ -73,7 +73,7 @@ class CallSpans:
 
     def complete(self, decoded: Decoded, earlier: PendingCall) -> PendingCall:
         """Begins the rest of a background call that an earlier run left."""
-        number = len(self._spans.trace.calls) + 1
+        number = self._spans.trace.call_count + 1
         call = replace(earlier.call, started=decoded.at, ended=None, number=number, children=[], tools=[])
         call.input, call.opening, call.completes = Input(), (call.request, Input()), earlier.call
         return self._start(earlier.conversation, call)
@@ -85,7 +85,7 @@ class CallSpans:
 
     def whole(self, request: Request) -> Request:
         """Returns the request with the history that its provider holds. It shares its parts with earlier calls."""
-        request, intern = self._chains.whole(request), self._spans.intern
+        request, intern = self.chains.whole(request), self._spans.intern
         calls = self._spans.trace.calls
         tools = calls[-1].request.tools if calls and calls[-1].request.tools == request.tools else request.tools
         return replace(request, system=intern(request.system), history=intern(request.history), tools=tools)
@@ -102,7 +102,7 @@ class CallSpans:
         call, trace = pending.call, self._spans.trace
         call.reply, call.reply_capture = reply, decoded.position
         if not decoded.is_log:  # a log's requests name no reply, and an import must be free to drop them
-            self._chains.note(call.request, reply)
+            self.chains.note(call.request, reply)
         call.pricing = self._price(call)
         self._spans.end(call, decoded.at, reply.error)
         self._spans.weight += reply.message.size

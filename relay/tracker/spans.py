@@ -1,22 +1,43 @@
 """Span bookkeeping: the only code that adds events to a trace."""
 
+from collections import UserDict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from typing import TypeVar
 
 from relay.model.captures import Capture
 from relay.model.messages import Message
 from relay.model.observations import CapturesLost, Decoded, Observation, ToolEnded, ToolStarted
-from relay.model.spans import Loss, Mark, ModelCall, Segment, Span, Task, ToolCall, Turn
-from relay.model.trace import Event, Revision, S, Trace
+from relay.model.spans import Compaction, Loss, Mark, ModelCall, Segment, SideTask, Span, Task, ToolCall, Turn
+from relay.model.trace import Event, ForgottenError, Revision, S, Trace
 from relay.spec.adapter import Adapter
 from relay.tracker.history import History
 from relay.tracker.ids import Ids, SpanKey
 from relay.tracker.masks import Masks
-from relay.tracker.shedding import shed
 from relay.util.jsonio import Json
 
 Pending = list[tuple[Decoded, Observation]]
 AdapterOf = Callable[[Decoded], Adapter]
+V = TypeVar("V")
+
+
+class Prunable(UserDict[str, V]):
+    """A dictionary that can forget values. It keeps their keys, and raises `ForgottenError` if one is looked up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._forgotten: set[str] = set()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.data or key in self._forgotten
+
+    def __missing__(self, key: str) -> V:
+        raise ForgottenError(key) if key in self._forgotten else KeyError(key)
+
+    def keep_only(self, is_needed: Callable[[V], bool]) -> None:
+        kept = {key: value for key, value in self.data.items() if is_needed(value)}
+        self._forgotten |= self.data.keys() - kept.keys()
+        self.data = kept
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +53,7 @@ class Conversation:
     calls: list[ModelCall] = field(default_factory=list)  # in flight
     last_call: ModelCall | None = None
     tools: dict[str, ToolCall] = field(default_factory=dict)
+    pruned_tools: dict[str, bool] = field(default_factory=dict)  # by id, whether a reply had asked for it
     waiting: list[ToolCall] = field(default_factory=list)  # asked for or running
     early_tools: list[tuple[Decoded, ToolStarted | ToolEnded]] = field(default_factory=list)
     stopped: str = ""  # why the enforcer ended its work. What the agent then reports as an answer is relay's own.
@@ -42,6 +64,11 @@ class Conversation:
     @property
     def is_open(self) -> bool:
         return self.task is not None and self.task.ended is None
+
+    def prune(self) -> None:
+        """Forget the tool calls that have ended."""
+        self.pruned_tools |= {key: bool(tool.asked_by) for key, tool in self.tools.items() if tool.ended is not None}
+        self.tools = {key: tool for key, tool in self.tools.items() if tool.ended is None}
 
 
 class Spans:
@@ -67,18 +94,24 @@ class Spans:
         self.trace.started_spans += 1
         if span.parent:
             span.parent.children.append(span)
-        self.trace.events.append(Event(span, False, self._position))
+        self._add(Event(span, False, self._position))
         self.trace.open_spans += 1
-        self.trace.masked_values += self._masks.new_in(self.trace.events[-1])
         self.weight += 1500
         return span
 
     def end(self, span: Span, at: int, error: str = "") -> None:
         if span.ended is None:
             span.ended, span.error = max(at, span.started + 1), error
-            self.trace.events.append(Event(span, True, self._position))
+            self._add(Event(span, True, self._position))
             self.trace.open_spans -= 1
-            self.trace.masked_values += self._masks.new_in(self.trace.events[-1])
+
+    def _add(self, event: Event) -> None:
+        self.trace.events.append(event)
+        self.trace.masked_values += self._masks.new_in(event)
+        span, at = event.span, event.span.ended or event.span.started
+        while span.parent and not isinstance(span, Mark | SideTask | Compaction):
+            span = span.parent
+            span.last_sign_within = max(span.last_sign_within, at)
 
     def revise(self, span: Span) -> None:
         """Note a change to a span that may have ended, so that its rows are written again."""
@@ -116,9 +149,11 @@ class Spans:
         return trace.segments[-1]
 
     def start_turn(self, at: int, prompt: Message | None) -> Turn:
-        number, segment = len(self.trace.turns) + 1, self.segment(at, reopen=True)
+        number, segment = self.trace.turn_count + 1, self.segment(at, reopen=True)
         turn = Turn(name=f"turn {number}", started=at, parent=segment, prompt=prompt, number=number)
         self.trace.turns.append(self.start(turn, SpanKey("turn", at)))
+        if prompt and not prompt.injected and not self.trace.title:
+            self.trace.title = " ".join(prompt.captioned[:400].split())[:200]
         return turn
 
     def place_in(self, conversation: Conversation, at: int) -> Span:
@@ -133,17 +168,22 @@ class Spans:
         return conversation.task
 
     def turn_at(self, at: int) -> Turn | None:
-        """The latest that had begun by then."""
-        return next((turn for turn in reversed(self.trace.turns) if turn.started <= at), None)
+        """Return the latest turn that had begun by then."""
+        turn = next((turn for turn in reversed(self.trace.turns) if turn.started <= at), None)
+        if turn is None and len(self.trace.turns) < self.trace.turn_count:
+            raise ForgottenError("an earlier turn")
+        return turn
 
-    def shed_content(self) -> None:
-        """Once the derived rows have it. The trace can then give no report or export."""
+    def prune(self) -> None:
+        """Drop the events, and the links that would keep their spans in memory."""
         trace = self.trace
-        for event in trace.events[trace.events_before(trace.shed_captures) :]:
-            if event.is_end:
-                shed(event.span)
-        trace.shed_captures = trace.captures
+        for span in {each for event in trace.events for each in (event.span, event.span.parent)}:
+            if isinstance(span, Task | Segment):  # an open one is exported with its marks when it ends
+                span.children = [each for each in span.children if span.ended is None and isinstance(each, Mark)]
+        trace.events, trace.revised, trace.turns, trace.calls = [], [], trace.turns[-1:], trace.calls[-1:]
+        trace.pruned_captures, trace.events_at_turn_end = trace.captures, 0
         self._messages.clear()
+        self.weight = 0
 
     def intern(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
         """One copy of each message, however many requests hold it."""

@@ -11,7 +11,7 @@ from relay.model.observations import CallBegan, CallLogged, Decoded, Observation
 from relay.model.spans import Span, Subagent, ToolCall
 from relay.spec.adapter import Spawn
 from relay.tracker.ids import SpanKey
-from relay.tracker.spans import AdapterOf, Conversation, Pending, Spans
+from relay.tracker.spans import AdapterOf, Conversation, Pending, Prunable, Spans
 from relay.tracker.tools import Tools
 
 
@@ -44,14 +44,14 @@ class Subagents:
 
     def __init__(self, spans: Spans, root: Conversation, adapter_of: AdapterOf) -> None:
         self._adapter_of = adapter_of
-        self.conversations: dict[str, Conversation] = {"": root}
+        self.conversations: Prunable[Conversation] = Prunable()
+        self.conversations[""] = root
         self.known_spawners: dict[str, str] = {}  # see `Attribution`
         self._spans = spans
         self._offers: list[_Offer] = []
         self._newcomers: dict[str, _Newcomer] = {}
-        self._delegated: dict[
-            Conversation, tuple[ToolCall, tuple[str, ...]]
-        ] = {}  # with its answer tools, until that call ends
+        # Each has its spawning call and its answer tools, until that call ends.
+        self._delegated: dict[Conversation, tuple[ToolCall, tuple[str, ...]]] = {}
 
     @property
     def any_unplaced(self) -> bool:
@@ -114,7 +114,7 @@ class Subagents:
             return known[0], "content"
         if not force and (
             newcomer.parent in self._newcomers
-            or any(conversation.early_tools for conversation in self.conversations.values())
+            or any(conversation.early_tools for conversation in self.conversations.data.values())
         ):
             return None
         offers = [each for each in self._offers if newcomer.parent in (None, each.conversation.agent_id)]

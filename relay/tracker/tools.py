@@ -6,6 +6,7 @@ from dataclasses import replace
 from relay.model.messages import Message, Reply, Request, ToolRequest, text_message
 from relay.model.observations import Decoded, PersonAsked, ToolEnded, ToolStarted
 from relay.model.spans import ModelCall, Span, ToolCall
+from relay.model.trace import ForgottenError
 from relay.tracker.ids import SpanKey
 from relay.tracker.spans import AdapterOf, Conversation, Spans
 
@@ -33,6 +34,8 @@ class Tools:
             if not request.id or any(request.id == tool.request.id for tool in call.tools):
                 request = replace(request, id=f"{request.id or 'call'}_{call.number}_{number}")
             tool = conversation.tools.get(request.id)
+            if tool is None and conversation.pruned_tools.get(request.id) is False:
+                raise ForgottenError(request.id)
             if tool is None or tool.asked_by:  # some providers use the same ids in every reply
                 tool = self._add(decoded, conversation, request, call.parent)
             tool.asked_by = call
@@ -63,6 +66,8 @@ class Tools:
         tool = self._find(conversation, seen)
         if may_wait and conversation.calls and (tool is None or tool.ended is not None):
             conversation.early_tools.append((decoded, seen))  # the reply that asks for it is still on its way
+            return
+        if tool is None and seen.request.id and seen.request.id in conversation.pruned_tools:
             return
         if tool is None:
             tool = self._add_unasked(decoded, conversation, seen.request)
@@ -114,7 +119,7 @@ class Tools:
             tool = conversation.tools.get(result.tool_id) if result.tool_id else None
             if tool is None and not (result.tool_id and result.tool_id in self._ids):
                 tool = _answered_by(result, conversation, request)
-                if tool is None and (result.tool_id or not conversation.tools):
+                if tool is None and (result.tool_id or not (conversation.tools or conversation.pruned_tools)):
                     unclaimed.append(result)
                 self._ids.add(result.tool_id)
             if tool and tool.ended is None:

@@ -13,7 +13,7 @@ from relay.model.money import Pricing
 from relay.model.observations import LOG, Decoded
 from relay.model.owner import Owner
 from relay.model.spans import AgentTotal, Correction, Input, ModelCall
-from relay.model.trace import Totals
+from relay.model.trace import ForgottenError, Totals
 from relay.model.usage import Usage
 from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import Pricer
@@ -30,7 +30,7 @@ _MOST_MADE_UP_CALLS = 1000
 class _Counted:
     uncounted: list[ModelCall] = field(default_factory=list)  # whose tokens are in a total
     counted: Counter[str] = field(default_factory=Counter)  # by other calls, and not yet set against a total
-    totalled: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by model
+    totalled: dict[str, Counter[str]] = field(default_factory=dict)  # by model
 
 
 @dataclass(slots=True)
@@ -40,6 +40,7 @@ class _Unlisted:
     unpriced: list[ModelCall] = field(default_factory=list)
     priced_weight: float = 0
     priced_dollars: float = 0
+    has_pruned_calls: bool = False
 
 
 class AgentTotals:
@@ -59,6 +60,18 @@ class AgentTotals:
             counted.counted.update(_tokens(call.reply.usage) | {_CALLS: 1})
         if [each.basis for each in call.pricing.listed] == ["unpriced"]:
             self._unlisted[call.request.model or call.model].unpriced.append(call)
+
+    def prune(self) -> None:
+        """Forget the unpriced calls. Of those that wait for their tokens, keep copies with no content."""
+        for model in self._unlisted.values():
+            model.has_pruned_calls |= bool(model.unpriced)
+            model.unpriced = []
+        request, new, reply = Request(), Input(), Reply()
+        for counted in self._conversations.values():
+            counted.uncounted = [
+                replace(call, request=request, input=new, opening=(request, new), reply=reply, tools=[])
+                for call in counted.uncounted
+            ]
 
     def take(self, decoded: Decoded, conversation: Conversation, total: Total) -> None:
         usage = Usage(total.prompt_tokens, total.completion_tokens, total.cache_read, total.cache_write)
@@ -81,7 +94,7 @@ class AgentTotals:
     ) -> list[Correction]:
         counted = self._conversations[None if total.is_of_side_calls else conversation.agent_id]
         whole = Counter(_tokens(usage) | {_CALLS: total.calls})
-        grown = whole - counted.totalled[total.model]
+        grown = whole - counted.totalled.setdefault(total.model, Counter())
         counted.totalled[total.model] |= whole
         lacking = grown - counted.counted
         counted.counted -= grown
@@ -102,6 +115,8 @@ class AgentTotals:
     def _price_unlisted(self, total: Total, usage: Usage) -> list[Correction]:
         """The agent's figure may cover more than the trace has, such as the session that this one was forked from."""
         model, covered = self._unlisted[total.model], _weight(_tokens(usage))
+        if model.has_pruned_calls and total.dollars is not None:
+            raise ForgottenError(f"the calls of {total.model}")
         weights = [_weight(_tokens(call.reply.usage)) for call in model.unpriced]
         due = sum(weights)
         if total.dollars is None or not 0 < due <= covered * (1 + 1e-9):

@@ -12,12 +12,17 @@ Each observation goes to a conversation, which is one conversation:
     side          SideTask      a side turn, or a side call        the end of that turn or call
 
 Any observation may be missing, repeated or late. A span may outlive its parent, and `RecordingStopped` ends them all.
+
+`prune` cuts a tracker down to what its next captures are likely to need. That bounds an import's memory, and is what a
+checkpoint saves. A span is then whole or gone, and looking for one that is gone raises `ForgottenError`.
 """
+
+from typing import Any
 
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import Decision
-from relay.model.messages import text_message
+from relay.model.messages import digest, text_message
 from relay.model.observations import Decoded
 from relay.model.owner import Owner
 from relay.model.spans import DecisionMark, Turn
@@ -29,7 +34,7 @@ from relay.tracker.conversations import Conversations
 from relay.tracker.ids import Ids, SpanKey
 from relay.tracker.logged import LoggedCalls
 from relay.tracker.pending_calls import CallSpans, Pricer
-from relay.tracker.spans import Conversation, Spans
+from relay.tracker.spans import Conversation, Prunable, Spans
 from relay.tracker.subagents import Subagents
 from relay.tracker.tools import Tools
 from relay.tracker.totals import AgentTotals
@@ -54,8 +59,8 @@ class Tracker:
         self._call_spans = CallSpans(self._spans, self._conversations, price, self._totals.note_call)
         self._calls = Calls(self._spans, self._call_spans)
         self._logged = LoggedCalls(self._calls, self._call_spans)
-        self._side_conversations: dict[str, Conversation] = {}
-        self._prompts: dict[str, set[str]] = {}  # of each turn that hooks have named
+        self._side_conversations: Prunable[Conversation] = Prunable()
+        self._prompts: dict[str, set[bytes]] = {}  # the digests of the prompts of each turn that hooks have named
         self._turn_key = ""
 
     @property
@@ -105,8 +110,37 @@ class Tracker:
         for conversation in self._subagents.take_returned():
             self._end_task(decoded, conversation, self._conversations.unfinished(conversation, "interrupted"))
 
-    def shed_content(self) -> None:
-        self._spans.shed_content()
+    def prune(self) -> None:
+        """Forget the events and the finished work. A later capture has the same effect, or raises `ForgottenError`."""
+        in_use = {self._root, *self._calls.prune()}
+
+        def is_needed(each: Conversation) -> bool:
+            return each in in_use or each.is_open or self._is_busy(each) or self._logged.any_waiting
+
+        self._side_conversations.keep_only(is_needed)
+        self._subagents.conversations.keep_only(is_needed)
+        kept = self._all_conversations()
+        for conversation in kept:
+            conversation.prune()
+        self._call_spans.chains.prune([each.last_call.reply for each in kept if each.last_call])
+        self._totals.prune()
+        self._spans.prune()
+
+    def state(self) -> list[dict[str, Any]]:
+        """Return the data of each part, without the functions and the other parts that it was given."""
+        wiring = {id(each) for each in (self._adapters, *self._parts())}
+        return [
+            {name: value for name, value in vars(part).items() if not callable(value) and id(value) not in wiring}
+            for part in self._parts()
+        ]
+
+    def restore(self, state: list[dict[str, Any]]) -> None:
+        for part, data in zip(self._parts(), state, strict=True):
+            vars(part).update(data)
+
+    def _parts(self) -> tuple[object, ...]:
+        for_calls = self._totals, self._call_spans, self._calls, self._logged
+        return self, self._spans, self._subagents, self._tools, self._conversations, *for_calls
 
     def _adapter_of(self, decoded: Decoded) -> Adapter:
         return self._adapters[decoded.attribution.agent or self.trace.agent]
@@ -244,12 +278,12 @@ class Tracker:
 
     def _start_turn(self, decoded: Decoded, conversation: Conversation, started: seen.TurnStarted) -> None:
         key, text = decoded.origin.turn, started.prompt
-        if key in self._prompts and (started.restated or text in self._prompts[key]):
+        if key in self._prompts and (started.restated or digest(text) in self._prompts[key]):
             return
         if started.restated and not key and conversation.is_open:
             return
         if key:
-            self._prompts.setdefault(key, set()).add(text)
+            self._prompts.setdefault(key, set()).add(digest(text))
         prompt = text_message("user", text, injected=started.injected or bool(started.side)) if text else None
         if started.side:
             self._side_conversations[key] = self._conversations.open_side_conversation(
@@ -308,7 +342,7 @@ class Tracker:
 
     def _all_conversations(self) -> list[Conversation]:
         """The root comes last, as it encloses the rest."""
-        return [*self._side_conversations.values(), *reversed(self._subagents.conversations.values())]
+        return [*self._side_conversations.data.values(), *reversed(self._subagents.conversations.data.values())]
 
     def _is_busy(self, conversation: Conversation) -> bool:
         return bool(conversation.calls or conversation.waiting) or self._calls.expects(conversation)

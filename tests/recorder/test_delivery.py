@@ -59,14 +59,14 @@ def test_an_idle_session_is_evicted_and_picked_up_again(world, provider, backend
     assert_whole(world, ["Slow", "One", "Two"], backend)
 
 
-def test_a_backlog_past_its_limit_is_read_back_from_the_store(world, monkeypatch):
+def test_a_backlog_past_its_limit_is_read_back_from_the_store(world, monkeypatch, read):
     monkeypatch.setattr("relay.recorder.export_queue._MAX_BYTES", -1)
     world.export_everything()
     with Rig() as rig:
         for number in range(3):
             rig.call([user(f"Question {number}")], "Yes", session="s")
         eventually(lambda: rig.recorder.tally.totals.model_calls == 3)
-        assert rig.recorder.outlet.delivery.sessions["s"].trace.read_back == 6
+    assert read == list(range(6))
     assert_whole(world, [f"Question {number}" for number in range(3)])
 
 
