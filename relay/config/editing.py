@@ -17,10 +17,10 @@ _NEEDED = ("kind", "version")  # as long as anything stands beside them
 
 
 class Draft:
-    """An edit in the making. Nothing is written until `save`."""
+    """Holds the changes to one file. Nothing is written until `save`."""
 
     def __init__(self, path: Path, registry: Registry, tag: str = "") -> None:
-        """New keys get `tag` as a comment, by which `remove_tagged` finds them again."""
+        """Start an edit. New keys get `tag` as a comment, by which `remove_tagged` finds them again."""
         self.path = path
         self.registry = registry
         self._tag = tag
@@ -36,7 +36,7 @@ class Draft:
 
     @property
     def text(self) -> str:
-        """Raises RelayError unless it is valid."""
+        """Return the edited file, or raise RelayError if it is not valid."""
         if not self._is_touched:
             return self.before
         text = tomlkit.dumps(self._document).rstrip("\n") + "\n"
@@ -44,7 +44,7 @@ class Draft:
         return text if text.strip() else ""
 
     def put(self, key: tuple[str, ...], value: Any) -> None:
-        """In plugins.toml a key starts with the component's kind."""
+        """Set a value. In plugins.toml, a key starts with the component's kind."""
         *tables, name = key
         holder: Table = self._document
         if self.path.name == PLUGINS:
@@ -79,7 +79,7 @@ class Draft:
         return found
 
     def remove_tagged(self, *key: str) -> None:
-        """Beneath `key`. Tables that this empties go too."""
+        """Remove the tagged keys beneath `key`, and the tables that this empties."""
         self._strip(self._document, key)
 
     def _is_tagged(self, holder: Any, name: str) -> bool:
@@ -88,7 +88,7 @@ class Draft:
         return isinstance(found, Item) and found.trivia.comment == f"# {self._tag}"
 
     def _strip(self, holder: Any, only: tuple[str, ...]) -> bool:
-        """Whether this emptied it."""
+        """Remove a table's tagged keys, and return whether that emptied it."""
         had_keys = bool(holder)
         for name in [name for name in holder if name in only[:1] or not only]:
             value = holder[name]

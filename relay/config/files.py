@@ -61,7 +61,7 @@ def read_text(path: Path) -> str:
 
 
 class ConfigFile:
-    """`values` holds what passed the check. For plugins.toml it is keyed by component kind."""
+    """One checked file. `values` holds the valid settings; those of plugins.toml are keyed by component kind."""
 
     def __init__(self, path: Path, registry: Registry, text: str | None = None) -> None:
         self.path = path
@@ -181,7 +181,7 @@ class ConfigFile:
             self.warnings.append(f"{self._place(key)}: {joined}{f' ({advice})' if advice else ''}.{hint}")
 
     def _place(self, key: Key) -> str:
-        """The parser keeps no positions, so look for each part of the key after the one before."""
+        """Return the key's file and line. The parser keeps no positions, so this searches for its parts in turn."""
         position, found = 0, None
         for part in key:
             name = re.compile(rf"^[^#\n]*?(?<![\w/-])({re.escape(str(part))})[\"']?\s*[=.\]]", re.MULTILINE)
@@ -217,7 +217,7 @@ def _settings(table: Json, shape: Json, key: Key) -> Iterator[Setting]:
 
 
 def _plain(value: Any) -> Any:
-    """TOML has dates, and JSON does not."""
+    """Return the value with its dates as text, since JSON has none."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):

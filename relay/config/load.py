@@ -37,7 +37,7 @@ def user_folder() -> Path:
 
 
 def first_run_mark() -> Path:
-    """It exists once the first launch's questions have been put, so that no other project gets them again."""
+    """Return the file that marks the first launch's questions as asked, so that no other project repeats them."""
     return data_folder() / "questions-asked"
 
 
@@ -58,7 +58,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def project_risks(project: Path, registry: Registry, *, for_any_flag: bool = False) -> list[trust.Risk]:
-    """With `for_any_flag`, also what is a risk only once a flag has set a limit."""
+    """Return a project's settings that need trust. `for_any_flag` adds those that need it only under a flag's limit."""
     files = [ConfigFile(path, registry) for path in _files_in(project / PROJECT_FOLDER)]
     own_files = [ConfigFile(source.path, registry) for source in _sources(None) if not source.needs_trust]
     own = _own_policy(own_files, list(_POLICY_FLAGS) if for_any_flag else [])
@@ -91,7 +91,7 @@ def _sources(explicit: Path | None) -> list[_Source]:
 
 
 def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, object] | None = None) -> Settings:
-    """With an `explicit` file, only that and the plugins.toml beside it are read."""
+    """Return the settings in force. With an `explicit` file, read only that and the plugins.toml beside it."""
     merged: Json = {}
     origins: dict[str, str] = {}
     warnings: list[str] = []
@@ -196,7 +196,7 @@ def _make_paths_absolute(file: ConfigFile, base: Path) -> None:
 
 
 def _own_policy(files: list[ConfigFile], flagged_limits: list[str]) -> Json:
-    """What a project's settings are judged against. A flag beats them all, so its value does not matter here."""
+    """Return the user's own policy, to judge a project's by. A flag beats every file, so its value is left out."""
     own: Json = {"policy": {RUN: dict.fromkeys(flagged_limits, math.inf)} if flagged_limits else {}}
     for file in files:
         _merge(own, {"policy": file.values.get("policy", {})})
@@ -216,7 +216,7 @@ def _adds_cache_markers(adaptive: Json, warnings: list[str]) -> bool:
 
 
 def _overrides(registry: Registry, flags: Mapping[str, object]) -> Iterator[_Layer]:
-    """The keys that are also a flag, and most of them a NEMO_RELAY_ variable."""
+    """Yield the settings that flags and NEMO_RELAY_ variables give."""
     keys = [("upstream", provider.key, URL) for provider in registry.providers]
     keys += [("gateway", name, COUNT) for name in _GATEWAY_OVERRIDES]
     for table, name, rule in keys:
@@ -268,7 +268,7 @@ def _destinations(config: Json, registry: Registry, warnings: list[str]) -> Iter
 
 
 def _merge(target: Json, source: Json) -> None:
-    """Tables merge and lists are replaced, but no file can take away another's masking patterns or tool rules."""
+    """Merge tables and replace lists, except that no file can take away another's masking patterns or tool rules."""
     for key, value in source.items():
         if isinstance(value, dict):
             _merge(target.setdefault(key, {}), value)

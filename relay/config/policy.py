@@ -33,7 +33,7 @@ _LOOSENS = Danger("loosens your own policy")
 
 
 def policy_of(table: Json, *, is_daemon: bool, adds_cache_markers: bool) -> Policy:
-    """A daemon runs for weeks, so the limits for a run are not its own."""
+    """Return the table's policy. A daemon runs for weeks, so it takes its own limits in place of a run's."""
     scopes = (DAEMON if is_daemon else RUN, SESSION, DAY)
     limits = (Limit(scope, each, obj(table.get(scope)).get(f"max_{each}", 0)) for scope in scopes for each in MEASURES)
     return Policy(
@@ -54,7 +54,7 @@ def _tool_rules(tables: list[Json], *, is_daemon: bool) -> Iterator[ToolRule]:
 
 
 def _own_value(use: Use) -> Any:
-    """What the user's and the system's files give for the same key."""
+    """Return what the user's and the system's files give for the same key."""
     value: Any = use.own
     for part in use.key:
         value = obj(value).get(str(part))

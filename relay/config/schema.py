@@ -1,4 +1,4 @@
-"""Every key that the two files may hold: relay's own, and those that the registry's specs bring."""
+"""Lists every key that the two files may hold: relay's own, and those that the registry's specs bring."""
 
 from dataclasses import fields
 
@@ -78,7 +78,7 @@ def _agent_table(agent: AgentSpec) -> Json:
 
 
 def components_shape(registry: Registry) -> Json:
-    """Each component's `config` with its `enabled`, by the component's kind."""
+    """Return the shape of each component's `config` with its `enabled`, by the component's kind."""
     switch = {"enabled": harmless(FLAG)}
     sections = {name: switch | shape for spec in registry.formats.values() for name, shape in spec.sections.items()}
     common = {"version": harmless(COUNT), "policy": _POLICY, "enable_full_payloads": harmless(FLAG)}

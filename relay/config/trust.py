@@ -41,7 +41,7 @@ def risks(file: ConfigFile, project: Path, own: Json | None = None) -> list[Risk
 
 
 def remove(values: Json, untrusted: Iterable[Risk]) -> None:
-    doomed = {_lost_with(risk.key) for risk in untrusted}
+    doomed = {_key_to_remove(risk.key) for risk in untrusted}
     for key in sorted(doomed, key=_depth_and_index, reverse=True):
         holder: Any = values
         for part in key[:-1]:
@@ -49,8 +49,8 @@ def remove(values: Json, untrusted: Iterable[Risk]) -> None:
         del holder[key[-1]]
 
 
-def _lost_with(key: Key) -> Key:
-    """An exporter that loses a setting is left out whole, rather than sent somewhere else."""
+def _key_to_remove(key: Key) -> Key:
+    """Return the key to remove for an untrusted one. An exporter goes whole, so that it cannot send elsewhere."""
     if key[0] != "observability":
         return key
     is_in_a_list = len(key) > 3 and isinstance(key[3], int)
@@ -58,7 +58,7 @@ def _lost_with(key: Key) -> Key:
 
 
 def _depth_and_index(key: Key) -> tuple[int, int]:
-    """Removing in the reverse of this order moves nothing that is still to be removed."""
+    """Return a sort key. Removing in its reverse order moves nothing that is still to be removed."""
     return len(key), key[-1] if isinstance(key[-1], int) else 0
 
 
@@ -79,7 +79,7 @@ def untrusted(project: Path, found: list[Risk]) -> list[Risk]:
 
 
 def record_trust(project: Path, trusted: Iterable[Risk]) -> None:
-    """Replaces what was trusted in this project before."""
+    """Store what the user trusts in this project, in place of what was trusted before."""
     digests = sorted({risk.digest for risk in trusted})
     if digests == _read().get(str(project.resolve()), []):
         return

@@ -1,4 +1,4 @@
-"""What arrived and when, masked: the only data that cannot be rebuilt.
+"""Captures hold what arrived and when, masked. They are the only data that cannot be rebuilt.
 
 A field's name is its key in the store, so none may be renamed, and a new one needs a default.
 """
@@ -17,7 +17,7 @@ NOT_STORED = {"stored": False}
 
 @dataclass(frozen=True, slots=True)
 class Attribution:
-    """Whose capture it is. Stored, because it was decided with other sessions in view."""
+    """Names a capture's session and agent. It is stored, because it was decided with other sessions in view."""
 
     session: str = ""
     agent: str = ""
@@ -36,7 +36,7 @@ class Attribution:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class RunInfo:
-    """What a run knows of everything that comes through it."""
+    """Describes the run that a capture came through."""
 
     run: str = ""
     port: int = 0
@@ -59,11 +59,11 @@ class RunInfo:
 
     @property
     def wraps_a_program(self) -> bool:
-        """A daemon serves anyone, and so has no project."""
+        """Return False for a daemon, which serves any program and so has no project."""
         return bool(self.project)
 
     def sees(self, url: str) -> bool:
-        """Whether calls to this URL come through the run's gateway."""
+        """Return whether calls to this URL come through the run's gateway."""
         address = host_and_port(url)
         return loopback_port(url) == self.port or (address is not None and is_among(self.opened_hosts, *address))
 
@@ -89,12 +89,12 @@ class Capture:
 
     @property
     def stands_for(self) -> int:
-        """How many of the agent's doings would be lost with it."""
+        """Return how many calls, hooks or log entries would be lost with this capture."""
         return 1
 
     @property
     def is_outdated(self) -> bool:
-        """Whether it must be upgraded before its session is tracked."""
+        """Return whether it must be upgraded before its session is tracked."""
         return self.version == 1 and self.attribution.kept_ids is None
 
 
@@ -167,7 +167,7 @@ class CloseCapture(Capture):
 
 @dataclass(kw_only=True, slots=True)
 class GapCapture(Capture):
-    """Stands where captures were lost."""
+    """Marks the place where captures were lost."""
 
     kind = "gap"
     number: int
