@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relay.config.policy import POLICY_SHAPE
-from relay.config.schema import PLUGINS_FILE, components_shape, config_shape
+from relay.config.schema import PLUGINS_FILE, POLICY_SHAPE, components_shape, config_shape
 from relay.spec.policy import likely_meant, selectors_of
 from relay.spec.registry import Registry
 from relay.spec.rules import FLAG, NAME, TABLE, Choice, Rule, Unsupported

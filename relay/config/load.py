@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from relay.config import trust
 from relay.config.files import CONFIG, PLUGINS, ConfigFile, dotted, leaves, read_text
-from relay.config.policy import DOLLARS, LIMIT_RULES, REPEATS, policy_of
+from relay.config.schema import DOLLARS, LIMIT_RULES, REPEATS, policy_of
 from relay.config.settings import Limits, PriceTable, Privacy, Settings
 from relay.model.destination import Destination
 from relay.net.outbound import BASE_URL, Upstream

@@ -2,7 +2,7 @@
 
 import pytest
 
-from relay.config.policy import policy_of
+from relay.config.schema import policy_of
 from relay.config.settings import Settings
 from relay.util.errors import RelayError
 from relay.wrapper.run.launch import check_policy

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from relay.config.policy import policy_of
+from relay.config.schema import policy_of
 from relay.hooks.gemini.extension import RUN_VARIABLE, hook_entry
 from relay.model.spans import Subagent
 from relay.net.outbound import Upstream

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from relay.config.policy import policy_of
+from relay.config.schema import policy_of
 from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.policy.budgets import Budgets

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from relay.config.policy import policy_of
+from relay.config.schema import policy_of
 from relay.model.messages import ToolRequest
 from relay.policy.tool_rules import rule_against
 from relay.spec.policy import selectors_of
