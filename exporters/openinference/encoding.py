@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from relay import __version__
 from relay.exporters.openinference.limits import Limits
 from relay.exporters.openinference.spans import OtlpSpan, Value
-from relay.model.owner import Owner, local_owner
+from relay.model.owner import Owner
+from relay.util.account import local_account
 from relay.util.jsonio import Json, as_text, clean, dumps, obj, parse_object, present, string
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ def _resource_of(owner: Owner, configured: Json) -> Json:
     if not owner.is_own:
         configured = {key: value for key, value in configured.items() if not key.startswith(_PERSONAL)}
     elif not owner.host:  # it was recorded here, by a release that did not note the user
-        owner = local_owner()
+        account = local_account()
+        owner = Owner(account.user, account.host)
     return present({"host.name": owner.host, "user.name": owner.user}) | configured
 
 

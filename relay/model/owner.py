@@ -1,7 +1,5 @@
 """Whose work a span is."""
 
-import getpass
-import socket
 from typing import NamedTuple
 
 DEMO_VARIABLE = "NEMO_RELAY_DEMO"  # the demo sets it for its runs, whose spend is make-believe
@@ -14,10 +12,3 @@ class Owner(NamedTuple):
 
 
 UNKNOWN_OWNER = Owner()
-
-
-def local_owner() -> Owner:
-    try:
-        return Owner(getpass.getuser(), socket.gethostname())
-    except (KeyError, OSError):  # a container's user may have no name
-        return Owner("", socket.gethostname())

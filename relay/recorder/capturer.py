@@ -22,13 +22,14 @@ from relay.model.captures import (
 )
 from relay.model.entries import Call, Entry, Total
 from relay.model.messages import digest
-from relay.model.owner import DEMO_VARIABLE, local_owner
+from relay.model.owner import DEMO_VARIABLE
 from relay.model.raw import Headers, Raw, RawClose, RawEntry, RawHook, RawRequest, RawResponse
 from relay.net.addresses import host_and_port, without_credentials
 from relay.recorder.redaction import Redactor, salt_of
 from relay.recorder.repeats import RepeatParser
 from relay.spec.registry import Registry
 from relay.util import compression
+from relay.util.account import local_account
 from relay.util.git import branch_at, repository_at, repository_named_by, repository_root
 from relay.util.health import Health
 from relay.util.jsonio import Json, label
@@ -57,8 +58,8 @@ class Capturer:
         self._redactor.thoroughly(self._mask_run)
 
     def _identified(self, run: RunInfo) -> RunInfo:
-        owner, root = local_owner(), label(run.git.get("root"))
-        run = replace(run, user=owner.user, host=owner.host, home=os.path.expanduser("~"))
+        (user, host, home), root = local_account(), label(run.git.get("root"))
+        run = replace(run, user=user, host=host, home=home)
         run = replace(run, repository=root and self._repository_at(root), branch=label(run.git.get("branch")))
         return replace(run, is_own=DEMO_VARIABLE not in os.environ)
 

@@ -1,6 +1,5 @@
 """Copies sessions from an opened bundle, and masks them. One that the store has may only be continued."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -9,7 +8,6 @@ from pathlib import Path
 from relay.indexer.reindex import derive_anew
 from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.messages import STAND_IN
-from relay.model.owner import local_owner
 from relay.recorder.remasker import Remasker
 from relay.sources.outcome import Outcome
 from relay.spec.registry import Registry
@@ -18,6 +16,7 @@ from relay.store.captures import document_of
 from relay.store.database import Database
 from relay.store.imports import LogState
 from relay.store.sessions import Filter, StoredSession
+from relay.util.account import local_account
 from relay.util.jsonio import as_text
 
 
@@ -30,8 +29,8 @@ class Merger:
         self._remasker = remasker
         self._outcome = outcome
         self._writes = writes
-        owner = local_owner()
-        self._here = remasker.run(RunInfo(user=owner.user, host=owner.host, home=os.path.expanduser("~")))
+        user, host, home = local_account()
+        self._here = remasker.run(RunInfo(user=user, host=host, home=home))
         self._judged_run = lru_cache(maxsize=64)(self._judge_run)
 
     def take(self, bundle: Database, bundled: StoredSession, path: Path, *, is_named: bool) -> None:
