@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relay.model.destination import Destination
 from relay.net.addresses import is_loopback_url
-from relay.spec.agent import Finding
+from relay.spec.agent import Check
 from relay.spec.output import Surroundings
 from relay.spec.rules import COUNT, NAME, PATH, TEXT, URL, Danger, Use, harmless, judged, risky
 from relay.util.errors import RelayError
@@ -52,12 +52,12 @@ def headers_of(section: Json, around: Surroundings) -> dict[str, str]:
     return {name.strip(): " ".join(value.split()) for name, value in headers.items()}
 
 
-def backend_finding(destination: Destination, reach: Callable[[], str | None]) -> Finding:
+def backend_finding(destination: Destination, reach: Callable[[], str | None]) -> Check:
     """For doctor. `reach` raises if the backend would take nothing, and returns any objection that may be harmless."""
     try:
         objection = reach()
     except (OSError, RelayError) as error:
         mend = "start the backend, or fix the endpoint and its headers with: relay plugins edit"
-        return Finding(destination.kind, "fail", f"{destination.where} does not take data: {error}", mend)
+        return Check(destination.kind, "fail", f"{destination.where} does not take data: {error}", mend)
     remark = f", but turns down an empty request: {objection}" if objection else ""
-    return Finding(destination.kind, "ok", f"{destination.where} answers{remark}")
+    return Check(destination.kind, "ok", f"{destination.where} answers{remark}")

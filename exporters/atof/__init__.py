@@ -15,7 +15,7 @@ from relay.exporters.settings import (
 )
 from relay.model.destination import Destination
 from relay.net.addresses import host_and_port
-from relay.spec.agent import Finding
+from relay.spec.agent import Check
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
 from relay.spec.rules import TEXT, Choice, harmless
 from relay.util.errors import RelayError
@@ -64,7 +64,7 @@ class Atof(FormatSpec):
 
         return AtofFiles(destination, health) if destination.kind == "atof" else AtofEndpoint(destination, health)
 
-    def check(self, destination: Destination) -> Finding:
+    def check(self, destination: Destination) -> Check:
         if destination.kind == "atof":
             return super().check(destination)
         address = host_and_port(destination.where) or ("", 0)

@@ -9,7 +9,7 @@ from relay.exporters.openinference.endpoints import DISABLED, is_disabled, otlp_
 from relay.exporters.settings import ENDPOINT, HTTP_KEYS, backend_finding
 from relay.model.destination import Destination
 from relay.net.addresses import is_loopback_url
-from relay.spec.agent import Finding
+from relay.spec.agent import Check
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
 from relay.spec.rules import FLAG, NAME, SCALAR, URL, Choice, Danger, Unsupported, Use, harmless, judged
 from relay.util.errors import RelayError
@@ -55,7 +55,7 @@ class OtlpFormat(FormatSpec):
         _require_enabled()  # recovery also asks, for the destinations of earlier runs
         return self._endpoint(destination, health)
 
-    def check(self, destination: Destination) -> Finding:
+    def check(self, destination: Destination) -> Check:
         return backend_finding(destination, self._endpoint(destination, Health()).probe)
 
     def destination_at(self, endpoint: str | None, environment: Mapping[str, str]) -> Destination:

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from relay.hooks.common.arguments import last_value, option_values
-from relay.hooks.common.dotenv import read_dotenv
-from relay.hooks.common.jsonc import merged
+from relay.hooks.common.settings import merged, read_dotenv
 from relay.masking.known_secrets import credentials_in
 from relay.spec.launch import Invocation
 from relay.util.files import decode_text

@@ -1,19 +1,37 @@
-"""Gets hooks and routing into Gemini CLI for one run."""
+"""Gets hooks and routing into Gemini CLI for one run.
 
+Gemini CLI takes no hooks from a flag or a variable, and only root can add system settings. So a folder of ours stands
+among the user's extensions while the run lasts. Its hooks do nothing for a Gemini CLI that we did not launch.
+"""
+
+import contextlib
+import json
+import logging
 import os
 import re
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
+from relay import __version__
 from relay.apis.providers import GEMINI
 from relay.hooks.common.arguments import GUARD_SECONDS, guard_command, option_values
 from relay.hooks.common.conventions import SESSION_REMINDER
-from relay.hooks.common.dotenv import read_dotenvs, shadowed_for_tools
-from relay.hooks.gemini import extension
+from relay.hooks.common.settings import read_dotenvs, shadowed_for_tools
 from relay.hooks.gemini.settings import GeminiSettings
 from relay.masking.known_secrets import credentials_in
 from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, OFF, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan
+from relay.util.errors import RelayError
+from relay.util.files import write_atomically
 from relay.util.jsonio import Json
+from relay.util.locks import is_held, locked_file
+
+RUN_VARIABLE = "GEMINI_CLI_RELAY_RUN"  # by its prefix, it survives the redaction of a hook's environment
+_PREFIX = "relay-run-"
+_LOCK = ".relay-lock"
+
+log = logging.getLogger("relay")
 
 _TURN_EVENTS = ("SessionStart", "SessionEnd", "BeforeAgent", "AfterAgent")
 _TOOL_EVENTS = ("BeforeTool", "AfterTool")  # which name neither the call nor the subagent, so traffic is better
@@ -27,6 +45,52 @@ _GOOGLE_LOGINS = ("oauth-personal", "compute-default-credentials")
 _SIGN_IN_VARIABLES = {"GOOGLE_GENAI_USE_GCA": "oauth-personal", "GOOGLE_GENAI_USE_VERTEXAI": "vertex-ai"}
 _API_KEY = "gemini-api-key"
 _MEND = "pass --route proxy"
+
+
+def hook_entry(run: str, command: str, seconds: int = 5) -> Json:
+    command = f'[ "$(printenv {RUN_VARIABLE})" != {run} ] || {command}'
+    return {"hooks": [{"type": "command", "name": name_of(run), "command": command, "timeout": seconds * 1000}]}
+
+
+def name_of(run: str) -> str:
+    return _PREFIX + run
+
+
+def _add_extension(extensions: Path, run: str, hooks: Json, undo: contextlib.ExitStack, *, is_required: bool) -> None:
+    try:
+        _remove_abandoned(extensions)
+        _install(undo, extensions / name_of(run), hooks)
+    except OSError as error:
+        if is_required:
+            cause = f"tool rules do not hold in this run. relay cannot write to {extensions}: {error.strerror}."
+            raise RelayError(f"{cause} Check its permissions.") from None
+        log.warning("Gemini CLI gets no hooks, so only its traffic is recorded: %s", error)
+
+
+def _install(stack: contextlib.ExitStack, folder: Path, hooks: Json) -> None:
+    if not folder.parent.exists():
+        stack.callback(_remove_if_empty, folder.parent)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700)
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    stack.enter_context(locked_file(folder / f"{_LOCK}.new"))
+    (folder / f"{_LOCK}.new").rename(folder / _LOCK)  # so that no other run ever sees it free
+    (folder / "hooks").mkdir()
+    write_atomically(folder / "hooks/hooks.json", [json.dumps({"hooks": hooks}).encode()])
+    manifest = {"name": folder.name, "version": __version__}
+    write_atomically(folder / "gemini-extension.json", [json.dumps(manifest).encode()])
+
+
+def _remove_abandoned(extensions: Path) -> None:
+    """Remove the extensions of runs that were killed, whose locks are free."""
+    for path in extensions.glob(f"{_PREFIX}*/{_LOCK}"):
+        if os.access(path, os.W_OK) and not is_held(path):
+            shutil.rmtree(path.parent, ignore_errors=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def plan(invocation: Invocation) -> Plan:
@@ -60,22 +124,22 @@ def plan(invocation: Invocation) -> Plan:
 def _add_hooks(invocation: Invocation, settings: GeminiSettings, result: Plan, run: str, *, is_routed: bool) -> None:
     forwarder = invocation.forwarder("gemini", "--gateway-url", invocation.gateway_url, "--conversation-id", run)
     events = _TURN_EVENTS if is_routed else _TURN_EVENTS + _TOOL_EVENTS
-    hooks = {event: [extension.hook_entry(run, f"exec {forwarder}")] for event in events}
+    hooks = {event: [hook_entry(run, f"exec {forwarder}")] for event in events}
     if is_routed:
         hooks |= _session_reminders(settings, run, forwarder)
     policy = invocation.policy
     if policy.guards_tools:
-        hooks["BeforeTool"] = [extension.hook_entry(run, guard_command(forwarder), GUARD_SECONDS)]
+        hooks["BeforeTool"] = [hook_entry(run, guard_command(forwarder), GUARD_SECONDS)]
     elif policy.tool_rules:
-        hooks["BeforeTool"] = [extension.hook_entry(run, f"exec {forwarder}")]
+        hooks["BeforeTool"] = [hook_entry(run, f"exec {forwarder}")]
     folder = settings.folder / "extensions"
-    result.argv = [*invocation.command, *_with_extension(invocation.arguments, extension.name_of(run))]
-    result.environment[extension.RUN_VARIABLE] = run
+    result.argv = [*invocation.command, *_with_extension(invocation.arguments, name_of(run))]
+    result.environment[RUN_VARIABLE] = run
     if False in settings.values("hooksConfig", "enabled"):  # in a folder that it may yet trust
         result.hook_obstacle = "Gemini CLI may get no hooks, since hooksConfig.enabled is false. Set it to true."
     result.can_deny_tools = not result.hook_obstacle
-    result.prepare = lambda undo: extension.install(folder, run, hooks, undo, is_required=policy.guards_tools)
-    result.hooks = f"an extension, for this run: {folder / extension.name_of(run)}\n{', '.join(hooks)}: {forwarder}"
+    result.prepare = lambda undo: _add_extension(folder, run, hooks, undo, is_required=policy.guards_tools)
+    result.hooks = f"an extension, for this run: {folder / name_of(run)}\n{', '.join(hooks)}: {forwarder}"
 
 
 def _session_reminders(settings: GeminiSettings, run: str, forwarder: str) -> dict[str, list[Json]]:
@@ -84,7 +148,7 @@ def _session_reminders(settings: GeminiSettings, run: str, forwarder: str) -> di
     That is after a command, which may have run another Gemini CLI, and before each call if sessions run at once.
     """
     payload = f'{{"hook_event_name": "{SESSION_REMINDER}", "session_id": "%s"}}'
-    entry = extension.hook_entry(run, f"printf '{payload}' \"$(printenv GEMINI_SESSION_ID)\" | {forwarder}")
+    entry = hook_entry(run, f"printf '{payload}' \"$(printenv GEMINI_SESSION_ID)\" | {forwarder}")
     if settings.has_option("--acp", "--experimental-acp"):
         return {"BeforeModel": [entry]}
     return {"AfterTool": [entry | {"matcher": "run_shell_command"}]}

@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from relay.hooks.common.dotenv import read_dotenv
-from relay.hooks.common.jsonc import merged, read_jsonc, value_at
+from relay.hooks.common.settings import merged, read_dotenv, read_jsonc, value_at
 from relay.util.jsonio import Json
 
 _SYSTEM = Path("/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from relay.config.settings import DEFAULT_BIND
 from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
-from relay.spec.agent import AgentSpec, BetterHooks, Change, Checkup, Finding, SetUp
+from relay.spec.agent import AgentSpec, BetterHooks, Change, Check, Checkup, SetUp
 from relay.spec.rules import PATH, TABLE, Choice, Rule, harmless, risky
 from relay.util.jsonio import Json
 
@@ -63,7 +63,7 @@ class HermesAgent(AgentSpec):
         return HermesLogs()
 
     def installed_version(self, executable: str) -> str:
-        from relay.hooks.hermes.installation import Installation
+        from relay.hooks.hermes.home import Installation
 
         return Installation(executable).version()
 
@@ -87,7 +87,7 @@ class HermesAgent(AgentSpec):
 
         return lasting_forwarder()
 
-    def checks(self, checkup: Checkup) -> Iterator[Finding]:
+    def checks(self, checkup: Checkup) -> Iterator[Check]:
         from relay.hooks.hermes.checks import checks
 
         return checks(checkup)

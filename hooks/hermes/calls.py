@@ -178,6 +178,7 @@ def auxiliary_key(fields: Json) -> str:
 
 
 def auxiliary_observations(event: str, fields: Json, run: RunInfo) -> list[Observation]:
+    """Read an auxiliary-call hook, of a newer Hermes or of our plugin. A pair is a side task with one model call."""
     is_ours, is_opening = fields.get("added_by_relay"), event == "pre_auxiliary_call"
     fields = fields | {"api_request_id": fields.get("main_call") or auxiliary_key(fields)}
     if not is_ours and "input" not in obj(obj(fields.get("request")).get("body")):

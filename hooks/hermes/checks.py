@@ -8,13 +8,12 @@ from pathlib import Path
 
 from relay.config.settings import DEFAULT_BIND
 from relay.hooks.forward import DEFAULT_URL
-from relay.hooks.hermes import install, lease
-from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home
-from relay.hooks.hermes.installation import Installation
+from relay.hooks.hermes import install
+from relay.hooks.hermes.home import Allowlist, HermesConfig, Installation, find_home
 from relay.hooks.hermes.launcher import MIDDLEWARE_STATES, default_style
 from relay.hooks.hermes.plugin import EVENTS
 from relay.net.addresses import host_and_port, is_loopback_url
-from relay.spec.agent import Checkup, Finding
+from relay.spec.agent import Check, Checkup
 from relay.util.errors import RelayError
 
 _SET_UP = "run: relay config hermes"
@@ -28,22 +27,22 @@ def lasting_forwarder() -> list[str] | None:
     return shlex.split(forwarders[0][1]) if forwarders else None
 
 
-def checks(checkup: Checkup) -> Iterator[Finding]:
+def checks(checkup: Checkup) -> Iterator[Check]:
     config = HermesConfig(find_home(os.environ) / "config.yaml")
     named = checkup.settings.get("hooks_path")
     if named and Path(named).resolve() != config.path.resolve():
-        yield Finding("hermes hook file", "fail", f"hooks_path is {named}, but Hermes reads {config.path}", _SET_UP)
+        yield Check("hermes hook file", "fail", f"hooks_path is {named}, but Hermes reads {config.path}", _SET_UP)
     else:
-        yield Finding("hermes hook file", "ok", str(config.path))
-    if lease.has_leftovers(config.path):
-        yield Finding(
+        yield Check("hermes hook file", "ok", str(config.path))
+    if install.has_leftovers(config.path):
+        yield Check(
             "hermes leftovers",
             "warn",
             f"a killed run left entries in {config.path}",
             "the next relay hermes removes them",
         )
     else:
-        yield Finding("hermes leftovers", "ok", "none")
+        yield Check("hermes leftovers", "ok", "none")
     lasting = [hook for hook in config.forwarders() if "--gateway-url" in hook[1]]
     yield from _check_hooks(config, lasting)
     if lasting or install.has_plugin(config):
@@ -51,41 +50,41 @@ def checks(checkup: Checkup) -> Iterator[Finding]:
     installed = Installation(checkup.settings.get("command", "hermes"))
     has_middleware = installed.has_middleware()
     mend = "upgrade Hermes, or pass --route proxy" if has_middleware is False else ""
-    yield Finding("hermes middleware", "warn" if mend else "ok", MIDDLEWARE_STATES[has_middleware], mend)
+    yield Check("hermes middleware", "warn" if mend else "ok", MIDDLEWARE_STATES[has_middleware], mend)
     if any(_is_routed(url, checkup) for url in config.base_urls()):
-        yield Finding("hermes traffic", "ok", "routed through the gateway")
+        yield Check("hermes traffic", "ok", "routed through the gateway")
     else:
         is_whole = (checkup.settings.get("hooks") or default_style(installed, [config])) == "plugin"
         missed = "some side calls" if installed.has_auxiliary_hooks() else "side calls"
         detail = f"not routed through the gateway, so {missed} are missed"
         detail += "" if is_whole else " and long requests are cut"
-        yield Finding("hermes traffic", "warn", detail, "optional: see Choosing a path in docs/hermes.md")
+        yield Check("hermes traffic", "warn", detail, "optional: see Choosing a path in docs/hermes.md")
 
 
-def _check_hooks(config: HermesConfig, lasting: list[tuple[str, str]]) -> Iterator[Finding]:
+def _check_hooks(config: HermesConfig, lasting: list[tuple[str, str]]) -> Iterator[Check]:
     if not lasting:
         how = (
             "the plugin is installed"
             if install.has_plugin(config)
             else "relay hermes adds them for each run; plain hermes is not recorded"
         )
-        yield Finding("hermes hooks", "ok", how)
+        yield Check("hermes hooks", "ok", how)
         return
     if missing := [event for event in EVENTS if event not in dict(lasting)]:
-        yield Finding("hermes hooks", "fail", f"missing for {', '.join(missing)}", _SET_UP)
+        yield Check("hermes hooks", "fail", f"missing for {', '.join(missing)}", _SET_UP)
     else:
-        yield Finding("hermes hooks", "ok", f"all {len(EVENTS)} are installed")
+        yield Check("hermes hooks", "ok", f"all {len(EVENTS)} are installed")
     programs = {shlex.split(command)[0] for _, command in lasting}
     if gone := [program for program in programs if not shutil.which(program)]:
-        yield Finding("hermes hook command", "fail", f"{gone[0]} does not exist, or is not executable", _SET_UP)
+        yield Check("hermes hook command", "fail", f"{gone[0]} does not exist, or is not executable", _SET_UP)
     else:
-        yield Finding("hermes hook command", "ok", ", ".join(programs))
+        yield Check("hermes hook command", "ok", ", ".join(programs))
     if (waiting := Allowlist(config.path.parent).unapproved(lasting)) and not config.data.get("hooks_auto_accept"):
-        yield Finding(
+        yield Check(
             "hermes hook approval", "fail", f"{len(waiting)} are not approved, so plain hermes skips them", _SET_UP
         )
     else:
-        yield Finding("hermes hook approval", "ok", "approved")
+        yield Check("hermes hook approval", "ok", "approved")
 
 
 def _is_routed(url: str, checkup: Checkup) -> bool:
@@ -94,9 +93,9 @@ def _is_routed(url: str, checkup: Checkup) -> bool:
     return is_loopback_url(url) and (host_and_port(url) == host_and_port(DEFAULT_URL) or checkup.is_gateway(url))
 
 
-def _check_daemon(checkup: Checkup) -> Finding:
+def _check_daemon(checkup: Checkup) -> Check:
     url = os.environ.get("NEMO_RELAY_GATEWAY_URL") or DEFAULT_URL
     if checkup.is_gateway(url):
-        return Finding("daemon", "ok", f"answers at {url}")
+        return Check("daemon", "ok", f"answers at {url}")
     detail = f"nothing answers at {url}, so plain hermes is not recorded"
-    return Finding("daemon", "warn", detail, f"run: relay --bind {DEFAULT_BIND}")
+    return Check("daemon", "warn", detail, f"run: relay --bind {DEFAULT_BIND}")

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from relay.hooks.common.arguments import last_value
 from relay.hooks.common.conventions import is_on
-from relay.hooks.common.dotenv import read_dotenv
+from relay.hooks.common.settings import read_dotenv
 from relay.hooks.hermes import install, yaml_edit
-from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home, named_profile
-from relay.hooks.hermes.installation import Installation
-from relay.hooks.hermes.lease import leased
+from relay.hooks.hermes.home import Allowlist, HermesConfig, Installation, find_home, named_profile
+from relay.hooks.hermes.install import leased
 from relay.hooks.hermes.plugin import EVENTS, TOOLS_VARIABLE
 from relay.hooks.hermes.side_calls import AUXILIARY_EVENTS, MIXTURE
 from relay.masking.known_secrets import credentials_in

@@ -7,21 +7,301 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from relay.hooks.common.dotenv import read_dotenv
 from relay.hooks.common.jsonl import open_regular
-from relay.hooks.common.logfiles import key_of
-from relay.hooks.hermes.conversation import SessionTree, TreeReader, microseconds
+from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
+from relay.hooks.common.settings import read_dotenv
+from relay.hooks.hermes.adapter import Hermes
 from relay.hooks.hermes.home import HermesConfig, find_home
 from relay.masking.known_secrets import credentials_in
-from relay.model.entries import Entry
+from relay.model.decisions import OWN_WORDS, STOPPED
+from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, Total, TurnEnd
+from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, label, parse_object, string
+from relay.util.jsonio import Json, as_text, count, label, loads, objects, parse_object, present, string
+
+_STRUCTURED = "\0json:"
+_LONGEST_HEAD = 20  # of the first messages, which a compaction keeps
+
+_LACKING = "Hermes keeps no tool schemas, and tokens only for the whole session"
+_UNSEEN_BY_OLDER = ("titles", "compactions", "other side calls", FAILED_ATTEMPTS)
+_TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "api_call_count")
+_WITHIN_A_TURN = ("[Your active task list", "[System: ")
+_LATEST = 1 << 36  # seconds
 
 _NAME = "state.db"
 _MARKERS = {"_branched_from": "branched", "_delegate_from": "delegated", "_reset_from": "reset"}
 _BULKY = ("system_prompt", "origin_json")
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return loads(text)
+    except ValueError:
+        return text
+
+
+class Row(NamedTuple):
+    fields: Json
+    message: Json  # as Chat Completions has it
+    text: str
+    identity: tuple[str, ...]  # a copy has the same, though its result may have been shortened
+
+    @classmethod
+    def of(cls, fields: Json) -> "Row":
+        role, text, tool_id = (
+            label(fields.get("role")),
+            string(fields.get("content")),
+            label(fields.get("tool_call_id")),
+        )
+        content = _parsed(text.removeprefix(_STRUCTURED)) if text.startswith(_STRUCTURED) else text
+        if not isinstance(content, str):
+            text = "\n".join(string(part.get("text")) for part in objects(content)).strip() or as_text(content)[:200]
+        tools = objects(_parsed(string(fields.get("tool_calls"))))
+        reasoning = string(fields.get("reasoning") or fields.get("reasoning_content"))
+        rest = present({"tool_calls": tools, "tool_call_id": tool_id, "reasoning_content": reasoning})
+        ids = [tool_id] if tool_id else [label(tool.get("id")) for tool in tools]
+        return cls(fields, recurring({"role": role, "content": content} | rest), text, (role, *(ids or [text])))
+
+    @property
+    def role(self) -> str:
+        return self.identity[0]
+
+    @property
+    def is_summary(self) -> bool:
+        return self.role != "tool" and self.text.startswith(Hermes.compaction_prefixes)
+
+
+def stretches(rows: Sequence[Row], earlier: Sequence[Row] = ()) -> Iterator[tuple[list[Row], list[Row]]]:
+    """Split rows at each compaction, into the history that a stretch begins with and the rows that are new.
+
+    A compaction writes the first messages again, then a summary, then the last ones. A branch begins with those that
+    are `earlier`.
+    """
+    begins = _copied(rows, 0, earlier, 0)
+    history = list(rows[:begins])
+    for place in range(begins, len(rows)):
+        if place < begins or not rows[place].is_summary:
+            continue
+        head = _head_length([*history, *rows[begins:place]], place - begins)
+        new = list(rows[begins : place - head])
+        yield history, new
+        begins = _copied(rows, place + 1, [*history, *new], head)
+        history = list(rows[place - head : begins])
+    yield history, list(rows[begins:])
+
+
+def _head_length(rows: list[Row], most: int) -> int:
+    """Count how many of the last rows repeat the first."""
+    identities = [row.identity for row in rows]
+    lengths = range(min(most, _LONGEST_HEAD, len(rows) // 2), 0, -1)
+    return next((length for length in lengths if identities[-length:] == identities[:length]), 0)
+
+
+def _copied(rows: Sequence[Row], start: int, originals: Sequence[Row], skipped: int) -> int:
+    """Return the end of the rows from `start` that come in the same order among the originals."""
+    remaining = (row.identity for row in originals[skipped:])
+    while start < len(rows) and rows[start].identity in remaining:
+        start += 1
+    return start
+
+
+def microseconds(seconds: Any) -> int:
+    return int(seconds * 1e6) if isinstance(seconds, int | float) and 0 < seconds < _LATEST else 0
+
+
+@dataclass(eq=False)
+class SessionTree:
+    """One agent's conversation. A compaction may go on in a new row of `sessions`."""
+
+    sessions: list[Json] = field(default_factory=list)
+    children: "list[SessionTree]" = field(default_factory=list)
+    copies: "SessionTree | None" = None  # that it was branched from
+
+    @property
+    def id(self) -> str:
+        return label(self.sessions[0]["id"])
+
+    def all_sessions(self, *, with_copied: bool = False) -> Iterator[Json]:
+        yield from self.sessions
+        yield from self.copies.sessions if self.copies and with_copied else ()
+        for child in self.children:
+            yield from child.all_sessions()
+
+
+class TreeReader:
+    """Turns a conversation into entries. Hermes keeps tokens for each session and model, and for no single call."""
+
+    def __init__(
+        self,
+        thread: SessionTree,
+        read: Mapping[str, tuple[str, list[Json]]],
+        skipped: Skipped,
+        parent: str | None = None,
+    ) -> None:
+        """`read` has each session's system prompt and messages. `parent` is that of a subagent."""
+        self._thread, self._read, self._skipped, self._parent = thread, read, skipped, parent
+        self._subagent = "" if parent is None else thread.id
+        self._at = microseconds(thread.sessions[0].get("started_at"))
+        self._rows = self._rows_of(thread)
+        self._sessions = {row["id"]: row for row in thread.sessions}
+        self._systems = {each: recurring({"role": "system", "content": read[each][0]}) for each in self._sessions}
+        self._is_working = False
+
+    def _rows_of(self, thread: SessionTree) -> list[Row]:
+        return [Row.of(fields) for session in thread.sessions for fields in self._read[session["id"]][1]]
+
+    @property
+    def _goal(self) -> str:
+        return next((row.text for row in self._rows if row.role == "user"), "")
+
+    def entries(self) -> Iterator[Entry]:
+        """Yield the entries.
+
+        Some versions write a turn's rows at its end, so a subagent goes after its call, by no time.
+        """
+        children = defaultdict[int | None, list[TreeReader]](list)
+        for thread in self._thread.children:
+            child = TreeReader(thread, self._read, self._skipped, self._subagent)
+            children[self._spawner_of(child)].append(child)
+        if self._parent is not None:
+            key = key_of("subagent", self._subagent)
+            yield SubagentStart(at=self._at, key=key, subagent=self._subagent, parent=self._parent, text=self._goal)
+        for row, entry in self._own_entries():
+            entry.subagent = self._subagent
+            yield entry
+            for child in children.pop(id(row), ()):
+                yield from child.entries()
+        for child in (child for rest in children.values() for child in rest):
+            yield from child.entries()
+        yield from self._totals()
+
+    def _spawner_of(self, child: "TreeReader") -> int | None:
+        """Find the row that started a subagent: the first that delegates its goal, of those nearest to its start."""
+        goal = as_text([child._goal[:200]])[2:-2]
+        delegations = [(row, _delegated(row)) for row in self._rows if "tool_calls" in row.message]
+        fitting = [row for row, text in delegations if text and goal in text] or [
+            row for row, text in delegations if text
+        ]
+        originals = list({row.identity: row for row in reversed(fitting)}.values())
+        nearest = min(
+            originals, key=lambda row: abs(microseconds(row.fields.get("timestamp")) - child._at), default=None
+        )
+        return None if nearest is None else id(nearest)
+
+    def _own_entries(self) -> Iterator[tuple[Row, Entry]]:
+        earlier = self._rows_of(self._thread.copies) if self._thread.copies else []
+        number = 0
+        for kept, new in stretches(self._rows, earlier):
+            history = [row.message for row in kept]
+            summary = next((row for row in kept if row.is_summary), None)
+            if summary and number:
+                yield summary, Compacted(at=self._at, key=key_of(self._thread.id, "summary", number), text=summary.text)
+            for row in new:
+                number += 1  # a row's own id changes when Hermes rewrites the conversation
+                key = key_of(
+                    self._thread.id, number, row.role, row.identity[1:] if row.role == "tool" else len(row.text)
+                )
+                yield from ((row, entry) for entry in self._entries_of(row, key, history))
+                history.append(row.message)
+
+    def _entries_of(self, row: Row, key: str, history: list[Json]) -> Iterator[Entry]:
+        before = self._at
+        at = self._at = max(before, microseconds(row.fields.get("timestamp")))
+        if row.role == "user":
+            if not (self._subagent or (self._is_working and row.text.startswith(_WITHIN_A_TURN))):
+                yield Prompt(at=at, key=key, text=row.text)
+            self._is_working = True
+        elif row.role == "tool":
+            yield ToolResult(at=at, key=key, tool_id=label(row.fields.get("tool_call_id")), text=row.text)
+        elif row.role != "assistant":
+            if row.role not in ("system", "session_meta"):
+                self._skipped.unknown_rows[row.role[:40] or "untyped"] += 1
+        elif row.text.startswith("Operation interrupted") and not row.fields.get("finish_reason"):
+            self._is_working = False
+            yield TurnEnd(at=at, key=key, error="interrupted")
+        elif row.text.startswith(OWN_WORDS):
+            self._is_working = False
+            yield TurnEnd(at=at, key=key, error=STOPPED)
+        else:
+            yield self._call(row, key, history, before)
+            if "tool_calls" not in row.message and row.fields.get("finish_reason") not in ("length", "incomplete"):
+                self._is_working = False
+                yield TurnEnd(at=at, key=key_of("after", key))
+
+    def _call(self, row: Row, key: str, history: list[Json], started: int) -> Call:
+        session = self._sessions[row.fields["session_id"]]
+        system, model = self._systems[session["id"]], label(session.get("model"))
+        choice = {"message": dict(row.message), "finish_reason": label(row.fields.get("finish_reason"))}
+        return Call(
+            at=self._at,
+            key=key,
+            started=started,
+            api="chat",
+            request={
+                "model": model,
+                "messages": [*([system] if system["content"] else []), *history[-LONGEST_HISTORY:]],
+            },
+            reply={"model": model, "choices": [choice]},
+            is_in_a_total=True,
+            incomplete=CUT_HISTORY if len(history) > LONGEST_HISTORY else _LACKING,
+            unseen=(FAILED_ATTEMPTS,) if session["usage"] else _UNSEEN_BY_OLDER,
+        )
+
+    def _totals(self) -> Iterator[Total]:
+        """Yield the tokens of each model. Before 0.19, a session's own row has all that is kept."""
+        groups: defaultdict[tuple[str, bool], list[Json]] = defaultdict(list)
+        for session in self._thread.sessions:
+            for used in _usage_of(session):
+                groups[label(used.get("model")), bool(used.get("task"))].append(used)
+        for (model, is_side), rows in sorted(groups.items(), key=lambda group: group[0][1]):
+            fresh, read, written, output, calls = sums = [
+                sum(count(row.get(name)) or 0 for row in rows) for name in _TOKENS
+            ]
+            yield Total(
+                at=max(self._at, *(microseconds(row.get("last_seen")) for row in rows)),
+                key=key_of(self._thread.id, model, is_side, sums),
+                subagent=self._subagent,
+                model=model,
+                prompt_tokens=fresh + read + written,
+                completion_tokens=output,
+                cache_read=read,
+                cache_write=written,
+                calls=calls,
+                dollars=sum(map(_dollars, rows)) or None,
+                counts_tokens=True,
+                is_of_side_calls=is_side,
+                upstream=label(rows[-1].get("billing_base_url")),
+                provider=label(rows[-1].get("billing_provider")),
+            )
+
+
+def _usage_of(session: Json) -> list[Json]:
+    """Return a session's usage.
+
+    If it began under an older Hermes, its own row has more than its rows for each model.
+    """
+    rows: list[Json] = session["usage"]
+    main = [row for row in rows if not row.get("task")]
+    rest = {name: (count(session.get(name)) or 0) - sum(count(row.get(name)) or 0 for row in main) for name in _TOKENS}
+    if not any(amount > 0 for amount in rest.values()):
+        return rows
+    dollars = max(0, _dollars(session) - sum(map(_dollars, main)))
+    return [session | rest | {"actual_cost_usd": dollars, "estimated_cost_usd": None}, *rows]
+
+
+def _dollars(row: Json) -> float:
+    figures = (row.get(name) for name in ("actual_cost_usd", "estimated_cost_usd"))
+    return next((figure for figure in figures if figure and count(figure) is not None), 0)
+
+
+def _delegated(row: Row) -> str:
+    functions = (tool.get("function") for tool in objects(row.message.get("tool_calls")))
+    return " ".join(
+        as_text(each.get("arguments")) for each in objects(list(functions)) if each.get("name") == "delegate_task"
+    )
 
 
 class HermesLogs(Logs):
@@ -152,14 +432,16 @@ class HermesLog(Log):
     def entries(self, *, is_over: bool) -> Iterator[Entry]:
         try:
             with self._state.opened() as connection:
-                read = {row["id"]: _read(connection, row["id"]) for row in self._root.all_sessions(with_copied=True)}
+                read = {
+                    row["id"]: _read_session(connection, row["id"]) for row in self._root.all_sessions(with_copied=True)
+                }
         except sqlite3.Error as error:
             self._state.skipped.files[self._state.path] = f"session {self.session} cannot be read: {error}"
             return
         yield from TreeReader(self._root, read, self._state.skipped).entries()
 
 
-def _read(connection: sqlite3.Connection, session: str) -> tuple[str, list[Json]]:
+def _read_session(connection: sqlite3.Connection, session: str) -> tuple[str, list[Json]]:
     """Return a session's system prompt and its messages."""
     row = connection.execute("SELECT * FROM sessions WHERE id = ?", (session,)).fetchone() or {}
     messages = connection.execute("SELECT * FROM messages WHERE session_id = ? ORDER BY id", (session,)).fetchall()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from relay.apis.providers import ANTHROPIC, GEMINI, OPENAI
 from relay.hooks.common.arguments import last_value
-from relay.hooks.common.jsonc import merged, parse_jsonc, read_jsonc, value_at
+from relay.hooks.common.settings import merged, parse_jsonc, read_jsonc, value_at
 from relay.spec.api import Provider
 from relay.util.jsonio import Json, obj, objects, string
 

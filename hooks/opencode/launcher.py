@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from relay.hooks.common.arguments import option_values
-from relay.hooks.common.dotenv import Dotenvs, read_dotenvs, shadowed_for_tools
+from relay.hooks.common.settings import Dotenvs, read_dotenvs, shadowed_for_tools
 from relay.hooks.opencode.config import INLINE_CONFIG, VENDORS, Config, Endpoint, endpoint_of, named_urls
 from relay.net.addresses import host_and_port
 from relay.net.outbound import BASE_URL, Network

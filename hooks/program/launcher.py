@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relay.apis.providers import ANTHROPIC
 from relay.hooks.claude import settings as claude
-from relay.hooks.common.dotenv import Dotenvs, read_dotenvs
+from relay.hooks.common.settings import Dotenvs, read_dotenvs
 from relay.masking.known_secrets import credentials_in
 from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, CA_VARIABLES, PROXY_VARIABLES, Network
 from relay.spec.api import Provider

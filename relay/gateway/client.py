@@ -1,26 +1,173 @@
-"""Makes the gateway's connections to providers."""
+"""Makes the gateway's connections to the outside: HTTP requests to providers, and raw tunnels that pass unread."""
 
+import asyncio
+import base64
+import contextlib
 import functools
 import socket
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator, Callable, Container, Coroutine
 from functools import cached_property
 from ssl import SSLContext
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from relay.gateway.tunnels import Dialler
 from relay.gateway.upstreams import Route
-from relay.net.addresses import loopback_port
-from relay.net.outbound import Upstream
+from relay.net.addresses import authority_of, host_and_port, loopback_port, without_credentials
+from relay.net.outbound import Network, Upstream
 from relay.spec.launch import INNER_USER
+
+BUFFER_BYTES = 1 << 20
+
+_LAST_WORDS_SECONDS = 1  # for the other pump to pass on what a side said before it hung up
 
 MAX_HEADER_BYTES = 1 << 17
 # Servers close an idle connection after 5 s at the earliest. A request that met that close could not be sent again:
 # nothing tells it from one that the provider has read, and will bill (RFC 9110, 9.2.2).
 _IDLE_SECONDS = 4
 _SLICE_BYTES = 1 << 20
+
+
+class Stream(NamedTuple):
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+
+class Dialler:
+    def __init__(self, network: Network, tls: Callable[[], SSLContext], timeout: float) -> None:
+        self._network = network
+        self._tls = tls
+        self._timeout = timeout
+
+    async def dial(self, host: str, port: int, *, scheme: str = "https", speaks_tls: bool = False) -> Stream:
+        """Connect to a host. Raise OSError, or RelayError for a proxy that cannot be used."""
+        network = self._network if speaks_tls else self._network.of_tools or self._network
+        proxy = network.proxy_for(f"{scheme}://{authority_of(host, port)}")
+        async with asyncio.timeout(self._timeout):
+            stream = await (self._through(proxy, authority_of(host, port)) if proxy else _connect(host, port))
+            if speaks_tls:
+                await stream.writer.start_tls(self._tls(), server_hostname=host)
+        return stream
+
+    async def send_plain(self, method: bytes, url: str, headers: list[bytes]) -> Stream:
+        """Open one request in plain HTTP, whose body is still to come."""
+        proxy, parts = (self._network.of_tools or self._network).proxy_for(url), urlsplit(url)
+        async with asyncio.timeout(self._timeout):
+            stream = await (self._to_proxy(proxy) if proxy else _connect(*host_and_port(url) or ("", 0)))
+        target = url if proxy else url.partition(parts.netloc)[2] or "/"
+        login = _login_for(proxy).encode() if proxy else b""
+        stream.writer.write(b"%s %s HTTP/1.1\r\n%s" % (method, target.encode("latin-1"), login))
+        stream.writer.write(b"\r\n".join([*headers, b"", b""]))
+        return stream
+
+    async def _to_proxy(self, proxy: str) -> Stream:
+        tls = self._tls() if proxy.lower().startswith("https:") else None
+        return await _connect(*host_and_port(proxy) or ("", 0), tls)
+
+    async def _through(self, proxy: str, authority: str) -> Stream:
+        stream = await self._to_proxy(proxy)
+        head = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{_login_for(proxy)}"
+        with contextlib.ExitStack() as undo:
+            undo.callback(stream.writer.close)
+            stream.writer.write(f"{head}\r\n".encode())
+            try:
+                status = (await stream.reader.readuntil(b"\r\n\r\n")).decode("latin-1").partition("\r\n")[0]
+            except (EOFError, asyncio.LimitOverrunError):
+                status = "with no HTTP"
+            if not status.partition(" ")[2].startswith("2"):
+                raise ConnectionError(0, f"the proxy {without_credentials(proxy)} answered {status[:100]}")
+            undo.pop_all()
+        return stream
+
+
+def _login_for(proxy: str) -> str:
+    """Return the login in a proxy's URL as a header's line, or "" if it has none."""
+    parts = urlsplit(proxy)
+    if parts.username is None:
+        return ""
+    login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
+
+
+async def _connect(host: str, port: int, tls: SSLContext | None = None) -> Stream:
+    return Stream(*await asyncio.open_connection(host, port, ssl=tls, limit=BUFFER_BYTES, happy_eyeballs_delay=0.25))
+
+
+def taken_over(transport: asyncio.Transport) -> Stream:
+    """Take a connection over from whatever protocol has had it so far."""
+    reader = asyncio.StreamReader(BUFFER_BYTES)
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport.set_protocol(protocol)
+    protocol.connection_made(transport)
+    return Stream(reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop()))
+
+
+async def splice(one: Stream, other: Stream) -> None:
+    """Pass bytes both ways, unread, until both sides have finished or either breaks."""
+    with contextlib.closing(one.writer), contextlib.closing(other.writer):
+        await _both(_pump(one.reader, other.writer), _pump(other.reader, one.writer))
+
+
+async def splice_socket(client: socket.socket, upstream: Stream) -> None:
+    """Splice for under half the CPU, since streams copy each byte several times. The caller closes `client`."""
+    if upstream.writer.get_extra_info("sslcontext"):
+        await splice(Stream(*await asyncio.open_connection(sock=client.dup(), limit=BUFFER_BYTES)), upstream)
+        return
+    with upstream.writer.get_extra_info("socket").dup() as server:
+        upstream.writer.close()  # the connection lives on in its duplicate
+        await upstream.writer.wait_closed()
+        already_read = await upstream.reader.read()
+        await _both(_pump_socket(client, server), _pump_socket(server, client, already_read))
+
+
+async def _both(*pumps: Coroutine[None, None, None]) -> None:
+    """Run both pumps. Neither may outlive this call, since the sockets are then closed and their numbers reused."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for pump in pumps:
+                group.create_task(pump)
+    except* OSError:
+        pass
+
+
+async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    while data := await reader.read(BUFFER_BYTES):
+        writer.write(data)
+        await writer.drain()
+    if writer.can_write_eof():
+        writer.write_eof()
+    else:
+        writer.close()
+
+
+async def _pump_socket(source: socket.socket, sink: socket.socket, already_read: bytes = b"") -> None:
+    data = already_read or await _receive(source)
+    while data:
+        try:
+            await asyncio.get_running_loop().sock_sendall(sink, data)
+        except ConnectionError:
+            await asyncio.sleep(_LAST_WORDS_SECONDS)
+            raise
+        data = await _receive(source)
+    with contextlib.suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)
+
+
+async def _receive(source: socket.socket) -> bytes:
+    await readable(source)  # sock_recv alone would let nothing else run while data keeps coming
+    return await asyncio.get_running_loop().sock_recv(source, BUFFER_BYTES)
+
+
+async def readable(connection: socket.socket) -> None:
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(connection)
 
 
 def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from relay.gateway.client import Dialler, readable, splice, splice_socket, taken_over
 from relay.gateway.proxy import Proxy, describe, error_response
 from relay.gateway.proxy_run import ProxyRun
-from relay.gateway.tunnels import Dialler, readable, splice, splice_socket, taken_over
 from relay.gateway.upstreams import Route, Upstreams
 from relay.net.addresses import authority_of, host_and_port, is_among, origin_of
 from relay.net.guard import matches

@@ -8,9 +8,8 @@ from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
-from relay.masking.assignments import assigned_secrets, is_secret_field
+from relay.masking.assignments import assigned_secrets, is_secret_field, placed_secrets
 from relay.masking.known_secrets import Credentials
-from relay.masking.places import placed_secrets
 from relay.masking.shapes import KeyLines, Prefilter, TextRange, is_media, shaped_secrets
 from relay.masking.values import Holds, held_by, is_distinctive
 from relay.model.messages import MASK, STAND_IN

@@ -39,7 +39,10 @@ _ANOTHER_USER = (
 
 
 def is_own_user(peer: Address, local: Address) -> bool:
-    """Root counts too where the system names it, since root can read the store anyway."""
+    """Tell whether a connection on loopback is this user's. TCP does not say, so the system is asked.
+
+    Root counts too where the system names it, since root can read the store anyway.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # gVisor and WSL 1 have no sock_diag
             return socket_owner(peer, local) in (os.geteuid(), _ROOT)

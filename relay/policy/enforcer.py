@@ -14,11 +14,10 @@ from relay.model.decisions import OWN_WORDS, REWRITE, Decision
 from relay.model.messages import Request
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.model.spans import ModelCall
-from relay.policy.budgets import Budgets, Standing
+from relay.policy.budgets import CANNOT_HOLD, Budgets, Standing, Stops
 from relay.policy.hooks import HookContext, HookJudge
 from relay.policy.loops import Loops
 from relay.policy.meter import Meter
-from relay.policy.stops import CANNOT_HOLD, Stops
 from relay.policy.traffic import Caller, Callers, lowered, request_in
 from relay.prices.pricing import Prices
 from relay.spec.adapter import Answers, LocalResponse

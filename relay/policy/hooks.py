@@ -8,9 +8,9 @@ from relay.model import observations as seen
 from relay.model.decisions import DENY, OWN_WORDS, Decision
 from relay.model.messages import Reply, ToolRequest
 from relay.model.raw import RawHook
+from relay.policy.budgets import CANNOT_HOLD, Stops
 from relay.policy.loops import Loops
 from relay.policy.meter import Meter
-from relay.policy.stops import CANNOT_HOLD, Stops
 from relay.policy.tool_rules import rule_against
 from relay.policy.traffic import Caller, Callers
 from relay.spec.adapter import Adapter, Answers

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
-from relay.apis.failures import failure_in_place_of_reply, page_text
+from relay.apis.base import failure_in_place_of_reply, page_text
 from relay.config.settings import Privacy
 from relay.masking.metadata_only import Omitter
 from relay.masking.secrets import Masker

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 PROGRAM = "program"  # the name under which anything else is recorded
 
 
-class Finding(NamedTuple):
+class Check(NamedTuple):
     name: str
     status: Literal["ok", "warn", "fail"]  # "warn": recording works, but something deserves a look
     detail: str
@@ -121,9 +121,9 @@ class AgentSpec(ABC):
         """Return the command that the agent's own config runs for hooks, if it has one."""
         return None
 
-    def checks(self, checkup: Checkup) -> Iterator[Finding]:
+    def checks(self, checkup: Checkup) -> Iterator[Check]:
         name, notices = f"{self.command} hooks", checkup.launch_notices()
         for notice in notices:
-            yield Finding(name, "warn", notice, f"change that in {self.title}'s settings, for a whole record")
+            yield Check(name, "warn", notice, f"change that in {self.title}'s settings, for a whole record")
         if not notices:
-            yield Finding(name, "ok", f"relay {self.command} adds hooks and routing for each run")
+            yield Check(name, "ok", f"relay {self.command} adds hooks and routing for each run")

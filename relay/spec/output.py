@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from relay.model.destination import Destination
-from relay.spec.agent import Finding
+from relay.spec.agent import Check
 from relay.spec.rules import NAME, Rule, Shape
 from relay.util.errors import RelayError
 from relay.util.files import write_fault
@@ -77,11 +77,11 @@ class FormatSpec(ABC):
     def exporter(self, destination: Destination, health: "Health") -> "Exporter":
         raise RelayError(f"{self.name} is written only by relay export.")
 
-    def check(self, destination: Destination) -> Finding:
+    def check(self, destination: Destination) -> Check:
         """Check a destination for doctor. This default suits a folder."""
         if fault := write_fault(Path(destination.where)):
-            return Finding(destination.kind, "fail", fault, "free space, fix the folder, or run: relay plugins edit")
-        return Finding(destination.kind, "ok", destination.where)
+            return Check(destination.kind, "fail", fault, "free space, fix the folder, or run: relay plugins edit")
+        return Check(destination.kind, "ok", destination.where)
 
     def destination_at(self, endpoint: str | None, environment: Mapping[str, str]) -> Destination:
         """Return the destination of `relay export`, before any configured options are laid over it."""

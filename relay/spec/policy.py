@@ -1,4 +1,7 @@
-"""Describes the policy in force: what the user has asked relay to stop, deny or rewrite."""
+"""Describes the policy in force: what the user has asked relay to stop, deny or rewrite.
+
+A tool rule is written with the names of tools, or in the notation of Claude Code's permission rules.
+"""
 
 import re
 from collections.abc import Iterator

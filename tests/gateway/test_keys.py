@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from relay.gateway.keys import KeyCheck
-from relay.gateway.upstreams import Upstreams
+from relay.gateway.upstreams import KeyCheck, Upstreams
 from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
 from support.exchange import CHAT

@@ -9,7 +9,7 @@ import struct
 
 import pytest
 
-from relay.gateway.tunnels import Stream, splice_socket
+from relay.gateway.client import Stream, splice_socket
 
 
 def connected():
@@ -81,7 +81,7 @@ def test_a_reset_on_either_side_ends_both_pumps(broken):
 
 
 def test_the_last_words_of_a_server_that_hung_up_on_an_upload_still_arrive(monkeypatch):
-    monkeypatch.setattr("relay.gateway.tunnels._LAST_WORDS_SECONDS", 60)  # however busy this machine is
+    monkeypatch.setattr("relay.gateway.client._LAST_WORDS_SECONDS", 60)  # however busy this machine is
 
     async def refused():
         loop = asyncio.get_running_loop()

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from relay.config.schema import policy_of
-from relay.hooks.gemini.extension import RUN_VARIABLE, hook_entry
+from relay.hooks.gemini.launcher import RUN_VARIABLE, hook_entry
 from relay.model.spans import Subagent
 from relay.net.outbound import Upstream
 from relay.util.errors import RelayError

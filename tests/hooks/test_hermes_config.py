@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from relay.hooks.hermes.home import find_home
-from relay.hooks.hermes.lease import leased
+from relay.hooks.hermes.install import leased
 from relay.hooks.hermes.plugin import EVENTS
 from relay.util.errors import RelayError
 from support.world import snapshot, write

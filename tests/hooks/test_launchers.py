@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from relay.hooks.claude.background import own_folder
+from relay.hooks.claude.launcher import own_folder
 from relay.hooks.claude.settings import FIRST_PARTY
 from relay.net.outbound import Upstream
 from relay.spec.launch import Invocation, Replay

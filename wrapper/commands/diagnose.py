@@ -12,29 +12,29 @@ from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
     from relay.config.settings import Settings
-    from relay.spec.agent import Finding
+    from relay.spec.agent import Check
     from relay.spec.policy import Policy
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
-def _check_config() -> "tuple[Settings, list[Finding]]":
+def _check_config() -> "tuple[Settings, list[Check]]":
     from relay.config.settings import Settings
-    from relay.spec.agent import Finding
+    from relay.spec.agent import Check
     from relay.wrapper.render.policy import policy_lines
 
     try:
         settings = settings_for(quiet=True)
     except RelayError as error:
         return Settings(), [
-            Finding("config", "fail", str(error), "fix that setting; the other checks ran with no config")
+            Check("config", "fail", str(error), "fix that setting; the other checks ran with no config")
         ]
     read = ", ".join(map(str, settings.files)) or "none; sessions go to the store only (relay config adds exporters)"
     return settings, [
-        Finding("config", "ok", read),
-        Finding("policy", "ok", "; ".join(policy_lines(_every_limit(settings))) or "none"),
-        *(Finding("config", "warn", warning, "fix or remove it") for warning in settings.warnings),
-        *(Finding("trust", "warn", f"ignored: {risk}", "run: relay trust") for risk in settings.untrusted),
+        Check("config", "ok", read),
+        Check("policy", "ok", "; ".join(policy_lines(_every_limit(settings))) or "none"),
+        *(Check("config", "warn", warning, "fix or remove it") for warning in settings.warnings),
+        *(Check("trust", "warn", f"ignored: {risk}", "run: relay trust") for risk in settings.untrusted),
     ]
 
 

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING
 import click
 
 from relay.config.settings import Settings
-from relay.gateway.keys import KeyCheck
-from relay.gateway.upstreams import Upstreams
+from relay.gateway.upstreams import KeyCheck, Upstreams
 from relay.net.addresses import is_loopback, listen, url_of
 from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE
 from relay.net.outbound import PROXY, Network

@@ -16,7 +16,7 @@ from relay.gateway.upstreams import Upstreams
 from relay.hooks.forward import DEFAULT_URL
 from relay.net.addresses import listen, url_of
 from relay.net.guard import TOKEN_HEADER
-from relay.spec.agent import AgentSpec, Checkup, Finding
+from relay.spec.agent import AgentSpec, Check, Checkup
 from relay.store.location import check_sqlite, is_corruption, network_disk_of, refuse_unusable, store_path
 from relay.store.problems import Inspection, inspect
 from relay.util.clock import now
@@ -47,24 +47,24 @@ def _asked_version(command: list[str]) -> str:
     return found[0].decode() if found and not done.returncode else ""
 
 
-def check_agent(agent: AgentSpec, settings: Settings, *, is_wanted: bool) -> Iterator[Finding]:
+def check_agent(agent: AgentSpec, settings: Settings, *, is_wanted: bool) -> Iterator[Check]:
     found = describe(agent, settings)
     if not (found["path"] or is_wanted or agent.name in settings.agents):
-        yield Finding(agent.command, "ok", "not installed")
+        yield Check(agent.command, "ok", "not installed")
         return
     if not found["path"]:
         mend = f"{agent.install}, or set agents.{agent.command}.command"
-        yield Finding(agent.command, "fail", f"{found['command']} is not on PATH", mend)
+        yield Check(agent.command, "fail", f"{found['command']} is not on PATH", mend)
     elif found["version"]:
-        yield Finding(agent.command, "ok", f"{found['version']} at {found['path']}")
+        yield Check(agent.command, "ok", f"{found['version']} at {found['path']}")
     else:
-        yield Finding(agent.command, "warn", f"{found['path']} does not report its version", "check that it runs")
+        yield Check(agent.command, "warn", f"{found['path']} does not report its version", "check that it runs")
     launch = Launch(settings, agent, [], [])
     checkup = Checkup(launch.agent_settings, lambda: launch.plan(DEFAULT_URL).notices, _answers_as_gateway)
     try:
         yield from agent.checks(checkup)
     except RelayError as error:
-        yield Finding(f"{agent.command} hooks", "fail", str(error), "fix that file")
+        yield Check(f"{agent.command} hooks", "fail", str(error), "fix that file")
 
 
 def _answers_as_gateway(url: str) -> bool:
@@ -78,7 +78,7 @@ def _answers_as_gateway(url: str) -> bool:
     return b'"queued_bytes"' in answer.content
 
 
-def check_round_trip(settings: Settings) -> Finding:
+def check_round_trip(settings: Settings) -> Check:
     """Send a hook by the command that an agent would run, to a gateway with a store of its own."""
     from relay.recorder.recorder import Launched
     from relay.wrapper.run.wiring import BackgroundGateway
@@ -102,51 +102,51 @@ def check_round_trip(settings: Settings) -> Finding:
         except (OSError, subprocess.TimeoutExpired) as error:
             complaint = str(error)
     if gateway.recorder.tally.sessions:
-        return Finding("round trip", "ok", "a hook sent by hook-forward was recorded")
+        return Check("round trip", "ok", "a hook sent by hook-forward was recorded")
     detail = f"a hook sent by {shlex.join(command)} did not arrive: {complaint or 'it gave no reason'}"
-    return Finding("round trip", "fail", detail, f"reinstall relay, then run: relay config {agent.command}")
+    return Check("round trip", "fail", detail, f"reinstall relay, then run: relay config {agent.command}")
 
 
-def check_store() -> Iterator[Finding]:
+def check_store() -> Iterator[Check]:
     path = store_path()
     try:
         check_sqlite()
         if kind := network_disk_of(path):
             detail = f"it is on a network disk ({kind}), which is slower, and safe only where locks work"
-            yield Finding("store", "warn", detail, "set NEMO_RELAY_DATA_DIR to a local folder")
+            yield Check("store", "warn", detail, "set NEMO_RELAY_DATA_DIR to a local folder")
         if fault := write_fault(path.parent):
-            yield Finding("store", "fail", fault, "free space, fix the folder, or set NEMO_RELAY_DATA_DIR")
+            yield Check("store", "fail", fault, "free space, fix the folder, or set NEMO_RELAY_DATA_DIR")
         elif not path.exists():
-            yield Finding("store", "ok", f"{path} will be made by the first recording")
+            yield Check("store", "ok", f"{path} will be made by the first recording")
         else:
             refuse_unusable(path)
             yield from _findings(path, inspect(path, now() - _RECENT))
     except RelayError as error:
-        yield Finding("store", "fail", str(error), "see docs/reliability.md")
+        yield Check("store", "fail", str(error), "see docs/reliability.md")
     except sqlite3.Error as error:
         if is_corruption(error):
-            yield Finding("store", "fail", f"{path} is damaged: {error}", "to repair it, run: relay recover")
+            yield Check("store", "fail", f"{path} is damaged: {error}", "to repair it, run: relay recover")
         else:
-            yield Finding("store", "fail", f"{path}: {error}", "if it is locked, stop what holds it")
+            yield Check("store", "fail", f"{path}: {error}", "if it is locked, stop what holds it")
 
 
-def _findings(path: Path, found: Inspection | None) -> Iterator[Finding]:
+def _findings(path: Path, found: Inspection | None) -> Iterator[Check]:
     if found is None:
-        yield Finding("store", "ok", f"{path} is empty")
+        yield Check("store", "ok", f"{path} is empty")
         return
-    yield Finding("store", "ok", f"{path}: {plural(found.sessions, 'session')}, {path.stat().st_size / 1e6:.1f} MB")
+    yield Check("store", "ok", f"{path}: {plural(found.sessions, 'session')}, {path.stat().st_size / 1e6:.1f} MB")
     for problem in found.problems:
         detail = f"{problem.kind}, {plural(problem.times, 'time')} this week: {problem.cause}"
-        yield Finding("losses", "warn", detail, "see docs/reliability.md")
+        yield Check("losses", "warn", detail, "see docs/reliability.md")
     if not found.problems:
-        yield Finding("losses", "ok", "none this week")
+        yield Check("losses", "ok", "none this week")
     for destination, pending in found.pending.items():
         mend = "once it works, run: relay recover"
-        yield Finding("pending exports", "warn", f"{pending} for {destination}", mend)
+        yield Check("pending exports", "warn", f"{pending} for {destination}", mend)
     if not found.pending:
-        yield Finding("pending exports", "ok", "none")
+        yield Check("pending exports", "ok", "none")
     if found.dead_runs:
         detail = f"{plural(len(found.dead_runs), 'run')} did not finish"
-        yield Finding("killed runs", "warn", detail, "run: relay recover")
+        yield Check("killed runs", "warn", detail, "run: relay recover")
     else:
-        yield Finding("killed runs", "ok", "none")
+        yield Check("killed runs", "ok", "none")

@@ -1,12 +1,13 @@
 """Reads Chat Completions requests, replies and streams."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from relay.apis.base import BaseCodec
 from relay.apis.caching import diagnosis_of, marked, openai_seconds
-from relay.apis.chat.stream import LAST_EVENT, assemble_chunks, chunks_of, inner_of, reasoning_of, tool_calls_of
 from relay.apis.content import Content, has_refusal, read_role
 from relay.apis.fields import (
     COMMON,
@@ -16,16 +17,34 @@ from relay.apis.fields import (
     TOOL,
     counted,
     first_count,
+    first_string,
+    joined_arguments,
     read_arguments,
     read_error,
     reported_cost,
     schema_fields,
+    update_known,
 )
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
 from relay.model.usage import Usage
 from relay.spec.kept import ERROR, Fields, contents, counts, labels
-from relay.util.jsonio import Json, as_text, count, label, obj, objects
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string
+
+_LATEST = (
+    "id",
+    "model",
+    "service_tier",
+    "system_fingerprint",
+    "error",
+    "timings",
+    "citations",
+    "search_results",
+    "prompt_cache_diagnostics",
+)
+_LISTED = ("images", "annotations")
+
+LAST_EVENT = b"data: [DONE]\n\n"
 
 _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cache_read_input_tokens")
 
@@ -50,6 +69,145 @@ CHAT_SHAPE: Fields = {
     "tools": TOOL,
     "choices": labels("index finish_reason") | contents("text") | counts("usage") | ERROR | {"message": MESSAGE},
 }
+
+
+def reasoning_of(item: Json) -> str:
+    """Read the reasoning from one field only, since several servers mirror the same text in two."""
+    if text := first_string(item, "reasoning_content", "reasoning"):
+        return text
+    return "".join(first_string(detail, "text", "summary") for detail in objects(item.get("reasoning_details")))
+
+
+def tool_calls_of(item: Json) -> list[Json]:
+    """Return a message's tool calls. Some servers fill the fields that they do not use with blanks."""
+    legacy = obj(item.get("function_call"))
+    return objects(item.get("tool_calls")) or ([{"function": legacy}] if any(legacy.values()) else [])
+
+
+def inner_of(call: Json) -> tuple[Json, bool]:
+    """Return a tool call's name and arguments, and whether they are free-form."""
+    function, custom = obj(call.get("function")), obj(call.get("custom"))
+    if any(custom.values()) and call.get("type") != "function":
+        return custom, True
+    return function or call, False
+
+
+def assemble_chunks(events: Iterable[Json]) -> Assembly:
+    body: Json = {}
+    usage: Json = {}
+    choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+    for event in events:
+        for key in _LATEST:
+            if event.get(key):  # Azure sends late chunks with a blank id and model
+                body[key] = event[key]
+        update_known(usage, event.get("usage") or obj(event.get("x_groq")).get("usage"))
+        for choice in objects(event.get("choices")):
+            choices[count(choice.get("index")) or 0].add(choice)
+            update_known(usage, choice.get("usage"))
+    body |= {"choices": [choices[index].whole() for index in sorted(choices)], "usage": usage}
+    return Assembly(body, any(choice.finish_reason for choice in choices.values()))
+
+
+@dataclass(slots=True)
+class _ToolCall:
+    id: str = ""
+    name: str = ""
+    is_custom: bool = False
+    fragments: list[str] = field(default_factory=list)
+
+    def whole(self) -> Json:
+        kind, key = ("custom", "input") if self.is_custom else ("function", "arguments")
+        return {"id": self.id, "type": kind, kind: {"name": self.name, key: joined_arguments(self.fragments)}}
+
+
+class _Choice:
+    def __init__(self) -> None:
+        self.finish_reason = ""
+        self._error: Any = None
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._refusal: list[str] = []
+        self._other_parts: list[Json] = []
+        self._lists: defaultdict[str, list[Json]] = defaultdict(list)
+        self._executed: dict[int | None, Json] = {}
+        self._calls: list[_ToolCall] = []
+        self._by_index: dict[int | None, _ToolCall] = {}
+
+    def add(self, choice: Json) -> None:
+        delta = obj(choice.get("delta")) or {"content": string(choice.get("text"))}
+        self.finish_reason = string(choice.get("finish_reason")) or self.finish_reason
+        self._error = choice.get("error") or self._error
+        if len(delta) == 1 and isinstance(text := delta.get("content"), str):  # nearly every event
+            self._texts.append(text)
+            return
+        self._add_content(delta.get("content"))
+        self._thoughts.append(reasoning_of(delta))
+        self._texts.append(string(obj(delta.get("audio")).get("transcript")))
+        self._refusal.append(string(delta.get("refusal")))
+        for key in _LISTED:
+            self._lists[key] += objects(delta.get(key))
+        for tool in objects(delta.get("executed_tools")):  # each is sent again once it has its output
+            self._executed[count(tool.get("index"))] = tool
+        for fragment in tool_calls_of(delta):
+            self._add_tool_fragment(fragment)
+
+    def _add_content(self, value: Any) -> None:
+        for part in value if isinstance(value, list) else [value]:
+            content = Content().add(part)
+            self._texts += content.texts
+            self._thoughts += content.thoughts
+            if content.media or content.blocks:
+                self._other_parts.append(part)
+
+    def _add_tool_fragment(self, fragment: Json) -> None:
+        inner, is_custom = inner_of(fragment)
+        index, call_id, name = count(fragment.get("index")), label(fragment.get("id")), label(inner.get("name"))
+        call = self._continued(index, call_id, name, has_arguments=bool(inner.get("arguments")))
+        if call is None:
+            self._calls.append(call := _ToolCall())
+        self._by_index[index] = call
+        call.id, call.name = call.id or call_id, call.name or name
+        call.is_custom |= is_custom
+        call.fragments.append(as_text(inner.get("arguments", inner.get("input"))))
+
+    def _continued(self, index: int | None, call_id: str, name: str, *, has_arguments: bool) -> _ToolCall | None:
+        """Return the call that a fragment belongs to, unless it starts another."""
+        call = self._by_index.get(index) or (self._calls[-1] if self._calls and index is None else None)
+        if call and call_id and call.id and call_id != call.id:
+            # At one index, a new id with a name is a new call; without a name, the same call renamed.
+            known = next((each for each in self._calls if each.id == call_id), None)
+            return known or (None if name or index is None else call)
+        if call and name and call.name and not call_id:  # with no id, only the name or whole arguments can tell
+            is_whole = has_arguments and parse_object("".join(call.fragments)) is not None
+            return None if name != call.name or is_whole else call
+        return call
+
+    def whole(self) -> Json:
+        text = "".join(self._texts)
+        message = {
+            "role": "assistant",
+            "content": [{"type": "text", "text": text}, *self._other_parts] if self._other_parts else text,
+            "reasoning_content": "".join(self._thoughts),
+            "refusal": "".join(self._refusal),
+            "executed_tools": list(self._executed.values()),
+            "tool_calls": [call.whole() for call in self._calls],
+            **self._lists,
+        }
+        choice = {"message": {key: value for key, value in message.items() if value}}
+        return choice | {"finish_reason": self.finish_reason} | ({"error": self._error} if self._error else {})
+
+
+def chunks_of(body: Json) -> list[Json]:
+    head = {"id": "", "created": 0} | {key: value for key, value in body.items() if key not in ("choices", "usage")}
+    head["object"] = "chat.completion.chunk"
+    chunks = []
+    for index, choice in enumerate(objects(body.get("choices"))):
+        delta = {"role": "assistant"} | obj(choice.get("message"))
+        if calls := objects(delta.get("tool_calls")):
+            delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
+        chunks.append(head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]})
+        chunks.append(head | {"choices": [{"index": index, "delta": {}, "finish_reason": choice.get("finish_reason")}]})
+    return [*chunks, head | {"choices": [], "usage": body["usage"]}] if body.get("usage") else chunks
 
 
 def read_usage(usage: Json, service_tier: Any) -> Usage:

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from relay.apis import eventstream
-from relay.apis.base import BaseCodec
+from relay.apis.base import BaseCodec, is_only_words
 from relay.apis.chat.codec import CHAT
 from relay.apis.completions.codec import COMPLETIONS
 from relay.apis.converse.codec import CONVERSE, BedrockCodec
 from relay.apis.embeddings.codec import EMBEDDINGS
-from relay.apis.failures import is_only_words
 from relay.apis.messages.codec import MESSAGES
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Reply, Request

@@ -1,15 +1,17 @@
-"""Finds and reads the `.env` files that a program may load."""
+"""Finds and reads agents' settings: `.env` files, and JSON with comments and trailing commas."""
 
 import io
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from relay.hooks.common.arguments import option_values
 from relay.util.files import decode_text
+from relay.util.jsonio import Json, obj, parse_object
 
 _LARGEST = 1 << 20
 _WITH_A_COLON = re.compile(r"^([ \t]*\w+): ", re.MULTILINE)  # as the loaders of Node and Ruby take it
@@ -19,6 +21,10 @@ _NOT_ITS_CODE = ("node_modules", "venv", "vendor", "__pycache__", "examples", "t
 _FOLDERS_BELOW = 500
 
 Dotenvs = dict[Path, dict[str, str]]
+
+_STRING = r'("(?:[^"\\]|\\.)*")'
+_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])", re.DOTALL)
 
 
 def read_dotenv(path: Path) -> dict[str, str]:
@@ -93,3 +99,33 @@ def _two_levels_below(folder: Path) -> Iterator[Path]:
 def _subfolders(folder: Path) -> list[Path]:
     _, names, _ = next(os.walk(folder), ("", [], []))
     return [folder / name for name in sorted(names) if not name.startswith(".") and name not in _NOT_ITS_CODE]
+
+
+def parse_jsonc(text: str) -> Json | None:
+    for pattern in (_COMMENT, _TRAILING_COMMA):
+        text = pattern.sub(lambda found: found[1] or " ", text)
+    return parse_object(text)
+
+
+def read_jsonc(path: Path) -> Json:
+    """Return a file's settings, or none if it is absent or broken, which is the agent's to complain of."""
+    try:
+        return (parse_jsonc(decode_text(path.read_bytes())) or {}) if path.is_file() else {}
+    except (OSError, ValueError):
+        return {}
+
+
+def merged(layers: Iterable[Json]) -> Json:
+    """Merge settings. Later layers win, key by key at every depth."""
+    whole: Json = {}
+    for layer in layers:
+        for key, value in layer.items():
+            whole[key] = merged([obj(whole.get(key)), value]) if isinstance(value, dict) else value
+    return whole
+
+
+def value_at(settings: Json, *keys: str) -> Any:
+    value: Any = settings
+    for key in keys:
+        value = obj(value).get(key)
+    return value
