@@ -1,7 +1,8 @@
 """Parses a request without parsing again the messages and tools that earlier requests held.
 
 An agent's request is mostly its last one, byte for byte. So at each item of a top-level list, the bytes that followed
-the previous item last time are tried first: comparing them costs far less than parsing them.
+the previous item last time are tried first: comparing them costs far less than parsing them. Items
+that have come again are joined in chunks, so that a long history takes few comparisons.
 """
 
 import hashlib
@@ -19,36 +20,44 @@ from relay.util.lru import Lru
 _PUNCTUATION = re.compile(rb"[ \t\r\n]*([{}\[\],:]?)[ \t\r\n]*")
 _scan = json.JSONDecoder().raw_decode
 _OPENING = 48
+_CHUNK = 32
 _FIRST_WINDOW = 8192
 _LARGE_ITEM = 65_536  # of which a hash is kept, and no second copy
 _ALWAYS_KEPT = 6 * MIB
 _NEVER_MORE = 256 * MIB
 _STALE_AFTER_REQUESTS = 100
 
-_Place = tuple[int, bytes]  # the item before, and how this one opens
+_Place = tuple[int, bytes, int]  # the item before, how this one opens, and how many values it has
 
 
 @dataclass(slots=True)
 class _Item:
+    """One value of a list, or a chunk of them."""
+
     size: int
-    witness: bytes  # its bytes, or their hash
-    value: Any
+    fingerprint: bytes  # its bytes, or their hash
+    values: list[Any]
+    last: int  # a hash of the last value's bytes
     used_by: int = 0  # the latest request that held it
 
     @property
     def weight(self) -> int:
         return self.size + 300
 
+    @property
+    def is_small_object(self) -> bool:
+        return len(self.values) == 1 and self.size < _LARGE_ITEM and self.fingerprint.startswith(b"{")
+
     def is_at(self, body: bytes, at: int) -> bool:
-        if self.size < _LARGE_ITEM:
-            return body.startswith(self.witness, at)
-        return hashlib.sha256(memoryview(body)[at : at + self.size]).digest() == self.witness
+        if self.size < _LARGE_ITEM or len(self.values) > 1:
+            return body.startswith(self.fingerprint, at)
+        return hashlib.sha256(memoryview(body)[at : at + self.size]).digest() == self.fingerprint
 
 
 class _Items:
-    """A cache of one size would keep nothing of a history that is larger, since each request reads it from the start.
+    """Remembers an item that has come twice for as long as requests go on holding it. Most others never come again.
 
-    So an item that has come twice stays for as long as requests go on holding it. Most others never come again.
+    A cache of one size would keep nothing of a history that is larger, since each request reads it from the start.
     """
 
     def __init__(self) -> None:
@@ -88,6 +97,8 @@ class _Items:
 
 
 class RepeatParser:
+    """Owns the list items of earlier requests."""
+
     def __init__(self, keep: Callable[[Any], Any]) -> None:
         """`keep` turns a parsed value into the one to use, now and whenever its bytes come again."""
         self._keep = keep
@@ -97,7 +108,7 @@ class RepeatParser:
         self._items = _Items()
 
     def parse(self, body: bytes) -> Json | None:
-        """None unless the body is a JSON object with something in it."""
+        """Return the body's JSON object, or None if it is no object or an empty one."""
         document: Json = {}
         try:
             sign, at = _step(body, 0, b"{")
@@ -118,24 +129,40 @@ class RepeatParser:
         if not (body.startswith(b"[", at) and body.startswith(b"{", first := _step(body, at, b"[")[1])):
             end = _end_of_value(body, at)
             return self._keep(loads(body[at:end])), end
-        values, sign, at = [], b"", first
+        return self._list(body, first, previous)
+
+    def _list(self, body: bytes, at: int, previous: int) -> tuple[list[Any], int]:
+        """Return the items from `at` to the list's end, and the offset after that."""
+        values: list[Any] = []
+        repeated: list[tuple[_Place, int]] = []  # the latest objects that were known one by one, and their offsets
+        sign = b""
         while sign != b"]":
-            place = previous, body[at : at + _OPENING]
-            item = self._items.at(place, body, at) or self._items.add(place, self._read_item(body, at))
-            values.append(item.value)
-            previous = hash(item.witness)
+            opening = body[at : at + _OPENING]
+            place, chunk_place = (previous, opening, 1), (previous, opening, _CHUNK)
+            item = self._items.at(chunk_place, body, at) or self._items.at(place, body, at)
+            if item and item.is_small_object:
+                repeated.append((chunk_place, at))
+            else:
+                repeated.clear()
+            item = item or self._items.add(place, self._read_item(body, at))
+            values += item.values
+            previous = item.last
             at += item.size
+            if len(repeated) == _CHUNK:
+                chunk_place, start = repeated[0]
+                self._items.add(chunk_place, _Item(at - start, body[start:at], values[-_CHUNK:], previous))
+                repeated.clear()
             sign, at = (b",", at + 1) if body.startswith(b",{", at) else _step(body, at, b",]")
         return values, at
 
     def _read_item(self, body: bytes, at: int) -> _Item:
         raw = body[at : _end_of_value(body, at)]
-        witness = raw if len(raw) < _LARGE_ITEM else hashlib.sha256(raw).digest()
-        return _Item(len(raw), witness, self._keep(loads(raw)))
+        fingerprint = raw if len(raw) < _LARGE_ITEM else hashlib.sha256(raw).digest()
+        return _Item(len(raw), fingerprint, [self._keep(loads(raw))], hash(fingerprint))
 
 
 def _end_of_value(body: bytes, at: int) -> int:
-    """Looks at little more than the value, however long the body is. In Latin-1, offsets are those of the bytes."""
+    """Return where a value ends, reading little beyond it. In Latin-1, offsets are those of the bytes."""
     window = _FIRST_WINDOW
     while at + window < len(body):
         try:

@@ -5,7 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.recorder.repeats import RepeatParser
+from relay.recorder.repeats import RepeatParser, _Item
 from support.values import VALUES
 
 MESSAGES = st.lists(st.fixed_dictionaries({"role": st.just("a" * 60), "content": VALUES}) | VALUES, max_size=5)
@@ -51,3 +51,24 @@ def test_a_large_item_that_differs_only_within_is_not_taken_for_the_old_one():
     for middle in "aab":
         document = {"messages": [{"image": "x" * 100_000 + middle + "x" * 100_000}]}
         assert parser.parse(json.dumps(document).encode()) == document
+
+
+EDITS = st.lists(st.tuples(st.integers(0, 120), st.integers(0, 3), st.lists(st.integers(0, 20), max_size=3)))
+
+
+@given(EDITS, st.sampled_from([None, 1]))
+def test_a_long_history_is_parsed_rightly_however_it_is_edited(edits, indent):
+    parser, history = RepeatParser(lambda value: value), [{"text": "x" * 60, "n": n % 70} for n in range(100)]
+    for at, removed, added in [(0, 0, [])] * 3 + edits:
+        history[at : at + removed] = [{"text": "x" * 60, "n": n} if n % 5 else n for n in added]
+        assert parser.parse(json.dumps({"messages": history}, indent=indent).encode()) == {"messages": history}
+
+
+def test_a_long_history_takes_few_comparisons(monkeypatch):
+    parser, compared, is_at = RepeatParser(lambda value: value), [], _Item.is_at
+    body = json.dumps({"messages": [{"n": n, "text": "x" * 60} for n in range(3200)]}).encode()
+    parser.parse(body)
+    parser.parse(body)
+    monkeypatch.setattr(_Item, "is_at", lambda *given: compared.append(given) or is_at(*given))
+    assert parser.parse(body) == json.loads(body)
+    assert len(compared) == 100
