@@ -8,6 +8,7 @@ from relay.spec.output import Export, FormatSpec
 class Html(FormatSpec):
     name = "html"
     suffixes = (".html", ".htm")
+    reads_facts = True
 
     def render(self, export: Export) -> Iterable[bytes]:
         from relay.query.reader import Reader

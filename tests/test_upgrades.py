@@ -22,7 +22,7 @@ import sys
 
 import pytest
 
-from relay.indexer import format_1, reindex
+from relay.indexer import format_1, indexer, reindex
 from relay.model.spans import AgentTotal, Mark, ModelCall, Span, Task, ToolCall
 from relay.prices import catalogue
 from relay.query.listing import session_rows
@@ -70,7 +70,8 @@ def upgrade_the_tracker(monkeypatch):
         end(self, decoded, pending, reply)
 
     monkeypatch.setattr(CallSpans, "end", end_with_a_mark)
-    monkeypatch.setattr(reindex, "TRACKER_VERSION", TRACKER_VERSION + 1)
+    for module in (indexer, reindex):
+        monkeypatch.setattr(module, "TRACKER_VERSION", TRACKER_VERSION + 1)
 
 
 def list_every_model_as(monkeypatch, model):
@@ -359,12 +360,12 @@ def test_a_kill_at_any_point_of_the_upgrade_loses_nothing(world, monkeypatch, na
 def test_rows_that_another_tracker_derived_are_made_anew_unasked_and_once(world, monkeypatch):
     with Rig() as rig:
         converse(rig, range(3))
-    run_sql(world, "UPDATE spend SET calls = 99")
+    run_sql(world, "UPDATE charges SET calls = 33")
     assert listed_calls("whole") == 99
     upgrade_the_tracker(monkeypatch)
     assert listed_calls("whole") == 3
-    run_sql(world, "UPDATE spend SET calls = 98")
-    assert listed_calls("whole") == 98
+    run_sql(world, "UPDATE charges SET calls = 32")
+    assert listed_calls("whole") == 96
 
 
 def test_a_spool_of_format_1_is_stored_with_its_ids(world):

@@ -18,6 +18,7 @@ from relay.store.database import Database
 from relay.util.errors import RelayError
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 from relay.util.jsonio import dumps
+from relay.wrapper.reading import catch_up
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
@@ -69,6 +70,8 @@ def write(spec: FormatSpec, reader: Reader, settings: Settings, sessions: list[s
         return sum(map(len, spec.render(whole)))
 
     with _remasked(reader, settings, sessions) as (copy, ids):
+        if spec.reads_facts:
+            catch_up(copy.database, for_search=False)
         chunks = spec.render(Export(copy.trace(ids[0]), options, own_file, suffix, copy, terminal.warn, ids[1:]))
         if own_file:
             _replace(own_file, ids[0], list(chunks), size_unmasked)

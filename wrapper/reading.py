@@ -1,22 +1,24 @@
 """What a command does before it reads the store."""
 
 import contextlib
+import os
 import signal
 import sqlite3
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from relay.config.settings import Settings
-from relay.indexer.reindex import derive_anew, sessions_to_derive
+from relay.indexer.reindex import reindex, stale_sessions
 from relay.prices.pricing import Prices
+from relay.query.listing import resolve
 from relay.query.reader import Reader
-from relay.store import liveness, ownership, upgrades
+from relay.store import facts, liveness, ownership, sessions, upgrades
 from relay.store.blobs import DamagedError
 from relay.store.database import Database, open_for_reading
 from relay.store.location import (
@@ -28,6 +30,7 @@ from relay.store.location import (
     refuse_unusable,
     store_path,
 )
+from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
@@ -37,19 +40,37 @@ if TYPE_CHECKING:
 
 _SILENT_CAPTURES = 50
 _SILENT_SESSIONS = 20  # so few are brought up to date before anyone wonders
+_LONGEST_WAIT_SECONDS = 2
 
 
-def open_reader(settings: Settings, *, needs_totals: bool) -> Reader:
-    """Finish what dead runs left, index what is behind if `needs_totals`, and return a reader. It writes nothing."""
+def open_reader(
+    settings: Settings, *, needs_totals: bool = False, needs_search: bool = False, named: Sequence[str] = ()
+) -> Reader:
+    """Finish what dead runs left, and return a reader that writes nothing.
+
+    With `needs_totals`, every session's rows are first brought up to date. Else only those of the `named` ones are.
+    """
     database = open_store(to_write=False)
     if not (database.is_read_only or database.is_temporary):
         recover_dead_runs(database, settings)
     _say_what_others_have_in_hand(database.path)
-    if needs_totals and not database.is_read_only:
-        _derive_if_there_is_room(database)
+    if needs_totals:
+        catch_up(database, for_search=needs_search)
+    for name in named:
+        with contextlib.suppress(RelayError):  # The reader says so in full.
+            _catch_up_with(database, resolve(database, name))
     upgrade_old_sessions(database)
     database.forbid_writes()
-    return Reader(database, Prices(settings.prices), REGISTRY)
+    return reader_of(database, settings)
+
+
+def reader_of(database: Database, settings: Settings) -> Reader:
+    def importable() -> int:
+        from relay.sources.logs import discovery
+
+        return discovery.importable(database, REGISTRY.agents, os.environ)
+
+    return Reader(database, Prices(settings.prices, of_folder=settings.prices_for), REGISTRY, importable)
 
 
 def open_store(*, to_write: bool = True) -> Database:
@@ -88,8 +109,8 @@ def repair_after(error: sqlite3.Error) -> None:
 def _work_undone(database: Database) -> Iterator[str]:
     if runs := ownership.dead_runs(database):
         yield f"{terminal.plural(len(runs), 'unfinished run')} could not be recovered"
-    if database.is_read_only and (sessions := sessions_to_derive(database, REGISTRY)):
-        yield f"{terminal.plural(len(sessions), 'session')} could not be indexed"
+    if database.is_read_only and (stale := stale_sessions(database)):
+        yield f"{terminal.plural(len(stale), 'session')} could not be indexed"
 
 
 def recover_dead_runs(database: Database, settings: Settings) -> None:
@@ -127,34 +148,44 @@ def recover(database: Database, settings: Settings, patience: float) -> "Outlet"
 
 
 def _say_what_others_have_in_hand(store: Path) -> None:
-    if sessions := liveness.sessions_being_recovered(store):
-        terminal.warn(f"recovery is unfinished: another relay has {terminal.plural(sessions, 'session')} to go.")
+    if left := liveness.sessions_being_recovered(store):
+        terminal.warn(f"recovery is unfinished: another relay has {terminal.plural(left, 'session')} to go.")
     if (captures := liveness.captures_being_counted(store)) > _SILENT_CAPTURES:
         terminal.warn(f"a running relay has yet to count {captures:,} captures, so totals are behind.")
 
 
-def _derive_if_there_is_room(database: Database) -> None:
-    try:
-        derive(database, sessions_to_derive(database, REGISTRY))
-    except sqlite3.OperationalError as error:
-        if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-            raise
-        terminal.warn("the store's disk is full, so totals and search may be out of date. Free space with: relay prune")
+def catch_up(database: Database, chosen: Filter | None = None, *, for_search: bool = True) -> int:
+    """Bring the sessions' rows up to date, the newest first. Return how many needed it."""
+    stale = [] if database.is_read_only else stale_sessions(database, chosen, for_search=for_search)
+    with contextlib.ExitStack() as stack:
+        shown: Iterable[facts.Stale] = stale
+        if len(stale) > _SILENT_SESSIONS:
+            label = f"relay: bringing the totals of {len(stale):,} sessions up to date"
+            shown = stack.enter_context(click.progressbar(stale, label=label, file=sys.stderr))
+        try:
+            faults = list(reindex(database, REGISTRY, shown))
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            faults = ["the store's disk is full, so totals and search may be out of date. Free space with: relay prune"]
+    for fault in faults:
+        terminal.warn(fault)
+    return len(stale)
+
+
+def _catch_up_with(database: Database, session: str) -> None:
+    """Index one session. A run that is recording it does that itself, a moment after it has stored each capture."""
+    catch_up(database, Filter(session=session), for_search=False)
+    number, stored = database.number_of(session), sessions.captures_in(database, session)
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while facts.versions_of(database, number).indexed < stored and session in ownership.in_use(database):
+        if time.monotonic() > deadline:
+            terminal.warn("a running relay has yet to index this session's latest steps, so they are left out.")
+            return
+        time.sleep(0.05)
 
 
 def upgrade_old_sessions(database: Database) -> None:
-    """Indexing upgrades a session of format 1, which must not be exported or compared before that."""
-    if outdated := upgrades.outdated_sessions(database):
-        in_use = ownership.in_use(database)
-        derive(database, [session for session in outdated if session not in in_use])
-
-
-def derive(database: Database, sessions: list[str]) -> None:
-    with contextlib.ExitStack() as stack:
-        shown: Iterable[str] = sessions
-        if len(sessions) > _SILENT_SESSIONS:
-            label = f"relay: bringing the totals of {len(sessions):,} sessions up to date"
-            shown = stack.enter_context(click.progressbar(sessions, label=label, file=sys.stderr))
-        faults = list(derive_anew(database, REGISTRY, shown))
-    for fault in faults:
-        terminal.warn(fault)
+    """Index the sessions of format 1. That upgrades them, and they must not be exported or compared before."""
+    if upgrades.outdated_sessions(database):
+        catch_up(database, for_search=False)

@@ -8,7 +8,6 @@ from relay.model.decisions import OWN_WORDS
 from relay.model.messages import STAND_IN, Message, merged
 from relay.model.spans import ModelCall
 from relay.model.trace import Trace
-from relay.query.requests import conversation_of
 
 NO_CONTENT = "without content"
 
@@ -58,7 +57,7 @@ def conversations_of(trace: Trace) -> Iterator[Conversation]:
     by_agent: defaultdict[object, list[ModelCall]] = defaultdict(list)
     for call in trace.calls:
         if not call.side:
-            by_agent[conversation_of(call)].append(call)
+            by_agent[call.conversation].append(call)
     for calls in by_agent.values():
         yield from _stretches([call for call in calls if not call.error or call is calls[-1]])
 

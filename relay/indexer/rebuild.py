@@ -14,6 +14,7 @@ from relay.tracker.tracker import Tracker
 
 log = logging.getLogger("relay")
 PAGE = 50
+_FAULTS_KEPT = 20
 _NO_END = 1 << 62
 
 Pages = Callable[[int, int], list[Capture] | None]  # the stored captures from one position up to another
@@ -59,3 +60,4 @@ class Rebuild:
         except Exception as error:
             log.debug("cannot interpret a capture", exc_info=True)
             self.faults.append(f"capture {capture.position} of session {self.trace.id}: {error!r}")
+            self.trace.faults = [*self.trace.faults, self.faults[-1]][:_FAULTS_KEPT]

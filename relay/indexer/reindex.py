@@ -1,59 +1,102 @@
-"""Makes sessions' derived rows anew, when another version made them or a run died before it had."""
+"""Brings stored rows up to date, after an upgrade, a change of prices, or a run that died before it wrote them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
+from relay.model.facts import ChargeRow
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
-from relay.store import derived, ownership
+from relay.store import facts, ownership, search_index
 from relay.store.blobs import DamagedError
 from relay.store.captures import pages_of
 from relay.store.database import Database
+from relay.store.facts import Stale, Versions
+from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
 
-_WEIGHT_AT_ONCE = 500_000  # a transaction for each small session would write far more than the rows
+_ROWS_AT_ONCE = 2000  # A transaction for each small session would write far more than the rows.
+
+_Write = Callable[[Database], None]
 
 
-def stamp_of(registry: Registry, prices: Prices) -> str:
-    """The extensions are in it, since a program's traffic is read with every agent's markers."""
-    extensions = ",".join(spec.name for spec in registry.agents) + "," + ",".join(api.name for api in registry.apis)
-    return f"tracker-{TRACKER_VERSION} {prices.stamp} {extensions}"
+def stale_sessions(database: Database, chosen: Filter | None = None, *, for_search: bool = True) -> list[Stale]:
+    """Return the sessions that need some work, the newest first. A live run indexes its own new captures."""
+    current = Versions(TRACKER_VERSION, Prices({}).stamp, search_index.SEARCH_VERSION)
+    stale = facts.stale_sessions(database, current, *(chosen or Filter()).sql())
+    in_use = ownership.in_use(database) if any(each.is_behind for each in stale) else set()
+    stale = [each._replace(is_behind=each.is_behind and each.session not in in_use) for each in stale]
+    return [each for each in stale if any((*each[1:4], each.needs_search and for_search))]
 
 
-def sessions_to_derive(database: Database, registry: Registry, *, everything: bool = False) -> list[str]:
-    """Those that a live run is recording are left to it."""
-    stale = derived.stale_sessions(database, None if everything else stamp_of(registry, Prices({})))
-    in_use = ownership.in_use(database) if stale else set()
-    return [session for session in stale if session not in in_use]
+def reindex(database: Database, registry: Registry, sessions: Iterable[Stale]) -> Iterator[str]:
+    """Do that work, and yield the faults that it meets. Each session changes whole, so it may be stopped anywhere."""
+    prices = Prices({})
+    writes: list[_Write] = []
+    rows = 0
+    for place, stale in enumerate(sessions):
+        if not place:
+            writes.append(search_index.drop_if_outdated)
+        number = database.number_of(stale.session) or 0
+        try:
+            for write, size, faults in _work_on(database, registry, prices, stale, number):
+                writes.append(write)
+                rows += size
+                yield from (f"left out {fault}" for fault in faults)
+        except DamagedError as error:
+            yield f"session {stale.session} is damaged, so its totals are as they were: {error}"
+        if rows > _ROWS_AT_ONCE:
+            _write(database, writes)
+            writes, rows = [], 0
+    _write(database, writes)
 
 
-def derive_anew(database: Database, registry: Registry, sessions: Iterable[str]) -> Iterator[str]:
-    """Each session changes whole, so it may be stopped anywhere. Yields the faults that it meets."""
+def _work_on(
+    database: Database, registry: Registry, prices: Prices, stale: Stale, number: int
+) -> Iterator[tuple[_Write, int, list[str]]]:
+    """Yield each write, with about how many rows it holds, and the faults met in making it."""
     from relay.indexer.format_1 import upgrade_stored
+    from relay.indexer.indexer import Indexer
     from relay.indexer.rebuild import Rebuild
 
-    prices = Prices({})
-    stamp = stamp_of(registry, prices)
-    updates: list[derived.Update] = []
-    weight = 0
-    for session in sessions:
-        rebuild = Rebuild(session, registry, prices.of_call)
-        try:
-            upgrade_stored(database, registry, session)
-            rebuild.catch_up(pages_of(database, session))
-        except DamagedError as error:
-            yield f"session {session} is damaged, so its totals are as they were: {error}"
-            continue
-        updates.append(derived.Update(rebuild.trace, stamp))
-        weight += rebuild.tracker.weight
-        if weight > _WEIGHT_AT_ONCE:
-            _apply(database, updates)
-            updates, weight = [], 0
-        yield from (f"left out {fault}" for fault in rebuild.faults)
-    _apply(database, updates)
+    needs_rebuild = stale.is_outdated or stale.is_behind
+    if stale.needs_prices and not needs_rebuild:
+        if (charges := _repriced(database, prices, number)) is None:
+            needs_rebuild = True
+        else:
+            indexed = facts.versions_of(database, number).indexed
+            yield partial(_save_charges, number=number, indexed=indexed, rows=charges, prices=prices), len(charges), []
+    if needs_rebuild:
+        upgrade_stored(database, registry, stale.session)
+        rebuild = Rebuild(stale.session, registry, prices.of_call)
+        rebuild.catch_up(pages_of(database, stale.session))
+        update = Indexer(rebuild.trace, registry.adapters, prices).update()
+        yield update.apply, len(update.rows), rebuild.faults
+    if stale.needs_search:
+        yield partial(search_index.index, session=number), facts.versions_of(database, number).spans, []
 
 
-def _apply(database: Database, updates: list[derived.Update]) -> None:
-    if updates:
+def _repriced(database: Database, prices: Prices, session: int) -> list[ChargeRow] | None:
+    """Return a session's charges at today's prices. None if the agent's own totals have a say, or may now have."""
+    from relay.indexer.rows import charges_of
+    from relay.prices.terms import Terms
+
+    if (calls := facts.calls_to_price(database, session)) is None:
+        return None
+    charges: list[ChargeRow] = []
+    for span, run, is_own, stored in calls:
+        terms = Terms.read(stored)
+        charges += charges_of(span, run, is_own, terms, prices.listed(terms), prices)
+    has_lost_prices = sum(each.basis == "unpriced" for each in charges) > facts.unpriced_lines(database, session)
+    return None if has_lost_prices else charges
+
+
+def _save_charges(database: Database, number: int, indexed: int, rows: list[ChargeRow], prices: Prices) -> None:
+    if facts.versions_of(database, number).indexed == indexed:  # Else a live run has added calls since.
+        facts.replace_charges(database, number, rows, prices.stamp)
+
+
+def _write(database: Database, writes: list[_Write]) -> None:
+    if writes:
         with database.transaction():
-            for update in updates:
-                update.apply(database, anew=True)
+            for write in writes:
+                write(database)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import Rebuild
-from relay.indexer.reindex import stamp_of
 from relay.model.captures import Capture
 from relay.model.spans import ModelCall
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
-from relay.store import captures, derived
+from relay.store import captures
 from relay.store.database import Database
 
 _PAGE = 200
@@ -22,7 +22,7 @@ class SessionIndex:
         self.trace = self._rebuild.trace
         self.faults = self._rebuild.faults
         self._database = database
-        self._stamp = stamp_of(registry, prices)
+        self._indexer = Indexer(self.trace, registry.adapters, prices, indexed_up_to(database, session))
         self._writes = writes
 
     @property
@@ -58,4 +58,4 @@ class SessionIndex:
 
     def _write_rows(self) -> None:
         if self._writes and self.trace.segments:
-            derived.Update(self.trace, self._stamp).apply(self._database)
+            self._indexer.update().apply(self._database)

@@ -114,6 +114,14 @@ class Pricing:
     def gaps(self) -> list[Gap]:
         return list(dict.fromkeys(gap for each in self.charges if each.calls >= 0 for gap in each.gaps))
 
+    @property
+    def metadata(self) -> dict[str, object]:
+        """Say where the cost comes from, and what it leaves out."""
+        if (cost := self.cost) is None:
+            return {}
+        left_out = [f"{gap.model}: {gap.cause}" for gap in self.gaps]
+        return {"cost_basis": cost.basis, "cost_is_floor": bool(left_out) or None, "cost_leaves_out": left_out}
+
 
 @dataclass(kw_only=True)
 class Sums:
@@ -132,6 +140,10 @@ class Sums:
 
     def __post_init__(self) -> None:
         self._lines = Counter[Gap]()  # how many have each gap
+
+    @property
+    def tokens(self) -> int:
+        return (self.prompt_tokens or 0) + (self.completion_tokens or 0)
 
     def note_unseen(self, kinds: Iterable[str]) -> None:
         self.unseen_calls += [kind for kind in kinds if kind not in self.unseen_calls]

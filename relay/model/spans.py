@@ -48,6 +48,12 @@ class Span:
         return next((span for span in self.lineage() if isinstance(span, Subagent | SideTask)), None)
 
     @property
+    def conversation(self) -> str:
+        """The name of its conversation, which is empty for the root agent's."""
+        speaker = self.speaker
+        return speaker.agent_id if isinstance(speaker, Subagent) else speaker.id if speaker else ""
+
+    @property
     def last_sign(self) -> int:
         """When its own work was last seen to go on."""
         return max(self.ended or self.started, self.last_sign_within)
@@ -169,7 +175,6 @@ class ModelCall(Span):
     def metadata(self) -> Json:
         """What no format has a field for."""
         waited = None if self.first_token_at is None else round((self.first_token_at - self.started) / 1000, 3)
-        cost, gaps = self.cost, self.pricing.gaps
         return present(
             {
                 "call": self.number,
@@ -185,9 +190,7 @@ class ModelCall(Span):
                 "replayed": self.reply.is_replayed or None,
                 "response_id": self.reply.id,
                 "time_to_first_token_ms": waited,
-                "cost_basis": cost and cost.basis,
-                "cost_is_floor": True if cost and gaps else None,
-                "cost_leaves_out": [f"{gap.model}: {gap.cause}" for gap in gaps if cost],
+                **self.pricing.metadata,
                 "bills": [_bill_metadata(bill) for bill in self.reply.bills],
                 **self.reply.message.extras.metadata,
                 **self.identifiers,

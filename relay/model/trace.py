@@ -90,6 +90,7 @@ class Trace:
     failed_tool_calls: int = 0
     subagents: int = 0
     lost_captures: int = 0
+    faults: list[str] = field(default_factory=list)  # of the first few captures that could not be interpreted
     context_tokens: int | None = None  # of the root agent's latest call
     masked_values: int = 0
     open_spans: int = 0

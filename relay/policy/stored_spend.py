@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
 from pathlib import Path
 
+from relay.indexer.reindex import reindex, stale_sessions
 from relay.model.messages import Reply, Request, digest
 from relay.model.money import Charge
 from relay.policy.ledgers import Amount, Uncounted, amount_of
 from relay.policy.traffic import call_of
 from relay.prices.pricing import Prices
-from relay.store import keys, spend
+from relay.spec.registry import Registry
+from relay.store import charges, keys
 from relay.store.database import Database
 from relay.store.sessions import Filter
 from relay.util.clock import now
@@ -26,7 +28,8 @@ class Spent:
 class StoredSpend:
     """Owns a connection, which two threads may use. It raises what the store does."""
 
-    def __init__(self, path: Path, run: str, prices: Prices) -> None:
+    def __init__(self, path: Path, run: str, prices: Prices, registry: Registry) -> None:
+        self._registry = registry
         self._path = path
         self._run = run
         self._prices = prices
@@ -36,19 +39,20 @@ class StoredSpend:
     def of_day(self, day: date) -> Spent:
         midnight = int(datetime.combine(day, time()).timestamp() * 1e6)
         with self._lock:
-            return self._spent(Filter(since=midnight), midnight)
+            return self._spent(Filter(since=midnight))
 
     def of_session(self, session: str) -> Spent:
         with self._lock:
             known_as = keys.find(self._open(), digest("session", session))
-            return self._spent(Filter(session=known_as[0] if known_as else session), 0)
+            return self._spent(Filter(session=known_as[0] if known_as else session))
 
-    def priced(self, listed: Charge) -> Charge:
+    def priced(self, listed: Charge, folder: str | None = None) -> Charge:
         """Return a charge at today's prices. The lists may have gained its model since it was stored."""
-        if (charge := self._prices.overlaid(listed)).basis != "unpriced":
+        prices = self._prices if folder is None else self._prices.in_folder(folder)
+        if (charge := prices.overlaid(listed)).basis != "unpriced":
             return charge
         call = call_of(Request(model=listed.requested_model), Reply(model=listed.model, usage=listed.usage), now(), "")
-        return replace(self._prices.of_call(call).charges[0], calls=listed.calls)
+        return replace(prices.of_call(call).charges[0], calls=listed.calls)
 
     def close(self) -> None:
         with self._lock:
@@ -56,11 +60,14 @@ class StoredSpend:
                 self._database.close()
             self._database = None
 
-    def _spent(self, chosen: Filter, since: int) -> Spent:
-        spent = Spent()
-        for row in spend.of_sessions(self._open(), chosen):
-            if row.was_spent and row.at >= since and row.run != self._run:
-                spent.by_run[row.run].update(amount_of([charge := self.priced(row.charge)]))
+    def _spent(self, chosen: Filter) -> Spent:
+        spent, database = Spent(), self._open()
+        # After an upgrade these sessions have no rows yet, and a limit must not take that for no spend.
+        outdated = [each for each in stale_sessions(database, chosen) if each.is_outdated]
+        list(reindex(database, self._registry, outdated))
+        for row in charges.of_sessions(database, chosen, period=chosen.period):
+            if row.was_spent and row.run != self._run:
+                spent.by_run[row.run].update(amount_of([charge := self.priced(row.charge, row.folder)]))
                 # A row with no counts may be of a call that failed. Only the enforcer that saw it can tell.
                 if charge.is_unpriced and charge.basis != "uncounted" and charge.weight > 0:
                     spent.unpriced.append(Uncounted.of_unpriced(charge))

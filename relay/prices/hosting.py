@@ -4,8 +4,8 @@ import ipaddress
 import re
 from functools import lru_cache
 
-from relay.model.spans import ModelCall
 from relay.net.addresses import host_and_port
+from relay.prices.terms import Terms
 
 _LOCAL_SUFFIXES = (".localhost", ".local", ".lan", ".internal", ".home", ".home.arpa", ".localdomain", ".ts.net")
 # Names that only a vendor's API serves. Any other stays unpriced, which is said, rather than be priced wrongly.
@@ -18,11 +18,11 @@ _CLOSED = re.compile(
 _OPEN_FILE = re.compile(r"\.gguf$|:(?:latest|[\d.]+[bm]\b|q\d)")  # as llama.cpp and Ollama name them
 
 
-def is_self_hosted(call: ModelCall, model: str) -> bool:
-    if call.request.seller or not is_local(call.upstream):
+def is_self_hosted(terms: Terms, model: str) -> bool:
+    if terms.seller or not is_local(terms.upstream):
         return False
     name = model.lower().rpartition("/")[2]
-    return call.reply.is_self_hosted or bool(_OPEN_FILE.search(name)) or not _CLOSED.match(name)
+    return terms.is_self_hosted or bool(_OPEN_FILE.search(name)) or not _CLOSED.match(name)
 
 
 def names_one_model(name: str) -> bool:

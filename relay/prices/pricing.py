@@ -1,11 +1,11 @@
 """A call's bill, line by line, and the user's own prices laid over it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from relay.model.money import Charge, Cost, Pricing
+from relay.model.money import Charge, Pricing
 from relay.model.spans import ModelCall
 from relay.model.times import moment
 from relay.model.usage import Bill, Usage
@@ -13,6 +13,7 @@ from relay.prices.hosting import is_local, is_self_hosted, names_one_model
 from relay.prices.plain import Wanted, is_plain, plain_charge
 from relay.prices.rate_cache import Cards
 from relay.prices.source import price_stamp
+from relay.prices.terms import Terms, terms_of
 
 Rates = Mapping[str, float]  # dollars a million tokens
 _THE_USERS_TO_PRICE = ("catalogue", "agent", "unpriced", "self-hosted")
@@ -21,10 +22,23 @@ _THE_USERS_TO_PRICE = ("catalogue", "agent", "unpriced", "self-hosted")
 class Prices:
     """The user's own prices, over the lists'. The lists are loaded for the first call that needs them."""
 
-    def __init__(self, configured: Mapping[str, Rates], *, saves_cards: bool = False) -> None:
-        """`saves_cards` is for what records, since reading has no side effects."""
+    def __init__(
+        self,
+        configured: Mapping[str, Rates],
+        *,
+        saves_cards: bool = False,
+        of_folder: Callable[[str], Mapping[str, Rates]] | None = None,
+    ) -> None:
+        """`saves_cards` is for what records. `of_folder` gives the prices for sessions that ran in a folder."""
         self._configured = configured
         self._saves_cards = saves_cards
+        self._of_folder = of_folder
+        self._folders: dict[str, Prices] = {}
+
+    def in_folder(self, folder: str) -> "Prices":
+        if self._of_folder and folder not in self._folders:
+            self._folders[folder] = Prices(self._of_folder(folder))
+        return self._folders.get(folder, self)
 
     @cached_property
     def stamp(self) -> str:
@@ -35,28 +49,29 @@ class Prices:
         return Cards(self.stamp, saves=self._saves_cards)
 
     def of_call(self, call: ModelCall) -> Pricing:
-        reply = call.reply
-        if reply.is_replayed:
-            return self._pricing([Charge(call.model, "replayed", reply.usage, 0.0)])
-        if reply.usage.reported_cost is not None:
-            return self._pricing([Charge(call.model, "reported", reply.usage, reply.usage.reported_cost)])
-        if reply.is_in_a_total:
-            return self._pricing([Charge(call.model, "in a total")])
-        bills = reply.bills or [Bill("answer", "", reply.usage)]
-        charges = [charge for bill in bills for charge in self._charges(call, bill)]
-        if call.agent_cost is not None and [each.basis for each in charges] == ["unpriced"]:
-            charges = [replace(charges[0], basis="agent", dollars=call.agent_cost)]
         earlier = call.completes.pricing.listed if call.completes else ()
         taken_back = [replace(each, calls=-each.calls) for each in earlier if each.basis == "uncounted"]
-        return self._pricing([*charges, *taken_back])
-
-    def of_usage(self, call: ModelCall, usage: Usage) -> Cost | None:
-        """What the call's own model would have cost with these counts."""
-        return self._pricing(list(self._charges(call, Bill("answer", "", usage)))).cost
-
-    def _pricing(self, charges: list[Charge]) -> Pricing:
-        listed = (replace(charges[0], calls=1), *charges[1:])
+        listed = (*self.listed(terms_of(call)), *taken_back)
         return Pricing(listed, tuple(map(self.overlaid, listed)))
+
+    def listed(self, terms: Terms) -> tuple[Charge, ...]:
+        """Return a call's bill with no prices of the user's."""
+        if terms.is_replayed:
+            return (Charge(terms.model, "replayed", terms.usage, 0.0, calls=1),)
+        if terms.usage.reported_cost is not None:
+            return (Charge(terms.model, "reported", terms.usage, terms.usage.reported_cost, calls=1),)
+        if terms.is_in_a_total:
+            return (Charge(terms.model, "in a total", calls=1),)
+        bills = terms.bills or [Bill("answer", "", terms.usage)]
+        first, *others = (charge for bill in bills for charge in self._charges(terms, bill))
+        if terms.agent_cost is not None and first.basis == "unpriced" and not others:
+            first = replace(first, basis="agent", dollars=terms.agent_cost)
+        return replace(first, calls=1), *others
+
+    def list_price(self, terms: Terms, usage: Usage) -> float | None:
+        """Return what the call's own model would have cost with these counts."""
+        dollars = [each.dollars for each in self._charges(terms, Bill("answer", "", usage)) if each.dollars is not None]
+        return sum(dollars) if dollars else None
 
     def overlaid(self, listed: Charge) -> Charge:
         rates = self.configured_rates(listed.model) or self.configured_rates(listed.requested_model)
@@ -78,22 +93,21 @@ class Prices:
 
         return find_listing(self.stamp, model, "", "") is None
 
-    def _charges(self, call: ModelCall, bill: Bill) -> Iterator[Charge]:
+    def _charges(self, terms: Terms, bill: Bill) -> Iterator[Charge]:
         """The line for its tokens, and one for whatever else it is billed for."""
-        is_handed_over = any(block.kind == "fallback" for block in call.reply.message.extras.blocks)
-        requested = "" if bill.model or is_handed_over else call.request.model
-        line = Charge(bill.model or call.model, "uncounted", bill.usage, requested_model=requested)
-        if (usage := _billable(_with_lifetime(bill.usage, call))) is None:
-            yield replace(line, basis="refused") if call.is_refused else line
+        requested = "" if bill.model else terms.requested_model
+        line = Charge(bill.model or terms.model, "uncounted", bill.usage, requested_model=requested)
+        if (usage := _billable(_with_lifetime(bill.usage, terms))) is None:
+            yield replace(line, basis="refused") if terms.is_refused else line
         elif usage.is_waived:
             yield replace(line, basis="waived", dollars=0.0)
-        elif is_self_hosted(call, line.model):
+        elif is_self_hosted(terms, line.model):
             yield replace(line, basis="self-hosted", usage=usage)
         else:
-            yield from self._at_list_prices(call, replace(line, basis="unpriced", usage=usage))
+            yield from self._at_list_prices(terms, replace(line, basis="unpriced", usage=usage))
 
-    def _at_list_prices(self, call: ModelCall, line: Charge) -> list[Charge]:
-        wanted, at = _wanted_by(call, line), moment(call.started)
+    def _at_list_prices(self, terms: Terms, line: Charge) -> list[Charge]:
+        wanted, at = _wanted_by(terms, line), moment(terms.at)
         if is_plain(line.usage) and (priced := plain_charge(line, self._cards.of(wanted), at.date())):
             return [priced]
         from relay.prices.listed import list_charges, listing_for
@@ -101,18 +115,18 @@ class Prices:
         return list(list_charges(line, listing_for(self.stamp, wanted), wanted.region, at))
 
 
-def _wanted_by(call: ModelCall, line: Charge) -> Wanted:
+def _wanted_by(terms: Terms, line: Charge) -> Wanted:
     names = [name for name in (line.model, line.requested_model) if name]
-    if call.request.seller:  # a cloud's own name for a model says where it ran, which the price goes by
+    if terms.seller:  # a cloud's own name for a model says where it ran, which the price goes by
         names.reverse()
-    upstream = "" if is_local(call.upstream) else call.upstream
-    return Wanted(tuple(names), call.request.seller or call.provider, upstream, call.request.region)
+    upstream = "" if is_local(terms.upstream) else terms.upstream
+    return Wanted(tuple(names), terms.seller or terms.provider, upstream, terms.region)
 
 
-def _with_lifetime(usage: Usage, call: ModelCall) -> Usage:
+def _with_lifetime(usage: Usage, terms: Terms) -> Usage:
     """Where a reply does not say how long its cache writes last, they last as long as the request asked."""
     is_said = usage.cache_write_5m is not None or usage.cache_write_1h is not None
-    return usage if is_said or call.request.cache_seconds != 3600 else replace(usage, cache_write_1h=usage.cache_write)
+    return usage if is_said or not terms.caches_for_an_hour else replace(usage, cache_write_1h=usage.cache_write)
 
 
 def _billable(usage: Usage) -> Usage | None:

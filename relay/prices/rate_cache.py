@@ -9,7 +9,6 @@ from typing import Any
 
 from relay.model.messages import digest
 from relay.prices.plain import Card, Wanted
-from relay.tracker import TRACKER_VERSION
 from relay.util.files import data_folder, write_atomically
 from relay.util.jsonio import dumps, loads
 from relay.util.lru import Lru
@@ -22,7 +21,6 @@ class Cards:
 
     def __init__(self, stamp: str, *, saves: bool) -> None:
         self._stamp = stamp
-        self._made_by = f"tracker-{TRACKER_VERSION} {stamp}"
         self._saves = saves
 
     def of(self, wanted: Wanted) -> Card:
@@ -40,14 +38,14 @@ class Cards:
     def _known(self) -> Lru[str, Card]:
         known: Lru[str, Card] = Lru(_MOST_CARDS)
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError, ArithmeticError):
-            for key, *stored in loads(_path().read_bytes())[self._made_by]:
+            for key, *stored in loads(_path().read_bytes())[self._stamp]:
                 known.put(key, _card_from(*stored))
         return known
 
     def _save(self) -> None:
         cards = [[key, card.is_listed, _storable_periods(card)] for key, card in self._known.items()]
         with contextlib.suppress(OSError):
-            write_atomically(_path(), [dumps({self._made_by: cards})])
+            write_atomically(_path(), [dumps({self._stamp: cards})])
 
 
 def _path() -> Path:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from relay.util.files import data_folder
 from relay.util.jsonio import parse_object, string
 
+# Raise this when the same lists would give a call another price. Every session's charges are then made anew.
+_PRICING_VERSION = 1
+
 
 class Update(NamedTuple):
     """What the first line of the kept file says of the data after it."""
@@ -42,4 +45,4 @@ def price_stamp() -> str:
 
 
 def stamp_with(update: Update | None) -> str:
-    return f"prices-{package_version()}" + (f"+{update.at}" if update else "")
+    return f"prices-{_PRICING_VERSION}-{package_version()}" + (f"+{update.at}" if update else "")

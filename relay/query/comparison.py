@@ -6,9 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from relay.model.messages import Request, ToolSchema
-from relay.model.spans import ModelCall, ToolCall
-from relay.model.trace import Trace
-from relay.query.requests import Part, common_length, parts_of, text_of
+from relay.model.parts import Part, common_length, parts_of, text_of
 from relay.util.jsonio import Json
 
 Stretch = tuple[str, list[int]]  # "same", "added", "removed" or "moved", and the places of those parts
@@ -27,31 +25,33 @@ class Comparison:
     stretches: list[Stretch]
     parameters: Json
     changed_parameters: dict[str, list[Any]]
-    not_compared: list[str] = field(default_factory=list)  # since the trace of one request lacks them
+    not_compared: list[str] = field(default_factory=list)  # since what was recorded of one request lacks them
 
 
 class Comparisons:
-    """`parts` lists each distinct part once; a comparison names parts by their place in that list."""
+    """Compares requests. `parts` lists each distinct part once, and a comparison names one by its place there."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self) -> None:
         self.parts: list[ShownPart] = []
         self._places: dict[bytes, int] = {}
-        self._tool_names = {tool.request.id: tool.name for tool in trace.spans(ToolCall)}
+        self._tool_names: dict[str, str] = {}
 
-    def compare(self, before: ModelCall | None, call: ModelCall) -> Comparison:
-        new = call.request
-        old, not_compared = _comparable(before.request, new) if before else (Request(parameters=new.parameters), [])
+    def compare(self, previous: int | None, before: Request | None, new: Request) -> Comparison:
+        """Compare a request with that of the call numbered `previous`."""
+        old, not_compared = _comparable(before, new) if before else (Request(parameters=new.parameters), [])
         changed = {
             key: [old.parameters.get(key), new.parameters.get(key)]
             for key in old.parameters | new.parameters
             if old.parameters.get(key) != new.parameters.get(key)
         }
         stretches = _stretches(self._place(parts_of(old)), self._place(parts_of(new)))
-        return Comparison(before.number if before else None, stretches, new.parameters, changed, not_compared)
+        return Comparison(previous, stretches, new.parameters, changed, not_compared)
 
     def _place(self, parts: list[Part]) -> list[int]:
         for part in parts:
             if part.key not in self._places:
+                asked = () if isinstance(part, ToolSchema) else part.tool_requests
+                self._tool_names |= {tool.id: tool.name for tool in asked}
                 self._places[part.key] = len(self.parts)
                 self.parts.append(self._shown(part))
         return [self._places[part.key] for part in parts]
@@ -66,7 +66,7 @@ class Comparisons:
 
 
 def _comparable(old: Request, new: Request) -> tuple[Request, list[str]]:
-    """`old`, made equal to `new` wherever a difference may be only the trace's."""
+    """Return `old`, made equal to `new` wherever a difference may lie only in what was recorded."""
     if new.is_partial and not new.incomplete:
         return replace(old, history=()), ["the history that the provider holds"]
     if not (old.incomplete or new.incomplete):

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from difflib import SequenceMatcher
 
-from relay.model.spans import ModelCall, Span, Subagent, Task, ToolCall, Turn
-from relay.model.trace import Trace
+from relay.model.facts import Node
 from relay.query import outline
-from relay.spec.adapter import Adapter, Adapters
-from relay.store.passages import step_name
+from relay.query.reader import Reader
+from relay.spec.adapter import Adapter
+from relay.store.sessions import StoredSession
 from relay.util.jsonio import as_text
 
 
@@ -66,8 +67,10 @@ _Gist = tuple[str, str, str, str, str]  # a step's kind, name, text, result and 
 _FIELDS = ("kind", "name", "text", "result", "error")
 
 
-def diff_of(a: Trace, b: Trace, adapters: Adapters) -> Diff:
-    old, new = (list(_steps_in(list(each.turns), 0)) for each in (a, b))
+def diff_of(reader: Reader, a: StoredSession, b: StoredSession) -> Diff:
+    turns = [[node for node in outline.tree(reader, each) if node.kind == "turn"] for each in (a, b)]
+    old, new = (list(_steps_in(each, 0)) for each in turns)
+    adapters = reader.registry.adapters
     old_gists, new_gists = _gists(a, old, adapters[a.agent]), _gists(b, new, adapters[b.agent])
     pairs = []
     for i, j in _aligned(old_gists, new_gists, range(len(old)), range(len(new)), 3):
@@ -77,13 +80,13 @@ def diff_of(a: Trace, b: Trace, adapters: Adapters) -> Diff:
         differs = [name for name, x, y in zip(_FIELDS, old_gists[i], new_gists[j], strict=True) if x != y]
         pairs.append(Pair("changed" if differs else "same", old[i], new[j], differs))
     first = next((index for index, pair in enumerate(pairs) if pair.change != "same"), None)
-    return Diff(_side(a), _side(b), first, pairs)
+    return Diff(_side(reader, a, turns[0]), _side(reader, b, turns[1]), first, pairs)
 
 
 def _aligned(
     old: list[_Gist], new: list[_Gist], xs: range, ys: range, fields: int
 ) -> Iterator[tuple[int | None, int | None]]:
-    """By so many of their first fields. What lies between those that agree is aligned by one fewer."""
+    """Align steps by so many of their first fields. What lies between those that agree is aligned by one fewer."""
     keys = [old[x][:fields] for x in xs], [new[y][:fields] for y in ys]
     opcodes = SequenceMatcher(None, *keys).get_opcodes() if keys[0] != keys[1] else [("equal", 0, len(xs), 0, len(ys))]
     for change, i, j, k, m in opcodes:
@@ -95,42 +98,33 @@ def _aligned(
             yield from [*((x, None) for x in xs[i:j]), *((None, y) for y in ys[k:m])]
 
 
-def _steps_in(spans: list[Span], depth: int) -> Iterator[Step]:
-    """Side calls are left out. A subagent's steps follow the tool that started it, whenever they ran."""
-    subagents = sorted((each for each in spans if isinstance(each, Subagent)), key=outline.task_title)
-    among = set(spans)
-    for scope in [*(each for each in spans if isinstance(each, Turn | ModelCall | ToolCall)), *subagents]:
-        if isinstance(scope, ToolCall) and scope.asked_by in among:
-            continue
-        inner = depth + isinstance(scope, Subagent)
-        yield _step(scope, inner)
-        children = [tool for tool in scope.tools if tool.id] if isinstance(scope, ModelCall) else scope.children
-        yield from _steps_in(list(children), inner)
+def _steps_in(nodes: list[Node], depth: int) -> Iterator[Step]:
+    """Yield the steps, without side calls. A subagent's follow the tool that started it, whenever they ran."""
+    subagents = sorted((each for each in nodes if each.kind == "subagent"), key=lambda each: each.name)
+    for node in [*(each for each in nodes if each.kind in ("turn", "call", "tool")), *subagents]:
+        inner = depth + (node.kind == "subagent")
+        yield _step(node, inner)
+        yield from _steps_in(node.children or [], inner)
 
 
-def _step(scope: Span, depth: int) -> Step:
-    node = outline.node(scope)
-    step = Step(
-        "", scope.id, step_name(scope), depth, error=scope.error, seconds=None if node.untimed else node.seconds
-    )
-    if isinstance(scope, Task):
-        step.kind, step.text = "task" if isinstance(scope, Subagent) else "prompt", node.prompt
-        step.name = "harness" if node.injected else node.name if isinstance(scope, Subagent) else ""
-    elif isinstance(scope, ModelCall):
-        step.kind, step.text = "call", node.text
+def _step(node: Node, depth: int) -> Step:
+    step = Step(node.kind, node.id, node.step, depth, error=node.error, seconds=None if node.untimed else node.seconds)
+    if node.kind == "call":
+        step.text, step.cost_usd = node.text, node.cost_usd
         step.tokens = None if node.prompt_tokens is None else node.prompt_tokens + (node.completion_tokens or 0)
-        step.cost_usd = node.cost_usd
+    elif node.kind == "tool":
+        step.name, step.text, step.subject, step.result = node.name, as_text(node.arguments), node.subject, node.result
     else:
-        step.kind, step.name, step.text = "tool", scope.name, as_text(node.arguments)
-        step.subject, step.result = node.subject, node.result
+        step.kind, step.text = "task" if node.kind == "subagent" else "prompt", node.prompt
+        step.name = "harness" if node.injected else node.name if node.kind == "subagent" else ""
     return step
 
 
-def _gists(trace: Trace, steps: list[Step], adapter: Adapter) -> list[_Gist]:
-    """Each session's own folder, and the ids that its agent made, are no difference."""
+def _gists(session: StoredSession, steps: list[Step], adapter: Adapter) -> list[_Gist]:
+    """Return what is compared of each step. A session's own folder, and the ids that its agent made, are left out."""
     volatile = adapter.volatile_patterns()
     made = {each for step in steps for pattern in volatile.ids for each in re.findall(pattern, step.result)}
-    own = sorted({trace.folder, trace.project, *made} - {"", "/"}, key=len, reverse=True)
+    own = sorted({session.summary.folder, session.project, *made} - {"", "/"}, key=len, reverse=True)
     own_words = re.compile("|".join(map(re.escape, own)) or "(?!)")
 
     def gist(step: Step) -> _Gist:
@@ -141,20 +135,22 @@ def _gists(trace: Trace, steps: list[Step], adapter: Adapter) -> list[_Gist]:
     return list(map(gist, steps))
 
 
-def _side(trace: Trace) -> Side:
-    totals = trace.totals
+def _side(reader: Reader, session: StoredSession, turns: list[Node]) -> Side:
+    header = outline.header(reader, session)
+    totals, updated = header.totals, datetime.fromisoformat(header.updated_at)
+    going_on = (updated - datetime.fromisoformat(turn.started_at) for turn in turns if turn.seconds is None)
     return Side(
-        id=trace.id,
-        title=trace.title,
-        model=trace.model,
-        turns=len(trace.turns),
+        id=header.id,
+        title=header.title,
+        model=header.model,
+        turns=header.turns,
         model_calls=totals.model_calls,
-        tool_calls=trace.tool_calls,
-        failures=totals.failed_calls + trace.failed_tool_calls,
+        tool_calls=header.tool_calls,
+        failures=totals.failed_calls + header.failed_tool_calls,
         prompt_tokens=totals.prompt_tokens,
         completion_tokens=totals.completion_tokens,
         cost_usd=totals.cost_usd,
         cost_is_floor=totals.cost_is_floor,
-        seconds=sum((turn.ended or trace.updated) - turn.started for turn in trace.turns) / 1e6,
-        files=outline.changed_files(trace),
+        seconds=sum(turn.seconds or 0 for turn in turns) + sum(each.total_seconds() for each in going_on),
+        files=header.files,
     )

@@ -1,13 +1,61 @@
 """What went wrong in a session, where its tokens went, and why its cache missed."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 
-from relay.model.spans import ModelCall
-from relay.model.trace import Trace
-from relay.query.cache import CacheMiss, MissCause, by_cause, cache_misses
-from relay.query.findings import Finding, findings_of
+from relay.model import facts
+from relay.model.money import Sums
+from relay.model.usage import known_sum
+from relay.prices.pricing import Prices
 from relay.query.reader import Reader
-from relay.query.token_breakdown import TokenShares, token_shares
+from relay.query.token_shares import TokenShares, token_shares
+from relay.store import charges, spans
+from relay.store.sessions import Filter, StoredSession
+from relay.store.spans import StoredFinding
+from relay.util.jsonio import loads
+
+_LISTED = 3  # of the jumps, and of the slow steps
+_KINDS = (facts.STOP, facts.LOOP, facts.FAILED_TOOL, facts.FAILED_CALL, facts.CONTEXT_JUMP, facts.SLOW_STEP)
+
+
+@dataclass
+class Finding:
+    kind: str
+    summary: str
+    scope: str  # the id of the step to look at
+    step: str
+    count: int = 1
+    tokens: int | None = None
+    cost_usd: float | None = None
+    seconds: float | None = None
+
+
+@dataclass
+class CacheMiss:
+    call: int
+    previous_call: int
+    scope: str
+    cause: str
+    where: str
+    before: str
+    after: str
+    idle_seconds: int | None
+    tokens_lost: int
+    cost_lost_usd: float | None
+    provider_says: str
+
+
+@dataclass
+class MissCause:
+    """All of a session's misses that have one cause."""
+
+    cause: str
+    where: str  # of the first
+    calls: list[int]
+    tokens_lost: int = 0
+    cost_lost_usd: float | None = None
 
 
 @dataclass
@@ -21,21 +69,94 @@ class Explanation:
     lost_captures: int
 
 
-def explanation_of(reader: Reader, trace: Trace) -> Explanation:
-    adapter = reader.registry.adapters[trace.agent]
-    answered = [call for call in trace.calls if call.ended and not (call.error or call.request.side)]
-    has_counts = any(call.reply.usage.cache_read or call.reply.usage.cache_write for call in answered)
-    misses = cache_misses(trace, reader.prices, adapter.uncached_prefixes)
+def explanation_of(reader: Reader, session: StoredSession) -> Explanation:
+    database, prices = reader.database, reader.prices.in_folder(session.summary.folder)
+    stored = charges.of_cache_misses(database, Filter(session=session.id), only_own=False)
+    misses = [cache_miss(each, prices) for each in stored]
     return Explanation(
-        session=trace.id,
-        tokens=token_shares(trace, adapter),
-        findings=findings_of(trace, adapter),
+        session=session.id,
+        findings=_findings(reader, session),
+        tokens=token_shares(database, session),
         cache_miss_causes=by_cause(misses),
         cache_misses=misses,
-        calls_without_cache_counts=len([call for call in answered if _lacks_cache_counts(call, has_counts)]),
-        lost_captures=trace.lost_captures,
+        calls_without_cache_counts=spans.calls_without_cache_counts(database, session.number),
+        lost_captures=session.summary.lost_captures,
     )
 
 
-def _lacks_cache_counts(call: ModelCall, session_has_some: bool) -> bool:
-    return call.reply.usage.cache_read is None or not (session_has_some or call.has_providers_counts)
+def cache_miss(stored: charges.Miss, prices: Prices) -> CacheMiss:
+    dollars = prices.overlaid(stored.charge).dollars
+    return CacheMiss(scope=stored.span_id, cost_lost_usd=dollars and round(dollars, 10), **loads(stored.details))
+
+
+def by_cause(misses: Sequence[CacheMiss]) -> list[MissCause]:
+    """Group the misses by their causes, the costliest first."""
+    causes: dict[str, MissCause] = {}
+    for miss in misses:
+        group = causes.setdefault(kind_of(miss), MissCause(miss.cause, miss.where, []))
+        group.calls.append(miss.call)
+        group.tokens_lost += miss.tokens_lost
+        group.cost_lost_usd = known_sum(group.cost_lost_usd, miss.cost_lost_usd)
+    return sorted(causes.values(), key=lambda each: (-(each.cost_lost_usd or 0), -each.tokens_lost))
+
+
+def kind_of(miss: CacheMiss | MissCause) -> str:
+    """Return what tells causes apart. Which message changed, or how long a pause was, does not."""
+    return miss.cause if miss.cause in ("message", "idle") else miss.where
+
+
+def _findings(reader: Reader, session: StoredSession) -> list[Finding]:
+    """Return the findings, the worst kinds first."""
+    chosen, prices = Filter(session=session.id), reader.prices.in_folder(session.summary.folder)
+    found: defaultdict[str, list[StoredFinding]] = defaultdict(list)
+    for each in spans.findings(reader.database, chosen, *_KINDS):
+        found[each.row.kind].append(each)
+    repeats: defaultdict[int, Sums] = defaultdict(Sums)
+    for _, loop, charge in charges.of_loops(reader.database, chosen, only_own=False):
+        repeats[loop].add_charge(prices.overlaid(charge))
+    loops = sorted(found[facts.LOOP], key=lambda each: -loads(each.row.details)["steps"])
+    return [
+        *(_finding(first, len(found[facts.STOP])) for first in found[facts.STOP][:1]),
+        *(_loop(each, repeats[each.row.span]) for each in loops),
+        *_failed_tools(found[facts.FAILED_TOOL]),
+        *_failed_calls(found[facts.FAILED_CALL], spans.last_calls(reader.database, session.number)),
+        *map(_finding, nlargest(_LISTED, found[facts.CONTEXT_JUMP], key=lambda each: each.row.tokens or 0)),
+        *map(_finding, nlargest(_LISTED, found[facts.SLOW_STEP], key=lambda each: each.row.seconds or 0)),
+    ]
+
+
+def _finding(stored: StoredFinding, count: int = 1, summary: str = "", kind: str = "") -> Finding:
+    row = stored.row
+    about = kind or row.kind, summary or row.summary, stored.span_id, stored.step
+    return Finding(*about, count, row.tokens, seconds=row.seconds)
+
+
+def _loop(stored: StoredFinding, repeats: Sums) -> Finding:
+    error = loads(stored.row.details)["error"]
+    outcome = f"and failed each time: {error}" if error else "with the same result"
+    finding = _finding(stored, stored.row.times, f"{stored.row.summary}, {outcome}")
+    finding.tokens, finding.cost_usd = repeats.tokens, repeats.cost_usd or None
+    return finding
+
+
+def _failed_tools(failures: list[StoredFinding]) -> Iterator[Finding]:
+    for alike in _commonest_first(((each.row.subject, each.row.summary), each) for each in failures):
+        first = alike[0]
+        yield _finding(first, len(alike), f"{first.row.subject} failed {_times(len(alike))}: {first.row.summary}")
+
+
+def _failed_calls(failures: list[StoredFinding], last_calls: set[int]) -> Iterator[Finding]:
+    for alike in _commonest_first((each.row.subject, each) for each in failures):
+        kind = facts.FAILED_CALL if all(each.row.span in last_calls for each in alike) else "retry"
+        yield _finding(alike[0], len(alike), f"A model call failed {_times(len(alike))}: {alike[0].row.summary}", kind)
+
+
+def _commonest_first(keyed: Iterable[tuple[object, StoredFinding]]) -> list[list[StoredFinding]]:
+    groups = defaultdict(list)
+    for key, finding in keyed:
+        groups[key].append(finding)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _times(number: int) -> str:
+    return "once" if number == 1 else f"{number:,} times"

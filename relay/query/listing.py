@@ -1,16 +1,17 @@
-"""Sessions and spend, from the derived tables alone, so that a large store answers as fast as a small one."""
+"""Sessions and spend, over any number of them."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
-from relay.model.money import Sums
+from relay.model.facts import Summary
+from relay.model.money import Charge, Sums
 from relay.model.times import moment, timestamp
 from relay.prices.pricing import Prices
-from relay.store import sessions, spend, tags
+from relay.store import charges, sessions, tags
+from relay.store.charges import Spend
 from relay.store.database import Database
 from relay.store.liveness import is_alive
 from relay.store.sessions import Filter, StoredSession
-from relay.store.spend import Spend
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, clean
 
@@ -22,6 +23,11 @@ class _Described:
     id: str
     agent: str
     project: str
+    repository: str
+    branch: str
+    user: str
+    host: str
+    name: str
     status: str
     started_at: str
     updated_at: str
@@ -40,9 +46,12 @@ class _Described:
     tags: list[str]
 
 
+_FROM_THE_SUMMARY = [each.name for each in fields(_Described) if each.name in Summary._fields]
+
+
 @dataclass(kw_only=True)
 class SessionRow(Sums, _Described):
-    """The description comes first in its JSON."""
+    """A session with its totals. The description comes first in its JSON."""
 
 
 @dataclass(kw_only=True)
@@ -57,17 +66,21 @@ class UsageRow(Sums):
 
 
 def session_rows(database: Database, prices: Prices, chosen: Filter, limit: int | None = None) -> list[SessionRow]:
-    """The most recently active first."""
+    """Return the sessions, the most recently active first."""
     tagged, stored = tags.by_session(database), sessions.newest_first(database, chosen, limit)
     rows = {each.number: _described(database, each, tagged[each.number]) for each in stored}
-    for each in spend.of_sessions(database, chosen, limit):
+    for each in charges.of_sessions(database, chosen, limit):
         if each.session in rows:  # else it became one of the newest a moment ago
-            rows[each.session].add_charge(prices.overlaid(each.charge))
+            rows[each.session].add_charge(_priced(each, prices))
     return list(rows.values())
 
 
-def dearest_rows(database: Database, prices: Prices, chosen: Filter, limit: int | None = None) -> list[SessionRow]:
+def costliest_rows(database: Database, prices: Prices, chosen: Filter, limit: int | None = None) -> list[SessionRow]:
     return sorted(session_rows(database, prices, chosen), key=_by_cost)[:limit]
+
+
+def _priced(spend: Spend, prices: Prices) -> Charge:
+    return prices.in_folder(spend.folder).overlaid(spend.charge)
 
 
 def _by_cost(sums: Sums) -> tuple[float, int]:
@@ -75,13 +88,11 @@ def _by_cost(sums: Sums) -> tuple[float, int]:
 
 
 def _described(database: Database, stored: StoredSession, its_tags: list[str]) -> SessionRow:
-    summary = stored.summary._asdict()
-    ended = summary.pop("ended")
-    runs, unseen = list(summary.pop("runs")), list(summary.pop("unseen_calls"))
-    if ended is None and is_alive(database.path, stored.run):
+    summary = stored.summary
+    if summary.ended is None and is_alive(database.path, stored.run):
         status = "live"
     else:
-        status = "interrupted" if ended in (None, "interrupted") else "ended"
+        status = "interrupted" if summary.ended in (None, "interrupted") else "ended"
     return SessionRow(
         id=stored.id,
         agent=stored.agent,
@@ -89,20 +100,18 @@ def _described(database: Database, stored: StoredSession, its_tags: list[str]) -
         status=status,
         started_at=timestamp(stored.started_at),
         updated_at=timestamp(stored.updated_at),
-        run=runs[-1] if runs else "",
-        runs=runs,
+        run=summary.runs[-1] if summary.runs else "",
         tags=its_tags,
-        unseen_calls=unseen,
-        **summary,
+        unseen_calls=list(summary.unseen_calls),
+        **{name: getattr(summary, name) for name in _FROM_THE_SUMMARY},
     )
 
 
 def usage_rows(database: Database, prices: Prices, by: str, chosen: Filter) -> tuple[list[UsageRow], UsageRow]:
-    """The groups, and their total. Days are local."""
+    """Return the groups of the user's own spend, and their total. Days are local."""
     stored = {each.number: each for each in sessions.newest_first(database, chosen)}
-    period = range(chosen.period.start // spend.QUARTER_HOUR * spend.QUARTER_HOUR, chosen.period.stop)
-    rows = [row for row in spend.of_sessions(database, chosen) if row.at in period and row.session in stored]
-    rows = [row for row in rows if row.was_spent and chosen.run in (None, row.run)]
+    rows = list(charges.of_sessions(database, chosen, period=chosen.period, by_time=by == "day"))
+    rows = [row for row in rows if row.was_spent and row.session in stored and chosen.run in (None, row.run)]
     groups: defaultdict[str, list[Spend]] = defaultdict(list)
     for row in rows:
         groups[_group_of(row, stored[row.session], by)].append(row)
@@ -113,7 +122,7 @@ def usage_rows(database: Database, prices: Prices, by: str, chosen: Filter) -> t
 
 
 def with_losses(database: Database, chosen: Filter) -> list[StoredSession]:
-    """Those that have no call left are in no sum of spend."""
+    """Return the sessions that lost captures. One that has no call left is in no sum of spend."""
     return [each for each in sessions.newest_first(database, chosen) if each.summary.lost_captures]
 
 
@@ -130,12 +139,12 @@ def _summed(group: str, rows: list[Spend], stored: dict[int, StoredSession], pri
     for number in sorted(numbers):
         summed.note_unseen(stored[number].summary.unseen_calls)
     for row in rows:
-        summed.add_charge(prices.overlaid(row.charge))
+        summed.add_charge(_priced(row, prices))
     return summed
 
 
 def resolve(database: Database, name: str) -> str:
-    """The id of the session that a person means by an id, a unique prefix of one, or `last`."""
+    """Return the id of the session that a person means by an id, a unique prefix of one, or `last`."""
     name = clean(name)
     if name == "last":
         found = [each.id for each in sessions.newest_first(database, Filter(), 1)]
@@ -151,7 +160,7 @@ def resolve(database: Database, name: str) -> str:
 
 
 def resolve_run(database: Database, name: str) -> str:
-    """As `resolve`, for a run."""
+    """Return the id of the run that a person means, as `resolve` does for a session."""
     name = clean(name)
     if name == "last":
         if run := sessions.latest_run(database):

@@ -6,7 +6,7 @@ from relay.query import listing
 from relay.query.reader import Reader
 from relay.store.sessions import Filter
 
-_DEAREST = 6
+_COSTLIEST = 6
 
 
 @dataclass
@@ -22,4 +22,4 @@ def overview_of(reader: Reader, chosen: Filter) -> Overview:
     database, prices = reader.database, reader.prices
     days, total = listing.usage_rows(database, prices, "day", chosen)
     projects, models = (listing.usage_rows(database, prices, by, chosen)[0] for by in ("project", "model"))
-    return Overview(total, days, projects, models, listing.dearest_rows(database, prices, chosen, _DEAREST))
+    return Overview(total, days, projects, models, listing.costliest_rows(database, prices, chosen, _COSTLIEST))

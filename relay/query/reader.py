@@ -1,83 +1,69 @@
 """The store, opened for reading, with the extensions and prices that give it meaning."""
 
-import os
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING
 
-from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.query.listing import resolve
 from relay.spec.registry import Registry
 from relay.store import sessions
 from relay.store.captures import pages_of
-from relay.store.database import Database, open_for_reading
-from relay.store.sessions import Filter
+from relay.store.database import Database
+from relay.store.sessions import Filter, StoredSession
 from relay.util.errors import RelayError
-from relay.util.lru import Lru
 
 if TYPE_CHECKING:
-    from relay.indexer.rebuild import Rebuild
+    from relay.model.trace import Trace
 
 
 class Reader:
-    """Owns the traces that were last asked for. It changes nothing."""
+    """A connection that changes nothing."""
 
-    def __init__(self, database: Database, prices: Prices, registry: Registry) -> None:
+    def __init__(
+        self, database: Database, prices: Prices, registry: Registry, importable: Callable[[], int] = lambda: 0
+    ) -> None:
+        """`importable` counts the sessions in the agents' own logs."""
         self.database = database
         self.prices = prices
         self.registry = registry
-        self._rebuilds: Lru[tuple[int | None, str], Rebuild] = Lru(4)
-        self._importable: int | None = None
+        self._importable = cache(importable)  # The page asks every second.
 
-    def reopened(self) -> "Reader":
-        """For another thread."""
-        database = open_for_reading(self.database.path)
-        database.forbid_writes()
-        return Reader(database, self.prices, self.registry)
+    def session(self, session: str) -> StoredSession:
+        """Return the session with exactly this id."""
+        if not (found := sessions.newest_first(self.database, Filter(session=session))):
+            raise RelayError(f"session {session} is not in the store. List them with: relay sessions")
+        return found[0]
 
-    def rebuild(self, session: str, most: int | None = None) -> "Rebuild":
-        """Of the session with exactly this id: up to date, or else `most` captures further than it was.
+    def indexed(self, session: str) -> StoredSession:
+        """Return a session that has rows to show."""
+        if not (stored := self.session(session)).summary.spans:
+            raise RelayError(f"nothing in session {session} could be read yet. Run relay doctor if that lasts.")
+        return stored
 
-        Asking again reads only what it has not read yet.
-        """
+    def named(self, name: str) -> StoredSession:
+        return self.indexed(self.resolve(name))
+
+    def trace(self, session: str, stop: int | None = None) -> "Trace":
+        """Rebuild a session from its captures, or from those before `stop`. Only export and replay need so much."""
         from relay.indexer.rebuild import Rebuild
 
-        key = self.database.number_of(session), session  # it may have been removed, and recorded anew
-        if key[0] is None:
-            raise RelayError(f"session {session} is not in the store. List them with: relay sessions")
-        rebuild = self._rebuilds.get(key) or self._rebuilds.put(
-            key, Rebuild(session, self.registry, self.prices.of_call)
-        )
-        pages = pages_of(self.database, session)
-        if most:
-            rebuild.catch_up(pages, rebuild.trace.captures + most)
-        if not (most and rebuild.trace.segments):
-            rebuild.catch_up(pages)
+        rebuild = Rebuild(session, self.registry, self.prices.in_folder(self.session(session).summary.folder).of_call)
+        rebuild.catch_up(pages_of(self.database, session), stop)
         if not rebuild.trace.segments:
             raise RelayError(f"nothing in session {session} could be read. Run relay doctor.")
-        return rebuild
-
-    def trace(self, session: str) -> Trace:
-        return self.rebuild(session).trace
-
-    def named(self, name: str) -> Trace:
-        return self.trace(self.resolve(name))
+        return rebuild.trace
 
     def resolve(self, name: str) -> str:
-        """The id of a session, by whatever a person may call it."""
+        """Return the id of a session, by whatever a person may call it."""
         try:
             return resolve(self.database, name)
         except RelayError as error:
             raise RelayError(f"{error} {self.import_offer()}".strip()) from None
 
     def import_offer(self) -> str:
-        """Only while the store is empty. The logs are counted once, since the page asks every second."""
-        if sessions.total(self.database, Filter()):
+        """Return an offer to import, while the store is empty."""
+        if sessions.total(self.database, Filter()) or not (number := self._importable()):
             return ""
-        if self._importable is None:
-            from relay.sources.logs.discovery import importable
-
-            self._importable = importable(self.database, self.registry.agents, os.environ)
-        if not self._importable:
-            return ""
-        found = "1 past session" if self._importable == 1 else f"{self._importable:,} past sessions"
+        found = "1 past session" if number == 1 else f"{number:,} past sessions"
         return f"Your agents' own logs hold {found}, which you can bring in with: relay import"

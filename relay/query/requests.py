@@ -1,53 +1,59 @@
-"""One call's request: as it was sent, and part by part."""
+"""One model call's request and response, which are read from their captures."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from relay.model.captures import HookCapture, LogCapture, RequestCapture, ResponseCapture
+from relay.model import observations
+from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, ResponseCapture
 from relay.model.entries import Call
-from relay.model.messages import Message, Request, ToolSchema
-from relay.model.spans import ModelCall, Span, Subagent
-from relay.model.trace import Trace
+from relay.model.facts import ModelCallRow
+from relay.model.messages import Request
+from relay.query.comparison import Comparisons
 from relay.query.reader import Reader
+from relay.store import spans
 from relay.store.captures import pages_of
+from relay.store.sessions import StoredSession
+from relay.tracker.decode import decode_capture
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, as_text, dumps, present
+from relay.util.jsonio import Json, present
 
-Part = Message | ToolSchema
-_CONTEXT, _EXCERPT = 30, 90
+_WITH_A_REQUEST = (observations.CallBegan, observations.CallAnnounced, observations.CallLogged)
 
 
-def call_numbered(trace: Trace, number: int) -> ModelCall:
-    if not 1 <= number <= len(trace.calls):
-        raise RelayError(f"there is no call {number}: this session has {len(trace.calls)}. relay show lists them.")
-    return trace.calls[number - 1]
+def call_numbered(reader: Reader, session: StoredSession, number: int) -> ModelCallRow:
+    calls = spans.count_calls(reader.database, session.number)
+    if not (1 <= number <= calls and (call := spans.model_call(reader.database, session.number, number))):
+        raise RelayError(f"there is no call {number}: this session has {calls}. relay show lists them.")
+    return call
+
+
+def _capture_at(reader: Reader, session: str, position: int | None) -> Capture | None:
+    return None if position is None else next(iter(pages_of(reader.database, session)(position, position + 1)), None)
 
 
 @dataclass
 class AsSent:
-    """The bodies are the provider's own JSON. For a call that only hooks saw, they are the hooks' payloads."""
+    """A call as it was sent. The bodies are the provider's own JSON. If only hooks saw it, they are their payloads."""
 
     call: int
     request: Json | None
     response: Json | None
 
 
-def as_sent(reader: Reader, trace: Trace, call: ModelCall) -> AsSent:
-    """A streamed response is given assembled."""
-    pages = pages_of(reader.database, trace.id)
+def as_sent(reader: Reader, session: str, call: ModelCallRow) -> AsSent:
+    """Return a call's request and response. A streamed response is given assembled."""
 
     def shown(position: int | None, *, is_reply: bool) -> Json | None:
-        match [] if position is None else pages(position, position + 1):
-            case [RequestCapture() as sent]:
+        match _capture_at(reader, session, position):
+            case RequestCapture() as sent:
                 about = {"target": sent.target, "upstream": sent.upstream, "headers": sent.headers, "cut": sent.cut}
                 return present(about) | {"body": sent.text if sent.body is None else sent.body}
-            case [ResponseCapture() as got]:
+            case ResponseCapture() as got:
                 whole = reader.registry.codecs[got.api].assembled(got)
                 outcome = {"status": got.status, "headers": got.headers, "broken": got.broken, "cut": got.cut}
                 return present(outcome) | {"body": whole.body if whole else got.text}
-            case [LogCapture(entry=Call() as logged)]:
+            case LogCapture(entry=Call() as logged):
                 return {"body": logged.reply if is_reply else logged.request}
-            case [HookCapture() as hook] if "wire" not in call.seen_by:
+            case HookCapture() as hook if not call.was_on_the_wire:
                 body = reader.registry.adapters[hook.agent].whole_body(hook.payload)
                 return {"hook": hook.payload} if body is None else {"body": body}
         return None
@@ -55,43 +61,22 @@ def as_sent(reader: Reader, trace: Trace, call: ModelCall) -> AsSent:
     return AsSent(call.number, shown(call.request_capture, is_reply=False), shown(call.reply_capture, is_reply=True))
 
 
-def conversation_of(span: Span) -> object:
-    speaker = span.speaker
-    return speaker.agent_id if isinstance(speaker, Subagent) else speaker
+def compared(reader: Reader, session: StoredSession, number: int) -> Json:
+    """Return a call's request part by part, against the last one that succeeded in its conversation."""
+    call = call_numbered(reader, session, number)
+    before, comparisons = spans.call_before(reader.database, session.number, call), Comparisons()
+    old, new = (each and _request_of(reader, session.id, each) for each in (before, call))
+    if any(each and each.previous_response for each in (old, new)):  # Earlier calls hold the rest of its history.
+        calls = reader.trace(session.id, call.request_capture + 1).calls
+        old, new = (
+            calls[each.number - 1].request if each and each.number <= len(calls) else None for each in (before, call)
+        )
+    comparison = comparisons.compare(before and before.number, old, new or Request())
+    return vars(comparison) | {"parts": comparisons.parts}
 
 
-def with_predecessors(trace: Trace) -> Iterator[tuple[ModelCall | None, ModelCall]]:
-    """Each call, with the last that succeeded before it in its own conversation."""
-    latest: dict[object, ModelCall] = {}
-    for call in trace.calls:
-        yield latest.get(conversation_of(call)), call
-        if not call.error:
-            latest[conversation_of(call)] = call
-
-
-def parts_of(request: Request) -> list[Part]:
-    """In the order that providers cache them."""
-    return [*request.tools, *request.system, *request.history]
-
-
-def text_of(part: Part) -> str:
-    if isinstance(part, ToolSchema):
-        return f"{part.description}\n\n{dumps(part.parameters, indent=True).decode()}".strip()
-    asked = (f"{tool.name}({as_text(tool.arguments)})" for tool in part.tool_requests)
-    return "\n".join(filter(None, [part.reasoning and f"(reasoning) {part.reasoning}", part.captioned, *asked]))
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def excerpts(before: str, after: str) -> tuple[str, str]:
-    """Both texts, around the first place where they differ."""
-    start = max(0, common_length(before, after) - _CONTEXT)
-    return _excerpt(before, start), _excerpt(after, start)
-
-
-def _excerpt(text: str, start: int) -> str:
-    opening, closing = "…" if start else "", "…" if len(text) > start + _EXCERPT else ""
-    return opening + text[start : start + _EXCERPT] + closing
+def _request_of(reader: Reader, session: str, call: ModelCallRow) -> Request:
+    capture = _capture_at(reader, session, call.request_capture)
+    seen = decode_capture(capture, reader.registry).observations if capture else []
+    bare = Request(incomplete="the request was not recorded")
+    return next((each.request for each in seen if isinstance(each, _WITH_A_REQUEST)), bare)

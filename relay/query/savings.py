@@ -1,26 +1,19 @@
 """What could have been saved over many sessions, the most dollars first."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from relay.model.messages import ToolSchema
-from relay.model.spans import ToolCall
-from relay.model.times import timestamp
-from relay.model.trace import Trace
+from relay.model import facts
+from relay.model.money import Sums
+from relay.prices.pricing import Prices
 from relay.query import listing
-from relay.query.cache import by_cause, cache_misses, kind_of
-from relay.query.context_cost import Carried, carried_parts
-from relay.query.findings import described, described_loop, dollars_of, tokens_of
-from relay.query.loops import loops_in
+from relay.query.explanation import CacheMiss, by_cause, cache_miss, kind_of
 from relay.query.reader import Reader
-from relay.query.token_breakdown import tool_identity
-from relay.spec.adapter import Adapter
+from relay.store import charges, sessions, spans
 from relay.store.sessions import Filter
-from relay.util.errors import RelayError
-from relay.util.lru import Lru
+from relay.util.text import described_tool
 
-MOST_SESSIONS = 100
 _LARGE_RESULT, _MANY_CALLS = 2000, 5  # tokens, and the calls that carried it
 _EVIDENCE = 3
 _SERVER, _SCHEMA, _RESULT, _MISS, _LOOP = "unused server", "unused schemas", "large results", "cache misses", "loops"
@@ -66,7 +59,7 @@ class Saving:
 class Savings:
     total: listing.UsageRow
     sessions: int
-    sessions_read: int  # the dearest
+    sessions_read: int  # all of them
     savings: list[Saving]
 
 
@@ -80,97 +73,88 @@ class _Case:
     is_recurring: bool = True
 
 
-@dataclass
-class _Study:
-    """Of one session."""
-
-    cases: list[_Case]
-    schemas: list[tuple[str | None, str, Evidence]]  # by server and name; the evidence's summary is the whole name
-    called: set[tuple[str | None, str]]
-
-
-class Adviser:
-    """Owns the studies of sessions, so that asking again reads only those that have grown."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._studies: Lru[tuple[str, str, int, int], _Study] = Lru(4 * MOST_SESSIONS)
-
-    def savings(self, chosen: Filter, limit: int = MOST_SESSIONS) -> Savings:
-        database, prices = self._reader.database, self._reader.prices
-        rows = [
-            row for row in listing.dearest_rows(database, prices, chosen) if row.model_calls and row.prompt_tokens != 0
-        ]
-        studies = [study for row in rows[:limit] if (study := self._study(row, chosen.period))]
-        cases = [*(case for study in studies for case in study.cases), *_unused(studies)]
-        ranked = sorted(_merged(cases), key=lambda each: (-(each.cost_usd or 0), -each.tokens))
-        return Savings(listing.usage_rows(database, prices, "day", chosen)[1], len(rows), len(studies), ranked)
-
-    def _study(self, row: listing.SessionRow, period: range) -> _Study | None:
-        key = row.id, row.updated_at, period.start if timestamp(period.start) > row.started_at else 0, period.stop
-        try:
-            return self._studies.get(key) or self._studies.put(key, self._read(self._reader.trace(row.id), period))
-        except RelayError:  # it has just been removed
-            return None
-
-    def _read(self, trace: Trace, period: range) -> _Study:
-        adapter = self._reader.registry.adapters[trace.agent]
-        carried, tools = carried_parts(trace, self._reader.prices, period), trace.spans(ToolCall)
-        schemas = [
-            (*tool_identity(each.part.name, adapter), _evidence(trace, "", each.part.name, each))
-            for each in carried
-            if isinstance(each.part, ToolSchema)
-        ]
-        cases = [*_large_results(trace, carried), *self._misses(trace, period), *_loops(trace, adapter, period)]
-        return _Study(cases, schemas, {tool_identity(tool.name, adapter) for tool in tools})
-
-    def _misses(self, trace: Trace, period: range) -> Iterator[_Case]:
-        uncached = self._reader.registry.adapters[trace.agent].uncached_prefixes
-        misses = cache_misses(trace, self._reader.prices, uncached)
-        for cause in by_cause([miss for miss in misses if trace.calls[miss.call - 1].started in period]):
-            if advice := _ADVICE_ON_MISSES.get(cause.cause):
-                first, number = trace.calls[cause.calls[0] - 1], len(cause.calls)
-                summary = f"{number:,} {'miss' if number == 1 else 'misses'} from call {first.number}: {cause.where}"
-                lost = cause.cost_lost_usd or 0
-                evidence = Evidence(trace.id, trace.title, first.id, summary, cause.tokens_lost, lost)
-                common = {"idle": "a pause outlasted it", "message": "an earlier message changed"}
-                title = f"The cache missed because {common.get(cause.cause, cause.where)}"
-                yield _Case(_MISS, kind_of(cause), title, advice, evidence, is_recurring=number > 1)
+def savings_of(reader: Reader, chosen: Filter) -> Savings:
+    total = listing.usage_rows(reader.database, reader.prices, "agent", chosen)[1]
+    cases = _Cases(reader, chosen)
+    found = [*cases.large_results(), *cases.cache_misses(), *cases.loops(), *cases.unused_schemas()]
+    ranked = sorted(_merged(found), key=lambda each: (-(each.cost_usd or 0), -each.tokens))
+    return Savings(total, total.sessions, total.sessions, ranked)
 
 
-def _evidence(trace: Trace, scope: str, summary: str, carried: Carried) -> Evidence:
-    return Evidence(trace.id, trace.title, scope, summary, round(carried.tokens), carried.dollars)
+class _Cases:
+    """Finds each kind of case among the user's own calls in a period."""
 
+    def __init__(self, reader: Reader, chosen: Filter) -> None:
+        self._database = reader.database
+        self._prices = reader.prices
+        self._chosen = chosen
+        self._sessions = {each.number: each for each in sessions.newest_first(reader.database, chosen)}
 
-def _large_results(trace: Trace, carried: list[Carried]) -> Iterator[_Case]:
-    tools = {tool.request.id: tool for tool in trace.spans(ToolCall)}
-    for each in carried:
-        tool = None if isinstance(each.part, ToolSchema) else tools.get(each.part.tool_id)
-        if tool and each.calls >= _MANY_CALLS and (size := each.tokens / each.calls) >= _LARGE_RESULT:
-            summary = f"{described(tool)} gave {size:,.0f} tokens, sent in {each.calls:,} calls"
-            title = f"Large results of {tool.name} were carried for many calls"
-            yield _Case(_RESULT, tool.name, title, _ADVICE[_RESULT], _evidence(trace, tool.id, summary, each))
+    def _prices_of(self, session: int) -> Prices:
+        return self._prices.in_folder(self._sessions[session].summary.folder)
 
+    def _evidence(self, session: int, span_id: str, summary: str, tokens: int, dollars: float | None) -> Evidence:
+        stored = self._sessions[session]
+        return Evidence(stored.id, stored.summary.title, span_id, summary, tokens, dollars or 0)
 
-def _loops(trace: Trace, adapter: Adapter, period: range) -> Iterator[_Case]:
-    for loop in loops_in(trace, adapter):
-        if calls := [call for call in loop.repeating_calls if call.started in period]:
-            tokens = sum(map(tokens_of, calls))
-            first, summary = loop.tools[0], described_loop(loop)
-            evidence = Evidence(trace.id, trace.title, first.id, summary, tokens, sum(map(dollars_of, calls)))
-            yield _Case(_LOOP, first.name, f"{first.name} was called in loops", _ADVICE[_LOOP], evidence)
+    def _carried(self, kind: str) -> Iterator[tuple[charges.Carried, Sums]]:
+        """Yield each schema or result of a session once, with the sums of all its stays."""
+        sums: defaultdict[object, Sums] = defaultdict(Sums)
+        calls, parts = Counter[object](), {}
+        for each in charges.of_context(self._database, self._chosen, kind):
+            if each.session in self._sessions:  # Else it began a moment ago.
+                parts[key := (each.session, each.name, each.span)] = each
+                calls[key] += each.calls
+                sums[key].add_charge(self._prices_of(each.session).overlaid(each.charge))
+        return ((part._replace(calls=calls[key]), sums[key]) for key, part in parts.items())
 
+    def large_results(self) -> Iterator[_Case]:
+        for result, sums in self._carried(facts.RESULTS):
+            if result.calls >= _MANY_CALLS and (size := sums.tokens / result.calls) >= _LARGE_RESULT:
+                span_id, subject = spans.tool_call(self._database, result.session, result.span or 0)
+                summary = (
+                    f"{described_tool(result.name, subject)} gave {size:,.0f} tokens, sent in {result.calls:,} calls"
+                )
+                evidence = self._evidence(result.session, span_id, summary, sums.tokens, sums.cost_usd)
+                title = f"Large results of {result.name} were carried for many calls"
+                yield _Case(_RESULT, result.name, title, _ADVICE[_RESULT], evidence)
 
-def _unused(studies: list[_Study]) -> Iterator[_Case]:
-    """What any of the sessions called is in use."""
-    called = {identity for study in studies for identity in study.called}
-    used_servers = {server for server, _ in called}
-    for study in studies:
-        unused: defaultdict[str | None, list[Evidence]] = defaultdict(list)
-        for server, name, evidence in study.schemas:
-            if (server, name) not in called:
-                unused[None if server in used_servers else server].append(evidence)
-        for server, schemas in unused.items():
+    def cache_misses(self) -> Iterator[_Case]:
+        by_session: defaultdict[int, dict[int, CacheMiss]] = defaultdict(dict)
+        for stored in charges.of_cache_misses(self._database, self._chosen, only_own=True):
+            if stored.session in self._sessions:
+                miss = cache_miss(stored, self._prices_of(stored.session))
+                by_session[stored.session][miss.call] = miss
+        for session, misses in by_session.items():
+            for cause in by_cause(list(misses.values())):
+                if advice := _ADVICE_ON_MISSES.get(cause.cause):
+                    first, number = misses[cause.calls[0]], len(cause.calls)
+                    summary = f"{number:,} {'miss' if number == 1 else 'misses'} from call {first.call}: {cause.where}"
+                    evidence = self._evidence(session, first.scope, summary, cause.tokens_lost, cause.cost_lost_usd)
+                    common = {"idle": "a pause outlasted it", "message": "an earlier message changed"}
+                    title = f"The cache missed because {common.get(cause.cause, cause.where)}"
+                    yield _Case(_MISS, kind_of(cause), title, advice, evidence, is_recurring=number > 1)
+
+    def loops(self) -> Iterator[_Case]:
+        repeats: defaultdict[tuple[int, int], Sums] = defaultdict(Sums)
+        for session, loop, charge in charges.of_loops(self._database, self._chosen, only_own=True):
+            if session in self._sessions and charge.basis != "replayed":
+                repeats[session, loop].add_charge(self._prices_of(session).overlaid(charge))
+        for session, row, span_id, _ in spans.findings(self._database, self._chosen, facts.LOOP):
+            if sums := repeats.get((session, row.span)):
+                evidence = self._evidence(session, span_id, row.summary, sums.tokens, sums.cost_usd)
+                yield _Case(_LOOP, row.subject, f"{row.subject} was called in loops", _ADVICE[_LOOP], evidence)
+
+    def unused_schemas(self) -> Iterator[_Case]:
+        """Yield a case for each session and server. A tool that any of the sessions called is in use."""
+        called = spans.tools_called(self._database, self._chosen)
+        used_servers = {server for server, _ in called}
+        unused: defaultdict[tuple[int, str | None], list[Evidence]] = defaultdict(list)
+        for schema, sums in self._carried(facts.SCHEMAS):
+            if (schema.server, schema.tool) not in called:
+                evidence = self._evidence(schema.session, "", schema.name, sums.tokens, sums.cost_usd)
+                unused[schema.session, None if schema.server in used_servers else schema.server].append(evidence)
+        for (_, server), schemas in unused.items():
             kind = _SERVER if server else _SCHEMA
             title = f"The MCP server {server} was never called" if server else "Tools were sent and never called"
             yield _Case(kind, server or "", title, _ADVICE[kind], _together(schemas))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from relay.model.times import timestamp
 from relay.store import sessions
 from relay.store.database import Database
-from relay.store.passages import candidates
+from relay.store.search_index import candidates
 from relay.store.sessions import Filter
 from relay.util.jsonio import clean
 
@@ -26,15 +26,15 @@ class Hit:
 
 
 def search(database: Database, text: str, limit: int) -> list[Hit]:
-    """Passages that hold every word of `text`, newest first. Nothing in `text` is query syntax."""
+    """Return the passages that hold every word of `text`, newest first. Nothing in `text` is query syntax."""
     terms = clean(text).casefold().split()
     hits: list[Hit] = []
     for each in candidates(database, terms) if terms else ():
         folded = each.text.casefold()
         if all(term in folded for term in terms):
             snippet = _snippet(each.text, folded, terms)
-            where = each.session, each.agent, each.step, each.kind, each.span
             for session in sessions.newest_first(database, Filter(session=each.session)):
+                where = session.id, session.agent, each.step, each.kind, each.span_id
                 hits.append(Hit(*where, timestamp(each.at), snippet, session.summary.title, session.project))
         if len(hits) == limit:
             break

@@ -31,5 +31,4 @@ def _for_session(budget: Json, row: SessionRow | None) -> Json:
     """A run notes the figures of its latest session, which may be another."""
     if row is None or budget["scope"] != SESSION:
         return budget
-    tokens = (row.prompt_tokens or 0) + (row.completion_tokens or 0)
-    return budget | {"used": {COST: row.cost_usd or 0, TOKENS: tokens, CALLS: row.model_calls}[budget["measure"]]}
+    return budget | {"used": {COST: row.cost_usd or 0, TOKENS: row.tokens, CALLS: row.model_calls}[budget["measure"]]}

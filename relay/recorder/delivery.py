@@ -7,7 +7,6 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from relay.config.settings import MIB, Settings
-from relay.indexer.reindex import stamp_of
 from relay.model.captures import CloseCapture
 from relay.model.observations import Decoded
 from relay.model.raw import RawClose
@@ -54,8 +53,7 @@ class Delivery:
         self._registry = registry
         prices = Prices(settings.prices, saves_cards=True)
         checkpoints = Checkpoints(writer, registry, settings, prices)
-        stamp = stamp_of(registry, prices)
-        self._services = Services(writer, registry, prices, stamp, health, self.tally, checkpoints, self._remask_for)
+        self._services = Services(writer, registry, prices, health, self.tally, checkpoints, self._remask_for)
         self._privacy = settings.privacy
         self._idle_seconds = settings.limits.idle_session_seconds
         self._unsettled: dict[str, None] = {}

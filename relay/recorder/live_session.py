@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import PAGE, Rebuild
 from relay.model.captures import Capture, CloseCapture
 from relay.model.cursor import Cursor
@@ -24,7 +25,6 @@ from relay.spec.exporter import Exporter, Feed
 from relay.spec.registry import Registry
 from relay.store import cursors, sessions
 from relay.store.captures import CaptureReader
-from relay.store.derived import Update
 from relay.store.writer import Writer
 from relay.tracker.tracker import Tracker
 from relay.util.health import Health
@@ -43,7 +43,6 @@ class Services(NamedTuple):
     writer: Writer
     registry: Registry
     prices: Prices
-    stamp: str
     health: Health
     tally: Tally
     checkpoints: Checkpoints
@@ -95,6 +94,7 @@ class LiveSession:
         self._active_at = time.monotonic()
         self._stores_replaced = self._writer.stores_replaced()
         self._derived = 0
+        self._indexer: Indexer | None = None
         self._feeds: dict[Exporter, Feed] = {}
         self._feed_states: dict[str, Any] = {}
         self._saved: dict[Exporter, tuple[Cursor, int]] = {}
@@ -217,6 +217,7 @@ class LiveSession:
 
     def _start_over(self) -> None:
         """Replace the pruned trace with a whole one. Each feed follows once it has nothing in transit."""
+        self._indexer = None
         log.debug("the checkpoint of %s is not enough", self.trace.id, exc_info=True)
         self._stop = max(self._stop, self.trace.captures)
         self._rebuild, self._whole = self._whole or self._new_rebuild(self.trace.id), None
@@ -255,7 +256,10 @@ class LiveSession:
     def _index(self) -> None:
         if not self.unread and self._derived != self.trace.captures:
             self._derived = self.trace.captures
-            self._writer.write(Update(self.trace, self._services.stamp).apply)
+            if self._indexer is None:
+                indexed = self._writer.read(indexed_up_to, self.trace.id) or 0
+                self._indexer = Indexer(self.trace, self._services.registry.adapters, self._services.prices, indexed)
+            self._writer.write(self._indexer.update().apply)
 
     def _trace_for(self, exporter: Exporter) -> Trace | None:
         """Return None while the trace that this exporter needs is still being read."""

@@ -64,6 +64,7 @@ class FormatSpec(ABC):
     sections: Mapping[str, Shape] = {}  # of the observability component; each gains `enabled` unless it has it
     offer: Offer | None = None
     suffixes: tuple[str, ...] = ()  # of an output's name, which choose this format when none is named
+    reads_facts = False  # besides the trace, so the sessions are indexed before it renders them
     holds_many = False  # sessions, in one file
     is_text = True
 

@@ -1,1 +1,1 @@
-"""The SQLite store: captures, and the tables derived from them. All of relay's SQL is here."""
+"""The SQLite store: captures, and the facts made from them. All of relay's SQL is here."""

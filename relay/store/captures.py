@@ -25,7 +25,7 @@ from relay.model.captures import (
 from relay.model.entries import ENTRY_KINDS, Call, Entry
 from relay.model.messages import digest
 from relay.model.sharing import Shared, once
-from relay.store import imports, upgrades
+from relay.store import facts, imports, upgrades
 from relay.store.blobs import LOST, DamagedError, Unpacker
 from relay.store.database import Database
 from relay.util.jsonio import Json
@@ -185,9 +185,10 @@ def _end_of_session(database: Database, first: Capture) -> _SessionEnd:
 
 
 def remove_last(database: Database, session: str) -> None:
-    """Take back a close. The session's derived rows are then made anew."""
+    """Take back a close. The session's rows are then made anew."""
     number = database.number_of(session)
-    database.execute("UPDATE sessions SET captures = captures - 1, derived_by = '' WHERE number = ?", (number,))
+    database.execute("UPDATE sessions SET captures = captures - 1 WHERE number = ?", (number,))
+    facts.invalidate(database, number)
     last = "SELECT captures FROM sessions WHERE number = ?1"
     database.execute(f"DELETE FROM captures WHERE session = ?1 AND position = ({last})", (number,))
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from relay.store import derived, imports, passages, problems
+from relay.store import facts, imports, problems, search_index
 from relay.store.database import Database
 from relay.store.location import side_file
 from relay.util.clock import now
@@ -57,7 +57,7 @@ def erase_deleted(database: Database) -> bool:
     noted_at = database.value("SELECT at FROM problems WHERE kind = ?", _NOT_ERASED)
     if noted_at is None:
         return True
-    is_index_clean = _fits(database, partial(passages.merge_index, database)) or _drop_search_index(database)
+    is_index_clean = _fits(database, partial(search_index.merge, database)) or _drop_search_index(database)
     _return_free_pages(database)
     rewrite = partial(database.connection.executescript, "PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
     if not (_fits(database, rewrite) and is_index_clean):
@@ -82,7 +82,7 @@ def _size_on_disk(database: Database) -> int:
 
 def _drop_search_index(database: Database) -> bool:
     """Make room on a full disk. To forget words, the index would first grow by as much as it holds of them."""
-    return _fits(database, partial(derived.drop_search_index, database))
+    return _fits(database, partial(facts.drop_search_index, database))
 
 
 def _fits(database: Database, change: Callable[[], object]) -> bool:
@@ -124,7 +124,7 @@ def _delete(database: Database, sessions: list[str]) -> None:
         for session in sessions:
             imports.save_state(database, session, imports.LogState(is_removed=True))
         for number in numbers:
-            derived.clear(database, number)
+            facts.clear(database, number)
             database.execute("DELETE FROM captures WHERE session = ?", (number,))
             database.execute("DELETE FROM tags WHERE session = ?", (number,))
             database.execute("DELETE FROM uses WHERE session = ?", (number,))

@@ -65,7 +65,6 @@ def _build(path: Path, new: Path) -> Json:
         check_version(path, pages.user_version)
         losses = salvage(pages, target)
         target.migrate()
-        target.execute("UPDATE sessions SET derived_by = ''")
         message = f"repaired {path}: {plural(target.value('SELECT count(*) FROM sessions'), 'session')} kept"
         kept_as = ""
         if lost := _describe(losses):

@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 from collections.abc import Callable
 
+from relay.store import fact_tables
 from relay.store.blobs import DamagedError, decompress
 from relay.util.jsonio import dumps, loads
 
@@ -107,8 +108,21 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         "CREATE TABLE checkpoints (session INTEGER PRIMARY KEY, captures INTEGER NOT NULL, data BLOB NOT NULL)",
         """CREATE TRIGGER checkpoint_needs_its_captures AFTER DELETE ON captures
             BEGIN DELETE FROM checkpoints WHERE session = old.session; END""",
-        # Sessions.
-        # Facts.
+        # The sessions lose their derived columns. A removed session's number must never come back.
+        "ALTER TABLE sessions RENAME TO old_sessions",
+        """CREATE TABLE sessions (
+            number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
+            started_at INTEGER NOT NULL, updated_at INTEGER NOT NULL, captures INTEGER NOT NULL DEFAULT 0,
+            run TEXT, project TEXT NOT NULL DEFAULT '', delivering TEXT)""",
+        "INSERT INTO sqlite_sequence SELECT 'sessions', seq FROM sqlite_sequence WHERE name = 'old_sessions'",
+        """INSERT INTO sessions
+            SELECT number, id, agent, started_at, updated_at, captures, run, project, delivering FROM old_sessions""",
+        "DROP TABLE old_sessions",
+        "CREATE INDEX sessions_by_time ON sessions (updated_at)",
+        "CREATE INDEX sessions_by_run ON sessions (run) WHERE run IS NOT NULL",
+        "DROP TABLE spend",
+        "DROP TABLE passages",
+        fact_tables.create,
     ),
 ]
 VERSION = len(MIGRATIONS)

@@ -2,16 +2,15 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from relay.model.facts import Summary
 from relay.store.database import Database
 from relay.util.jsonio import clean, loads
 
-# A summary's last field, as text: an older SQLite may have no JSON functions.
-_RUNS = """substr(summary, instr(summary, '"runs":'))"""
-_FAILURES = ("failed_calls", "failed_tool_calls")
+_SESSIONS = "sessions LEFT JOIN summaries ON summaries.session = number"
+_AS_JSON = ("git", "metadata", "unseen_calls", "faults", "runs")
 
 
 @dataclass(frozen=True)
@@ -40,34 +39,21 @@ class Filter:
             ("started_at < ?", self.until),
             ("id = ?", self.session),
             ("instr(lower(id || ' ' || agent || ' ' || project), lower(?))", self.matching),
-            (f"""instr({_RUNS}, '"' || ? || '"')""", self.run),
+            ("number IN (SELECT session FROM session_runs WHERE run = ?)", self.run),
             ("number IN (SELECT session FROM tags WHERE tag = ?)", self.tag),
         ]
         used = [(clause, [value]) for clause, value in clauses if value is not None]
         if self.has_failures:
-            used.append(("(summary GLOB ? OR summary GLOB ?)", [f'*"{name}":[1-9]*' for name in _FAILURES]))
+            used.append(("failed_calls + failed_tool_calls > 0", []))
         if self.project is not None:
             folder, name = clean(os.path.realpath(os.path.expanduser(self.project))), clean(f"/{self.project}")
             used.append(("(instr(project || '/', ?) = 1 OR substr(project, -?) = ?)", [f"{folder}/", len(name), name]))
         return " AND ".join(["1", *(clause for clause, _ in used)]), [value for _, values in used for value in values]
 
-
-class Summary(NamedTuple):
-    """What lists show of a session, apart from its spend."""
-
-    title: str = ""
-    model: str = ""
-    ended: str | None = None  # the reason
-    turns: int = 0
-    tool_calls: int = 0
-    subagents: int = 0
-    failed_calls: int = 0
-    failed_tool_calls: int = 0
-    side_calls: int = 0
-    lost_captures: int = 0
-    unseen_calls: Sequence[str] = ()
-    context_tokens: int | None = None
-    runs: Sequence[str] = ()  # must stay last: see `_RUNS`
+    def selection(self, limit: int | None = None) -> tuple[str, list[object]]:
+        """Return a query for the sessions' numbers, the most recently active first."""
+        where, values = self.sql()
+        return f"SELECT number FROM {_SESSIONS} WHERE {where} ORDER BY updated_at DESC LIMIT ?", [*values, limit or -1]
 
 
 class StoredSession(NamedTuple):
@@ -83,20 +69,23 @@ class StoredSession(NamedTuple):
 
 def newest_first(database: Database, chosen: Filter, limit: int | None = None) -> list[StoredSession]:
     where, values = chosen.sql()
-    columns = ", ".join(StoredSession._fields)
-    query = f"SELECT {columns} FROM sessions WHERE {where} ORDER BY updated_at DESC LIMIT ?"
+    columns = ", ".join((*StoredSession._fields[:-1], *Summary._fields))
+    query = f"SELECT {columns} FROM {_SESSIONS} WHERE {where} ORDER BY updated_at DESC LIMIT ?"
+    own = len(StoredSession._fields) - 1
     rows = database.execute(query, [*values, limit or -1])
-    return [StoredSession._make((*head, _read_summary(summary))) for *head, summary in rows]
+    return [StoredSession._make((*row[:own], _summary(row[own:]))) for row in rows]
 
 
-def _read_summary(stored: str) -> Summary:
-    known = loads(stored)
-    return Summary._make(known.get(name, default) for name, default in Summary._field_defaults.items())
+def _summary(row: tuple[Any, ...]) -> Summary:
+    if row[0] is None:  # It has not been indexed yet.
+        return Summary()
+    summary = Summary(*row)
+    return summary._replace(**{name: loads(getattr(summary, name)) for name in _AS_JSON})
 
 
 def total(database: Database, chosen: Filter) -> int:
     where, values = chosen.sql()
-    return int(database.value(f"SELECT count(*) FROM sessions WHERE {where}", *values))
+    return int(database.value(f"SELECT count(*) FROM {_SESSIONS} WHERE {where}", *values))
 
 
 def starting_with(database: Database, prefix: str, limit: int) -> list[str]:
@@ -105,16 +94,14 @@ def starting_with(database: Database, prefix: str, limit: int) -> list[str]:
 
 
 def runs_starting_with(database: Database, prefix: str) -> list[str]:
-    summaries = database.column(f"SELECT summary FROM sessions WHERE instr({_RUNS}, ?)", f'"{prefix}')
-    return sorted({run for each in summaries for run in _read_summary(each).runs if run.startswith(prefix)})
+    query = "SELECT DISTINCT run FROM session_runs WHERE run >= ? AND run < ? ORDER BY run"
+    return database.column(query, prefix, f"{prefix}\U0010ffff")
 
 
 def latest_run(database: Database) -> str | None:
-    """The one that was last active."""
-    stored = database.value(
-        "SELECT summary FROM sessions WHERE instr(summary, ?) ORDER BY updated_at DESC LIMIT 1", '"runs":["'
-    )
-    return _read_summary(stored).runs[-1] if stored else None
+    """Return the run that was last active."""
+    runs = database.value(f"SELECT runs FROM {_SESSIONS} WHERE runs != '[]' ORDER BY updated_at DESC LIMIT 1")
+    return loads(runs)[-1] if runs else None
 
 
 def distinct(database: Database, column: Literal["agent", "project"]) -> list[str]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from relay.model.cursor import Cursor
+from relay.store import facts
 from relay.store.blobs import decompress
 from relay.store.database import Database
 from relay.util.compression import zstd
@@ -55,7 +56,7 @@ def save(database: Database, upgrade: Upgrade) -> bool:
         _upgrade_capture(database, number, position, kept_ids)
     for destination, cursor in upgrade.cursors.items():
         database.execute(_ADVANCE, {"session": session, "destination": destination} | cursor._asdict())
-    database.execute("UPDATE sessions SET derived_by = '' WHERE id = ?", (session,))
+    facts.invalidate(database, database.number_of(session))
     database.execute("DELETE FROM outdated WHERE session = ?", (session,))
     return True
 

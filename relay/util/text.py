@@ -32,3 +32,13 @@ def _parsed(text: str) -> object:
         return loads(text) if text.lstrip()[:1] in ("{", "[", '"') else None
     except ValueError:
         return None
+
+
+def brief(text: str, length: int = 80) -> str:
+    """Return the text on one line of at most this length."""
+    line = " ".join(text[: 4 * length].split())
+    return line if len(line) <= length else f"{line[: length - 1]}…"
+
+
+def described_tool(name: str, subject: str) -> str:
+    return f"{name} ({brief(subject)})" if subject else name

@@ -5,9 +5,10 @@ from dataclasses import asdict
 from difflib import SequenceMatcher
 from itertools import accumulate, groupby
 
+from relay.model.parts import common_length
+from relay.model.spans import ModelCall
 from relay.model.trace import Trace
 from relay.query.comparison import Comparisons, ShownPart
-from relay.query.requests import common_length, with_predecessors
 from relay.util.jsonio import Json
 
 _SHORTEST_WORTH_IT = 1000
@@ -16,9 +17,14 @@ _PHRASE = re.compile(r".{1,200}?(?:[\n.,;]|$)|.{1,200}", re.DOTALL)
 
 def packed_requests(trace: Trace) -> Json:
     """Places are given as runs, and a text that is much like an earlier one as its differences."""
-    comparisons, requests = Comparisons(trace), []
-    for before, call in with_predecessors(trace):
-        comparison = comparisons.compare(before, call)
+    comparisons, requests = Comparisons(), []
+    latest: dict[str, ModelCall] = {}  # that succeeded, in each conversation
+    for call in trace.calls:
+        before = latest.get(call.conversation)
+        if not call.error:
+            latest[call.conversation] = call
+        number, request = (before.number, before.request) if before else (None, None)
+        comparison = comparisons.compare(number, request, call.request)
         stretches = [(change, _runs(places)) for change, places in comparison.stretches]
         requests.append(vars(comparison) | {"stretches": stretches})
     return {"requests": requests, "parts": _with_differences(comparisons.parts)}

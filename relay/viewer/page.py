@@ -9,6 +9,7 @@ from relay.model.trace import Trace
 from relay.query import outline
 from relay.query.explanation import explanation_of
 from relay.query.reader import Reader
+from relay.store.sessions import StoredSession
 from relay.util.jsonio import Json, dumps
 from relay.viewer.packing import packed_requests
 
@@ -47,10 +48,13 @@ def page(embedded: Json | None = None) -> bytes:
     return head.replace(b"<style></style>", b"<style>%s</style>" % style) + scripts + b"</body>" + tail
 
 
-def session_view(trace: Trace, after: int = 0) -> Json:
-    nodes = [node.as_json() for node in outline.nodes(trace, after)]
-    return {"header": outline.header(trace).as_json(), "nodes": nodes, "events": len(trace.events)}
+def session_view(reader: Reader, session: StoredSession, after: int = 0) -> Json:
+    """Return the header, and the spans that have changed since the revision `after`. `events` is the latest."""
+    nodes = [node.as_json() for node in outline.nodes(reader, session, after=after)]
+    return {"header": outline.header(reader, session).as_json(), "nodes": nodes, "events": session.summary.indexed}
 
 
 def standalone_page(reader: Reader, trace: Trace) -> bytes:
-    return page({"session": session_view(trace), "explain": explanation_of(reader, trace), **packed_requests(trace)})
+    session = reader.indexed(trace.id)
+    views = {"session": session_view(reader, session), "explain": explanation_of(reader, session)}
+    return page(views | packed_requests(trace))

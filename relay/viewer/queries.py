@@ -4,19 +4,17 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from relay.model.trace import Trace
 from relay.query import listing, requests
-from relay.query.comparison import Comparisons
 from relay.query.diff import Diff, diff_of
 from relay.query.explanation import explanation_of
 from relay.query.filters import Choice
 from relay.query.overview import overview_of
 from relay.query.reader import Reader
-from relay.query.savings import Adviser, Savings
+from relay.query.savings import savings_of
 from relay.query.search import search
 from relay.store import sessions, tags
 from relay.store.database import Database
-from relay.store.sessions import Filter
+from relay.store.sessions import Filter, StoredSession
 from relay.util.jsonio import Json
 from relay.viewer.page import session_view
 
@@ -40,11 +38,12 @@ class Queries:
             "/api/sessions": self._sessions,
             "/api/choices": self._choices,
             "/api/overview": lambda query: overview_of(reader, _filter(reader, query)),
+            "/api/savings": lambda query: savings_of(reader, _filter(reader, query)),
             "/api/search": lambda query: search(reader.database, query["text"], int(query["limit"])),
             "/api/session": self._session,
-            "/api/explain": lambda query: explanation_of(reader, self._trace(query)),
+            "/api/explain": lambda query: explanation_of(reader, self._indexed(query)),
             "/api/diff": self._diff,
-            "/api/request": self._request,
+            "/api/request": lambda query: requests.compared(reader, self._indexed(query), int(query["call"])),
             "/api/sent": self._as_sent,
         }
 
@@ -59,23 +58,19 @@ class Queries:
         name = query["id"]
         return self._reader.resolve(name) if self._reader.database.number_of(name) is None else name
 
-    def _trace(self, query: Query) -> Trace:
-        return self._reader.trace(self._id(query))
+    def _indexed(self, query: Query) -> StoredSession:
+        return self._reader.indexed(self._id(query))
 
     def _session(self, query: Query) -> Json:
-        """With `most`, a long session comes a part at a time, and `share_read` says how far it has got."""
-        reader, session, most = self._reader, self._id(query), int(query.get("most") or 0)
-        stored = sessions.captures_in(reader.database, session)
-        trace = reader.rebuild(session, most).trace
-        progress = {"share_read": trace.captures / stored} if most and trace.captures < stored else {}
-        rows = listing.session_rows(reader.database, reader.prices, Filter(session=trace.id))
+        reader, session = self._reader, self._reader.session(self._id(query))
+        rows = listing.session_rows(reader.database, reader.prices, Filter(session=session.id))
         listed = {"status": row.status, "tags": row.tags} if (row := next(iter(rows), None)) else {}
-        return session_view(trace, int(query["after"])) | listed | progress
+        return session_view(reader, session, int(query["after"])) | listed
 
     def _sessions(self, query: Query) -> Json:
         reader = self._reader
         chosen = replace(_filter(reader, query), matching=query.get("text") or None)
-        rows_of = listing.dearest_rows if query.get("sort") == "cost" else listing.session_rows
+        rows_of = listing.costliest_rows if query.get("sort") == "cost" else listing.session_rows
         return {
             "sessions": rows_of(reader.database, reader.prices, chosen, int(query["limit"])),
             "total": sessions.total(reader.database, chosen),
@@ -95,28 +90,10 @@ class Queries:
         }
 
     def _diff(self, query: Query) -> Diff:
-        return diff_of(self._trace({"id": query["other"]}), self._trace(query), self._reader.registry.adapters)
-
-    def _request(self, query: Query) -> Json:
-        trace = self._trace(query)
-        wanted, comparisons = requests.call_numbered(trace, int(query["call"])), Comparisons(trace)
-        before = next(before for before, call in requests.with_predecessors(trace) if call is wanted)
-        return vars(comparisons.compare(before, wanted)) | {"parts": comparisons.parts}
+        return diff_of(self._reader, self._indexed({"id": query["other"]}), self._indexed(query))
 
     def _as_sent(self, query: Query) -> requests.AsSent:
-        trace = self._trace(query)
-        return requests.as_sent(self._reader, trace, requests.call_numbered(trace, int(query["call"])))
-
-
-class SlowQueries:
-    """Owns a reader of its own, so that reading many sessions holds up no other view."""
-
-    def __init__(self, like: Reader) -> None:
-        self._like = like
-        self._own: tuple[Reader, Adviser] | None = None
-
-    def savings(self, query: Query) -> Savings:
-        if self._own is None:
-            reader = self._like.reopened()
-            self._own = reader, Adviser(reader)
-        return self._own[1].savings(_filter(self._own[0], query))
+        session = self._indexed(query)
+        return requests.as_sent(
+            self._reader, session.id, requests.call_numbered(self._reader, session, int(query["call"]))
+        )

@@ -14,7 +14,7 @@ from relay.query.reader import Reader
 from relay.util.errors import RelayError
 from relay.util.jsonio import dumps
 from relay.viewer.page import page, policy
-from relay.viewer.queries import Answerer, Queries, SlowQueries
+from relay.viewer.queries import Answerer, Queries
 
 
 class Viewer:
@@ -22,12 +22,9 @@ class Viewer:
         self._listener = listener
         self._token = secrets.token_urlsafe(24)
         self.url = f"{url_of(listener)}/?token={self._token}"
-        queries, thread = Queries(reader), ThreadPoolExecutor(1)
-        self._routes: dict[tuple[str, str], tuple[Answerer, ThreadPoolExecutor]] = {
-            **{("GET", path): (answerer, thread) for path, answerer in queries.reading.items()},
-            ("GET", "/api/savings"): (SlowQueries(reader).savings, ThreadPoolExecutor(1)),
-            ("POST", "/api/tag"): (queries.tag, thread),
-        }
+        queries, self._thread = Queries(reader), ThreadPoolExecutor(1)
+        self._routes: dict[tuple[str, str], Answerer] = {("GET", path): each for path, each in queries.reading.items()}
+        self._routes["POST", "/api/tag"] = queries.tag
 
     def serve(self) -> None:
         app = web.Application()
@@ -54,9 +51,9 @@ class Viewer:
             return 200, "text/html", page()
         if (request.method, request.path) not in self._routes:
             return 404, "text/plain", b"There is no such page."
-        answerer, thread = self._routes[request.method, request.path]
+        answerer = self._routes[request.method, request.path]
         try:
-            found = await asyncio.get_running_loop().run_in_executor(thread, answerer, request.query)
+            found = await asyncio.get_running_loop().run_in_executor(self._thread, answerer, request.query)
         except (RelayError, KeyError, ValueError, sqlite3.Error) as error:
             return 404 if isinstance(error, RelayError) else 400, "text/plain", str(error).encode(errors="replace")
         return 200, "application/json", dumps(found)

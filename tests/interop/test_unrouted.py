@@ -2,7 +2,7 @@
 
 import pytest
 
-from relay.query.requests import parts_of
+from relay.model.parts import parts_of
 from support import conversations as talk
 from support.rig import only_trace
 from support.world import ENVS, World, snapshot
@@ -60,7 +60,7 @@ def assert_requests_are_whole(record, sent):
         return system, [tool.key for tool in request.tools], [(each.role, each.text) for each in request.history]
 
     calls, wire = [call for call in record.calls if not call.side], list(map(parts, sent))
-    assert [call.incomplete for call in calls] == [""] * len(calls)
+    assert {call.incomplete for call in calls} == {""}
     assert [call.number for call in calls if parts(call.request) not in wire] == []
     assert all(call.request.tools and parts_of(call.request) for call in calls)
 

@@ -20,7 +20,7 @@ from relay.wrapper.registry import REGISTRY
 
 def enforcer_of(folder, table, agent=""):
     policy, prices = policy_of(table, is_daemon=False, adds_cache_markers=False), Prices({})
-    stored, ledgers = StoredSpend(folder / "store", "run", prices), Ledgers(folder, "run", lambda _: True)
+    stored, ledgers = StoredSpend(folder / "store", "run", prices, REGISTRY), Ledgers(folder, "run", lambda _: True)
     budgets = Budgets(policy, "run", stored, ledgers, UncountedCalls(folder / "uncounted", "run", stored.priced), now)
     return Enforcer(policy, REGISTRY, RunInfo(project="/project"), agent, budgets, prices, Health())
 

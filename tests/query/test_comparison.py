@@ -1,16 +1,16 @@
 import json
+from types import SimpleNamespace
 
-from relay.query.comparison import Comparisons
-from relay.query.requests import with_predecessors
-from support.rig import Rig, announce_call, assistant, only_trace, report_call, user
+from relay.query.requests import compared
+from support.rig import Rig, announce_call, assistant, only_trace, reader, report_call, user
 from support.working import Working
 
 
 def last_comparison():
     trace = only_trace()
-    comparisons = Comparisons(trace)
-    found = comparisons.compare(*list(with_predecessors(trace))[-1])
-    parts = [(change, comparisons.parts[place]) for change, places in found.stretches for place in places]
+    with reader() as store:
+        found = SimpleNamespace(**compared(store, store.session(trace.id), len(trace.calls)))
+    parts = [(change, found.parts[place]) for change, places in found.stretches for place in places]
     return found, [(change, part.kind, part.name) for change, part in parts if change != "same"]
 
 

@@ -98,9 +98,11 @@ def test_a_planted_cache_miss_is_found_at_its_place(change, pause, cause, where,
 def test_recorded_sessions_raise_no_false_alarm_and_their_shares_add_up(name):
     with Rig() as rig:
         rig.play(rows_of(name), SESSIONS[name]["modes"][0])
+    recorded = traces().values()
+    assert recorded
     with reader() as store:
-        for trace in traces().values():
-            found, totals = asdict(explanation_of(store, trace)), trace.totals
+        for trace in recorded:
+            found, totals = asdict(explanation_of(store, store.session(trace.id))), trace.totals
             assert [miss["cause"] for miss in found["cache_misses"]] == ["compaction"] * (
                 name == "hermes-compression-rotate"
             )

@@ -72,3 +72,30 @@ def test_the_tables_tell_servers_apart_count_subagents_and_leave_out_deferred_sc
     tokens = world.json("explain", "last")["tokens"]
     assert {each["name"]: each["calls"] for each in tokens["mcp_servers"]} == {"a": 1, "b": 0}
     assert tokens["tool_results"][0] == {"name": "Read", "tokens": pytest.approx(100_000, rel=0.02), "calls": 1}
+
+
+def test_savings_cover_every_session_however_many_there_are(world):
+    tools = ["Bash", schema("mcp__daily__find", 8000)]
+    with Rig() as rig:
+        for number in range(110):
+            looping = Working(rig, f"s{number}", tools=tools).prompt("Go")
+            for _ in range(3):
+                looping.run("make", "No rule", fails=True)
+        Working(rig, "cheapest", tools=tools).prompt("Go").use("mcp__daily__find", {})
+    found = savings(world)
+    assert list(found) == ["loops"]
+    assert found["loops"]["sessions"] == 110
+    assert found["loops"]["cost_usd"] == pytest.approx(110 * world.json("explain", "s7")["findings"][0]["cost_usd"])
+
+
+def test_the_users_own_prices_count_in_every_saving(world):
+    with Rig() as rig:
+        agent = Working(rig, tools=["Bash", "Idle"]).prompt("Go").run("cat dump", "x" * 200_000)
+        for minute in range(5):
+            agent.system += f"It is 10:0{minute}."
+            agent.run("make", "No rule", fails=True)
+    listed = {kind: each["cost_usd"] for kind, each in savings(world).items()}
+    assert len(listed) == 4
+    world.user_config("[prices.claude-sonnet-4-5]\ninput = 6\noutput = 30\ncache_read = 0.6\ncache_write = 7.5\n")
+    doubled = {kind: 2 * cost for kind, cost in listed.items()}
+    assert {kind: each["cost_usd"] for kind, each in savings(world).items()} == pytest.approx(doubled, rel=0.01)

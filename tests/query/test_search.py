@@ -4,6 +4,7 @@ import pytest
 
 from relay.query.search import search
 from support.rig import (
+    DECEMBER_2026,
     Rig,
     assistant,
     completion,
@@ -55,3 +56,10 @@ def test_json_escapes_hide_no_word(word, wrappings):
         (hit,) = search(store.database, word, 10)
     assert (hit.kind, hit.title, hit.project) == ("tool result", "Read it", "/srv/shop")
     assert f"first line {word} is" in hit.snippet
+
+
+def test_hits_come_in_the_order_of_their_times_whenever_they_were_stored(world):
+    for name, days in (("yesterday", 1), ("today", 0), ("long ago", 300)):
+        with Rig(at=DECEMBER_2026 - days * 86400 * 10**6) as rig:
+            Working(rig, name).prompt("Why is it flaky?").answer()
+    assert [hit["session"] for hit in world.json("search", "flaky", "--limit", "2")] == ["today", "yesterday"]

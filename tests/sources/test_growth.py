@@ -97,13 +97,13 @@ def test_a_value_of_any_type_anywhere_is_no_fault(world, release, seed):
 
 @pytest.mark.parametrize("release", [CLAUDE, CODEX, HERMES])
 @pytest.mark.parametrize("is_rebuilt_meanwhile", [False, True])
-def test_rows_derived_while_content_is_shed_equal_those_made_anew(world, monkeypatch, release, is_rebuilt_meanwhile):
+def test_rows_written_during_an_import_equal_those_made_anew(world, monkeypatch, release, is_rebuilt_meanwhile):
     def reports():
         return [world.json(*command) for command in (["sessions"], ["usage", "--by", "model"], ["search", "notes"])]
 
     def append_and_spoil(self, batch):
         append(self, batch)
-        self._database.execute("UPDATE sessions SET derived_by = 'another version'")
+        self._database.execute("UPDATE summaries SET tracker_version = -1")
 
     append = SessionIndex.add
     monkeypatch.setattr(SessionIndex, "add", append_and_spoil if is_rebuilt_meanwhile else append)

@@ -76,7 +76,7 @@ def test_a_killed_writers_log_is_read_and_the_report_says_that_it_is_behind(worl
 
 def test_sessions_that_are_not_indexed_are_counted(world, sandboxed):
     with contextlib.closing(Database(world.store)) as database:
-        database.execute("UPDATE sessions SET derived_by = ''")
+        database.execute("UPDATE summaries SET tracker_version = 0")
     assert "1 session could not be indexed" in sandboxed.run("search", "quokka").stderr
     world.run("recover")
     assert sandboxed.run("search", "quokka").stderr == ""

@@ -129,7 +129,7 @@ class Rig:
 
 @contextlib.contextmanager
 def reader():
-    opened = open_reader(load(REGISTRY), needs_totals=True)
+    opened = open_reader(load(REGISTRY), needs_totals=True, needs_search=True)
     with contextlib.closing(opened.database):
         yield opened
 
@@ -137,9 +137,9 @@ def reader():
 def traces():
     """Every stored session by its id, rebuilt from the store."""
     with reader() as store:
-        rebuilds = [store.rebuild(session) for session in store.database.column("SELECT id FROM sessions")]
-    assert [fault for rebuild in rebuilds for fault in rebuild.faults] == []
-    return {rebuild.trace.id: rebuild.trace for rebuild in rebuilds}
+        found = {session: store.trace(session) for session in store.database.column("SELECT id FROM sessions")}
+    assert [fault for trace in found.values() for fault in trace.faults] == []
+    return found
 
 
 def only_trace():

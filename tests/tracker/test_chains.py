@@ -45,9 +45,11 @@ def test_reports_and_exports_read_a_thread_as_the_model_saw_it(world, repeated):
     trace = only_trace()
     assert [texts(call.request.system) for call in trace.calls] == [["Version 1.", "Be brief."]] * 3
     assert [len(call.input.messages) for call in trace.calls] == [1, 1, 1]
-    assert [change for change, _ in Comparisons(trace).compare(*trace.calls[1:]).stretches] == ["same", "added"]
+    assert [
+        change for change, _ in Comparisons().compare(2, *(call.request for call in trace.calls[1:])).stretches
+    ] == ["same", "added"]
     with reader() as store:
-        explanation = explanation_of(store, trace)
+        explanation = explanation_of(store, store.session(trace.id))
     assert [miss.where for miss in explanation.cache_misses] == ["thinking changed"]
     (results,) = explanation.tokens.tool_results
     assert results.tokens > 5000  # most of two requests, though it was sent once
@@ -82,7 +84,7 @@ def test_a_thread_whose_start_was_not_recorded_is_not_passed_off_as_whole(world)
     assert [len(line["messages"]) for line in chat_lines(world)] == [2]
     assert "not wholly recorded" in world.run("export", "s", "--format", "chat").stderr
     trace = only_trace()
-    comparison = Comparisons(trace).compare(*trace.calls[1:])
+    comparison = Comparisons().compare(2, *(call.request for call in trace.calls[1:]))
     assert [change for change, _ in comparison.stretches] == ["added"]
     assert comparison.not_compared == ["the history that the provider holds"]
 

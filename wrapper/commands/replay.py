@@ -84,8 +84,8 @@ def diff(first: str, second: str, as_json: bool) -> None:
     from relay.query.diff import diff_of
     from relay.wrapper.render.diff import diff_lines
 
-    store = reader()
-    found = diff_of(store.named(first), store.named(second), store.registry.adapters)
+    store = reader(first, second)
+    found = diff_of(store, store.named(first), store.named(second))
     if as_json:
         terminal.print_json(found)
     else:

@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 _USAGE_HEADINGS = (">CALLS", ">TOKENS IN", ">CACHED", ">OUT", ">COST")
 
 
-def reader(*, needs_totals: bool = False) -> "Reader":
+def reader(*named: str, needs_totals: bool = False, needs_search: bool = False) -> "Reader":
     from relay.wrapper.reading import open_reader
 
-    return open_reader(settings_for(quiet=True), needs_totals=needs_totals)
+    return open_reader(settings_for(quiet=True), needs_totals=needs_totals, needs_search=needs_search, named=named)
 
 
-def _usage_cells(row: Sums, dearest: float) -> list[str]:
+def _usage_cells(row: Sums, costliest: float) -> list[str]:
     counts = row.model_calls, row.prompt_tokens, row.cached_tokens, row.completion_tokens
-    return [*map(tokens, counts), total_cost(row, beside=dearest) or "-"]
+    return [*map(tokens, counts), total_cost(row, beside=costliest) or "-"]
 
 
 def _say_gaps(rows: Sequence[Sums]) -> None:
@@ -89,7 +89,7 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
 
     store = reader(needs_totals=True)
     wanted = filter_of(store, chosen)
-    rows_of = listing.dearest_rows if sort == "cost" else listing.session_rows
+    rows_of = listing.costliest_rows if sort == "cost" else listing.session_rows
     rows = rows_of(store.database, store.prices, wanted, limit or (None if as_json else 20))
     if as_json:
         terminal.print_json(rows)
@@ -97,7 +97,7 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
         terminal.say(no_match(store, chosen) if is_any_given(chosen) else listing.NOTHING_RECORDED)
         _offer_import(store)
     else:
-        dearest = max(row.cost_usd or 0 for row in rows)
+        costliest = max(row.cost_usd or 0 for row in rows)
         room = max(24, _width() - 104 - max(len(row.id) for row in rows))
         table = [
             [
@@ -105,7 +105,7 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
                 row.agent,
                 one_line(os.path.basename(row.project), 20) or "-",
                 local_time(row.started_at),
-                *_usage_cells(row, dearest),
+                *_usage_cells(row, costliest),
                 _labels(row) + one_line(row.title, room),
             ]
             for row in rows
@@ -127,26 +127,30 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
 
     SESSION is an id, a unique prefix of one, or "last", which is the default.
     """
-    from relay.query import outline, requests
+    from relay.query import outline
     from relay.wrapper.render import tree
     from relay.wrapper.render.follow import follow_session
 
-    store = reader()
-    rebuild = store.rebuild(store.resolve(session))
-    trace = rebuild.trace
-    for fault in rebuild.faults:
+    store = reader(session)
+    stored = store.named(session)
+    for fault in stored.summary.faults:
         terminal.warn(f"left out {fault}")
     if number is not None:
-        call = requests.call_numbered(trace, number)
-        terminal.print_json(outline.node(call).as_json() | vars(requests.as_sent(store, trace, call)))
+        from relay.query import requests
+
+        call = requests.call_numbered(store, stored, number)
+        (node,) = outline.nodes(store, stored, range(call.span, call.span + 1))
+        terminal.print_json(node.as_json() | vars(requests.as_sent(store, stored.id, call)))
     elif follow:
-        follow_session(store, trace.id, _width(), as_json=as_json)
+        follow_session(store, stored.id, _width(), as_json=as_json)
     elif as_json:
-        terminal.print_json(
-            outline.header(trace).as_json() | {"tree": [node.as_json() for node in outline.tree(trace)]}
-        )
+        nodes = [node.as_json() for node in outline.tree(store, stored)]
+        terminal.print_json(outline.header(store, stored).as_json() | {"tree": nodes})
     else:
-        lines = [*tree.header_lines(outline.header(trace)), *tree.tree_lines(outline.tree(trace), _width())]
+        lines = [
+            *tree.header_lines(outline.header(store, stored)),
+            *tree.tree_lines(outline.tree(store, stored), _width()),
+        ]
         click.echo("\n".join(lines))
 
 
@@ -164,7 +168,7 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
     from relay.query.search import search as find
     from relay.wrapper.render.tree import local_time
 
-    store = reader(needs_totals=True)
+    store = reader(needs_totals=True, needs_search=True)
     hits = find(store.database, " ".join(text), limit + 1)
     if as_json:
         terminal.print_json(hits[:limit])
@@ -192,6 +196,7 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
 def usage(by: str, as_json: bool, **chosen: Any) -> None:
     """Sum tokens and cost by day, model, agent, project or run."""
     from relay.query import listing
+    from relay.store.charges import calls_of_others
 
     store = reader(needs_totals=True)
     wanted = filter_of(store, chosen)
@@ -208,6 +213,10 @@ def usage(by: str, as_json: bool, **chosen: Any) -> None:
         ]
         terminal.print_table((by.upper(), ">SESSIONS", *_USAGE_HEADINGS), table)
         _say_gaps(rows)
+    if others := calls_of_others(store.database, wanted):
+        terminal.say(
+            f"left out {terminal.plural(others, 'model call')} that you did not pay for, from bundles or the demo."
+        )
     _say_losses(listing.with_losses(store.database, wanted))
 
 
@@ -231,8 +240,8 @@ def explain(session: str | None, as_json: bool, **chosen: Any) -> None:
             raise RelayError("give either a session or filters, not both.")
         _explain_many(chosen, as_json=as_json)
         return
-    store = reader()
-    explanation = explanation_of(store, store.named(session or "last"))
+    store = reader(name := session or "last")
+    explanation = explanation_of(store, store.named(name))
     if as_json:
         terminal.print_json(explanation)
     else:
@@ -240,11 +249,11 @@ def explain(session: str | None, as_json: bool, **chosen: Any) -> None:
 
 
 def _explain_many(chosen: dict[str, Any], *, as_json: bool) -> None:
-    from relay.query.savings import Adviser
+    from relay.query.savings import savings_of
     from relay.wrapper.render.savings import savings_lines
 
     store = reader(needs_totals=True)
-    savings = Adviser(store).savings(filter_of(store, chosen))
+    savings = savings_of(store, filter_of(store, chosen))
     if as_json:
         terminal.print_json(savings)
     elif savings.sessions:
@@ -276,7 +285,7 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
     from relay.net.addresses import listen
     from relay.viewer.server import Viewer
 
-    store = reader(needs_totals=True)
+    store = reader(needs_totals=True, needs_search=True)
     fragment = f"#/{quote(store.resolve(session), safe='')}" if session else ""
     viewer = Viewer(store, listen(f"127.0.0.1:{port}"))
     click.echo(viewer.url + fragment)

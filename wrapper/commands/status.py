@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from relay.wrapper.commands.options import json_option, settings_for
-from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.render.costs import total_cost
 
@@ -37,13 +36,11 @@ def status(session: str | None, as_json: bool) -> None:
     status line, the default is that agent's session.
     """
     from relay.net.addresses import loopback_port
-    from relay.prices.pricing import Prices
-    from relay.query.reader import Reader
     from relay.query.status import status_of
-    from relay.wrapper.reading import open_store
+    from relay.wrapper.reading import open_store, reader_of
 
     with contextlib.closing(open_store(to_write=False)) as database:  # a status line cannot wait for recovery
-        reader = Reader(database, Prices(settings_for(quiet=True).prices), REGISTRY)
+        reader = reader_of(database, settings_for(quiet=True))
         found = status_of(reader, session, loopback_port(os.environ.get("NEMO_RELAY_GATEWAY_URL", "")))
     if as_json:
         figures = {name: getattr(found.session, name, None) for name in _OF_A_SESSION}

@@ -60,7 +60,7 @@ def export(
     if bool(names) == is_any_given(chosen):
         raise click.UsageError("give either sessions or filters, such as: last, or --since 7d")
     spec = REGISTRY.formats[kind] if kind else exporting.format_for(output)
-    store, settings = reader(needs_totals=not names), settings_for(quiet=True)
+    store, settings = reader(*(names if spec.reads_facts else ()), needs_totals=not names), settings_for(quiet=True)
     if metadata_only:
         settings = replace(settings, privacy=replace(settings.privacy, metadata_only=True))
     matching = [] if names else [each.id for each in reversed(newest_first(store.database, filter_of(store, chosen)))]
@@ -187,14 +187,13 @@ def rebuild() -> None:
 
     After an upgrade, relay does this by itself.
     """
-    from relay.indexer.reindex import sessions_to_derive
-    from relay.wrapper.reading import derive, open_store, recover_dead_runs
+    from relay.store import facts
+    from relay.wrapper.reading import catch_up, open_store, recover_dead_runs
 
     database = open_store()
     recover_dead_runs(database, settings_for(quiet=True))
-    chosen = sessions_to_derive(database, REGISTRY, everything=True)
-    derive(database, chosen)
-    terminal.say(f"rebuilt {terminal.plural(len(chosen), 'session')}.")
+    facts.invalidate_all(database)
+    terminal.say(f"rebuilt {terminal.plural(catch_up(database), 'session')}.")
 
 
 @click.command()
@@ -204,7 +203,6 @@ def recover() -> None:
     relay does some of this each time it starts. This command goes on until it is done, and exits 1 if any export
     is still pending. It also repairs any damage in the store, and finishes an rm or prune that was cut short.
     """
-    from relay.indexer.reindex import sessions_to_derive
     from relay.store import cursors, liveness, ownership, problems, removal
     from relay.wrapper import reading
 
@@ -215,7 +213,7 @@ def recover() -> None:
         raise RelayError("the store could not take what an earlier run left. Run relay doctor.")
     if liveness.sessions_being_recovered(database.path) or liveness.is_any_being_settled(database.path):
         raise RelayError("another relay is already finishing these exports. Try again when it is done.")
-    reading.derive(database, sessions_to_derive(database, REGISTRY))
+    reading.catch_up(database)
     if not removal.erase_deleted(database):
         raise RelayError(_NOT_ERASED)
     if pending := cursors.pending(database):

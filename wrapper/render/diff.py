@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from relay.model.parts import excerpts
 from relay.query.diff import Diff, Pair, Side, Step
-from relay.query.requests import excerpts
 from relay.wrapper.render.terminal import dollars, faint, one_line, paint, plural, tokens
 from relay.wrapper.render.tree import duration
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from relay.query.cache import CacheMiss
-from relay.query.explanation import Explanation
-from relay.query.findings import Finding
-from relay.query.token_breakdown import ToolShare
+from relay.query.explanation import CacheMiss, Explanation, Finding
+from relay.query.token_shares import ToolShare
 from relay.wrapper.render.terminal import dollars, faint, inert, one_line, paint, plural, tokens
 from relay.wrapper.render.tree import loss_lines
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 
 import click
 
-from relay.model.spans import Mark, Segment, Span, Task
-from relay.model.trace import Event
+from relay.model.facts import Node, SpanRow
 from relay.query import outline
 from relay.query.listing import session_rows
 from relay.query.reader import Reader
@@ -17,33 +17,40 @@ from relay.wrapper.render.tree import node_lines
 
 
 def follow_session(reader: Reader, session: str, width: int, *, as_json: bool) -> None:
-    shown = 0
+    revision = 0
+    shown: set[tuple[int, bool]] = set()
+    indents: dict[int | None, str] = {None: ""}  # of each span's children
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            rows = session_rows(reader.database, reader.prices, Filter(session=session))
-            events = reader.trace(session).events
-            for event in filter(_is_shown, events[shown:]):
-                _show(event.span, width, as_json=as_json)
-            shown = len(events)
+            rows, stored = (
+                session_rows(reader.database, reader.prices, Filter(session=session)),
+                reader.session(session),
+            )
+            changed, revision = outline.rows_and_nodes(reader, stored, after=revision), stored.summary.indexed
+            for row, _ in changed:
+                indents[row.span] = indents.get(row.parent, "") + "  " * (row.kind != "call")
+            due = [(at, row.span, is_end, row, node) for row, node in changed for at, is_end in _moments(row, node)]
+            for _, span, is_end, row, node in sorted(due):
+                if (span, is_end) not in shown:
+                    shown.add((span, is_end))
+                    _show(node, indents.get(row.parent, ""), width, as_json=as_json)
             if not any(row.status == "live" for row in rows):
                 terminal.say("the session has ended.")
                 return
             time.sleep(0.25)
 
 
-def _is_shown(event: Event) -> bool:
-    """A task is shown as it starts, and again if it fails. Anything else is shown once its outcome is known."""
-    if isinstance(event.span, Segment):
-        return False
-    if isinstance(event.span, Task | Mark):
-        return not event.is_end or bool(event.span.error)
-    return event.is_end
+def _moments(row: SpanRow, node: Node) -> Iterator[tuple[int, bool]]:
+    """Yield when a span is shown: a task as it starts and again if it fails, and any other once it has ended."""
+    is_task = row.kind in ("turn", "subagent", "side")
+    if is_task:
+        yield row.started, False
+    if row.ended is not None and (node.error or not is_task):
+        yield row.ended, True
 
 
-def _show(span: Span, width: int, *, as_json: bool) -> None:
-    node = outline.node(span)
+def _show(node: Node, indent: str, width: int, *, as_json: bool) -> None:
     if as_json:
         click.echo(terminal.inert_json(as_text(node.as_json())))
-        return
-    indent = "  " * (len(list(span.lineage())) - 2)
-    click.echo(indent + f"\n{indent}  ".join(node_lines(node, width - len(indent) - 2)))
+    else:
+        click.echo(indent + f"\n{indent}  ".join(node_lines(node, width - len(indent) - 2)))

@@ -14,10 +14,6 @@ def savings_lines(found: Savings) -> Iterator[str]:
     counts = f"{plural(found.sessions, 'session')}, {plural(total.model_calls, 'model call')}"
     yield paint(" · ".join(filter(None, (counts, total_cost(total)))), bold=True)
     yield from map(faint, caveats([total]))
-    if found.sessions_read < found.sessions:
-        yield faint(
-            f"These savings cover the {found.sessions_read} costliest sessions. To see others, narrow the filters."
-        )
     if not found.savings:
         yield "\nNothing stands out: no unused schemas, large results, recurring cache misses or loops."
         return

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from relay.model.decisions import DENY, STOP
+from relay.model.facts import Node
 from relay.model.trace import FORKED_AT, REPLAY_OF, Totals
-from relay.query.outline import Header, Node
+from relay.query.outline import Header
 from relay.util.jsonio import Json, as_text
 from relay.wrapper.render.costs import caveats, cost_text, total_cost
 from relay.wrapper.render.terminal import faint, inert, one_line, paint, plural, tokens

@@ -30,9 +30,13 @@ class Enforcement:
     def __init__(
         self, policy: Policy, settings: Settings, launched: Launched, recorder: Recorder, playback: "Playback | None"
     ) -> None:
-        self._run, store, prices = recorder.outlet.run, store_path(), Prices(settings.prices)
+        self._run, store, prices = (
+            recorder.outlet.run,
+            store_path(),
+            Prices(settings.prices, of_folder=settings.prices_for),
+        )
         run, folder = self._run.name, store.with_name("days")
-        stored, ledgers = StoredSpend(store, run, prices), Ledgers(folder, run, partial(is_alive, store))
+        stored, ledgers = StoredSpend(store, run, prices, REGISTRY), Ledgers(folder, run, partial(is_alive, store))
         uncounted = UncountedCalls(folder / "uncounted.jsonl", run, stored.priced)
         self._budgets = Budgets(policy, run, stored, ledgers, uncounted, now)
         self.enforcer = Enforcer(

@@ -10,7 +10,6 @@ from relay.model.decisions import REPLAY, REWRITE, Decision
 from relay.model.raw import RawRequest
 from relay.policy.replay.recording import Recording
 from relay.policy.traffic import decoded, lowered
-from relay.query.requests import call_numbered
 from relay.spec.codec import Codec
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
@@ -34,7 +33,9 @@ def fork_of(recording: Recording, number: int, model: str) -> Fork:
             f"this session has no call {number}, and its launch has other sessions. "
             f"Name the one that holds the call, as listed by: relay sessions --run {recording.trace.run}"
         )
-    call = call_numbered(recording.trace, number)
+    if not 1 <= number <= len(calls := recording.trace.calls):
+        raise RelayError(f"there is no call {number}: this session has {len(calls)}. relay show lists them.")
+    call = calls[number - 1]
     if model and call.request.seller == "aws":
         raise RelayError("--model cannot change a Bedrock call, which is signed. Name the model in the command.")
     families = {_family_of(name) for name in (call.request.model, model)}

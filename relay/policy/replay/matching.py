@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from relay.model.messages import MASK, Media, Message, Request, after_last_reply, digest
+from relay.model.parts import common_length, excerpts, text_of
 from relay.policy.replay.places import Places
 from relay.policy.replay.recording import RecordedCall
-from relay.query.requests import common_length, excerpts, text_of
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import as_text
 

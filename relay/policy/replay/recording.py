@@ -10,7 +10,6 @@ from relay.model.messages import MASK, STAND_IN
 from relay.model.spans import DecisionMark, ModelCall
 from relay.model.trace import Trace
 from relay.query.reader import Reader
-from relay.query.requests import conversation_of
 from relay.store import sessions
 from relay.store.captures import pages_of
 from relay.store.sessions import Filter
@@ -114,7 +113,7 @@ def _calls_of(reader: Reader, trace: Trace, only_runs: set[str] | None) -> list[
         if only_runs is None or call.run in only_runs:
             name = f"call {call.number}" + ("" if only_runs is None else f" of session {trace.id}")
             sources = [] if call.reply_capture is None else pages(call.reply_capture, call.reply_capture + 1)
-            stored = RecordedCall(name, call, sources[0] if sources else None, (trace.id, conversation_of(call)))
+            stored = RecordedCall(name, call, sources[0] if sources else None, (trace.id, call.conversation))
             stored.lead = call.started - last_ends.get(stored.conversation, call.started)
             last_ends[stored.conversation] = stored.ended
             calls.append(stored)

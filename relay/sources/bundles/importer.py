@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from relay.indexer.reindex import derive_anew
+from relay.indexer.reindex import reindex, stale_sessions
 from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.messages import STAND_IN
 from relay.recorder.remasker import Remasker
 from relay.sources.outcome import Outcome
 from relay.spec.registry import Registry
-from relay.store import captures, imports, ownership, sessions, spend
+from relay.store import captures, charges, imports, ownership, sessions
 from relay.store.captures import document_of
 from relay.store.database import Database
 from relay.store.imports import LogState
@@ -78,8 +78,8 @@ class Merger:
         database = self._database
         renamed = (replace(each, attribution=replace(each.attribution, session=session)) for each in rest)
         list(captures.append_in_batches(database, renamed, lambda _: imports.save_state(database, session, LogState())))
-        self._outcome.faults += derive_anew(database, self._registry, [session])
+        self._outcome.faults += reindex(database, self._registry, stale_sessions(database, Filter(session=session)))
 
 
 def _calls_in(database: Database, session: str) -> int:
-    return sum(each.charge.calls for each in spend.of_sessions(database, Filter(session=session)))
+    return sum(each.charge.calls for each in charges.of_sessions(database, Filter(session=session)))

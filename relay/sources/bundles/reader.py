@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from relay.config.settings import MIB
-from relay.indexer.reindex import derive_anew, sessions_to_derive
+from relay.indexer.reindex import reindex, stale_sessions
 from relay.sources.bundles import NAME, SUFFIX, VERSION
 from relay.sources.bundles.checks import check
 from relay.sources.bundles.limits import LARGEST_CAPTURE, LimitError, Measures, check_length, check_size
@@ -45,7 +45,7 @@ def opened(path: Path, registry: Registry) -> Iterator[Database]:
         except LimitError as error:
             raise RelayError(f"{path} is past a bundle's limits: {error}. Nothing of it was imported.") from None
         try:  # a session whose totals cannot be stored would fail every later report
-            list(derive_anew(database, registry, sessions_to_derive(database, registry)))
+            list(reindex(database, registry, stale_sessions(database)))
         except _BAD_DATA as error:
             raise RelayError(f"{path} holds a session that cannot be read: {error}. {_ASK_AGAIN}") from None
         yield database

@@ -11,10 +11,14 @@ from relay.policy.replay import pacing
 from relay.policy.replay.places import Places
 from relay.policy.replay.playback import Playback
 from relay.policy.replay.recording import recording_of
-from relay.query.requests import as_sent
+from relay.query.requests import as_sent, call_numbered
 from relay.wrapper.registry import REGISTRY
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
+
+
+def request_of(store, session, number):
+    return as_sent(store, session, call_numbered(store, store.session(session), number)).request
 
 
 @pytest.mark.parametrize("name", SESSIONS)
@@ -24,10 +28,10 @@ def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch
         rig.play(rows_of(name), "both")
     with reader() as store:
         recording = recording_of(store, store.resolve("last"))
-        traces = {each.id: each for each in (recording.trace, *recording.others)}
-        takes = [take for take in recording.takes if take.is_required and "wire" in take.call.seen_by]
-        sent = {take: as_sent(store, traces[take.conversation[0]], take.call).request for take in takes}
-    playback = Playback(recording._replace(takes=takes), Places({}), REGISTRY, None, None, skips_tools=False)
+        takes = [take for take in recording.calls if take.is_required and "wire" in take.call.seen_by]
+        sent = {take: request_of(store, take.conversation[0], take.call.number) for take in takes}
+    assert takes
+    playback = Playback(recording._replace(calls=takes), Places({}), REGISTRY, None, None, skips_tools=False)
     answered, chance = [], random.Random(name)
 
     async def converse(own):

@@ -1,7 +1,7 @@
 """The demo's small project, and what its scripted model says about it."""
 
 from relay.model.messages import Request
-from relay.query.requests import parts_of
+from relay.model.parts import parts_of
 from relay.wrapper.setup.demo.provider import Answer
 
 FILES = {

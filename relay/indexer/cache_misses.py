@@ -1,18 +1,15 @@
 """Why the prompt cache missed. A miss is judged by the provider's counts, and only then explained by the requests."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import NamedTuple
 
 from relay.apis.caching import is_known_to_cache, shortest_cached
+from relay.model.facts import CACHE_MISS, FindingRow
 from relay.model.messages import Message, ToolSchema
 from relay.model.observations import LOG
-from relay.model.spans import Compaction, ModelCall
-from relay.model.trace import Trace
-from relay.model.usage import known_sum
-from relay.prices.pricing import Prices
-from relay.query.requests import Part, conversation_of, excerpts, text_of
+from relay.model.parts import Part, excerpts, text_of
+from relay.model.spans import ModelCall
 from relay.util.jsonio import as_text
 
 _SLACK = 256  # providers cache in blocks
@@ -27,72 +24,24 @@ class _Cause(NamedTuple):
     idle_seconds: int | None = None
 
 
-@dataclass
-class CacheMiss:
-    call: int
-    previous_call: int
-    scope: str
-    cause: str
-    where: str
-    before: str
-    after: str
-    idle_seconds: int | None
-    tokens_lost: int
-    cost_lost_usd: float | None
-    provider_says: str
-
-
-@dataclass
-class MissCause:
-    """All of a session's misses that have one cause."""
-
-    cause: str
-    where: str  # of the first
-    calls: list[int]
-    tokens_lost: int = 0
-    cost_lost_usd: float | None = None
-
-
-def by_cause(misses: Sequence[CacheMiss]) -> list[MissCause]:
-    """The costliest first."""
-    causes: dict[str, MissCause] = {}
-    for miss in misses:
-        group = causes.setdefault(kind_of(miss), MissCause(miss.cause, miss.where, []))
-        group.calls.append(miss.call)
-        group.tokens_lost += miss.tokens_lost
-        group.cost_lost_usd = known_sum(group.cost_lost_usd, miss.cost_lost_usd)
-    return sorted(causes.values(), key=lambda each: (-(each.cost_lost_usd or 0), -each.tokens_lost))
-
-
-def kind_of(miss: CacheMiss | MissCause) -> str:
-    """Which message changed, or how long the pause was, makes no other cause."""
-    return miss.cause if miss.cause in ("message", "idle") else miss.where
-
-
-def cache_misses(trace: Trace, prices: Prices, uncached_prefixes: tuple[str, ...]) -> list[CacheMiss]:
-    compactions = trace.spans(Compaction)
-    caching_models = {call.model for call in trace.calls if _cached(call)}
-    latest: dict[object, ModelCall] = {}
-    misses = []
-    for call in trace.calls:
-        if call.error or call.ended is None:
-            continue
-        before, latest[conversation_of(call)] = latest.get(conversation_of(call)), call
-        if before is None or (before.ended or 0) > call.started or not _lost(before, call, has_evidence=True):
-            continue
-        is_compacted = any(
-            before.started < each.started <= call.started and conversation_of(each) == conversation_of(call)
-            for each in compactions
-        )
-        says = call.reply.cache_diagnosis
-        change = _change(before, call, is_compacted, uncached_prefixes)
-        change = change or (_Cause("provider", f"the provider says: {says}") if says else None)
-        cause = change or _circumstance(before, call)
-        is_real = bool(says or {before.model, call.model} & caching_models) or _would_have_cached(call, cause)
-        if is_real and (lost := _lost(before, call, has_evidence=change is not None)):
-            dollars = _dollars(call, lost, prices)
-            misses.append(CacheMiss(call.number, before.number, call.id, *cause, lost, dollars, says))
-    return misses
+def cache_miss(
+    before: ModelCall, call: ModelCall, compacted_at: int, uncached_prefixes: tuple[str, ...]
+) -> FindingRow | None:
+    """Compare a call with the last one that succeeded in its conversation."""
+    if (before.ended or 0) > call.started or not _lost(before, call, has_evidence=True):
+        return None
+    says = call.reply.cache_diagnosis
+    change = _change(before, call, before.started < compacted_at <= call.started, uncached_prefixes)
+    change = change or (_Cause("provider", f"the provider says: {says}") if says else None)
+    cause = change or _circumstance(before, call)
+    if not (lost := _lost(before, call, has_evidence=change is not None)):
+        return None
+    is_sure = says or _cached(before) or _cached(call) or _would_have_cached(call, cause)
+    # Else it is a miss only if another call shows that one of these models has a cache, and that call may come later.
+    subject = "" if is_sure else f" {before.model} {call.model} "
+    details = {"call": call.number, "previous_call": before.number, "tokens_lost": lost, "provider_says": says}
+    row = FindingRow(call.index, CACHE_MISS, subject, cause.where, call.started, call.index, tokens=lost)
+    return row._replace(details=as_text(details | cause._asdict()))
 
 
 def _cached(call: ModelCall) -> int:
@@ -119,14 +68,6 @@ def _lost(before: ModelCall, call: ModelCall, *, has_evidence: bool) -> int:
     reusable = min(usage.prompt, earlier.prompt if not is_exact and (has_evidence or not usage.cache_read) else cached)
     lost = reusable - usage.cache_read
     return lost if lost > max(_SLACK, reusable // 50) else 0
-
-
-def _dollars(call: ModelCall, lost: int, prices: Prices) -> float | None:
-    usage = call.reply.own_usage
-    written = max(0, (usage.cache_write or 0) - lost)
-    hit = replace(usage, cache_read=(usage.cache_read or 0) + lost, cache_write=written)
-    paid, could_have = prices.of_usage(call, usage), prices.of_usage(call, hit)
-    return round(paid.total - could_have.total, 10) if paid and could_have else None
 
 
 def _change(

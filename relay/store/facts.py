@@ -1,0 +1,156 @@
+"""Writes the fact tables, which can always be made again. `relay.model.facts` describes their rows."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from relay.model import facts
+from relay.model.facts import Row, Summary
+from relay.store import search_index
+from relay.store.database import Database
+from relay.store.fact_tables import ROW_TABLES, TABLES
+from relay.util.jsonio import Json, clean, dumps
+
+_TOLD_ONCE = f"('{facts.CACHE_MISS}', '{facts.CONTEXT_JUMP}', '{facts.LOOP}')"  # they are not of their span alone
+
+
+class Versions(NamedTuple):
+    """What a session's rows were made by, and how far."""
+
+    tracker: int = 0
+    prices: str = ""
+    search: int = 0  # 0 while the search index lacks the session
+    indexed: int = 0
+    spans: int = 0
+
+
+def versions_of(database: Database, session: int | None) -> Versions:
+    query = "SELECT tracker_version, prices_version, search_version, indexed, spans FROM summaries WHERE session = ?"
+    return Versions(*database.execute(query, (session,)).fetchone() or ())
+
+
+def invalidate(database: Database, session: int | None) -> None:
+    """Have the session indexed again from its first capture."""
+    database.execute("UPDATE summaries SET tracker_version = 0 WHERE session = ?", (session,))
+
+
+def invalidate_all(database: Database) -> None:
+    """Have every session and the search index made anew. The old rows answer until then."""
+    drop_search_index(database)
+    database.execute("UPDATE summaries SET tracker_version = 0")
+
+
+def drop_search_index(database: Database) -> None:
+    with database.transaction():
+        search_index.drop(database)
+
+
+def save_summary(
+    database: Database, session: int, versions: Versions, summary: Summary, agent: str, project: str
+) -> None:
+    values = [dumps(each).decode() if isinstance(each, dict | list | tuple) else each for each in summary]
+    _insert(database, "summaries", [(session, versions.tracker, versions.prices, versions.search, *values)])
+    _insert(database, "session_runs", [(session, run) for run in summary.runs])
+    database.execute("UPDATE sessions SET agent = ?, project = ? WHERE number = ?", (agent, clean(project), session))
+
+
+def save(database: Database, session: int, rows: Iterable[Row], revision: int = 0) -> None:
+    """Add the rows, each in place of the one with its key."""
+    by_table = defaultdict(list)
+    for row in rows:
+        by_table[type(row)].append((session, *row, revision) if isinstance(row, facts.SpanRow) else (session, *row))
+    for kind, values in by_table.items():
+        _insert(database, TABLES[kind][0], values)
+
+
+def _insert(database: Database, table: str, rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        cleaned = ([clean(each) if isinstance(each, str) else each for each in row] for row in rows)
+        database.connection.executemany(_statement(table, len(rows[0])), cleaned)
+
+
+@cache
+def _statement(table: str, columns: int) -> str:
+    return f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * columns)})"
+
+
+def save_contents(database: Database, session: int, contents: dict[int, Json], stored: Versions) -> None:
+    for span, content in contents.items():
+        search_index.save(database, session, span, content, stored.search, may_exist=span < stored.spans)
+
+
+def clear_spans(database: Database, session: int, spans: Collection[int]) -> None:
+    """Delete the rows that these spans may no longer have once they are written again."""
+    keys = [(session, span) for span in spans]
+    for rows in ("charges WHERE", "edit_facts WHERE", f"finding_facts WHERE kind NOT IN {_TOLD_ONCE} AND"):
+        database.connection.executemany(f"DELETE FROM {rows} session = ? AND span = ?", keys)
+
+
+def clear_loops(database: Database, session: int, conversation: str) -> None:
+    repeats = "repeats WHERE session = ?1 AND conversation = ?2"
+    loops = f"session = ?1 AND kind = '{facts.LOOP}' AND span IN (SELECT loop FROM {repeats})"
+    database.execute(f"DELETE FROM finding_facts WHERE {loops}", (session, conversation))
+    database.execute(f"DELETE FROM {repeats}", (session, conversation))
+
+
+def clear(database: Database, session: int, kept_contents: Collection[int] = ()) -> None:
+    """Delete a session's rows. A span that is about to be written again keeps its content, which is costly to index."""
+    search_index.clear(database, session, kept_contents)
+    for table in (*ROW_TABLES, "summaries"):
+        database.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
+
+
+def tool_outcomes(database: Database, session: int, conversation: str) -> list[tuple[int, int, int | None]]:
+    """Return each finished tool call of a conversation, in order, with its outcome and the call that asked for it."""
+    query = """SELECT span, outcome, asked_by FROM tool_facts
+        WHERE session = ? AND conversation = ? AND outcome IS NOT NULL ORDER BY span"""
+    return database.execute(query, (session, conversation)).fetchall()
+
+
+def tool_call(database: Database, session: int, span: int) -> tuple[facts.ToolCallRow, int]:
+    """Return a tool call's row, and when it started."""
+    query = (
+        "SELECT tool_facts.*, started FROM tool_facts JOIN spans USING (session, span) WHERE session = ? AND span = ?"
+    )
+    _, *row, started = database.execute(query, (session, span)).fetchone()
+    return facts.ToolCallRow(*row), started
+
+
+def calls_to_price(database: Database, session: int) -> list[tuple[int, str, bool, str]] | None:
+    """Return each ended call's span, run, ownership and terms. None if only the tracker can work out their charges."""
+    if database.value("SELECT 1 FROM charges WHERE session = ? AND (calls < 0 OR basis = 'agent')", session):
+        return None
+    if database.value("SELECT 1 FROM spans WHERE session = ? AND kind = 'total'", session):
+        return None
+    query = "SELECT span, run, is_own, terms FROM call_facts WHERE session = ? AND terms IS NOT NULL"
+    return database.execute(query, (session,)).fetchall()
+
+
+def unpriced_lines(database: Database, session: int) -> int:
+    return int(database.value("SELECT count(*) FROM charges WHERE session = ? AND basis = 'unpriced'", session))
+
+
+def replace_charges(database: Database, session: int, rows: Iterable[Row], prices_version: str) -> None:
+    database.execute("DELETE FROM charges WHERE session = ?", (session,))
+    save(database, session, rows)
+    database.execute("UPDATE summaries SET prices_version = ? WHERE session = ?", (prices_version, session))
+
+
+class Stale(NamedTuple):
+    session: str
+    is_outdated: bool  # it has no rows of this tracker's
+    is_behind: bool  # it has captures that its rows are not made from
+    needs_prices: bool
+    needs_search: bool
+
+
+def stale_sessions(database: Database, current: Versions, where: str, values: Sequence[object]) -> list[Stale]:
+    """Return the sessions whose rows need some work, the newest first."""
+    query = f"""SELECT * FROM (
+        SELECT id, tracker_version IS NOT ? AS a, indexed IS NOT captures AS b, prices_version IS NOT ? AS c,
+            search_version IS NOT ? OR EXISTS (SELECT 1 FROM summaries WHERE search_version NOT IN (0, ?)) AS d
+        FROM sessions LEFT JOIN summaries ON session = number WHERE {where} ORDER BY updated_at DESC
+    ) WHERE a OR b OR c OR d"""
+    versions = current.tracker, current.prices, current.search, current.search
+    return list(map(Stale._make, database.execute(query, [*versions, *values])))

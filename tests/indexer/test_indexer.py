@@ -1,0 +1,166 @@
+"""The rows are the same however they came about, and each kind of staleness costs only its own work."""
+
+import contextlib
+import random
+
+import pytest
+
+from relay.indexer import indexer, reindex
+from relay.indexer.indexer import Indexer, indexed_up_to
+from relay.indexer.rebuild import Rebuild
+from relay.model.facts import SpanRow
+from relay.prices import catalogue, pricing
+from relay.prices.pricing import Prices
+from relay.store import fact_tables, search_index, sessions, spans
+from relay.store.captures import pages_of
+from relay.store.database import Database
+from relay.store.sessions import Filter
+from relay.wrapper.registry import REGISTRY
+from support.logs import RELEASES, imported, lay_out
+from support.playback import SESSIONS, rows_of
+from support.rig import Rig, reader
+from support.working import Working
+
+
+@pytest.fixture
+def store(world):
+    with contextlib.closing(Database(world.data / "relay.db")) as database:
+        yield database
+
+
+def all_rows(database):
+    """Every fact, but for the revisions, which say when a row was written."""
+    tables = [name for name in (*fact_tables.ROW_TABLES, "summaries") if name != "spans"]
+    found = {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in tables}
+    found["spans"] = database.execute(f"SELECT session, {', '.join(SpanRow._fields)} FROM spans").fetchall()
+    numbers = database.column("SELECT number FROM sessions")
+    found["contents"] = [each.content for number in numbers for each in spans.in_order(database, number)]
+    database.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, instance)")
+    return found | {"words": database.execute("SELECT term, doc FROM terms").fetchall()}
+
+
+def catch_up(database):
+    assert list(reindex.reindex(database, REGISTRY, reindex.stale_sessions(database))) == []
+    assert reindex.stale_sessions(database) == []
+
+
+def rebuilt_rows(database):
+    fact_tables.create(database.connection)
+    catch_up(database)
+    return all_rows(database)
+
+
+def index_in_pieces(database, chance):
+    """Index a few captures at a time. Now and then an update is lost, is written twice, or a new process goes on."""
+    fact_tables.create(database.connection)
+    prices = Prices({})
+    for session in sessions.newest_first(database, Filter()):
+        rebuild, stop, last = None, 0, sessions.captures_in(database, session.id)
+        while indexed_up_to(database, session.id) < last:
+            if rebuild is None or chance.random() < 0.05:
+                rebuild = Rebuild(session.id, REGISTRY, prices.of_call)
+                rows = Indexer(rebuild.trace, REGISTRY.adapters, prices, indexed_up_to(database, session.id))
+            rebuild.catch_up(pages_of(database, session.id), stop := stop + chance.choice([1, 1, 2, 5]))
+            update = rows.update()
+            for _ in range(chance.choices([0, 1, 2], [1, 30, 3])[0]):
+                update.apply(database)
+
+
+def check_that_the_split_does_not_matter(database, seed):
+    as_recorded, whole = all_rows(database), rebuilt_rows(database)
+    assert whole["spans"]
+    assert as_recorded == whole
+    index_in_pieces(database, random.Random(seed))
+    assert all_rows(database) == whole
+
+
+@pytest.mark.parametrize("name", SESSIONS)
+def test_however_a_recorded_session_is_split_its_rows_equal_those_of_one_rebuild(store, name):
+    with Rig() as rig:
+        rig.play(rows_of(name), random.Random(name).choice(SESSIONS[name]["modes"]))
+    check_that_the_split_does_not_matter(store, name)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_however_a_log_is_split_its_rows_equal_those_of_one_rebuild(world, store, release):
+    lay_out(world.home, release)
+    imported()
+    check_that_the_split_does_not_matter(store, release)
+
+
+def work_with_every_finding():
+    with Rig() as rig:
+        agent = Working(rig, tools=["Bash", "mcp__idle__find"]).prompt("Go").run("cat dump", "x" * 90_000, seconds=30)
+        for _ in range(4):
+            agent.run("make", "No rule", fails=True)
+        agent.call(status=529)
+        agent.system += "Be kind."
+        agent.delegate("Look", lambda child: child.run("ls", "gone", fails=True))
+        del agent.history[1:3]
+        agent.use("Write", {"file_path": "a.py", "content": "pass"}).answer()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_findings_do_not_depend_on_the_split_either(store, seed):
+    work_with_every_finding()
+    kinds = set(store.column("SELECT kind FROM finding_facts"))
+    assert kinds == {"loop", "failed tool", "failed call", "cache miss", "context jump", "slow step"}
+    check_that_the_split_does_not_matter(store, seed)
+
+
+def forbid(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail(f"{name} was called"))
+
+
+def test_new_prices_redo_the_charges_alone(store, monkeypatch):
+    work_with_every_finding()
+    before, find = all_rows(store), catalogue.find_listing
+    monkeypatch.setattr(pricing, "price_stamp", lambda: "newer")
+    monkeypatch.setattr(catalogue, "find_listing", lambda stamp, *_: find(stamp, "claude-haiku-4-5", "", ""))
+    with monkeypatch.context() as patch:
+        forbid(patch, Rebuild, "feed")
+        forbid(patch, search_index, "passages_of")
+        catch_up(store)
+    repriced = all_rows(store)
+    assert [name for name in before if before[name] != repriced[name]] == ["charges", "summaries"]
+    assert repriced == rebuilt_rows(store)
+
+
+def test_a_new_search_version_redoes_the_index_alone(store, monkeypatch):
+    work_with_every_finding()
+    before = all_rows(store)
+    store.execute("UPDATE summaries SET search_version = -1")
+    store.execute("INSERT INTO words (rowid, text) VALUES (7, 'outdated')")
+    forbid(monkeypatch, Rebuild, "feed")
+    catch_up(store)
+    assert all_rows(store) == before
+
+
+def test_an_upgrade_indexes_the_newest_first_and_goes_on_where_it_was_stopped(store, monkeypatch):
+    with Rig() as rig:
+        for name in ("old", "middle", "new"):
+            Working(rig, name).prompt("Go").answer().end()
+    for module in (indexer, reindex):
+        monkeypatch.setattr(module, "TRACKER_VERSION", -1)
+    monkeypatch.setattr(reindex, "_ROWS_AT_ONCE", 1)
+
+    def interrupted():
+        yield reindex.stale_sessions(store)[0]
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        list(reindex.reindex(store, REGISTRY, interrupted()))
+    assert [each.session for each in reindex.stale_sessions(store)] == ["middle", "old"]
+    with reader() as opened:
+        assert reindex.stale_sessions(opened.database) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["sessions"], ["usage"], ["search", "rule"], ["show"], ["explain"], ["explain", "--since", "2026-01-01"]],
+)
+def test_reports_read_no_capture(world, store, command):
+    work_with_every_finding()
+    before = world.json(*command)
+    store.execute("DELETE FROM captures")
+    assert world.json(*command) == before != []
