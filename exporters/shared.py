@@ -7,14 +7,14 @@ from relay.util.jsonio import Json, as_text, present
 
 
 def sent(request: Request, new: Input, *, full: bool) -> tuple[tuple[Message, ...], tuple[ToolSchema, ...]]:
-    """The messages and tools that a call's export carries."""
+    """Return the messages and tools that a call's export carries."""
     if full:
         return (*request.system, *request.history), request.tools
     return (*new.system, *new.earlier, *new.messages), new.tools or ()
 
 
 def role_of(message: Message, *, is_side: bool) -> str:
-    """Only what a person typed is the user's."""
+    """Return a message's exported role. Only what a person typed is the user's."""
     return "system" if message.role == "user" and (message.injected or is_side) else message.role
 
 
@@ -28,7 +28,7 @@ def chat_message(message: Message, role: str) -> Json:
 
 
 def token_details(usage: Usage) -> Json:
-    """By the names that Phoenix reads from ATIF."""
+    """Return the finer token counts, by the names that Phoenix reads from ATIF."""
     return present(
         {
             "cache_creation_input_tokens": usage.cache_write,

@@ -52,7 +52,7 @@ class Document:
         agent |= present({"tool_definitions": options.get("tool_definitions")})
 
     def chunks(self) -> Iterator[bytes]:
-        """A step at a time, so that a long session never holds the interpreter for long."""
+        """Yield the JSON a step at a time, so that a long session never holds the interpreter for long."""
         lists = {key: self.trajectory[key] for key in ("steps", "subagent_trajectories") if key in self.trajectory}
         yield dumps({key: value for key, value in self.trajectory.items() if key not in lists}, indent=True)[:-2]
         for key, items in lists.items():
@@ -203,7 +203,10 @@ class _Trajectory:
             self._step("agent", task.ended or task.started, task.answer, extra=extra)
 
     def _add_input(self, call: ModelCall, opens: Task | None) -> None:
-        """The system prompt comes first, though it is only learned from the call that follows the user's prompt."""
+        """Add what a call's request added.
+
+        The system prompt goes first, though it is learned after the user's prompt.
+        """
         new, prompt = call.input, opens.prompt if opens else None
         messages = [each for each in new.messages if each.role != "tool"]
         self._tools.update((tool.name, tool) for tool in new.tools or ())

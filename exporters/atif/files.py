@@ -1,19 +1,41 @@
 """Keeps one ATIF file for each session up to date."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from relay.exporters.atif.comparing import holds_all_of
 from relay.exporters.atif.document import Document
 from relay.model.spans import Segment, Span, Task
 from relay.model.trace import Trace
 from relay.spec.exporter import Exporter, Feed
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
+from relay.util.jsonio import Json, obj, objects, parse_object
 
 DEFAULT_TEMPLATE = "nemo-relay-atif-{session_id}.json"
 _FREE_SECONDS = 0.002
 _SHORTEST_REST_SECONDS = 3
 _REST_FACTOR = 30  # rewriting a long session takes at most a thirtieth of the time
+
+
+def holds_all_of(new: Json, old_file: bytes) -> bool:
+    """Tell whether a trajectory holds every step of an old file.
+
+    Times and ids are compared, since wording may change.
+    """
+    old = parse_object(old_file)
+    return old is not None and set(_facts(old)) <= set(_facts(new))
+
+
+def _facts(trajectory: Json) -> Iterator[str]:
+    yield f"started {obj(trajectory.get('extra')).get('started_at')}"
+    for step in objects(trajectory.get("steps")):
+        if step.get("source") == "user" or step.get("llm_call_count"):
+            yield f"{step.get('source')} {step.get('timestamp')}"
+        for result in objects(obj(step.get("observation")).get("results")):
+            if "source_call_id" in result:
+                yield f"result {result['source_call_id']}"
+    for child in objects(trajectory.get("subagent_trajectories")):
+        yield from _facts(child)
 
 
 def write_images(document: Document, folder: Path) -> None:

@@ -104,7 +104,10 @@ class Stream:
         return _span(span, is_end, "agent", present(metadata), data=data or None)
 
     def _context(self, agent: _Agent, event: Event, at: int) -> Iterator[Json]:
-        """Only beneath a `context` scope does the converter keep a side task out of the conversation."""
+        """Yield the lines of a side task or compaction.
+
+        Only a `context` scope keeps it out of the converted conversation.
+        """
         span, is_end = event.span, event.is_end
         if isinstance(span, Compaction):
             profile, data = (

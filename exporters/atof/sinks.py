@@ -47,7 +47,7 @@ class AtofFiles(Exporter):
         return _Appender(self, trace, delivered, path)
 
     def open(self, path: Path) -> BinaryIO:
-        """Locked, since several relay processes may share a file, and with any line that a crash tore removed."""
+        """Open and lock the file, which several processes may share, and remove any line that a crash tore."""
         make_folder(Path(self.destination.where), ignored_by_git=True)
         make_folder(path.parent, ignored_by_git=True)
         file = open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "r+b", buffering=0)  # noqa: SIM115

@@ -66,5 +66,5 @@ def _tool(schema: ToolSchema) -> Json:
 
 
 def _name(name: str) -> str:
-    """A function's name may hold no dot, and a call leaves out the usual namespace."""
+    """Return a function's name, with no dot, and without the usual namespace, which a call leaves out."""
     return re.sub(r"[^\w-]", "__", name.removeprefix("functions."))

@@ -2,15 +2,21 @@
 
 from dataclasses import replace
 
-from relay.exporters.gen_ai.messages import finish_reason_of, message_of, parts_of
-from relay.exporters.openinference.spans import Attributes, OtlpSpan, assembled, call_metadata, task_metadata, task_name
-from relay.exporters.openinference.vendors import gen_ai_provider
+from relay.exporters.openinference.spans import (
+    Attributes,
+    OtlpSpan,
+    assembled,
+    call_metadata,
+    gen_ai_provider,
+    task_metadata,
+    task_name,
+)
 from relay.exporters.shared import role_of, sent
-from relay.model.messages import text_message
+from relay.model.messages import Media, Message, Reply, text_message
 from relay.model.spans import Compaction, ModelCall, Span, Subagent, Task, ToolCall, Turn
 from relay.model.trace import Trace
 from relay.net.addresses import host_and_port
-from relay.util.jsonio import Json, as_text, count, obj
+from relay.util.jsonio import Json, as_text, count, obj, present
 
 _OPERATIONS = {  # by API; any other is a chat
     "completions": "text_completion",
@@ -29,6 +35,40 @@ _REAL_PARAMETERS = {
     "frequency_penalty": ("frequency_penalty", "frequencyPenalty"),
     "presence_penalty": ("presence_penalty", "presencePenalty"),
 }
+
+
+def message_of(message: Message, role: str) -> Json:
+    return {"role": role, "parts": parts_of(message)}
+
+
+def parts_of(message: Message) -> list[Json]:
+    media = [_media_part(item) for item in message.media]
+    if message.role == "tool":
+        return [{"type": "tool_call_response", "id": message.tool_id, "response": message.text}, *media]
+    words = {"reasoning": message.reasoning, "text": message.text}
+    parts: list[Json] = [{"type": kind, "content": content} for kind, content in words.items() if content]
+    for tool in message.tool_requests:
+        parts.append({"type": "tool_call", "id": tool.id, "name": tool.name, "arguments": tool.arguments})
+    return parts + media
+
+
+def _media_part(item: Media) -> Json:
+    if item.kind != "image" or not (item.data or item.url):  # as in the other formats, it stays in the store
+        return {"type": "text", "content": item.caption}
+    source = {"type": "blob", "content": item.data} if item.data else {"type": "uri", "uri": item.url}
+    return source | present({"modality": "image", "mime_type": item.media_type})
+
+
+def finish_reason_of(reply: Reply, *, has_failed: bool) -> str:
+    """Return why the reply ended in the conventions' words, whatever the provider's were."""
+    if has_failed:
+        return "error"
+    if reply.refused:
+        return "content_filter"
+    if reply.is_capped:
+        return "length"
+    awaits_tools = any(not tool.run_by_provider for tool in reply.message.tool_requests)
+    return "tool_call" if awaits_tools else "stop"
 
 
 def span_of(trace: Trace, span: Span, *, full_payloads: bool) -> OtlpSpan:

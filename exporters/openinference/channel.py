@@ -12,9 +12,9 @@ from relay.exporters.transport.failures import (
     RejectedError,
     SlowError,
     TooLargeError,
+    explained,
 )
 from relay.exporters.transport.http import USER_AGENT, timeout_of
-from relay.exporters.transport.reasons import explained
 from relay.model.destination import Destination
 
 _METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
@@ -33,7 +33,7 @@ class Channel:
         self._channel: Any = None
 
     def export(self, body: bytes) -> bytes:
-        """Returns the answer. Raises an OSError of a kind in `failures`."""
+        """Send a request and return the answer. Raise an OSError of a kind in `failures`."""
         try:
             import grpc
         except ImportError:
@@ -55,7 +55,7 @@ class Channel:
         return answer
 
     def _metadata(self) -> list[tuple[str, str]]:
-        """Checked here, since gRPC would complain on the agent's terminal."""
+        """Return the headers, checked here since gRPC would complain on the agent's terminal."""
         headers: dict[str, str] = self._destination.secrets.get("headers", {})
         for name, value in headers.items():
             if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
@@ -85,7 +85,7 @@ class Channel:
 
 
 def _asked_wait(error: Any) -> float | None:
-    """The seconds in the status's RetryInfo."""
+    """Return the seconds in the status's RetryInfo."""
     from google.protobuf.message import DecodeError
     from google.rpc.error_details_pb2 import RetryInfo
     from google.rpc.status_pb2 import Status

@@ -26,7 +26,7 @@ def is_disabled(environment: Mapping[str, str]) -> bool:
 
 
 def _span_limit(name: str, environment: Mapping[str, str]) -> int | None:
-    """The variable for spans comes before the one for all signals."""
+    """Read a limit from the variable for spans, or else from the one for all signals."""
     values = (environment.get(f"OTEL_{scope}ATTRIBUTE_{name}_LIMIT", "").strip() for scope in ("SPAN_", ""))
     return next((min(int(value), sys.maxsize) for value in values if value.isdecimal()), None)
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from relay.exporters.openinference.channel import Channel
-from relay.exporters.openinference.encoding import as_json, partial_success_in, request_of
-from relay.exporters.openinference.limits import Limits
+from relay.exporters.openinference.protobuf import Limits, as_json, partial_success_in, request_of
 from relay.exporters.openinference.spans import OtlpSpan, is_span
-from relay.exporters.transport.failures import BrokenError, RejectedError
-from relay.exporters.transport.reasons import shown
+from relay.exporters.transport.failures import BrokenError, RejectedError, shown
 from relay.exporters.transport.remote import Remote
 from relay.model.destination import Destination
 from relay.model.spans import Span
@@ -60,7 +58,7 @@ class OtlpEndpoint(Remote[OtlpSpan]):
         return request.SerializeToString() if is_binary else as_json(request) + b"\n"
 
     def probe(self) -> str:
-        """Some backends turn down a request with no spans, so that is no failure: its reason is returned."""
+        """Send no spans. Some backends reject that, which is no failure, so their reason is returned."""
         try:
             self.send([])
         except BrokenError:

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from relay.exporters.openinference import langfuse
-from relay.exporters.openinference.vendors import llm_system, named_provider
 from relay.exporters.shared import chat_message, role_of, sent, token_details
 from relay.model.messages import Message
 from relay.model.owner import Owner
@@ -24,13 +22,58 @@ from relay.model.spans import (
     ToolCall,
     Turn,
 )
+from relay.model.times import timestamp
 from relay.model.trace import Event, Trace
+from relay.model.usage import Usage
+from relay.net.addresses import host_and_port
 from relay.util.jsonio import Json, as_text, present
 
+_API_MAKERS = {
+    **dict.fromkeys(("chat", "responses", "completions", "embeddings", "images"), "openai"),
+    "messages": "anthropic",
+    "gemini": "gemini",
+    "converse": "aws",
+    "invoke": "aws",
+}
+_SYSTEMS = {"gemini": "google", "aws": "amazon"}
+_GEN_AI_PROVIDERS = {
+    "aws": "aws.bedrock",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
 Value = str | int | float | list[str]
 Attributes = Iterator[tuple[str, Value | None]]
 _INPUT_CHARACTERS = 1 << 19
 _SHORTEST_PREVIEW = 2000
+
+
+def named_provider(call: ModelCall) -> str:
+    """Return the provider that the agent or the host names, if either does."""
+    return call.vendor if call.provider in ("", "custom") else call.provider
+
+
+def llm_system(call: ModelCall) -> str:
+    """Return the vendor. At an unknown host that is the API's maker, as the vendors' own clients report."""
+    maker = call.vendor or _API_MAKERS.get(call.request.api) or named_provider(call) or "unknown"
+    if maker == "gemini" and _is_at_vertex(call):
+        return "vertexai"
+    return _SYSTEMS.get(maker, maker)
+
+
+def gen_ai_provider(call: ModelCall) -> str:
+    if call.request.seller == "aws":
+        return "aws.bedrock"
+    if _is_at_vertex(call):
+        return "gcp.vertex_ai"
+    provider = named_provider(call) or _API_MAKERS.get(call.request.api, "unknown")
+    return _GEN_AI_PROVIDERS.get(provider, provider)
+
+
+def _is_at_vertex(call: ModelCall) -> bool:
+    host, _ = host_and_port(call.upstream) or ("", 0)
+    return host.endswith("aiplatform.googleapis.com") or bool(call.request.seller == "google" and call.request.region)
 
 
 @dataclass(slots=True)
@@ -71,7 +114,7 @@ def task_name(trace: Trace, span: Span) -> str:
 
 
 def assembled(trace: Trace, span: Span, name: str, attributes: Iterable[tuple[str, Value | None]]) -> OtlpSpan:
-    """Adds what is the same in every convention, and leaves out the attributes that say nothing."""
+    """Build a span with what every convention shares, and leave out the attributes that are empty."""
     lineage = [each for each in span.lineage() if not isinstance(each, Segment)]
     ended = span.ended or span.started
     return OtlpSpan(
@@ -171,7 +214,7 @@ def _call(call: ModelCall, full_payloads: bool) -> Attributes:
     messages, tools = sent(request, call.input, full=full_payloads)
     yield "metadata", as_text(call_metadata(call, len(messages)) | present({"reasoning": reply.message.reasoning}))
     yield "llm.invocation_parameters", as_text(request.parameters or None)
-    yield from langfuse.attributes_of(call)
+    yield from _for_langfuse(call)
     yield from _value("input", _chat(messages or request.history[-1:], is_side=bool(call.side)), "application/json")
     if reply.message.tool_requests:
         yield from _value("output", as_text(chat_message(reply.message, "assistant")), "application/json")
@@ -185,7 +228,7 @@ def _call(call: ModelCall, full_payloads: bool) -> Attributes:
 
 
 def _chat(messages: Sequence[Message], *, is_side: bool) -> str:
-    """Langfuse shows this and not the flattened messages. It repeats them, so a huge one is shortened."""
+    """Return the messages as the JSON that Langfuse shows. It repeats other attributes, so a huge one is shortened."""
     chat = [chat_message(message, role_of(message, is_side=is_side)) for message in messages]
     if sum(len(each["content"]) for each in chat) > _INPUT_CHARACTERS:
         share = max(_INPUT_CHARACTERS // len(chat), _SHORTEST_PREVIEW)
@@ -213,3 +256,29 @@ def _messages(prefix: str, messages: Sequence[Message], *, is_side: bool) -> Att
             yield f"{at}.tool_calls.{number}.tool_call.id", tool.id
             yield f"{at}.tool_calls.{number}.tool_call.function.name", tool.name
             yield f"{at}.tool_calls.{number}.tool_call.function.arguments", as_text(tool.arguments)
+
+
+def _for_langfuse(call: ModelCall) -> Iterator[tuple[str, str]]:
+    """Yield what Langfuse does not take from the OpenInference attributes, under its own names."""
+    yield "langfuse.observation.usage_details", as_text(_usage(call.reply.usage) or None)
+    if cost := call.cost:
+        dollars = present({"input": cost.prompt, "output": cost.completion, "total": cost.total})
+        yield "langfuse.observation.cost_details", as_text(dollars)
+    if call.first_token_at is not None:
+        yield "langfuse.observation.completion_start_time", timestamp(call.first_token_at)
+
+
+def _usage(usage: Usage) -> Json:
+    """Return the token counts for Langfuse. It adds them up, so no token may stand in two."""
+    counts = {
+        "input": _without(usage.prompt, usage.cache_read, usage.cache_write),
+        "input_cached_tokens": usage.cache_read,
+        "input_cache_creation": usage.cache_write,
+        "output": _without(usage.completion, usage.reasoning),
+        "output_reasoning_tokens": usage.reasoning,
+    }
+    return present(counts)
+
+
+def _without(whole: int | None, *parts: int | None) -> int | None:
+    return None if whole is None else max(0, whole - sum(part or 0 for part in parts))

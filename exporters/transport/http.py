@@ -16,8 +16,12 @@ from relay.exporters.transport.failures import (
     RejectedError,
     SlowError,
     TooLargeError,
+    explained,
+    is_page,
+    is_refusal,
+    reason_in,
+    shown,
 )
-from relay.exporters.transport.reasons import explained, is_page, is_refusal, reason_in, shown
 from relay.model.destination import Destination
 from relay.net.addresses import without_credentials
 from relay.net.outbound import Network
@@ -68,7 +72,10 @@ class Poster:
         return context
 
     def post(self, body: bytes, headers: dict[str, str]) -> bytes:
-        """Returns the start of the answer. Raises OSError, of a kind in `failures` if the backend was reached."""
+        """Post, and return the start of the answer.
+
+        Raise OSError, of a kind in `failures` if the backend was reached.
+        """
         import httpx
 
         try:
@@ -115,7 +122,7 @@ class Poster:
 
 
 def _asked_wait(headers: "httpx.Headers") -> float | None:
-    """Retry-After, in seconds. A date is held against the backend's own clock, which may differ from ours."""
+    """Return Retry-After in seconds. A date is compared with the backend's clock, which may differ from ours."""
     value = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)

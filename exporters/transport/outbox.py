@@ -1,10 +1,12 @@
-"""What waits for one backend, and which of it goes in the next request.
+"""What waits for one backend, which of it goes in the next request, and when that may go.
 
 A rejection does not say whether one item is at fault, or something that all share, such as the project's name. So a
-rejected batch is only *doubted* until the backend takes some other item, the *witness*. Then the batch is halved until
-the items at fault stand alone, and those are dropped. With no witness, nothing is dropped.
+rejected batch is only *doubted* until the backend takes some other item, the *probe*. Then the batch is halved until
+the items at fault stand alone, and those are dropped. With no probe, nothing is dropped.
 """
 
+import math
+import random
 import threading
 import time
 from collections import deque
@@ -13,21 +15,111 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
-from relay.exporters.transport.failures import BrokenError, RefusedError, RejectedError, SlowError, TooLargeError
-from relay.exporters.transport.pacing import BatchLimit
+from relay.exporters.transport.failures import (
+    BrokenError,
+    BusyError,
+    RefusedError,
+    RejectedError,
+    SlowError,
+    TooLargeError,
+)
 
+_GATHER_SECONDS = 0.25
+_OUTAGE_PAUSES = 0.5, 10.0  # the first and the longest
+_REFUSAL_PAUSES = 120.0, 1800.0
+_LONGEST_ASKED_WAIT = 24 * 3600.0
+_EXIT_SECONDS = 2.0  # a wait that ends this soon after the exit began is sat out
+_FIRST_BATCH_BYTES = 256 << 10  # small, so that even a short run gets something through to a slow backend
+_CALM_AFTER_TOO_LARGE = 16  # requests that must be taken before a larger one is risked
 T = TypeVar("T")
 _MOST_ITEMS = 512  # in one request, as in OpenTelemetry's SDKs
-_WITNESSES = 3  # that are rejected before the backend is taken to refuse everything
+_PROBES = 3  # that are rejected before the backend is taken to refuse everything
+
+
+class Schedule:
+    """Owns the time of the next request. `chance` gives a number from 0 to 1."""
+
+    def __init__(self, chance: Callable[[], float] = random.random) -> None:
+        self.due = -math.inf
+        self.is_down = False
+        self.is_refused = False
+        self._chance = chance
+        self._outages = self._refusals = 0  # in a row
+        self._is_binding = False  # the pause is the backend's word, so that an exit does not cut it short
+        self._exit_began: float | None = None
+
+    def gather(self, now: float) -> None:
+        """Make the first item of a burst wait for the rest."""
+        if self._exit_began is None:
+            self.due = max(self.due, now + _GATHER_SECONDS)
+
+    def succeeded(self) -> None:
+        self._outages = self._refusals = 0
+        self.resume()
+
+    def resume(self) -> None:
+        self.due = -math.inf
+        self.is_down = self.is_refused = self._is_binding = False
+
+    def failed(self, error: Exception, began: float, now: float) -> None:
+        asked = error.wait if isinstance(error, BusyError) else None
+        self.is_refused = isinstance(error, RefusedError)
+        self._is_binding = self.is_refused or asked is not None
+        if self.is_refused:
+            pause = self._backed_off(*_REFUSAL_PAUSES, self._refusals)
+            self._refusals += 1
+        else:
+            pause = self._backed_off(*_OUTAGE_PAUSES, self._outages)
+            self._outages += 1
+        if asked is not None:
+            pause = max(pause, min(asked, _LONGEST_ASKED_WAIT) * (1 + self._chance() / 10))
+        self.due, self.is_down = now + pause, True
+        if self._exit_began is not None and (self._is_binding or began < self._exit_began):
+            self.hurry(self._exit_began)
+
+    def hurry(self, now: float) -> None:
+        """Allow one more try before the process exits, if the backend permits that in time."""
+        self._exit_began = now
+        if not self._is_binding:
+            self.due = -math.inf
+        self.is_down = self.due > now + _EXIT_SECONDS
+
+    def _backed_off(self, first: float, longest: float, failures: int) -> float:
+        ceiling = min(math.ldexp(first, min(failures, 32)), longest)
+        return ceiling * (1 + self._chance()) / 2
+
+
+class BatchLimit:
+    """Owns how many bytes a request may hold. An item that is larger goes alone."""
+
+    def __init__(self, most: int, timeout: float) -> None:
+        self.bytes = min(_FIRST_BATCH_BYTES, most)
+        self._most = most
+        self._timeout = timeout
+        self._calm_needed = 0
+
+    def taken(self, size: int, seconds: float) -> None:
+        if self._calm_needed:
+            self._calm_needed -= 1
+        elif seconds < self._timeout / 4:  # so twice as much still leaves time to spare
+            self.bytes = min(max(self.bytes, 2 * size), self._most)
+
+    def timed_out(self, size: int) -> None:
+        """Shrink the limit fast, since each wrong guess costs a whole time-out."""
+        self.bytes = min(self.bytes, size // 4)
+
+    def too_large(self, size: int) -> None:
+        self.bytes = min(self.bytes, size // 2)
+        self._calm_needed = _CALM_AFTER_TOO_LARGE
 
 
 @dataclass(slots=True)
-class Parcel(Generic[T]):
-    item: T
+class Item(Generic[T]):
+    content: T
     size: int
-    on_passed: Callable[[], None] | None = None  # called once it, and all before it, are settled
-    is_settled: bool = False  # taken or dropped
-    is_suspect: bool = False  # so that it is no use as a witness
+    on_passed: Callable[[], None] | None = None  # called once it, and all before it, are done
+    is_done: bool = False  # taken or dropped
+    is_suspect: bool = False  # so that it is no use as a probe
 
 
 class Outbox(Generic[T]):
@@ -41,35 +133,35 @@ class Outbox(Generic[T]):
         self._on_dropped = on_dropped
         self._limit = limit
         self._lock = threading.Lock()
-        self._queue: deque[Parcel[T]] = deque()
-        self._doubted: list[Parcel[T]] = []
+        self._queue: deque[Item[T]] = deque()
+        self._doubted: list[Item[T]] = []
         self._rejection = ""
-        self._failed_witnesses = 0
+        self._failed_probes = 0
 
     def __bool__(self) -> bool:
         return bool(self._queue)
 
-    def add(self, parcel: Parcel[T]) -> None:
+    def add(self, item: Item[T]) -> None:
         with self._lock:
-            self._queue.append(parcel)
-            self.bytes += parcel.size
+            self._queue.append(item)
+            self.bytes += item.size
 
     @property
-    def has_witness(self) -> bool:
-        """Whether a batch is doubted, and there is something to try in its place."""
-        return self._next_witness() is not None
+    def has_probe(self) -> bool:
+        """Tell whether a batch is doubted, and there is an item to try in its place."""
+        return self._next_probe() is not None
 
     def send_next(self) -> None:
-        """Raises what `send` does, except that a rejection with no witness becomes a RefusedError."""
-        if not self.has_witness:
+        """Send one batch. Raise what `send` does, but a RefusedError for a rejection after which no probe is taken."""
+        if not self.has_probe:
             self._send_batch()
         if self._doubted:
-            self._find_witness()
+            self._find_probe()
             doubted, self._doubted = self._doubted, []
-            self._sift([parcel for parcel in doubted if not parcel.is_settled])
+            self._sift([item for item in doubted if not item.is_done])
 
     def _send_batch(self) -> None:
-        self._doubted, self._failed_witnesses = [], 0
+        self._doubted, self._failed_probes = [], 0
         batch = self._next_batch()
         try:
             self._post(batch)
@@ -79,42 +171,42 @@ class Outbox(Generic[T]):
         except RejectedError as error:
             self._doubted, self._rejection = batch, str(error)
             if len(batch) == 1 or isinstance(error, BrokenError):
-                for parcel in batch:
-                    parcel.is_suspect = True
+                for item in batch:
+                    item.is_suspect = True
 
-    def _next_batch(self) -> list[Parcel[T]]:
-        batch: list[Parcel[T]] = []
+    def _next_batch(self) -> list[Item[T]]:
+        batch: list[Item[T]] = []
         size = 0
         with self._lock:
-            for parcel in islice((each for each in self._queue if not each.is_settled), _MOST_ITEMS):
-                size += parcel.size
+            for item in islice((each for each in self._queue if not each.is_done), _MOST_ITEMS):
+                size += item.size
                 if batch and size > self._limit.bytes:
                     break
-                batch.append(parcel)
+                batch.append(item)
         return batch
 
-    def _find_witness(self) -> None:
-        while witness := self._next_witness():
+    def _find_probe(self) -> None:
+        while probe := self._next_probe():
             try:
-                self._post([witness])
+                self._post([probe])
                 return
             except RejectedError as error:
-                witness.is_suspect, self._rejection = True, str(error)
-                self._failed_witnesses += 1
+                probe.is_suspect, self._rejection = True, str(error)
+                self._failed_probes += 1
         raise RefusedError(self._rejection)
 
-    def _next_witness(self) -> Parcel[T] | None:
-        """The next in line, then the newest, then the smallest: neighbours tend to share an age or a size."""
-        if not self._doubted or self._failed_witnesses == _WITNESSES:
+    def _next_probe(self) -> Item[T] | None:
+        """Return the next in line, then the newest, then the smallest, since neighbours tend to share a fault."""
+        if not self._doubted or self._failed_probes == _PROBES:
             return None
         with self._lock:
-            untried = [each for each in self._queue if not (each.is_settled or each.is_suspect)]
+            untried = [each for each in self._queue if not (each.is_done or each.is_suspect)]
         if not untried:
             return None
         choices = untried[0], untried[-1], min(untried, key=lambda each: each.size)
-        return choices[self._failed_witnesses % len(choices)]
+        return choices[self._failed_probes % len(choices)]
 
-    def _sift(self, batch: list[Parcel[T]]) -> None:
+    def _sift(self, batch: list[Item[T]]) -> None:
         if not batch:
             return
         try:
@@ -126,10 +218,10 @@ class Outbox(Generic[T]):
             self._sift(batch[: len(batch) // 2])
             self._sift(batch[len(batch) // 2 :])
 
-    def _post(self, batch: list[Parcel[T]]) -> None:
-        size, began = sum(parcel.size for parcel in batch), time.monotonic()
+    def _post(self, batch: list[Item[T]]) -> None:
+        size, began = sum(item.size for item in batch), time.monotonic()
         try:
-            self._send([parcel.item for parcel in batch])
+            self._send([item.content for item in batch])
         except SlowError:
             self._limit.timed_out(size)
             raise
@@ -137,20 +229,20 @@ class Outbox(Generic[T]):
             self._limit.too_large(size)
             raise
         except RefusedError:
-            self._doubted = []  # no witness would fare better
+            self._doubted = []  # no probe would fare better
             raise
         self._limit.taken(size, time.monotonic() - began)
-        self._settle(batch)
+        self._finish(batch)
 
-    def _drop(self, parcel: Parcel[T], error: RejectedError) -> None:
+    def _drop(self, item: Item[T], error: RejectedError) -> None:
         self._on_dropped(str(error))
-        self._settle([parcel])
+        self._finish([item])
 
-    def _settle(self, batch: list[Parcel[T]]) -> None:
+    def _finish(self, batch: list[Item[T]]) -> None:
         with self._lock:
-            for parcel in batch:
-                parcel.is_settled = True
-            while self._queue and self._queue[0].is_settled:
+            for item in batch:
+                item.is_done = True
+            while self._queue and self._queue[0].is_done:
                 passed = self._queue.popleft()
                 self.bytes -= passed.size
                 if passed.on_passed:

@@ -10,8 +10,7 @@ from typing import Generic, TypeVar
 from relay.config.settings import MIB
 from relay.exporters.transport.failures import BusyError, RefusedError
 from relay.exporters.transport.http import Poster, timeout_of
-from relay.exporters.transport.outbox import Outbox, Parcel
-from relay.exporters.transport.pacing import BatchLimit, Schedule
+from relay.exporters.transport.outbox import BatchLimit, Item, Outbox, Schedule
 from relay.model.destination import Destination
 from relay.model.trace import Event, Trace
 from relay.spec.exporter import Exporter, Feed
@@ -42,7 +41,7 @@ class Remote(Exporter, Generic[T]):
 
     @abstractmethod
     def renderer(self, trace: Trace) -> Callable[[Event], list[T]]:
-        """It is given the trace's events in order."""
+        """Return a function that is given the trace's events in order, and returns the items to send for each."""
 
     @abstractmethod
     def size(self, item: T) -> int: ...
@@ -51,7 +50,7 @@ class Remote(Exporter, Generic[T]):
     def send(self, items: Sequence[T]) -> None: ...
 
     def counts(self, event: Event) -> bool:
-        """Whether the event becomes one of this exporter's `unit`s."""
+        """Tell whether the event becomes one of this exporter's `unit`s."""
         return True
 
     def feed_for(self, trace: Trace, delivered: int) -> Feed:
@@ -62,14 +61,14 @@ class Remote(Exporter, Generic[T]):
         return self._outbox.bytes < _QUEUE_BYTES
 
     def enqueue(self, feed: Feed, position: int, items: list[T]) -> None:
-        """The feed has reached `position` once these arrive."""
+        """Queue the items. Once they have arrived, the feed has reached `position`."""
         *others, last = items
         with self._changed:
             if not self._outbox:
                 self._schedule.gather(time.monotonic())
             for item in others:
-                self._outbox.add(self._parcel(item))
-            self._outbox.add(self._parcel(last, partial(setattr, feed, "delivered", position)))
+                self._outbox.add(self._item_of(item))
+            self._outbox.add(self._item_of(last, partial(setattr, feed, "delivered", position)))
             self._follow_schedule()
         if self._thread is None:
             self._thread = threading.Thread(target=self._send_for_ever, name=self.destination.kind, daemon=True)
@@ -88,17 +87,17 @@ class Remote(Exporter, Generic[T]):
     def count_rejected(self, reason: str, number: int = 1) -> None:
         self.health.count(f"{self.unit} rejected", f"by {self.destination.where}: {reason}", number)
 
-    def _parcel(self, item: T, on_passed: Callable[[], None] | None = None) -> Parcel[T]:
-        return Parcel(item, self.size(item) + _ITEM_OVERHEAD, on_passed)
+    def _item_of(self, item: T, on_passed: Callable[[], None] | None = None) -> Item[T]:
+        return Item(item, self.size(item) + _ITEM_OVERHEAD, on_passed)
 
     def _follow_schedule(self) -> None:
-        if self._schedule.is_refused and self._outbox.has_witness:
+        if self._schedule.is_refused and self._outbox.has_probe:
             self._schedule.resume()
         self.is_down = self._schedule.is_down
         self._changed.notify()
 
     def _await_turn(self) -> bool:
-        """False once it is closed."""
+        """Wait until a request is due. Return False once the exporter is closed."""
         with self._changed:
             while not self._is_closed:
                 wait = self._schedule.due - time.monotonic()
@@ -138,10 +137,10 @@ class Remote(Exporter, Generic[T]):
         return [item for event in trace.events for item in render(event)]
 
     def send_whole(self, trace: Trace) -> str:
-        """At once and from this thread, for `relay export`. Returns what was sent."""
+        """Send a whole trace from this thread, for `relay export`. Return a count of what was sent."""
         items = self.items_of(trace)
         for item in items:
-            self._outbox.add(self._parcel(item))
+            self._outbox.add(self._item_of(item))
         try:
             while self._outbox:
                 self._send_next_patiently()

@@ -101,11 +101,11 @@ class Trace:
     read_back: int = 0  # how many of its captures were read back from the store
 
     def events_before(self, capture: int) -> int:
-        """How many events the captures before this position brought about."""
+        """Return how many events the captures before this position brought about."""
         return bisect_left(self.events, capture, key=lambda event: event.capture)
 
     def spans(self, kind: type[S]) -> list[S]:
-        """In the order of their starts."""
+        """Return the spans of one kind, in the order of their starts."""
         return [event.span for event in self.events if isinstance(event.span, kind) and not event.is_end]
 
     @property
@@ -118,7 +118,7 @@ class Trace:
 
     @property
     def end_reason(self) -> str | None:
-        """None while the session goes on."""
+        """Why the session ended, or None while it goes on."""
         if not self.segments or self.segments[-1].ended is None:
             return None
         return self.segments[-1].reason

@@ -4,9 +4,21 @@ The wire's account wins, then the middleware's. Each stands in where a better so
 """
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from relay.model.messages import Message, Reply, Request, fingerprint_of, merged
-from relay.model.observations import HOOK, MIDDLEWARE, WIRE, CallAnnounced, CallBegan, CallEnded, CallReported, Decoded
+from relay.model.observations import (
+    HOOK,
+    LOG,
+    MIDDLEWARE,
+    WIRE,
+    CallAnnounced,
+    CallBegan,
+    CallEnded,
+    CallLogged,
+    CallReported,
+    Decoded,
+)
 from relay.model.spans import Segment
 from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import CallSpans, PendingCall
@@ -26,7 +38,7 @@ class _Attempts:
     pending: PendingCall | None = None
     unreported: int = 0  # attempts that a better source has seen, and no hook has reported yet
     reports: set[str] = field(default_factory=set)
-    settled: bool = False  # no further attempt can come
+    is_final: bool = False  # no further attempt can come
     given_up: bool = False
 
     @property
@@ -35,7 +47,7 @@ class _Attempts:
 
     @property
     def off_the_wire(self) -> PendingCall | None:
-        """The attempt under way, if the gateway has not seen it."""
+        """The attempt that is under way, if the gateway has not seen it."""
         pending = self.pending
         return pending if pending and pending.call.ended is None and not pending.on_wire else None
 
@@ -65,7 +77,7 @@ class Calls:
         return pending | {each.conversation for each in self._attempts.values()}
 
     def withdraw(self, conversation: Conversation) -> Decoded | None:
-        """Leaves the conversation's call to a better source, if its hook adds nothing to one. Returns that hook."""
+        """Leave the conversation's call to a better source, if its hook adds nothing to one. Return that hook."""
         attempts = self._expected.get(conversation)
         if not (attempts and attempts.announced and attempts.announced[1].only_without_wire):
             return None
@@ -79,7 +91,7 @@ class Calls:
             self._attempts.pop("", None)
         attempts = self._attempts.setdefault(seen.key, _Attempts(conversation))
         is_whole = seen.source == MIDDLEWARE
-        if attempts.settled or (attempts.expected and not is_whole):
+        if attempts.is_final or (attempts.expected and not is_whole):
             return
         if not attempts.expected:
             self.give_up(decoded, conversation, "", seen.request)
@@ -98,13 +110,13 @@ class Calls:
             return
         attempts = self._attempts.setdefault(seen.key, _Attempts(conversation))
         if seen.source == MIDDLEWARE:
-            self._witnessed(decoded, attempts, seen.reply)
+            self._reported_by_middleware(decoded, attempts, seen.reply)
             return
         report = f"failure {seen.attempt}" if seen.reply.error else "success"
         if report in attempts.reports:
             return
         attempts.reports.add(report)
-        attempts.settled |= seen.final
+        attempts.is_final |= seen.final
         self._stop_expecting(attempts)
         if attempts.unreported:
             attempts.unreported = 0
@@ -120,8 +132,11 @@ class Calls:
             attempts.announced = attempts.announced or (decoded, CallAnnounced(seen.key, bare, routed=False))
             self._call_spans.end(decoded, self._begin_from_hook(attempts), seen.reply)
 
-    def _witnessed(self, decoded: Decoded, attempts: _Attempts, reply: Reply) -> None:
-        """It settles nothing: the agent may reject the reply, and try again under the same key."""
+    def _reported_by_middleware(self, decoded: Decoded, attempts: _Attempts, reply: Reply) -> None:
+        """Take middleware's report.
+
+        It is not final: the agent may reject the reply and try again under the same key.
+        """
         if pending := attempts.off_the_wire:
             self._stop_expecting(attempts)
             self._call_spans.end(decoded, pending, reply)
@@ -183,7 +198,7 @@ class Calls:
     def give_up(
         self, decoded: Decoded, conversation: Conversation, error: str, next_request: Request | None = None
     ) -> None:
-        """Ends the announced call of which nothing more was heard. The next request may still quote its reply."""
+        """End the announced call of which nothing more was heard. The next request may still quote its reply."""
         if (attempts := self._expected.get(conversation)) is None or attempts.announced is None:
             return
         self._stop_expecting(attempts)
@@ -194,7 +209,7 @@ class Calls:
                     self._mark(decoded, conversation, "announced call not seen", {"key": seen.key})
                 return
             pending = self._begin_from_hook(attempts)
-        attempts.settled = attempts.given_up = True
+        attempts.is_final = attempts.given_up = True
         reply = Reply(error=error, incomplete=_NO_REPORT)
         if next_request and pending.call.request.history:
             added = next_request.history[len(pending.call.request.history) :]
@@ -202,7 +217,7 @@ class Calls:
         self._call_spans.end(decoded, pending, reply)
 
     def call_off(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
-        """The enforcer has stopped the call that was announced."""
+        """End the announced call that a policy has stopped."""
         if attempts := self._expected.get(conversation):
             self._stop_expecting(attempts)
             if pending := attempts.off_the_wire:
@@ -247,3 +262,53 @@ class Calls:
         return self._call_spans.begin(
             decoded, conversation, request, tuple(dict.fromkeys(filter(None, sources))), announced
         )
+
+
+class _Report(NamedTuple):
+    conversation: Conversation
+    announcement: Decoded
+    report: Decoded
+    reply: Reply
+
+
+class LoggedCalls:
+    """Owns the hooks' reports that wait for the log's better copy."""
+
+    def __init__(self, calls: Calls, call_spans: CallSpans) -> None:
+        self._calls = calls
+        self._call_spans = call_spans
+        self._waiting: dict[str, _Report] = {}
+        self._logged: set[str] = set()
+        self._left_to_hooks: set[str] = set()
+
+    @property
+    def any_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def logged(self, decoded: Decoded, conversation: Conversation, seen: CallLogged) -> None:
+        reply, started = seen.reply, seen.started
+        is_routed_by_the_user = bool(decoded.run.run) and self._calls.has_traffic()
+        if reply.id in self._left_to_hooks or is_routed_by_the_user:
+            return
+        self._logged.add(reply.id)
+        reported = self._waiting.pop(reply.id or next(iter(self._waiting), ""), None)
+        if announcement := reported.announcement if reported else self._calls.withdraw(conversation):
+            started = min(announcement.at, decoded.at)
+        seen_by = (HOOK, LOG) if announcement else (LOG,)
+        pending = self._call_spans.begin(decoded.as_of(started), conversation, seen.request, seen_by, seen)
+        self._call_spans.end(decoded, pending, reply)
+
+    def reported(self, decoded: Decoded, conversation: Conversation, reply: Reply) -> None:
+        announcement = self._calls.withdraw(conversation) or decoded
+        if self._logged.isdisjoint((reply.id, "")):  # a log with no ids is taken to have every call
+            self._waiting[reply.id] = _Report(conversation, announcement, decoded.without_payload(), reply)
+
+    def give_up(self) -> None:
+        """Record the calls that the log never had, as their hooks reported them."""
+        for conversation, announcement, report, reply in self._waiting.values():
+            self._left_to_hooks.add(reply.id)
+            request = Request(model=reply.model, incomplete="the agent's log lacks this call")
+            self._call_spans.end(
+                report, self._call_spans.begin(announcement, conversation, request, (HOOK,), None), reply
+            )
+        self._waiting.clear()

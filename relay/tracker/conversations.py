@@ -31,7 +31,7 @@ class Conversations:
         return Conversation(conversation.agent_id, task, conversation.history.branch(), unsent_prompt="")
 
     def enter(self, decoded: Decoded, conversation: Conversation, request: Request) -> tuple[Conversation, Span, Input]:
-        """The conversation that a call belongs to, the span to put it in, and what it adds."""
+        """Return the conversation that a call belongs to, the span to put it in, and what it adds."""
         if label := self._side_label(decoded, conversation, request):
             beside, conversation = conversation, self.open_side_conversation(conversation, decoded.at, label)
             self._asides[conversation] = beside
@@ -63,7 +63,7 @@ class Conversations:
         return conversation, task, replace(new, messages=(*map(as_injected, new.messages), *tail))
 
     def withheld(self, decoded: Decoded, conversation: Conversation, request: Request) -> None:
-        """A request that was never sent still has the last tools' results, or a new prompt."""
+        """Take the last tools' results, or a new prompt, from a request that was never sent."""
         tail = list(request.history[after_last_reply(request.history) :])
         self._tools.take_results(decoded, conversation, request, tail)
         if not (conversation.agent_id or conversation.is_open or conversation.hooked):
@@ -72,7 +72,7 @@ class Conversations:
             )
 
     def _turn_that_it_trails(self, decoded: Decoded, conversation: Conversation) -> Turn | None:
-        """A log may be read after hooks have ended the turn of its call."""
+        """Return the turn of a logged call, if hooks had ended that turn before the log was read."""
         if not (decoded.is_log or decoded.is_beside_log) or not (
             conversation.hooked and isinstance(conversation.task, Turn)
         ):
@@ -121,7 +121,7 @@ class Conversations:
             self._spans.end(conversation.task, at, error)
 
     def unfinished(self, conversation: Conversation, reason: str) -> str:
-        """The error of a task that never said it was done."""
+        """Return the error for a task that never said it was done."""
         call = conversation.last_call
         if call is None or call.parent is not conversation.task:
             return (

@@ -19,7 +19,7 @@ class History:
     unanswered: bytes = b""  # the last request, until it gets a reply
 
     def branch(self) -> "History":
-        """For a side call, whose system prompt and tools are no change to the conversation's."""
+        """Return a copy for a side call, whose system prompt and tools must not count as the conversation's."""
         return replace(self)
 
     def note_reply(self, message: Message, *, succeeded: bool) -> None:
@@ -29,7 +29,7 @@ class History:
             self.unanswered = b""
 
     def advance(self, request: Request) -> tuple[Input, list[Message]]:
-        """The request's new parts up to the model's last reply, and the new messages after it."""
+        """Return the request's new parts up to the model's last reply, and the new messages after it."""
         history, is_first = request.history, not self.seen
         has_prefill = (
             bool(history and history[-1].texts) and history[-1].role == "assistant" and not self._is_echo(history[-1])
@@ -71,7 +71,7 @@ def as_injected(message: Message) -> Message:
 
 
 def by_author(tail: list[Message], prompt: str | None, injected_prefixes: tuple[str, ...]) -> list[Message]:
-    """Splits user messages into what a person typed and what the harness added.
+    """Split user messages into what a person typed and what the harness added.
 
     `prompt` is what hooks say was typed, or "" if nothing more was. Without hooks, only the harness's markers tell.
     """
@@ -99,5 +99,5 @@ def by_author(tail: list[Message], prompt: str | None, injected_prefixes: tuple[
 
 
 def _carries(text: str, prompt: str) -> bool:
-    """On lines of its own: a short prompt such as "hi" is inside many a reminder."""
+    """Tell whether the text has the prompt on lines of its own. A short one such as "hi" is inside many a reminder."""
     return f"\n{prompt}\n" in f"\n{text.strip()}\n"

@@ -3,16 +3,62 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from relay.model.messages import Reply, Request
+from relay.model.messages import Message, Reply, Request
 from relay.model.money import Pricing
 from relay.model.observations import CallAnnounced, CallLogged, Decoded
 from relay.model.spans import Input, ModelCall
-from relay.tracker.chains import Chains
 from relay.tracker.conversations import Conversations
 from relay.tracker.ids import SpanKey
-from relay.tracker.spans import Conversation, Spans
+from relay.tracker.spans import Conversation, Prunable, Spans
 
 Pricer = Callable[[ModelCall], Pricing]
+
+
+class Chains:
+    """Owns the replies that a later request may continue, each with the whole request that it answered."""
+
+    def __init__(self) -> None:
+        self._links: Prunable[tuple[Request, Message]] = Prunable()
+
+    def prune(self, latest: list[Reply]) -> None:
+        """Forget all replies but these."""
+        self._links.keep_only(lambda link: any(link[1] is reply.message for reply in latest))
+
+    def note(self, request: Request, reply: Reply) -> bool:
+        """Keep a reply if it can be continued, and tell whether it can."""
+        if can_be_continued := bool(reply.id) and (reply.can_be_continued or request.is_threaded):
+            self._links[reply.id] = request, reply.message
+        return can_be_continued
+
+    def whole(self, request: Request) -> Request:
+        """Return the request as the model saw it. It stays partial if the start of its chain was not seen."""
+        if request.previous_response not in self._links:
+            return request
+        earlier, said = self._links[request.previous_response]
+        system, opening = _split_system(request)
+        earlier_system, earlier_opening = _split_system(earlier)
+        if request.is_threaded:  # the thread also holds what the request leaves out of these
+            system += earlier_system[len(system) :]
+            request = replace(
+                request,
+                system=(*system, *opening),
+                system_blocks=len(system),
+                tools=request.tools or earlier.tools,
+                cache_seconds=request.cache_seconds or earlier.cache_seconds,
+            )
+        if earlier.is_partial or earlier.incomplete:
+            return request
+        return replace(
+            request,
+            system=(*system, *earlier_opening),
+            history=(*earlier.history, said, *opening, *request.history),
+            previous_response="",
+        )
+
+
+def _split_system(request: Request) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
+    """Return the system prompt proper, and the system messages that open the history."""
+    return request.system[: request.system_blocks], request.system[request.system_blocks :]
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +118,7 @@ class CallSpans:
         return self._start(conversation, call)
 
     def complete(self, decoded: Decoded, earlier: PendingCall) -> PendingCall:
-        """Begins the rest of a background call that an earlier run left."""
+        """Begin the rest of a background call that an earlier run left."""
         number = self._spans.trace.call_count + 1
         call = replace(earlier.call, started=decoded.at, ended=None, number=number, children=[], tools=[])
         call.input, call.opening, call.completes = Input(), (call.request, Input()), earlier.call
@@ -84,14 +130,14 @@ class CallSpans:
         return PendingCall(conversation, call)
 
     def whole(self, request: Request) -> Request:
-        """Returns the request with the history that its provider holds. It shares its parts with earlier calls."""
+        """Return the request with the history that its provider holds. It shares its parts with earlier calls."""
         request, intern = self.chains.whole(request), self._spans.intern
         calls = self._spans.trace.calls
         tools = calls[-1].request.tools if calls and calls[-1].request.tools == request.tools else request.tools
         return replace(request, system=intern(request.system), history=intern(request.history), tools=tools)
 
     def prefer(self, decoded: Decoded, pending: PendingCall, request: Request, source: str) -> None:
-        """A better source has the request of a call that has begun."""
+        """Replace the request of a call that has begun with a better source's copy."""
         call, request = pending.call, self.whole(request)
         new, tail = pending.conversation.history.advance(request)
         messages = call.input.messages if call.request.history else (*new.messages, *tail)

@@ -1,24 +1,51 @@
 """Span bookkeeping: the only code that adds events to a trace."""
 
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
 from relay.model.captures import Capture
-from relay.model.messages import Message
+from relay.model.messages import MASK, Message, digest
 from relay.model.observations import CapturesLost, Decoded, Observation, ToolEnded, ToolStarted
 from relay.model.spans import Compaction, Loss, Mark, ModelCall, Segment, SideTask, Span, Task, ToolCall, Turn
 from relay.model.trace import Event, ForgottenError, Revision, S, Trace
 from relay.spec.adapter import Adapter
 from relay.tracker.history import History
 from relay.tracker.ids import Ids, SpanKey
-from relay.tracker.masks import Masks
-from relay.util.jsonio import Json
+from relay.util.jsonio import Json, as_text
 
 Pending = list[tuple[Decoded, Observation]]
 AdapterOf = Callable[[Decoded], Adapter]
 V = TypeVar("V")
+
+
+class Masks:
+    """One line comes many times: in a hook, in a reply, and in later requests. It counts once."""
+
+    def __init__(self) -> None:
+        self._counted: set[bytes] = set()
+
+    def new_in(self, event: Event) -> int:
+        lines = (line.strip() for text in _texts(event) if MASK in text for line in text.splitlines() if MASK in line)
+        new = {key: line.count(MASK) for line in lines if (key := digest(line)) not in self._counted}
+        self._counted.update(new)
+        return sum(new.values())
+
+
+def _texts(event: Event) -> Iterator[str]:
+    match event.span:
+        case Task() as task if event.is_end:
+            yield task.answer
+        case Task(prompt=prompt) if prompt:
+            yield from prompt.texts
+        case ModelCall(input=new, reply=reply) if event.is_end:
+            yield from (text for each in (*new.system, *new.earlier) for text in each.texts)
+            yield from (text for each in new.messages if each.role != "tool" for text in each.texts)
+            yield from (*reply.message.texts, reply.message.reasoning)
+        case ToolCall(request=request, result=result) if event.is_end:
+            yield as_text(request.arguments)
+            yield from result.texts if result else ()
 
 
 class Prunable(UserDict[str, V]):
@@ -83,7 +110,7 @@ class Spans:
         self._messages: dict[bytes, Message] = {}
 
     def turn_to(self, capture: Capture) -> None:
-        """The events that follow are this capture's doing."""
+        """Attribute the events that follow to this capture."""
         self._position = capture.position or 0
         self._ids.keep_from(capture)
 
@@ -141,7 +168,10 @@ class Spans:
         self.trace.lost_captures += lost.number
 
     def segment(self, at: int, *, reopen: bool) -> Segment:
-        """Without `reopen`, a segment that has ended will do: side calls may come after the end."""
+        """Return the current segment.
+
+        Without `reopen` an ended one will do, since side calls may come after the end.
+        """
         trace = self.trace
         if not trace.segments or (reopen and trace.segments[-1].ended is not None):
             segment = Segment(name=trace.agent, started=at, version=trace.version, metadata=dict(trace.metadata))
@@ -157,7 +187,7 @@ class Spans:
         return turn
 
     def place_in(self, conversation: Conversation, at: int) -> Span:
-        """Where something belongs that needs no task of its own."""
+        """Return the parent for a span that needs no task of its own."""
         return conversation.task or self.segment(at, reopen=False)
 
     def task_of(self, conversation: Conversation, at: int) -> Task:
@@ -186,7 +216,7 @@ class Spans:
         self.weight = 0
 
     def intern(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        """One copy of each message, however many requests hold it."""
+        """Return the one copy of each message that all requests share."""
         known = self._messages
         for message in messages:
             if message.key not in known:

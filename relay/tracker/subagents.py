@@ -96,7 +96,7 @@ class Subagents:
                 newcomer.answer_tools = decoded.origin.answer_tools
 
     def place_next(self, tools: Tools, *, force: bool) -> Pending | None:
-        """Places one subagent if it can, and returns the observations that waited for it."""
+        """Place one subagent if that is possible, and return the observations that waited for it."""
         for newcomer in self._newcomers.values():
             if found := self._find_spawner(newcomer, force):
                 offer, found_by = found
@@ -169,7 +169,7 @@ class Subagents:
             self._delegated[self.conversations[newcomer.id]] = tool, newcomer.answer_tools
 
     def take_returned(self) -> list[Conversation]:
-        """A program's subagents that failed or answered through a tool. Only their parent's going on ends them."""
+        """Return a program's subagents that failed or answered through a tool, once their parent has gone on."""
         returned = []
         for conversation, (tool, answer_tools) in list(self._delegated.items()):
             if tool.ended is None:

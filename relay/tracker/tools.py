@@ -45,7 +45,7 @@ class Tools:
                 self._end_with(conversation, tool, decoded.at, request.provider_result)
 
     def _take_late_results(self, decoded: Decoded, conversation: Conversation, message: Message) -> None:
-        """A provider's tool that the last reply left running has its result in this one, or never."""
+        """End the provider's tools that the last reply left running. Their results are in this reply or nowhere."""
         results = dict(message.extras.late_results)
         for tool in [each for each in conversation.waiting if each.request.run_by_provider]:
             self._end_with(conversation, tool, decoded.at, results.pop(tool.request.id, None))
@@ -99,7 +99,7 @@ class Tools:
             tool.person_asked_at = decoded.at
 
     def deny(self, decoded: Decoded, conversation: Conversation, request: ToolRequest, cause: str) -> None:
-        """The agent may report what the model was told, or nothing more at all."""
+        """Note that a policy denied a tool. The agent may then report what the model was told, or nothing at all."""
         self._causes[request.id] = cause
         self.observe(decoded, conversation, ToolEnded(request, "", cause, provisional=True))
 
@@ -111,7 +111,7 @@ class Tools:
     def take_results(
         self, decoded: Decoded, conversation: Conversation, request: Request, new: Iterable[Message]
     ) -> list[Message]:
-        """Returns the results that answer no tool call of this session."""
+        """End the tool calls that these messages answer. Return the results that answer none of this session's."""
         unclaimed = []
         for result in new:
             if result.role != "tool":
@@ -129,7 +129,7 @@ class Tools:
     def keep_unclaimed(
         self, decoded: Decoded, conversation: Conversation, request: Request, results: list[Message]
     ) -> None:
-        """Their calls came before the recording began, or the client wrote them itself."""
+        """Record results whose calls came before the recording began, or were written by the client itself."""
         for number, result in enumerate(results):
             asked = _request_of(result, request) or ToolRequest("", result.tool_name, {})
             asked = replace(asked, id=result.tool_id or f"earlier_{decoded.position}_{number}", kind=_UNSEEN)
@@ -146,7 +146,7 @@ class Tools:
             self._answer(decoded, conversation, tool, result, "")
 
     def abandon(self, conversation: Conversation, at: int, tools: Iterable[ToolCall] | None = None) -> None:
-        """Ends the tools that will get no better result."""
+        """End the tools that will get no better result."""
         for tool in list(reversed(conversation.waiting) if tools is None else tools):
             if held := self._provisional.pop(tool, None):
                 self._end(conversation, tool, held[0], text_message("tool", held[1].result), held[1].error)
@@ -248,13 +248,13 @@ def _is_still_running(request: ToolRequest, reply: Reply) -> bool:
 
 
 def _request_of(result: Message, request: Request) -> ToolRequest | None:
-    """The call that a result answers, as the history quotes it."""
+    """Return the call that a result answers, as the history quotes it."""
     quoted = (tool for message in reversed(request.history) for tool in message.tool_requests)
     return next((tool for tool in quoted if tool.id == result.tool_id and result.tool_name in ("", tool.name)), None)
 
 
 def _answered_by(result: Message, conversation: Conversation, request: Request) -> ToolCall | None:
-    """For a result with no id, or with one that the client made up. Such results come in the order of their calls."""
+    """Find the call for a result whose id is missing or made up. Such results come in the order of their calls."""
     waiting = [
         tool
         for tool in conversation.waiting

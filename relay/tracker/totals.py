@@ -113,7 +113,7 @@ class AgentTotals:
         return corrections
 
     def _price_unlisted(self, total: Total, usage: Usage) -> list[Correction]:
-        """The agent's figure may cover more than the trace has, such as the session that this one was forked from."""
+        """Spread the agent's figure over the unpriced calls. It may cover more, such as the original of a fork."""
         model, covered = self._unlisted[total.model], _weight(_tokens(usage))
         if model.has_pruned_calls and total.dollars is not None:
             raise ForgottenError(f"the calls of {total.model}")

@@ -29,10 +29,9 @@ from relay.model.spans import DecisionMark, Turn
 from relay.model.trace import Trace
 from relay.spec.adapter import Adapter, Adapters
 from relay.spec.agent import PROGRAM
-from relay.tracker.calls import Calls
+from relay.tracker.calls import Calls, LoggedCalls
 from relay.tracker.conversations import Conversations
 from relay.tracker.ids import Ids, SpanKey
-from relay.tracker.logged import LoggedCalls
 from relay.tracker.pending_calls import CallSpans, Pricer
 from relay.tracker.spans import Conversation, Prunable, Spans
 from relay.tracker.subagents import Subagents
@@ -78,7 +77,7 @@ class Tracker:
 
     @property
     def has_unended_work(self) -> bool:
-        """Besides its segment, whose end tells little."""
+        """Whether anything is open besides the segment, whose end tells little."""
         is_waiting = self._subagents.any_unplaced or self._logged.any_waiting
         return self.trace.open_spans > 1 or is_waiting or any(map(self._is_busy, self._all_conversations()))
 
@@ -88,7 +87,7 @@ class Tracker:
 
     @property
     def may_end_when_idle(self) -> bool:
-        """No hook will come to end this session, and no tool's or call's result is awaited."""
+        """Whether no hook will come to end this session, and no tool's or call's result is awaited."""
         if self._calls.in_background:
             return False
         return self.trace.segments[-1].ended is not None or not (
@@ -327,7 +326,7 @@ class Tracker:
         )
 
     def _end_unannounced(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
-        """Some agents fire no hook at an interruption. The time since the work's last sign may be a person's."""
+        """End a task that no hook ended. After a long silence it ends at its last sign, since a person was away."""
         is_a_wait = any(tool.person_asked_at is not None for tool in conversation.waiting)
         if (
             conversation.task
@@ -341,7 +340,7 @@ class Tracker:
         self._end_task(decoded, conversation, error)
 
     def _all_conversations(self) -> list[Conversation]:
-        """The root comes last, as it encloses the rest."""
+        """Return the conversations with the root last, as it encloses the rest."""
         return [*self._side_conversations.data.values(), *reversed(self._subagents.conversations.data.values())]
 
     def _is_busy(self, conversation: Conversation) -> bool:
@@ -385,5 +384,5 @@ def _project_of(folder: str, run: RunInfo) -> str:
 
 
 def _is_left_to_the_log(decoded: Decoded, report: seen.CallReported) -> bool:
-    """A log has no failed attempt."""
+    """Tell whether a reported call should wait for the log's copy. A log has no failed attempt."""
     return decoded.is_beside_log and report.only_without_wire and bool(report.reply.id) and not report.reply.error

@@ -10,8 +10,7 @@ from relay.exporters.transport.failures import (
     SlowError,
     TooLargeError,
 )
-from relay.exporters.transport.outbox import Outbox, Parcel
-from relay.exporters.transport.pacing import BatchLimit
+from relay.exporters.transport.outbox import BatchLimit, Item, Outbox
 
 
 class Bench:
@@ -24,7 +23,7 @@ class Bench:
 
     def add(self, *items):
         for item in items:
-            self.outbox.add(Parcel(item, 100, partial(self.passed.append, item)))
+            self.outbox.add(Item(item, 100, partial(self.passed.append, item)))
 
     def _send(self, items):
         self.requests.append(items)
@@ -72,7 +71,7 @@ def test_a_backend_that_begins_to_reject_everything_costs_four_requests_and_no_i
     with pytest.raises(RefusedError, match="unknown project"):
         bench.drain()
     bench.add(100)
-    assert (len(bench.requests), bench.passed, bench.outbox.has_witness) == (1 + 4, [0], False)
+    assert (len(bench.requests), bench.passed, bench.outbox.has_probe) == (1 + 4, [0], False)
     bench.judge = lambda items: None
     bench.drain()
     assert (bench.taken, bench.dropped) == (list(range(101)), [])
@@ -82,9 +81,9 @@ def test_an_item_that_is_rejected_alone_waits_for_the_next_to_show_whose_fault_i
     bench = Bench([0], lambda items: RejectedError("400") if 0 in items else None)
     with pytest.raises(RefusedError):
         bench.drain()
-    assert (bench.dropped, bench.outbox.has_witness) == ([], False)
+    assert (bench.dropped, bench.outbox.has_probe) == ([], False)
     bench.add(1)
-    assert bench.outbox.has_witness
+    assert bench.outbox.has_probe
     bench.drain()
     assert (bench.taken, bench.dropped) == ([1], ["400"])
 
@@ -99,11 +98,11 @@ def test_what_a_backend_broke_on_is_held_until_it_takes_something_new():
     assert (bench.requests, bench.passed) == ([[0, 1], [2], [0, 1]], [0, 1, 2])
 
 
-def test_a_refused_witness_is_followed_by_no_other():
+def test_a_refused_probe_is_followed_by_no_other():
     bench = Bench(range(5), lambda items: RejectedError() if len(items) > 1 else RefusedError("401"))
     with pytest.raises(RefusedError, match="401"):
         bench.drain()
-    assert (len(bench.requests), bench.outbox.has_witness) == (2, False)
+    assert (len(bench.requests), bench.outbox.has_probe) == (2, False)
 
 
 def test_an_outage_amid_the_halving_sends_nothing_twice():

@@ -1,7 +1,7 @@
 import pytest
 
 from relay.exporters.transport.failures import BusyError, RefusedError
-from relay.exporters.transport.pacing import BatchLimit, Schedule
+from relay.exporters.transport.outbox import BatchLimit, Schedule
 
 MIB = 1 << 20
 

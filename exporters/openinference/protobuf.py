@@ -6,10 +6,12 @@ directly. Protobuf is imported with the first span, so an idle gateway does not 
 
 import base64
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relay import __version__
-from relay.exporters.openinference.limits import Limits
+from relay.config.settings import MIB
 from relay.exporters.openinference.spans import OtlpSpan, Value
 from relay.model.owner import Owner
 from relay.util.account import local_account
@@ -20,6 +22,34 @@ if TYPE_CHECKING:
 
 _PERSONAL = ("user.", "enduser.", "host.")
 _ID_FIELDS = ("traceId", "spanId", "parentSpanId")
+_LONGEST_VALUE = 8 * MIB
+_NOTICE = "… [cut; relay's store has the rest]"
+
+
+class Limits(NamedTuple):
+    """How many attributes a span may have, and how long each may be."""
+
+    length: int
+    attributes: int | None
+
+    @staticmethod
+    def of(options: Json) -> "Limits":
+        length = min(options.get("attribute_length_limit", _LONGEST_VALUE), _LONGEST_VALUE)
+        return Limits(length, options.get("attribute_count_limit"))
+
+    def cut(self, value: Value) -> Value:
+        if isinstance(value, list):
+            return [each[: self.length] for each in value]
+        if not isinstance(value, str) or len(value) <= self.length:
+            return value
+        notice = _NOTICE if self.length > 2 * len(_NOTICE) else ""
+        return value[: self.length - len(notice)] + notice
+
+    def applied_to(self, span: OtlpSpan) -> OtlpSpan:
+        """Return the span with its long values cut, and without its last attributes if it has too many."""
+        kept = {key: self.cut(value) for key, value in islice(span.attributes.items(), self.attributes)}
+        cut = [key for key, value in kept.items() if value != span.attributes[key]]
+        return replace(span, attributes=kept, cut_attributes=cut, dropped_attributes=len(span.attributes) - len(kept))
 
 
 class PartialSuccess(NamedTuple):
@@ -87,7 +117,7 @@ def _set_value(slot: Any, value: Value) -> None:
 
 
 def as_json(request: "ExportTraceServiceRequest") -> bytes:
-    """OTLP departs from protobuf's JSON in two ways: ids are hexadecimal, and enums are numbers."""
+    """Return the request as OTLP's JSON. Unlike in protobuf's, ids are hexadecimal and enums are numbers."""
     from google.protobuf.json_format import MessageToDict
 
     document = MessageToDict(request, use_integers_for_enums=True)
@@ -98,7 +128,7 @@ def as_json(request: "ExportTraceServiceRequest") -> bytes:
 
 
 def partial_success_in(answer: bytes) -> PartialSuccess:
-    """In either encoding, since not every backend answers in the one that it was sent."""
+    """Read an answer in either encoding, since not every backend answers in the one that it was sent."""
     from google.protobuf.message import DecodeError
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
