@@ -49,7 +49,7 @@ class TranscriptRows(Rows):
     def read(self, row: Json) -> Iterable[Entry] | None:
         kind = label(row.get("type"))
         if kind == "cost-state":
-            return chain(self._own.pause(is_over=False), totals_in(row, self.at))
+            return chain(self._own.pause(is_over=False), _totals_in(row, self.at))
         if kind not in _OF_THE_CONVERSATION:
             return () if kind in _KNOWN else None
         self._note(row)
@@ -81,7 +81,7 @@ class TranscriptRows(Rows):
         return self._sidechains[row_id]
 
 
-def totals_in(row: Json, at: int) -> Iterator[Total]:
+def _totals_in(row: Json, at: int) -> Iterator[Total]:
     """Read a `cost-state` row, unless Claude Code has priced an unknown model at another's price."""
     if row.get("hasUnknownModelCost") or not at:
         return
@@ -231,7 +231,7 @@ class ClaudeLog(FileLog):
         self._note_title()
         states = (row for path in self._main_files() for row in last_rows(path) if row.get("type") == "cost-state")
         state = next(states, None)
-        return list(totals_in(state, self.active_at())) if state else []
+        return list(_totals_in(state, self.active_at())) if state else []
 
 
 def _is_child(path: Path) -> bool:

@@ -21,7 +21,7 @@ _MOST_FORKS_DEEP = 50
 _MILLISECONDS = slice(0, 13)  # of a version 7 UUID
 
 
-def is_output(item: Json) -> bool:
+def _is_output(item: Json) -> bool:
     kind = label(item.get("type"))
     if kind.endswith("_output"):
         return item.get("execution") == "server"
@@ -37,7 +37,7 @@ class _Partial:
     after: list[Entry] = field(default_factory=list)  # what happened before its usage was logged
 
 
-class Calls:
+class CallFinder:
     """Finds the model calls among a thread's items. Its calls have no key yet.
 
     A call's request is the history when its first output came. Its usage follows its outputs, or in 0.63 comes before
@@ -57,7 +57,7 @@ class Calls:
     def partial_call(self) -> Call | None:
         return self._partial.call if self._partial else None
 
-    def inherit(self, base: "Calls | None") -> None:
+    def inherit(self, base: "CallFinder | None") -> None:
         """Take over the history of the thread from which a fork goes on."""
         self._lacks_base = base is None or base._lacks_base
         if base:
@@ -66,7 +66,7 @@ class Calls:
 
     def add_item(self, item: Json, at: int, *, compacts: bool = False) -> Iterator[Entry]:
         partial = self._partial
-        if not is_output(item):
+        if not _is_output(item):
             if partial and partial.usage is not None:
                 yield from self.finish()
             elif partial:
@@ -242,7 +242,7 @@ class Rollout(Rows):
         self._depth = depth
         self._session = session
         self._note = note
-        self._calls = Calls()
+        self._calls = CallFinder()
         self._thread = Thread()
         self._lineage = ""  # a fork holds the first row of the thread that it copies
         self._turn = ""
@@ -321,7 +321,7 @@ class Rollout(Rows):
             parent = "" if thread.parent == self._session else thread.parent
             yield SubagentStart(at=self.at, key=key_of("subagent", thread.id), parent=parent, role=thread.role)
 
-    def _calls_of_base(self, fork: Thread) -> Calls | None:
+    def _calls_of_base(self, fork: Thread) -> CallFinder | None:
         if self._depth >= _MOST_FORKS_DEEP:
             return None
         base = Rollout(self._session, lambda _: None, self._rows_of_thread, self._depth + 1)
@@ -334,7 +334,7 @@ class Rollout(Rows):
     def _item(self, item: Json, about: Json) -> Iterator[Entry]:
         yield from self._calls.add_item(item, self.at, compacts=about.get("compaction_output") is True)
         tool_id = label(item.get("call_id"))
-        if is_output(item):
+        if _is_output(item):
             self._asked.add(tool_id)
         elif tool_id and label(item.get("type")).endswith("_output"):
             text = tool_result(item.get("output", item.get("tools"))).captioned

@@ -14,7 +14,7 @@ from relay.model.times import EPOCH
 from relay.util.compression import zstd
 from relay.util.jsonio import Json, parse_object, string
 
-LONGEST_LINE = 32 * MIB
+_LONGEST_LINE = 32 * MIB
 READ_FAULTS = (OSError, EOFError, zstd.ZstdError)
 _BYTES_AT_ONCE = 1 << 16  # a session may have hundreds of files, so none stays open, or is read far ahead
 _LAST_BYTES = MIB
@@ -55,7 +55,7 @@ class Lines:
     def rows(self) -> Iterator[Json | None]:
         """Yield the new rows, with None for a line that is no JSON object."""
         for line in self._packed_lines() if self.path.suffix == ".zst" else self._plain_lines():
-            row = parse_object(line) if len(line) <= LONGEST_LINE else None
+            row = parse_object(line) if len(line) <= _LONGEST_LINE else None
             self.is_torn = row is None and not line.endswith(b"\n") and bool(line.strip())
             if self.is_torn:
                 self._offset -= len(line)
@@ -84,8 +84,8 @@ class Lines:
 
 
 def _next_line(file: "BinaryIO | zstd.ZstdFile") -> bytes:
-    line = rest = file.readline(LONGEST_LINE)
-    if len(line) < LONGEST_LINE or line.endswith(b"\n"):
+    line = rest = file.readline(_LONGEST_LINE)
+    if len(line) < _LONGEST_LINE or line.endswith(b"\n"):
         return line
     while rest and not rest.endswith(b"\n"):
         rest = file.readline(MIB)

@@ -49,17 +49,17 @@ _MEND = "pass --route proxy"
 
 def hook_entry(run: str, command: str, seconds: int = 5) -> Json:
     command = f'[ "$(printenv {RUN_VARIABLE})" != {run} ] || {command}'
-    return {"hooks": [{"type": "command", "name": name_of(run), "command": command, "timeout": seconds * 1000}]}
+    return {"hooks": [{"type": "command", "name": _name_of(run), "command": command, "timeout": seconds * 1000}]}
 
 
-def name_of(run: str) -> str:
+def _name_of(run: str) -> str:
     return _PREFIX + run
 
 
 def _add_extension(extensions: Path, run: str, hooks: Json, undo: contextlib.ExitStack, *, is_required: bool) -> None:
     try:
         _remove_abandoned(extensions)
-        _install(undo, extensions / name_of(run), hooks)
+        _install(undo, extensions / _name_of(run), hooks)
     except OSError as error:
         if is_required:
             cause = f"tool rules do not hold in this run. relay cannot write to {extensions}: {error.strerror}."
@@ -133,13 +133,13 @@ def _add_hooks(invocation: Invocation, settings: GeminiSettings, result: Plan, r
     elif policy.tool_rules:
         hooks["BeforeTool"] = [hook_entry(run, f"exec {forwarder}")]
     folder = settings.folder / "extensions"
-    result.argv = [*invocation.command, *_with_extension(invocation.arguments, name_of(run))]
+    result.argv = [*invocation.command, *_with_extension(invocation.arguments, _name_of(run))]
     result.environment[RUN_VARIABLE] = run
     if False in settings.values("hooksConfig", "enabled"):  # in a folder that it may yet trust
         result.hook_obstacle = "Gemini CLI may get no hooks, since hooksConfig.enabled is false. Set it to true."
     result.can_deny_tools = not result.hook_obstacle
     result.prepare = lambda undo: _add_extension(folder, run, hooks, undo, is_required=policy.guards_tools)
-    result.hooks = f"an extension, for this run: {folder / name_of(run)}\n{', '.join(hooks)}: {forwarder}"
+    result.hooks = f"an extension, for this run: {folder / _name_of(run)}\n{', '.join(hooks)}: {forwarder}"
 
 
 def _session_reminders(settings: GeminiSettings, run: str, forwarder: str) -> dict[str, list[Json]]:

@@ -56,9 +56,9 @@ _FIELDS: Fields = {
     "request": {"body": _BODY},
     "response": _BODY | labels("finish_reason") | {"assistant_message": MESSAGE},
 }
-HERMES_SHAPE: Fields = _FIELDS | {"extra": _FIELDS}
+_HERMES_SHAPE: Fields = _FIELDS | {"extra": _FIELDS}
 
-REVIEW = "Review the conversation above"
+_REVIEW = "Review the conversation above"
 _TITLE_REQUEST = re.compile(r"User: (.*?)\n\nAssistant: ", re.DOTALL)
 _NAMES_SESSIONS = "You name chat sessions. Given the user's opening message, write a title"  # in a newer Hermes
 _MARKS = {CODEX_EVENT: seen.HANDED_OVER, SUMMARY_EVENT: seen.LAST_CALL, BLIND_EVENT: seen.SIDE_CALLS_UNSEEN}
@@ -70,7 +70,7 @@ _CUT_QUOTE = "[the start of a long prompt]"
 _COMPACTION = b"You are a summarization agent"
 
 # A person may type the first words too.
-_OWN_REVIEWS = tuple(f"{REVIEW} and {aim}" for aim in ("consider saving", "update the skill", "update two things"))
+_OWN_REVIEWS = tuple(f"{_REVIEW} and {aim}" for aim in ("consider saving", "update the skill", "update two things"))
 
 
 class Hermes(CommonTools):
@@ -82,10 +82,10 @@ class Hermes(CommonTools):
         "[IMPORTANT: MCP servers",
         "[Continuing toward ",
         "[Your active task list",
-        REVIEW,
+        _REVIEW,
     )
     mcp_tool_names = (MCP_TOOL_NAME, r"mcp_([^_]+)_")
-    shape = HERMES_SHAPE
+    shape = _HERMES_SHAPE
     nested_fields = ("extra",)
     knows_traffic_by_content = True
     compaction_prefixes = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]", "[PRIOR CONTEXT")
@@ -141,7 +141,7 @@ class Hermes(CommonTools):
             case "api_request_error":
                 return [failed(fields, run)]
             case "pre_tool_call":
-                return [seen.ToolStarted(tool_of(fields), string(fields.get("tool_cwd")))]
+                return [seen.ToolStarted(_tool_of(fields), string(fields.get("tool_cwd")))]
             case "post_tool_call":
                 return [_tool_ended(fields)]
             case "subagent_start" if child:
@@ -154,7 +154,7 @@ class Hermes(CommonTools):
                 return [seen.SubagentEnded(child, as_text(fields.get("child_summary")), error)]
         noted = seen.Noted(event or "hook", {key: value for key, value in fields.items() if key != "extra" and value})
         if event in APPROVAL_EVENTS and fields.get("surface") != "smart":  # there, a model decides
-            return [noted, seen.PersonAsked(tool_of(fields), has_answered=event == APPROVAL_EVENTS[1])]
+            return [noted, seen.PersonAsked(_tool_of(fields), has_answered=event == APPROVAL_EVENTS[1])]
         return [noted]
 
     def _restated_turn(self, fields: Json) -> list[seen.TurnStarted]:
@@ -163,8 +163,8 @@ class Hermes(CommonTools):
     def _turn(self, fields: Json, *, restated: bool) -> seen.TurnStarted:
         prompt = Content().add(fields.get("user_message", fields.get("prompt"))).message("user").text
         # A person may type the review's opening words, but their turn's task is not a fresh UUID.
-        is_review = prompt.startswith(REVIEW) and UUID.fullmatch(label(fields.get("task_id"))) is not None
-        injected = prompt.startswith(self.injected_prefixes) and not prompt.startswith(REVIEW)
+        is_review = prompt.startswith(_REVIEW) and UUID.fullmatch(label(fields.get("task_id"))) is not None
+        injected = prompt.startswith(self.injected_prefixes) and not prompt.startswith(_REVIEW)
         return seen.TurnStarted(prompt, injected, "review" if is_review else "", restated)
 
     def whole_body(self, payload: Json) -> Json | None:
@@ -212,7 +212,7 @@ class Hermes(CommonTools):
         return Spawn(tuple(goal for task in tasks if (goal := string(task.get("goal")).strip())), several=True)
 
 
-def tool_of(fields: Json) -> ToolRequest:
+def _tool_of(fields: Json) -> ToolRequest:
     arguments = read_arguments(fields.get("tool_input"))
     return ToolRequest(label(fields.get("tool_call_id")), label(fields.get("tool_name")), arguments)
 
@@ -220,7 +220,7 @@ def tool_of(fields: Json) -> ToolRequest:
 def _tool_ended(fields: Json) -> seen.ToolEnded:
     status, duration = label(fields.get("status")).strip().lower(), count(fields.get("duration_ms"))
     error = "" if status in ("", "ok", "success") else as_text(fields.get("error_message"))[:2000] or status
-    return seen.ToolEnded(tool_of(fields), as_text(fields.get("result")), error, duration and duration * 1000)
+    return seen.ToolEnded(_tool_of(fields), as_text(fields.get("result")), error, duration and duration * 1000)
 
 
 class HermesAnswers(Answers):
@@ -249,7 +249,7 @@ class HermesAnswers(Answers):
         return any(each.role == "user" and each.text.startswith(_OWN_REVIEWS) for each in request.history)
 
     def tool_to_run(self, hook: Json) -> ToolRequest | None:
-        return tool_of(hook | obj(hook.get("extra"))) if hook.get("hook_event_name") == TOOL_EVENT else None
+        return _tool_of(hook | obj(hook.get("extra"))) if hook.get("hook_event_name") == TOOL_EVENT else None
 
     def tool_outcome(self, result: str | None) -> Json:
         return {"run": True} if result is None else {"result": result}

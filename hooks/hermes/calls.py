@@ -166,7 +166,7 @@ def failed(fields: Json, run: RunInfo) -> CallReported:
     return CallReported(key_of(fields), reply, attempt, final=False, routed=is_routed(fields, run))
 
 
-def purpose_of(task: str) -> str:
+def _purpose_of(task: str) -> str:
     return _PURPOSES.get(task, task or "auxiliary")
 
 
@@ -189,7 +189,7 @@ def auxiliary_observations(event: str, fields: Json, run: RunInfo) -> list[Obser
         return []  # Only the plugin can tell it from the main call, which the API hooks report.
     if fields.get("aux_task") == SUMMARY and is_routed(fields, run):  # its history already tells whose it is
         return []
-    opening = seen.TurnStarted("", side=purpose_of(label(fields.get("aux_task"))), restated=True)
+    opening = seen.TurnStarted("", side=_purpose_of(label(fields.get("aux_task"))), restated=True)
     if is_opening:
         call = announced(fields, run)
         call.unseen = ()

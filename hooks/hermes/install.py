@@ -25,12 +25,12 @@ from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, obj, parse_object
 from relay.util.locks import is_held, is_held_in_locked_folder, locked_file, locked_folder
 
-PLUGIN = "relay"
+_PLUGIN = "relay"
 ENABLED = ("plugins", "enabled")
 _DISABLED = ("plugins", "disabled")
 
 
-def note_path(config: Path) -> Path:
+def _note_path(config: Path) -> Path:
     real = config.resolve()
     return real.with_name(f".{real.name}.relay-run")
 
@@ -41,12 +41,12 @@ def _files_of(note: Path) -> list[Path]:
 
 
 def has_leftovers(config: Path) -> bool:
-    return note_path(config).exists() and not any(map(is_held, _files_of(note_path(config))))
+    return _note_path(config).exists() and not any(map(is_held, _files_of(_note_path(config))))
 
 
-def clear_leftovers(config: Path) -> None:
-    if note_path(config).exists():
-        with locked_folder(note_path(config).parent):
+def _clear_leftovers(config: Path) -> None:
+    if _note_path(config).exists():
+        with locked_folder(_note_path(config).parent):
             _undo_unless_held(config)
 
 
@@ -58,7 +58,7 @@ def leased(config: Path, wanted: Callable[[HermesConfig], Additions], folder: Pa
     note, and the last one out undoes everything. A note with no such lock was left by a killed run, and the next run
     undoes it. The note never copies the config, which may hold keys.
     """
-    note = note_path(config)
+    note = _note_path(config)
     make_folder(note.parent)
     try:
         with contextlib.ExitStack() as held:
@@ -69,7 +69,7 @@ def leased(config: Path, wanted: Callable[[HermesConfig], Additions], folder: Pa
                 _add(HermesConfig(config), note, wanted, folder)
             yield
     finally:
-        clear_leftovers(config)
+        _clear_leftovers(config)
 
 
 def _digest(text: str) -> str:
@@ -95,7 +95,7 @@ def _add(config: HermesConfig, note: Path, wanted: Callable[[HermesConfig], Addi
 
 
 def _undo_unless_held(path: Path) -> None:
-    note = note_path(path)
+    note = _note_path(path)
     if not note.exists() or any(map(is_held_in_locked_folder, _files_of(note))):
         return
     if state := parse_object(note.read_bytes()):
@@ -153,7 +153,7 @@ class ConfigChange:
                 path.unlink()
 
 
-def plugin_files(name: str) -> dict[str, bytes]:
+def _plugin_files(name: str) -> dict[str, bytes]:
     manifest = f'name: {name}\nversion: "{__version__}"\ndescription: Forwards lifecycle hooks to a relay gateway.\n'
     folder = Path(__file__).parent
     return {
@@ -165,24 +165,24 @@ def plugin_files(name: str) -> dict[str, bytes]:
 
 def write_plugin(folder: Path) -> None:
     make_folder(folder)
-    for name, content in plugin_files(folder.name).items():
+    for name, content in _plugin_files(folder.name).items():
         write_atomically(folder / name, [content])
 
 
 def has_plugin(config: HermesConfig) -> bool:
-    is_on = PLUGIN in yaml_edit.items_at(config.data, ENABLED) and PLUGIN not in yaml_edit.items_at(
+    is_on = _PLUGIN in yaml_edit.items_at(config.data, ENABLED) and _PLUGIN not in yaml_edit.items_at(
         config.data, _DISABLED
     )
     return is_on and (_plugin_folder(config) / "__init__.py").exists()
 
 
 def is_plugin_current(config: HermesConfig) -> bool:
-    folder, files = _plugin_folder(config), plugin_files(PLUGIN).items()
+    folder, files = _plugin_folder(config), _plugin_files(_PLUGIN).items()
     return all((folder / name).exists() and (folder / name).read_bytes() == content for name, content in files)
 
 
 def _plugin_folder(config: HermesConfig) -> Path:
-    return config.path.parent / "plugins" / PLUGIN
+    return config.path.parent / "plugins" / _PLUGIN
 
 
 def _is_our_plugin(folder: Path) -> bool:
@@ -204,22 +204,22 @@ def _edited(
         raise config.error(error) from None
 
 
-def install_plugin(config: HermesConfig) -> ConfigChange:
+def _install_plugin(config: HermesConfig) -> ConfigChange:
     folder = _plugin_folder(config)
     if (folder / "plugin.yaml").exists() and not _is_our_plugin(folder):
         raise config.error(ValueError(f"{folder} holds someone else's plugin"))
-    additions: yaml_edit.Additions = {} if PLUGIN in yaml_edit.items_at(config.data, ENABLED) else {ENABLED: PLUGIN}
-    change = ConfigChange(config, _edited(config, {_DISABLED: lambda name: name == PLUGIN}, additions))
+    additions: yaml_edit.Additions = {} if _PLUGIN in yaml_edit.items_at(config.data, ENABLED) else {ENABLED: _PLUGIN}
+    change = ConfigChange(config, _edited(config, {_DISABLED: lambda name: name == _PLUGIN}, additions))
     if not is_plugin_current(config):
         change.steps[f"write the plugin to {folder}"] = lambda: write_plugin(folder)
     return change
 
 
-def uninstall_plugin(config: HermesConfig) -> ConfigChange:
+def _uninstall_plugin(config: HermesConfig) -> ConfigChange:
     folder = _plugin_folder(config)
     if folder.exists() and not _is_our_plugin(folder):
         return ConfigChange(config, config.text)
-    change = ConfigChange(config, _edited(config, {ENABLED: lambda name: name == PLUGIN}, {}))
+    change = ConfigChange(config, _edited(config, {ENABLED: lambda name: name == _PLUGIN}, {}))
     if folder.exists():
         change.steps[f"delete {folder}"] = lambda: shutil.rmtree(folder)
     return change
@@ -230,7 +230,7 @@ def _is_lasting(entry: Any) -> bool:
     return bool(forwarder_program(entry)) and "--gateway-url" in obj(entry)["command"]
 
 
-def install_hooks(config: HermesConfig, command: str) -> ConfigChange:
+def _install_hooks(config: HermesConfig, command: str) -> ConfigChange:
     """Add lasting hooks, and replace the entries of a relay that lived elsewhere."""
 
     def is_outdated(entry: Any) -> bool:
@@ -247,7 +247,7 @@ def install_hooks(config: HermesConfig, command: str) -> ConfigChange:
     return change
 
 
-def uninstall_hooks(config: HermesConfig) -> ConfigChange:
+def _uninstall_hooks(config: HermesConfig) -> ConfigChange:
     change = ConfigChange(config, _edited(config, {("hooks", event): _is_lasting for event in EVENTS}, {}))
     allowlist = Allowlist(config.path.parent)
     if change.text != config.text:
@@ -257,21 +257,21 @@ def uninstall_hooks(config: HermesConfig) -> ConfigChange:
 
 def _active_config() -> HermesConfig:
     path = find_home(os.environ) / "config.yaml"
-    clear_leftovers(path)
+    _clear_leftovers(path)
     return HermesConfig(path)
 
 
 def set_up(relay: list[str]) -> SetUp:
     config = _active_config()
     command = shlex.join([*relay, "hook-forward", "hermes", "--gateway-url", DEFAULT_URL])
-    return SetUp({"hooks_path": str(config.path)}, [install_hooks(config, command)])
+    return SetUp({"hooks_path": str(config.path)}, [_install_hooks(config, command)])
 
 
 def reset(tables: Sequence[tuple[Path, Json]]) -> list[ConfigChange]:
     paths = [_active_config().path]
     paths += [base / Path(table["hooks_path"]).expanduser() for base, table in tables if "hooks_path" in table]
     distinct = {path.resolve(): path for path in paths}
-    return [uninstall_hooks(HermesConfig(path)) for path in distinct.values()]
+    return [_uninstall_hooks(HermesConfig(path)) for path in distinct.values()]
 
 
 def plugin_change(profile: str | None, *, is_wanted: bool) -> ConfigChange:
@@ -279,4 +279,4 @@ def plugin_change(profile: str | None, *, is_wanted: bool) -> ConfigChange:
     if profile and not home.exists():
         raise RelayError(f"Hermes has no profile {profile}. List them with: hermes profile list")
     config = HermesConfig(home / "config.yaml")
-    return install_plugin(config) if is_wanted else uninstall_plugin(config)
+    return _install_plugin(config) if is_wanted else _uninstall_plugin(config)

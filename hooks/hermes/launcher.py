@@ -32,7 +32,7 @@ MIDDLEWARE_STATES = {
 }
 
 
-def config_paths(invocation: Invocation) -> list[Path]:
+def _config_paths(invocation: Invocation) -> list[Path]:
     """Return the configs to hook.
 
     `hooks_path` serves a home that we cannot see, but may be stale, so the usual counts too.
@@ -54,7 +54,7 @@ def default_style(installed: Installation, configs: list[HermesConfig]) -> str:
 def plan(invocation: Invocation) -> Plan:
     installed = Installation(invocation.command[0])
     result = Plan([*invocation.command, *invocation.arguments], invocation.upstream, version=installed.version())
-    configs = [HermesConfig(path) for path in config_paths(invocation)]
+    configs = [HermesConfig(path) for path in _config_paths(invocation)]
     events = (*EVENTS, *AUXILIARY_EVENTS) if installed.has_auxiliary_hooks() else EVENTS
     commands = dict.fromkeys(events, invocation.forwarder("hermes"))
     is_tui = any(_is_tui(invocation, config) for config in configs)

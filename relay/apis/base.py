@@ -34,7 +34,7 @@ _UNREADABLE = "the body could not be read; the store has it"
 _LAST_EVENT = re.compile(rb'"usage\w*":\s*\{|\[DONE\]|"message_stop"')
 
 
-def failure_stated(body: Json) -> Json | None:
+def _failure_stated(body: Json) -> Json | None:
     """Return the failure that a body or an event states, in the shape of a provider's `error`."""
     for holder in (body, obj(body.get("base_resp")), obj(body.get("Output")), *objects(body.get("errors"))[:1]):
         code = next((label(holder[key]) for key in _CODES if key in holder), "")
@@ -58,7 +58,7 @@ def is_only_words(body: Json) -> bool:
     return body.keys() <= {*_WORDS, "errors", "errorType"}
 
 
-def lacks_its_answer(body: Json) -> bool:
+def _lacks_its_answer(body: Json) -> bool:
     """Tell whether a body is a reply's empty shell, as routers send when the model's host has failed."""
     return any(body[key] in (None, []) for key in _ANSWERS if key in body)
 
@@ -131,11 +131,11 @@ class BaseCodec(Codec):
         if status and status >= 300:
             cause = reply.error or read_error(assembly.body if assembly else (capture.text or "").strip())
             reply.error = f"HTTP {status}: {cause}".removesuffix(": ")
-        elif assembly and not reply.error and is_blank(reply) and (failure := failure_stated(assembly.body)):
+        elif assembly and not reply.error and is_blank(reply) and (failure := _failure_stated(assembly.body)):
             reply.error, reply.incomplete = read_error(failure), ""
         elif parsed and assembly:
             _note_gaps(reply, assembly, capture)
-            if not (reply.error or reply.incomplete) and is_blank(reply) and lacks_its_answer(assembly.body):
+            if not (reply.error or reply.incomplete) and is_blank(reply) and _lacks_its_answer(assembly.body):
                 reply.error = "the reply holds no answer, no finish reason and no token counts"
         elif page := page_text(capture.text or ""):
             reply.error = f"a web page came instead of a reply: {page}"
@@ -198,7 +198,7 @@ class BaseCodec(Codec):
         """Find why a stream has no proper end. Servers send [DONE] after a failure too, so that proves nothing."""
         last = events.read[-1] if events.read else {}
         is_ordinary_event = last.get("type") not in (None, "error")  # its `code` may be a program's source
-        if not is_ordinary_event and (failure := failure_stated(last)):
+        if not is_ordinary_event and (failure := _failure_stated(last)):
             return failure
         if events.is_done and not events.unreadable and assembly.body == self.assemble_events([]).body:
             return {"type": "the stream ended without a reply"}

@@ -20,7 +20,7 @@ from relay.net.addresses import authority_of, host_and_port, loopback_port, with
 from relay.net.outbound import Network, Upstream
 from relay.spec.launch import INNER_USER
 
-BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 20
 
 _LAST_WORDS_SECONDS = 1  # for the other pump to pass on what a side said before it hung up
 
@@ -31,7 +31,7 @@ _IDLE_SECONDS = 4
 _SLICE_BYTES = 1 << 20
 
 
-class Stream(NamedTuple):
+class Connection(NamedTuple):
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
@@ -42,7 +42,7 @@ class Dialler:
         self._tls = tls
         self._timeout = timeout
 
-    async def dial(self, host: str, port: int, *, scheme: str = "https", speaks_tls: bool = False) -> Stream:
+    async def dial(self, host: str, port: int, *, scheme: str = "https", speaks_tls: bool = False) -> Connection:
         """Connect to a host. Raise OSError, or RelayError for a proxy that cannot be used."""
         network = self._network if speaks_tls else self._network.of_tools or self._network
         proxy = network.proxy_for(f"{scheme}://{authority_of(host, port)}")
@@ -52,7 +52,7 @@ class Dialler:
                 await stream.writer.start_tls(self._tls(), server_hostname=host)
         return stream
 
-    async def send_plain(self, method: bytes, url: str, headers: list[bytes]) -> Stream:
+    async def send_plain(self, method: bytes, url: str, headers: list[bytes]) -> Connection:
         """Open one request in plain HTTP, whose body is still to come."""
         proxy, parts = (self._network.of_tools or self._network).proxy_for(url), urlsplit(url)
         async with asyncio.timeout(self._timeout):
@@ -63,11 +63,11 @@ class Dialler:
         stream.writer.write(b"\r\n".join([*headers, b"", b""]))
         return stream
 
-    async def _to_proxy(self, proxy: str) -> Stream:
+    async def _to_proxy(self, proxy: str) -> Connection:
         tls = self._tls() if proxy.lower().startswith("https:") else None
         return await _connect(*host_and_port(proxy) or ("", 0), tls)
 
-    async def _through(self, proxy: str, authority: str) -> Stream:
+    async def _through(self, proxy: str, authority: str) -> Connection:
         stream = await self._to_proxy(proxy)
         head = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{_login_for(proxy)}"
         with contextlib.ExitStack() as undo:
@@ -92,29 +92,31 @@ def _login_for(proxy: str) -> str:
     return f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
 
 
-async def _connect(host: str, port: int, tls: SSLContext | None = None) -> Stream:
-    return Stream(*await asyncio.open_connection(host, port, ssl=tls, limit=BUFFER_BYTES, happy_eyeballs_delay=0.25))
+async def _connect(host: str, port: int, tls: SSLContext | None = None) -> Connection:
+    return Connection(
+        *await asyncio.open_connection(host, port, ssl=tls, limit=_BUFFER_BYTES, happy_eyeballs_delay=0.25)
+    )
 
 
-def taken_over(transport: asyncio.Transport) -> Stream:
+def taken_over(transport: asyncio.Transport) -> Connection:
     """Take a connection over from whatever protocol has had it so far."""
-    reader = asyncio.StreamReader(BUFFER_BYTES)
+    reader = asyncio.StreamReader(_BUFFER_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
     transport.set_protocol(protocol)
     protocol.connection_made(transport)
-    return Stream(reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop()))
+    return Connection(reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop()))
 
 
-async def splice(one: Stream, other: Stream) -> None:
+async def splice(one: Connection, other: Connection) -> None:
     """Pass bytes both ways, unread, until both sides have finished or either breaks."""
     with contextlib.closing(one.writer), contextlib.closing(other.writer):
         await _both(_pump(one.reader, other.writer), _pump(other.reader, one.writer))
 
 
-async def splice_socket(client: socket.socket, upstream: Stream) -> None:
+async def splice_socket(client: socket.socket, upstream: Connection) -> None:
     """Splice for under half the CPU, since streams copy each byte several times. The caller closes `client`."""
     if upstream.writer.get_extra_info("sslcontext"):
-        await splice(Stream(*await asyncio.open_connection(sock=client.dup(), limit=BUFFER_BYTES)), upstream)
+        await splice(Connection(*await asyncio.open_connection(sock=client.dup(), limit=_BUFFER_BYTES)), upstream)
         return
     with upstream.writer.get_extra_info("socket").dup() as server:
         upstream.writer.close()  # the connection lives on in its duplicate
@@ -134,7 +136,7 @@ async def _both(*pumps: Coroutine[None, None, None]) -> None:
 
 
 async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    while data := await reader.read(BUFFER_BYTES):
+    while data := await reader.read(_BUFFER_BYTES):
         writer.write(data)
         await writer.drain()
     if writer.can_write_eof():
@@ -158,7 +160,7 @@ async def _pump_socket(source: socket.socket, sink: socket.socket, already_read:
 
 async def _receive(source: socket.socket) -> bytes:
     await readable(source)  # sock_recv alone would let nothing else run while data keeps coming
-    return await asyncio.get_running_loop().sock_recv(source, BUFFER_BYTES)
+    return await asyncio.get_running_loop().sock_recv(source, _BUFFER_BYTES)
 
 
 async def readable(connection: socket.socket) -> None:

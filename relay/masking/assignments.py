@@ -210,7 +210,7 @@ def _is_more_than_a_value(name: str, value: str) -> bool:
     return bool(re.match(r"[a-z]+=", value) if name.startswith("-") else _NOT_A_LONE_VALUE.search(value))
 
 
-def url_passwords(text: str) -> Iterator[TextRange]:
+def _url_passwords(text: str) -> Iterator[TextRange]:
     """Find URLs' passwords. People paste them in unescaped, so one may hold a slash, an @ or any other sign."""
     for login in _LOGIN.finditer(text):
         if (password := _before_the_host(login["rest"])) and _is_password(password, login):
@@ -285,7 +285,7 @@ def placed_secrets(seen: Prefilter) -> Iterator[tuple[TextRange, Holds]]:
                 if is_secret(text[match.start(1) : match.end(1)], holds, may_be_a_word=True):
                     yield match.span(1), holds
     if "://" in seen.gist and "@" in seen.gist:
-        for span in url_passwords(text):
+        for span in _url_passwords(text):
             yield span, Holds.A_PASSWORD
     at = lowered.find("@tcp(")
     while at >= 0:

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 from relay.model.raw import Headers
 from relay.spec.kept import Kept
 
-OMITTED = "[omitted]"
+_OMITTED = "[omitted]"
 
 _HARMLESS = (
     "accept",
@@ -32,14 +32,14 @@ def recordable_headers(headers: Headers, kept: Kept) -> dict[str, str]:
         name = original.lower()
         if name not in _TRANSPORT:
             is_harmless = name.startswith(harmless) and not _CREDENTIAL_NAME.search(name)
-            recorded[name] = value if is_harmless else OMITTED
+            recorded[name] = value if is_harmless else _OMITTED
     return recorded
 
 
 def recordable_target(target: str, kept: Kept) -> str:
     path, _, query = target.partition("?")
     pairs = parse_qsl(query, keep_blank_values=True)
-    shown = (f"{name}={value if name in kept.query else OMITTED}" if value else OMITTED for name, value in pairs)
+    shown = (f"{name}={value if name in kept.query else _OMITTED}" if value else _OMITTED for name, value in pairs)
     return f"{path}?{'&'.join(shown)}" if pairs else path
 
 

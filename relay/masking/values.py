@@ -214,7 +214,7 @@ def is_secret(value: str, holds: Holds, *, may_be_a_word: bool) -> bool:
     if _stands_in(value):
         return False
     if holds is Holds.PERHAPS_A_KEY:
-        return looks_random(value)
+        return _looks_random(value)
     if " " in value:
         return may_be_a_word and holds is Holds.A_PASSWORD and _is_passphrase(value)
     if not any(map(str.isalnum, value)):
@@ -237,7 +237,7 @@ def is_scrambled(value: str) -> bool:
     return has_all_sorts and any(map(str.islower, runs)) and not is_wordy and len(runs) > 0.45 * len(value)
 
 
-def looks_random(value: str) -> bool:
+def _looks_random(value: str) -> bool:
     if len(value) < 16 or not _KEY_CHARACTERS.fullmatch(value) or value.isdigit():
         return False
     return not (_is_wording(value) or _SLUG.fullmatch(value) or value.startswith(("sha256", "sha512")))
@@ -251,7 +251,7 @@ def is_distinctive(value: str, holds: Holds) -> bool:
         return True
     if " " in value:
         return False
-    if is_scrambled(value) or looks_random(value):
+    if is_scrambled(value) or _looks_random(value):
         return True
     if all(sort.search(value) for sort in _SORTS_THAT_FORMS_ASK_FOR):
         return True

@@ -49,7 +49,7 @@ _SENDING_SECONDS = 0.01  # By then a call is on its way, and making its estimate
 _WAIT_SECONDS = 0.05  # A waiting call must poll, since no event tells of room that another process makes.
 
 
-def add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> Decision | None:
+def _add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> Decision | None:
     """Add cache markers to a request that has none. One that is signed or compressed is left as it is."""
     headers = lowered(raw.headers)
     if "content-encoding" in headers or headers.get("authorization", "").startswith(_SIGNED):
@@ -301,7 +301,7 @@ class Enforcer:
                 asyncio.get_running_loop().call_later(_SENDING_SECONDS, self.catch_up)
             rewrite = None
             if self.policy.adds_cache_markers and not caller.is_recorded_elsewhere:
-                rewrite = add_markers(raw, self._registry.codecs[raw.api], only_observes=self.policy.only_observes)
+                rewrite = _add_markers(raw, self._registry.codecs[raw.api], only_observes=self.policy.only_observes)
         except Exception as error:
             self._health.count(_UNDECIDED, _described(error))
             return []

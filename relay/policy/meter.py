@@ -35,7 +35,7 @@ _PATIENCE_FOR_A_FETCH = 30_000_000
 
 
 @dataclass(slots=True)
-class Prompt:
+class UnansweredCall:
     """A call that has no reply yet."""
 
     call: ModelCall
@@ -71,7 +71,7 @@ class Estimates:
         self._histories: Lru[tuple[str, str], Usage] = Lru(10_000)  # those that providers keep
         self._cached: Lru[tuple[str, bytes], tuple[int, int]] = Lru(4096)  # tokens and time, by a prompt's opening
 
-    def of_call(self, prompt: Prompt, so_far: Usage) -> Amount:
+    def of_call(self, prompt: UnansweredCall, so_far: Usage) -> Amount:
         """Return all that a call in flight may use. `so_far` is what its stream has told."""
         kind = self._kind_of(prompt.call.request)
         precedent = self._precedents.get(kind)
@@ -81,7 +81,7 @@ class Estimates:
         usage = replace(usage, completion=min(output, kind.output_cap or output))
         return Amount({COST: self._cost(prompt.call, usage, precedent), TOKENS: _tokens(usage)})
 
-    def of_uncounted(self, prompt: Prompt, reply: Reply) -> Usage:
+    def of_uncounted(self, prompt: UnansweredCall, reply: Reply) -> Usage:
         """Fill in the counts that a call has ended without. They become spend, so nothing is added for doubt.
 
         Some streams open with counts, and tell their true output only at their end.
@@ -95,7 +95,7 @@ class Estimates:
         precedent = self._precedents.get(kind := self._kind_of(request))
         return precedent.longest_output if precedent else min(kind.output_cap or _USUAL_OUTPUT, _USUAL_OUTPUT)
 
-    def learn(self, prompt: Prompt, call: ModelCall) -> None:
+    def learn(self, prompt: UnansweredCall, call: ModelCall) -> None:
         request, usage = prompt.call.request, call.reply.usage
         if usage.prompt is None:
             return
@@ -124,7 +124,7 @@ class Estimates:
         fees = precedent.fees if precedent else _USUAL_IMAGE_COST * (call.request.side == "image generation")
         return amount_of(charges)[COST] + fees
 
-    def _input(self, prompt: Prompt, hidden_tokens: int) -> Usage:
+    def _input(self, prompt: UnansweredCall, hidden_tokens: int) -> Usage:
         request = prompt.call.request
         history = self._history_of(request)
         tokens = prompt.own_tokens + _tokens(history) + hidden_tokens
@@ -173,7 +173,7 @@ class _MeteredCall:
     request: RawRequest
     response: RawResponse
     awaits_estimate: bool
-    prompt: Prompt | None = None
+    prompt: UnansweredCall | None = None
     counted: Amount = field(default_factory=one_call)
     told: Usage = NO_USAGE  # by its stream so far
     read_up_to: int = 0
@@ -222,7 +222,7 @@ class Meter:
             return True
         if not self._has_room(caller):
             return False
-        prompt = Prompt(_announced(announced, Reply(), self._clock()))
+        prompt = UnansweredCall(_announced(announced, Reply(), self._clock()))
         if not self._budgets.reserve(key, caller, self._estimates.of_call(prompt, NO_USAGE)):
             return False
         self._reserved_at[key] = self._clock()
@@ -251,7 +251,7 @@ class Meter:
     ) -> None:
         """Count a call that did not pass through the gateway. With `estimates`, missing counts are no fault."""
         call = _announced(announced, reply, at)
-        prompt = Prompt(replace(call, reply=Reply()))
+        prompt = UnansweredCall(replace(call, reply=Reply()))
         if estimates and _lacks_counts(reply):
             call = self._estimated(prompt, reply)
         counted = self._count(caller, call, one_call())
@@ -313,7 +313,7 @@ class Meter:
         self._budgets.add(metered.caller, estimate)
         self._budgets.release(metered.request.exchange)
 
-    def _prompt_in(self, raw: RawRequest, caller: Caller) -> Prompt:
+    def _prompt_in(self, raw: RawRequest, caller: Caller) -> UnansweredCall:
         """Reading a long history holds up the gateway, so its size stands in for it while the limits are far off."""
         if raw.size > _SMALL_BODY and "content-encoding" not in lowered(raw.headers):
             rough = self._prompt(raw, with_history=False)
@@ -322,10 +322,10 @@ class Meter:
                 return rough
         return self._prompt(raw, with_history=True)
 
-    def _prompt(self, raw: RawRequest, *, with_history: bool) -> Prompt:
+    def _prompt(self, raw: RawRequest, *, with_history: bool) -> UnansweredCall:
         request = request_in(raw, self._codecs[raw.api], with_history=with_history)
         call = call_of(request, Reply(), raw.at, without_credentials(raw.upstream))
-        return Prompt(call, 0 if with_history or request.history else raw.size)
+        return UnansweredCall(call, 0 if with_history or request.history else raw.size)
 
     def _may_be_whole(self, metered: _MeteredCall) -> bool:
         response = metered.response
@@ -393,7 +393,7 @@ class Meter:
             rest = self._estimates.of_call(metered.prompt, so_far) - metered.counted
             self._budgets.set_reservation(metered.request.exchange, metered.caller, rest)
 
-    def _estimated(self, prompt: Prompt, reply: Reply) -> ModelCall:
+    def _estimated(self, prompt: UnansweredCall, reply: Reply) -> ModelCall:
         return replace(prompt.call, reply=replace(reply, usage=self._estimates.of_uncounted(prompt, reply)))
 
     def _count(self, caller: Caller, call: ModelCall, counted: Amount) -> Amount:

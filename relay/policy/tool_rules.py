@@ -72,7 +72,7 @@ class Operands:
     unsure: list[str] = field(default_factory=list)  # An unknown program may read these, if they are files at all.
 
 
-def operands_of(words: list[str]) -> Operands:
+def _operands_of(words: list[str]) -> Operands:
     program, *arguments = words
     if program == "git" and arguments:
         program = f"git {arguments.pop(0)}"
@@ -165,7 +165,7 @@ class Files:
             target = next((word for word in words[1:] if not word.startswith("-")), "~")
             self._folders = [*self._folders, _absolute(target, self._folders[-1])][-_MOST_FOLDERS:]
             return
-        operands = operands_of(words)
+        operands = _operands_of(words)
         self.add_read([*operands.read, *filter(self._is_a_path, operands.unsure)])
         self.add_written(operands.written)
 
@@ -186,7 +186,7 @@ class Files:
                     yield from (each, os.path.realpath(each))
 
 
-def matches_a_file(pattern: str, files: set[str], folders: Sequence[str]) -> bool:
+def _matches_a_file(pattern: str, files: set[str], folders: Sequence[str]) -> bool:
     """Match as in .gitignore. `folders` are those from which a relative pattern may start."""
     if not files:
         return False
@@ -268,7 +268,7 @@ class _Call:
         if selector.subject in (Subject.FILE_READ, Subject.FILE_WRITTEN):
             # A file that may not be read may not be changed either.
             files = self._files.written | (self._files.read if selector.subject is Subject.FILE_READ else set())
-            return matches_a_file(pattern, files, [self._folder, launch_folder])
+            return _matches_a_file(pattern, files, [self._folder, launch_folder])
         if not any(map(selector.covers, (self._name, *targets.other_names))):
             return False
         match selector.subject:

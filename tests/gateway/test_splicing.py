@@ -9,7 +9,7 @@ import struct
 
 import pytest
 
-from relay.gateway.client import Stream, splice_socket
+from relay.gateway.client import Connection, splice_socket
 
 
 def connected():
@@ -24,7 +24,7 @@ def connected():
 async def tunnel(greeting=b""):
     """The client's end, the server's, and the task between them. The greeting is read before that task begins."""
     (client, near), (far, server) = connected(), connected()
-    upstream = Stream(*await asyncio.open_connection(sock=far))
+    upstream = Connection(*await asyncio.open_connection(sock=far))
     if greeting:
         server.sendall(b"!" + greeting)
         await upstream.reader.readexactly(1)

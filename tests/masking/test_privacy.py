@@ -67,7 +67,7 @@ def test_ordinary_code_is_left_alone():
         'if line.startswith("-----BEGIN PRIVATE KEY-----"): token = os.environ["API_KEY"]',
         'headers = {"Authorization": f"Bearer {token}"}  # commit 3f786850e387550fdab836ed7e6dc881de23001b',
         "def task_test_something_rather_long_here(network_live_configuration1234567890): ...",
-        *(path.read_text() for path in (ROOT / "relay").rglob("*.py") if path.parent.name != "privacy"),
+        *(path.read_text() for path in (ROOT / "relay").rglob("*.py") if path.parent.name != "masking"),
     ]
     assert [sample for sample in samples if Masker().mask(sample) != sample] == []
 

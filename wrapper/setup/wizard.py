@@ -116,7 +116,7 @@ class Interview:
         return str(given or default).strip()
 
 
-def ask_outputs(draft: Draft, interview: Interview, *, suggests: bool) -> None:
+def _ask_outputs(draft: Draft, interview: Interview, *, suggests: bool) -> None:
     """With `suggests`, a file that says nothing of outputs yet gets the usual ones."""
     config = draft.values.get("observability", {})
     for spec in REGISTRY.formats.values():
@@ -148,7 +148,7 @@ def _ask_output(draft: Draft, interview: Interview, spec: FormatSpec, offer: Off
 def edit_plugins(scope: str, interview: Interview, *, dry_run: bool) -> None:
     draft = Draft(folder_of(scope) / PLUGINS, REGISTRY)
     terminal.say(f"editing {draft.path}")
-    ask_outputs(draft, interview, suggests=False)
+    _ask_outputs(draft, interview, suggests=False)
     was_masking = draft.values.get("masking", {}).get("enabled", True)
     if interview.yes_or_no("masking", "Mask secrets in everything recorded", was_masking) != was_masking:
         draft.put(("masking", "enabled"), not was_masking)
@@ -184,7 +184,7 @@ def set_up(named: Sequence[AgentSpec], interview: Interview, *, dry_run: bool = 
             changes += own.changes
             advice += f". {daemon_advice(agent)}"
     _ask_route(config, agents, interview)
-    ask_outputs(plugins, interview, suggests=not known)
+    _ask_outputs(plugins, interview, suggests=not known)
     if carry_out([config, plugins], changes, ask=interview.asks, dry_run=dry_run):
         start = f"relay {agents[0].command}" if agents else "relay run -- COMMAND"
         terminal.say(f"done. Record with: {start}{advice}")

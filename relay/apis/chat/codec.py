@@ -44,7 +44,7 @@ _LATEST = (
 )
 _LISTED = ("images", "annotations")
 
-LAST_EVENT = b"data: [DONE]\n\n"
+_LAST_EVENT = b"data: [DONE]\n\n"
 
 _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cache_read_input_tokens")
 
@@ -71,20 +71,20 @@ CHAT_SHAPE: Fields = {
 }
 
 
-def reasoning_of(item: Json) -> str:
+def _reasoning_of(item: Json) -> str:
     """Read the reasoning from one field only, since several servers mirror the same text in two."""
     if text := first_string(item, "reasoning_content", "reasoning"):
         return text
     return "".join(first_string(detail, "text", "summary") for detail in objects(item.get("reasoning_details")))
 
 
-def tool_calls_of(item: Json) -> list[Json]:
+def _tool_calls_of(item: Json) -> list[Json]:
     """Return a message's tool calls. Some servers fill the fields that they do not use with blanks."""
     legacy = obj(item.get("function_call"))
     return objects(item.get("tool_calls")) or ([{"function": legacy}] if any(legacy.values()) else [])
 
 
-def inner_of(call: Json) -> tuple[Json, bool]:
+def _inner_of(call: Json) -> tuple[Json, bool]:
     """Return a tool call's name and arguments, and whether they are free-form."""
     function, custom = obj(call.get("function")), obj(call.get("custom"))
     if any(custom.values()) and call.get("type") != "function":
@@ -141,14 +141,14 @@ class _Choice:
             self._texts.append(text)
             return
         self._add_content(delta.get("content"))
-        self._thoughts.append(reasoning_of(delta))
+        self._thoughts.append(_reasoning_of(delta))
         self._texts.append(string(obj(delta.get("audio")).get("transcript")))
         self._refusal.append(string(delta.get("refusal")))
         for key in _LISTED:
             self._lists[key] += objects(delta.get(key))
         for tool in objects(delta.get("executed_tools")):  # each is sent again once it has its output
             self._executed[count(tool.get("index"))] = tool
-        for fragment in tool_calls_of(delta):
+        for fragment in _tool_calls_of(delta):
             self._add_tool_fragment(fragment)
 
     def _add_content(self, value: Any) -> None:
@@ -160,7 +160,7 @@ class _Choice:
                 self._other_parts.append(part)
 
     def _add_tool_fragment(self, fragment: Json) -> None:
-        inner, is_custom = inner_of(fragment)
+        inner, is_custom = _inner_of(fragment)
         index, call_id, name = count(fragment.get("index")), label(fragment.get("id")), label(inner.get("name"))
         call = self._continued(index, call_id, name, has_arguments=bool(inner.get("arguments")))
         if call is None:
@@ -197,7 +197,7 @@ class _Choice:
         return choice | {"finish_reason": self.finish_reason} | ({"error": self._error} if self._error else {})
 
 
-def chunks_of(body: Json) -> list[Json]:
+def _chunks_of(body: Json) -> list[Json]:
     head = {"id": "", "created": 0} | {key: value for key, value in body.items() if key not in ("choices", "usage")}
     head["object"] = "chat.completion.chunk"
     chunks = []
@@ -314,15 +314,15 @@ class ChatCompletions(BaseCodec):
         return assemble_chunks(events)
 
     def to_events(self, body: Json) -> list[Json]:
-        return chunks_of(body)
+        return _chunks_of(body)
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
         stream, content_type = super().stream_of(body, target)
-        return stream + LAST_EVENT, content_type
+        return stream + _LAST_EVENT, content_type
 
 
 def _content(item: Json, *, is_data: bool = False) -> Content:
-    content = Content(thoughts=[reasoning_of(item)], is_data=is_data).add(item.get("content")).add(item.get("refusal"))
+    content = Content(thoughts=[_reasoning_of(item)], is_data=is_data).add(item.get("content")).add(item.get("refusal"))
     content.add(objects(item.get("images")))
     if (audio := obj(item.get("audio"))) and any(audio.values()):
         if not content.texts:
@@ -331,7 +331,7 @@ def _content(item: Json, *, is_data: bool = False) -> Content:
     content.cite(item.get("annotations"))
     content.tools = [
         *map(_executed_tool, objects(item.get("executed_tools"))),
-        *map(_tool_request, tool_calls_of(item)),
+        *map(_tool_request, _tool_calls_of(item)),
     ]
     return content
 
@@ -344,7 +344,7 @@ def _sources(body: Json) -> list[Json]:
 
 
 def _tool_request(call: Json) -> ToolRequest:
-    inner, is_custom = inner_of(call)
+    inner, is_custom = _inner_of(call)
     arguments = {"input": as_text(inner.get("input"))} if is_custom else read_arguments(inner.get("arguments"))
     return ToolRequest(label(call.get("id")), label(inner.get("name")), arguments)
 

@@ -45,7 +45,7 @@ CONVERSE_SHAPE: Fields = {
 _MEDIA = ("image", "document", "video", "audio")
 
 
-def assemble_blocks(events: Iterable[Json]) -> Assembly:
+def _assemble_blocks(events: Iterable[Json]) -> Assembly:
     body: Json = {}
     blocks: list[_Block] = []
     by_index: dict[int | None, _Block] = {}
@@ -211,7 +211,7 @@ class Converse(BedrockCodec):
         )
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        return assemble_blocks(events)
+        return _assemble_blocks(events)
 
     def to_events(self, body: Json) -> list[Json]:
         return events_of(body)

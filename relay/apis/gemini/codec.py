@@ -23,13 +23,13 @@ from relay.net.addresses import path_of
 from relay.spec.kept import Fields, contents, counts, labels
 from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, parse_object, present, string
 
-ARRAY_OPENING = re.compile(rb"\s*\[\s*\{")
+_ARRAY_OPENING = re.compile(rb"\s*\[\s*\{")
 _BETWEEN_ITEMS = re.compile(r"[\s,\[]*")
 _VALUES = ("stringValue", "numberValue", "boolValue", "nullValue")
 
 _BESIDE_A_PART = ("thought", "thoughtSignature", "videoMetadata", "mediaResolution", "partMetadata")
 
-CODE_ASSIST_PATH = re.compile(r"/v1internal:(\w+)$")
+_CODE_ASSIST_PATH = re.compile(r"/v1internal:(\w+)$")
 
 _MODALITIES = {"IMAGE": "image", "VIDEO": "video", "AUDIO": "audio", "2": "image", "3": "video", "4": "audio"}
 _DETAILS = {
@@ -60,14 +60,14 @@ _BODY: Fields = {
     "promptFeedback": labels("blockReason"),
     "candidates": {**labels("index finishReason"), "content": _MESSAGE, "groundingMetadata": {"webSearchQueries": {}}},
 }
-GEMINI_SHAPE: Fields = {**_BODY, **labels("traceId"), "request": _BODY, "response": _BODY}  # as Code Assist wraps them
+_GEMINI_SHAPE: Fields = {**_BODY, **labels("traceId"), "request": _BODY, "response": _BODY}  # as Code Assist wraps them
 
 _REASONS = {"1": "STOP", "2": "MAX_TOKENS", "3": "SAFETY", "4": "RECITATION"}  # older SDKs ask for enums as numbers
 _REFUSALS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 _CONTENT_FIELDS = ("contents", "systemInstruction", "tools")
 
 
-def read_array(stream: bytes) -> Events:
+def _read_array(stream: bytes) -> Events:
     """Read a stream without alt=sse. Its chunks are the items of one JSON array, which may have been cut short."""
     text, scan, events, at = stream.decode(errors="replace"), json.JSONDecoder().raw_decode, Events(), 0
     while gap := _BETWEEN_ITEMS.match(text, at):
@@ -150,7 +150,7 @@ def _set_path(holder: Any, fragment: Json) -> None:
         holder = known
 
 
-def in_camel_case(value: Any) -> Json:
+def _in_camel_case(value: Any) -> Json:
     """Respell keys in camel case. Google takes either spelling of its own keys, and its SDKs send both."""
     return {_camel(key): item for key, item in obj(value).items() if item is not None}
 
@@ -162,7 +162,7 @@ def _camel(key: str) -> str:
 
 def listed(value: Any) -> list[Json]:
     """Return a list of objects. Where a list is wanted, Google also takes its one item."""
-    return [in_camel_case(each) for each in objects(value if isinstance(value, list) else [value])]
+    return [_in_camel_case(each) for each in objects(value if isinstance(value, list) else [value])]
 
 
 def read_parts(value: Any) -> tuple[Content, list[Message]]:
@@ -193,7 +193,7 @@ def read_parts(value: Any) -> tuple[Content, list[Message]]:
 
 
 def _media_of(part: Json) -> Media | None:
-    source = in_camel_case(part.get("inlineData") or part.get("fileData"))
+    source = _in_camel_case(part.get("inlineData") or part.get("fileData"))
     if not source:
         return None
     media_type = label(source.get("mimeType"))
@@ -213,19 +213,19 @@ def _result(response: Json) -> Message:
 def _hosted_call(part: Json, number: int) -> ToolRequest | None:
     if code := obj(part.get("executableCode")):
         name, arguments = "code_execution", {key: value for key, value in code.items() if key != "id"}
-    elif code := in_camel_case(part.get("toolCall")):
+    elif code := _in_camel_case(part.get("toolCall")):
         name, arguments = label(code.get("toolType")).lower(), read_arguments(code.get("args"))
     else:
         return None
     return ToolRequest(label(code.get("id")) or f"{name}_{number}", name, arguments, run_by_provider=True)
 
 
-def unwrapped_request(body: Json) -> Json:
+def _unwrapped_request(body: Json) -> Json:
     inner = obj(body.get("request"))
     return inner | present({"model": body.get("model")}) if inner else body
 
 
-def unwrapped_reply(body: Json) -> Json:
+def _unwrapped_reply(body: Json) -> Json:
     inner = obj(body.get("response"))
     return present({"responseId": body.get("traceId")}) | inner if inner else body
 
@@ -269,23 +269,23 @@ def _by_modality(counts: Json) -> dict[str, int]:
 
 class GenerateContent(BaseCodec):
     api = "gemini"
-    shape = GEMINI_SHAPE
+    shape = _GEMINI_SHAPE
     history_field = "contents"
     caching = Caching(("toolConfig", "cachedContent"))
     first_token = re.compile(rb'"(?:text": ?"[^"]|functionCall|inlineData|executableCode)')
 
     def request_of(self, capture: RequestCapture) -> Request:
         request = super().request_of(capture)
-        if action := CODE_ASSIST_PATH.search(path_of(capture.target)):
+        if action := _CODE_ASSIST_PATH.search(path_of(capture.target)):
             request.seller, request.streamed = "google", action[1].startswith("stream")
         return request
 
     def read_request(self, body: Json) -> Request:
-        fields = in_camel_case(unwrapped_request(body))
+        fields = _in_camel_case(_unwrapped_request(body))
         contents, instruction = fields.get("contents"), fields.get("systemInstruction")
         items = objects(contents if isinstance(contents, list) else [contents])
         system = [string(instruction)] if string(instruction) else read_parts(obj(instruction).get("parts"))[0].texts
-        tools, config = fields.get("tools"), in_camel_case(fields.get("generationConfig"))
+        tools, config = fields.get("tools"), _in_camel_case(fields.get("generationConfig"))
         return Request(
             api=self.api,
             model=label(fields.get("model")),
@@ -305,7 +305,7 @@ class GenerateContent(BaseCodec):
         return (*results, content.message("user" if role == "tool" else role))
 
     def read_reply(self, body: Json) -> Reply | None:
-        body = unwrapped_reply(body)
+        body = _unwrapped_reply(body)
         if not (body.keys() & {"candidates", "promptFeedback", "usageMetadata"} or body.get("error")):
             return None
         candidates = objects(body.get("candidates"))
@@ -326,22 +326,22 @@ class GenerateContent(BaseCodec):
         )
 
     def is_stream(self, body: bytes) -> bool:
-        return bool(ARRAY_OPENING.match(body)) or super().is_stream(body)
+        return bool(_ARRAY_OPENING.match(body)) or super().is_stream(body)
 
     def events_of(self, stream: bytes) -> Events:
-        return read_array(stream) if ARRAY_OPENING.match(stream) else super().events_of(stream)
+        return _read_array(stream) if _ARRAY_OPENING.match(stream) else super().events_of(stream)
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        return assemble_chunks(map(unwrapped_reply, events))
+        return assemble_chunks(map(_unwrapped_reply, events))
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
-        chunk = {"response": unwrapped_reply(body)} if CODE_ASSIST_PATH.search(path_of(target)) else body
+        chunk = {"response": _unwrapped_reply(body)} if _CODE_ASSIST_PATH.search(path_of(target)) else body
         return super().stream_of(chunk, target) if "alt=sse" in target else (dumps([chunk]), "application/json")
 
 
 def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:
     """Read one entry of `tools`, which declares any number of functions, or turns on tools that Google runs."""
-    fields = in_camel_case(tool)
+    fields = _in_camel_case(tool)
     functions = [
         ToolSchema(
             label(each.get("name")),

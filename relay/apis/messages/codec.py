@@ -201,7 +201,7 @@ def _counts(usage: Json) -> Usage:
     )
 
 
-def bills_of(body: Json, own: Usage, handovers: list[Json]) -> list[Bill]:
+def _bills_of(body: Json, own: Usage, handovers: list[Json]) -> list[Bill]:
     """Return a bill for each pass, or none if `own` is all. `own` counts only the passes of the model that answered."""
     iterations = objects(obj(body.get("usage")).get("iterations"))
     triggers = {label(obj(each.get("from")).get("model")): obj(each.get("trigger")) for each in handovers}
@@ -304,7 +304,7 @@ class AnthropicMessages(BaseCodec):
             cache_diagnosis=diagnosis_of(body),
             error=read_error(body.get("error")),
         )
-        reply.itemise(bills_of(body, reply.usage, handovers))
+        reply.itemise(_bills_of(body, reply.usage, handovers))
         return reply
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:

@@ -81,7 +81,7 @@ _OTHER_TOOLS = ("mcp_list_tools", "program")  # their types do not end in "_call
 _UNFINISHED = ("queued", "in_progress")
 
 
-def assemble_response(events: Iterable[Json]) -> Assembly:
+def _assemble_response(events: Iterable[Json]) -> Assembly:
     body: Json = {}
     output = _Output()
     finished = False
@@ -176,7 +176,7 @@ def _part_events(part: Json) -> Iterator[Json]:
     yield {"type": "response.content_part.done", "part": part}
 
 
-def usage_with_tools(body: Json, items: list[Json]) -> Usage:
+def _usage_with_tools(body: Json, items: list[Json]) -> Usage:
     usage = read_usage(with_timings(obj(body.get("usage")), obj(body.get("timings"))), body.get("service_tier"))
     kinds = Counter(string(item.get("type")) for item in items)
     actions = [obj(item.get("action")) for item in items if item.get("type") == "web_search_call"]
@@ -204,7 +204,7 @@ def _image_usage(body: Json) -> Usage:
     return read_usage(obj(obj(body.get("tool_usage")).get("image_gen")), None)
 
 
-def image_bills(body: Json, own: Usage) -> list[Bill]:
+def _image_bills(body: Json, own: Usage) -> list[Bill]:
     """Bill the image tool apart. It is another model, whose tokens the response's own usage leaves out."""
     usage = _image_usage(body)
     if not usage.prompt:
@@ -261,7 +261,7 @@ class Responses(BaseCodec):
         reason = label(obj(body.get("incomplete_details")).get("reason")) or status
         reply = Reply(
             message=_read_output(items).message("assistant"),
-            usage=usage_with_tools(body, items),
+            usage=_usage_with_tools(body, items),
             model=label(body.get("model")),
             id=label(body.get("id")),
             finish_reason="" if reason == "in_progress" else reason,
@@ -273,11 +273,11 @@ class Responses(BaseCodec):
             cache_diagnosis=diagnosis_of(body),
             error=read_error(body.get("error")) or (f"response {status}" if status in ("failed", "cancelled") else ""),
         )
-        reply.itemise(image_bills(body, reply.usage))
+        reply.itemise(_image_bills(body, reply.usage))
         return reply
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        return assemble_response(events)
+        return _assemble_response(events)
 
     def to_events(self, body: Json) -> list[Json]:
         return events_of(body)

@@ -24,7 +24,7 @@ from relay.spec.agent import PROGRAM
 from relay.tracker.attribution.announcements import Announcement, Announcements, agreement, history_of
 from relay.tracker.attribution.delegations import Delegations
 from relay.tracker.attribution.session_keys import Names, Owner, SessionKeys
-from relay.tracker.attribution.side_calls import Activity, SideCalls
+from relay.tracker.attribution.side_calls import Activity, SideCallFinder
 from relay.util.lru import Lru
 
 _LONGEST_HOLD = 10_000_000  # after the reply has ended
@@ -41,7 +41,7 @@ class Match(NamedTuple):
 class Threads:
     """Finds the conversation of a request that no hook announced, by the rules of docs/programs.md in their order."""
 
-    def __init__(self, keys: SessionKeys, names: Names, side_calls: SideCalls, delegations: Delegations) -> None:
+    def __init__(self, keys: SessionKeys, names: Names, side_calls: SideCallFinder, delegations: Delegations) -> None:
         self._keys = keys
         self._names = names
         self._side_calls = side_calls
@@ -134,7 +134,7 @@ class Attributor:
         self._default_agent = default_agent or PROGRAM
         self._names = Names(keys, lambda session: self._activity(session) is not None)
         self._announcements = Announcements()
-        self._side_calls = SideCalls(default_agent)
+        self._side_calls = SideCallFinder(default_agent)
         self._delegations = Delegations(keys)
         self._threads = Threads(keys, self._names, self._side_calls, self._delegations)
         self._exchanges: dict[str, _Exchange] = {}

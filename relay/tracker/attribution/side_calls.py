@@ -64,7 +64,7 @@ class Activity:
                 self.last_result = observation.result[:_QUOTE]
 
 
-class SideCalls:
+class SideCallFinder:
     """Owns what each recent session is doing."""
 
     def __init__(self, wrapped_agent: str) -> None:
