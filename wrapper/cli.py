@@ -15,7 +15,7 @@ from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {  # each command, by the module that defines it
-    "Record": {"launch": (*(agent.command for agent in REGISTRY.agents), "run", "demo"), "importing": ("import",)},
+    "Record": {"launch": (*(agent.command for agent in REGISTRY.agents), "run", "demo"), "imports": ("import",)},
     "Look": {
         "reports": ("sessions", "show", "search", "usage", "explain", "ui"),
         "status": ("status",),

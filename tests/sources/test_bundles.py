@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from relay.sources.bundles import VERSION, limits
+from relay.sources.bundles import VERSION, checks
 from relay.util.compression import zstd
 from relay.wrapper.registry import REGISTRY
 from support.logs import CLAUDE, HERMES, imported, lay_out
@@ -180,7 +180,7 @@ def test_the_limits_on_length(world, monkeypatch):
     converse(2)
     path = exported(world, "s")
     for name, cause in (("MOST_LINES", "more than 3 lines"), ("MOST_BYTES", "once decompressed")):
-        monkeypatch.setattr(limits, name, 3)
+        monkeypatch.setattr(checks, name, 3)
         assert cause in imported(path).errors[0]
 
 

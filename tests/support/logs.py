@@ -7,7 +7,7 @@ import sqlite3
 from unittest.mock import patch
 
 from relay.config.load import load
-from relay.wrapper import importing
+from relay.wrapper import imports
 from relay.wrapper.registry import REGISTRY
 from support.world import ROOT, write
 
@@ -19,9 +19,9 @@ LONG_AFTER = 1 << 52
 
 def imported(*names, at=LONG_AFTER, may_fault=False):
     """`relay import` in this process, at a time of the test's choice."""
-    wanted = importing.Wanted(tuple(map(str, names)), None, None)
-    with patch.object(importing, "now", lambda: at):
-        result = importing.Import(load(REGISTRY), wanted, writes=True).run(exports=False)
+    wanted = imports.Wanted(tuple(map(str, names)), None, None)
+    with patch.object(imports, "now", lambda: at):
+        result = imports.Import(load(REGISTRY), wanted, writes=True).run(exports=False)
     assert may_fault or result.outcome.faults == []
     return result
 

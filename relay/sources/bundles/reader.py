@@ -9,8 +9,7 @@ from pathlib import Path
 from relay.config.settings import MIB
 from relay.indexer.reindex import reindex, stale_sessions
 from relay.sources.bundles import NAME, SUFFIX, VERSION
-from relay.sources.bundles.checks import check
-from relay.sources.bundles.limits import LARGEST_CAPTURE, LimitError, Measures, check_length, check_size
+from relay.sources.bundles.checks import LARGEST_CAPTURE, LimitError, Measures, check, check_length, check_size
 from relay.spec.registry import Registry
 from relay.store import captures
 from relay.store.blobs import Unpacker

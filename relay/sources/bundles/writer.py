@@ -6,7 +6,7 @@ from typing import Any
 
 from relay.model.captures import Capture
 from relay.sources.bundles import NAME, VERSION
-from relay.sources.bundles.limits import LimitError, Measures, check_length
+from relay.sources.bundles.checks import LimitError, Measures, check_length
 from relay.store import captures
 from relay.store.blobs import BasePacker
 from relay.store.database import Database

@@ -1,4 +1,8 @@
-"""Tells the part of a log that relay has already recorded live."""
+"""Tells the part of a log that relay has already recorded live.
+
+The tracker joins a followed log's calls with a run's hooks as they arrive. An import comes later, when the session's
+order is fixed, so it must leave out what was recorded: by reply id, by content, or else by time.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,10 +12,19 @@ from relay.indexer.session import SessionIndex
 from relay.model.captures import Capture, HookCapture, RequestCapture, Traffic
 from relay.model.decisions import Decision
 from relay.model.entries import Call, CorruptRows, Entry, Prompt, SubagentStart, Total
-from relay.model.messages import MASK
+from relay.model.messages import MASK, Message, Request, digest
 from relay.model.observations import LOG
 from relay.model.trace import Trace
+from relay.prices.pricing import Prices
+from relay.spec.logs import Log
+from relay.spec.registry import Registry
+from relay.store import sessions
+from relay.store.captures import pages_of
+from relay.store.database import Database
+from relay.store.sessions import Filter, StoredSession
 from relay.util.jsonio import label
+
+_SLACK = 60_000_000  # an agent may log a turn only at its end
 
 
 @dataclass(slots=True)
@@ -107,3 +120,42 @@ class Coverage:
 
     def _stretch_over(self, start: int, end: int) -> _Stretch | None:
         return next((each for each in self._stretches.values() if each.start <= end and start <= each.end), None)
+
+
+def unnamed_during(database: Database, log: Log) -> list[StoredSession]:
+    """List the stored sessions that were active while the log was, and that opened with a call that named none."""
+    during = Filter(since=(log.opened_at() or 0) - _SLACK, until=log.active_at() + _SLACK)
+    unnamed = []
+    for session in sessions.newest_first(database, during):
+        first = pages_of(database, session.id)(0, 1)
+        if first and isinstance(first[0], RequestCapture) and first[0].attribution.found_by == "none":
+            unnamed.append(session)
+    return unnamed
+
+
+def recorded_calls(
+    database: Database, candidates: list[StoredSession], entries: Iterable[Entry], registry: Registry, prices: Prices
+) -> dict[str, str]:
+    """Return the session that holds each logged call, by the entry's key, if one of the candidates holds it."""
+    holders: dict[bytes, list[StoredSession]] = {}
+    for session in candidates:
+        identities: dict[int, bytes] = {}
+        for _, calls in SessionIndex(database, session.id, registry, prices, writes=False).read_stored():
+            identities |= {call.index: _identity(call.request, call.reply.message) for call in calls}
+        for identity in identities.values():
+            holders.setdefault(identity, []).append(session)
+    found = {}
+    for entry in entries:
+        if isinstance(entry, Call) and (reply := registry.codecs[entry.api].read_reply(entry.reply)):
+            request = registry.codecs[entry.api].read_request(entry.request)
+            for session in holders.get(_identity(request, reply.message), ()):
+                if session.started_at - _SLACK <= entry.at <= session.updated_at + _SLACK:
+                    found[entry.key] = session.id
+    return found
+
+
+def _identity(request: Request, said: Message) -> bytes:
+    """Return what is the same of a call in traffic and in a log: its tools' ids, or else its question and answer."""
+    if tools := [(tool.id, tool.name) for tool in said.tool_requests]:
+        return digest(tools)
+    return digest([message.tool_id or message.text.strip() for message in request.history[-1:]], said.text.strip())

@@ -10,9 +10,8 @@ from relay.model.messages import digest
 from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.recorder.capturer import Capturer
-from relay.sources.logs.coverage import Coverage
+from relay.sources.logs.coverage import Coverage, recorded_calls, unnamed_during
 from relay.sources.logs.discovery import Found
-from relay.sources.logs.unnamed_sessions import recorded_calls, unnamed_during
 from relay.sources.outcome import Outcome
 from relay.spec.logs import Log
 from relay.spec.registry import Registry

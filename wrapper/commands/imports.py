@@ -24,14 +24,13 @@ def import_(
     With no PATH, relay looks where each agent keeps its logs. It never changes them. PATH is a log, a folder of logs,
     a bundle (a .relay file from relay export), or the id of a logged session. Importing again adds only what is new.
     """
-    from relay.wrapper import importing
-    from relay.wrapper.render import imports
+    from relay.wrapper import imports
 
     settings = settings_for(quiet=not exports)
     if exports and not settings.destinations:
         raise RelayError("--export needs an exporter, and none is configured. Add one with: relay plugins edit")
-    wanted = importing.Wanted(names, REGISTRY.agents_by_name[agent] if agent else None, since)
-    result = importing.Import(settings, wanted, writes=not dry_run).run(exports=exports)
+    wanted = imports.Wanted(names, REGISTRY.agents_by_name[agent] if agent else None, since)
+    result = imports.Import(settings, wanted, writes=not dry_run).run(exports=exports)
     if as_json:
         terminal.print_json(imports.as_json(result))
     imports.report(result)
