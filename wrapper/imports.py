@@ -15,12 +15,12 @@ from relay.model.captures import RunInfo
 from relay.recorder.capturer import Capturer, capturer_for
 from relay.recorder.remasker import remasker_for
 from relay.sources.bundles import SUFFIX
-from relay.sources.bundles.importer import Merger
+from relay.sources.bundles.importer import BundleImporter
 from relay.sources.bundles.reader import is_bundle, opened
 from relay.sources.logs import discovery
-from relay.sources.logs.discovery import Found
-from relay.sources.logs.importer import Importer
-from relay.sources.outcome import Outcome
+from relay.sources.logs.discovery import FoundLog
+from relay.sources.logs.importer import LogImporter
+from relay.sources.outcome import ImportOutcome
 from relay.spec.agent import AgentSpec
 from relay.spec.logs import Skipped
 from relay.store import cursors, sessions
@@ -54,7 +54,7 @@ class Wanted(NamedTuple):
 class Result:
     wanted: Wanted
     is_dry_run: bool
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: ImportOutcome = field(default_factory=ImportOutcome)
     skipped: Skipped = field(default_factory=Skipped)
     errors: list[str] = field(default_factory=list)  # of what was named
     is_stopped: bool = False
@@ -111,7 +111,7 @@ class Import:
                 reading.recover_dead_runs(database, self._settings)  # or what they recorded would come in again
                 yield database
 
-    def _logs(self, paths: list[Path], ids: list[str]) -> list[Found]:
+    def _logs(self, paths: list[Path], ids: list[str]) -> list[FoundLog]:
         wanted, skipped = self._wanted, self._result.skipped
         agents = [wanted.agent] if wanted.agent else REGISTRY.agents
         if wanted.agent and not (wanted.names or wanted.agent.logs()):
@@ -133,9 +133,9 @@ class Import:
         usual = discovery.usual_logs(agents, os.environ, Skipped()) if ids else []
         return found + [discovery.named(name, usual) for name in ids]
 
-    def _take_logs(self, database: Database, logs: list[Found]) -> None:
+    def _take_logs(self, database: Database, logs: list[FoundLog]) -> None:
         capturer, since = self._capturer(database), self._wanted.since
-        importer = Importer(database, REGISTRY, capturer, now(), self._result.outcome)
+        importer = LogImporter(database, REGISTRY, capturer, now(), self._result.outcome)
         older = {each.log for each in logs if since is not None and each.log.active_at() < since}
         due = importer.due([each for each in logs if each.log not in older])
         importer.spare_originals(older, due)
@@ -154,13 +154,13 @@ class Import:
 
     def _take_bundle(self, database: Database, path: Path, *, is_named: bool) -> None:
         remasker = remasker_for(store_path(), self._settings.privacy, REGISTRY, writes=self._writes)
-        merger = Merger(database, REGISTRY, remasker, self._result.outcome, writes=self._writes)
+        importer = BundleImporter(database, REGISTRY, remasker, self._result.outcome, writes=self._writes)
         try:
             with opened(path, REGISTRY) as bundle:
                 chosen = sessions.newest_first(bundle, self._wanted.stored)
                 for done, session in enumerate(reversed(chosen)):
                     self._say_progress(done, len(chosen))
-                    merger.take(bundle, session, path, is_named=is_named)
+                    importer.take(bundle, session, path, is_named=is_named)
         except RelayError as error:
             self._result.errors.append(str(error))
 
@@ -226,7 +226,7 @@ def report(result: Result) -> None:
         )
 
 
-def _changes(outcome: Outcome, *, is_dry_run: bool) -> str:
+def _changes(outcome: ImportOutcome, *, is_dry_run: bool) -> str:
     imported, added = ("would import", "would add") if is_dry_run else ("imported", "added")
     parts = []
     if outcome.new:
@@ -249,7 +249,7 @@ def _no_change(result: Result) -> str:
     return f"found no past sessions of {titles}. If the logs are elsewhere, name their folder: relay import PATH"
 
 
-def _left_alone(outcome: Outcome) -> Iterator[str]:
+def _left_alone(outcome: ImportOutcome) -> Iterator[str]:
     if outcome.unchanged:
         yield f"already in the store: {plural(outcome.unchanged, 'session')}."
     if outcome.in_use:

@@ -89,7 +89,7 @@ class RawLoss:
     """Stands for captures that were lost."""
 
     at: int
-    witness: RawHook | RawRequest | None  # with no content, but enough to tell their session
+    sample: RawHook | RawRequest | None  # with no content, but enough to tell their session
     what: str
     cause: str
     number: int = 1

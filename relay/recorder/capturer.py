@@ -50,8 +50,8 @@ class Capturer:
             *(name for each in registry.providers for name in each.credential_headers),
         }
         self._redactor = Redactor(privacy, limits.max_nesting, registry, salt)
-        self._cleaner = self._redactor.cleaner
-        self._repeats = RepeatParser(self._cleaner.part)
+        self._sanitizer = self._redactor.sanitizer
+        self._repeats = RepeatParser(self._sanitizer.part)
         self._root_of = lru_cache(maxsize=64)(repository_root)
         self._repository_at = lru_cache(maxsize=64)(repository_at)
         self._unmasked_run = self._identified(run)
@@ -82,12 +82,12 @@ class Capturer:
         elif isinstance(raw, RawHook):
             self.learn(credentials(raw.headers))
 
-    def admit(self, raw: RawHook | RawEntry | RawRequest | RawResponse | RawClose) -> Capture:
+    def to_capture(self, raw: RawHook | RawEntry | RawRequest | RawResponse | RawClose) -> Capture:
         if isinstance(raw, RawClose):
             return CloseCapture(at=raw.at, reason=raw.reason, attribution=Attribution(raw.session))
         capture = self._redactor.thoroughly(partial(self._capture, raw), self._forget)
-        capture.weight = 1000 + self._cleaner.new_bytes
-        for cause in self._cleaner.cuts:
+        capture.weight = 1000 + self._sanitizer.new_bytes
+        for cause in self._sanitizer.cuts:
             self._health.count("cut bodies", cause)
         return capture
 
@@ -95,16 +95,16 @@ class Capturer:
         if isinstance(raw, RawEntry):
             return self._log(raw)
         headers = recordable_headers(raw.headers, self._kept)
-        self._cleaner.note_ids(headers)
-        headers = self._cleaner.part(headers)
+        self._sanitizer.note_ids(headers)
+        headers = self._sanitizer.part(headers)
         if isinstance(raw, RawResponse):
             return self._response(raw, headers)
         capture = self._hook(raw, headers) if isinstance(raw, RawHook) else self._request(raw, headers)
-        capture.decisions = [self._cleaner.part(each.storable()) for each in raw.decisions]
+        capture.decisions = [self._sanitizer.part(each.storable()) for each in raw.decisions]
         return capture
 
     def _log(self, raw: RawEntry) -> LogCapture:
-        session, entry = self._cleaner.id(raw.session), self._entry(raw.entry)
+        session, entry = self._sanitizer.id(raw.session), self._entry(raw.entry)
         side = entry.side if isinstance(entry, Call) else ""
         attribution = Attribution(session, raw.agent, entry.subagent, "log", side=side)
         run = self._run_of_log(raw.project, raw.version, raw.remote, raw.branch, raw.name)
@@ -160,8 +160,8 @@ class Capturer:
             api=raw.api,
             headers=headers,
             gateway=self.run,
-            target=self._cleaner.text(recordable_target(raw.target, self._kept)),
-            upstream=self._cleaner.text(without_credentials(raw.upstream)),
+            target=self._sanitizer.text(recordable_target(raw.target, self._kept)),
+            upstream=self._sanitizer.text(without_credentials(raw.upstream)),
             cut=cut,
             client=digest(sorted(value for name, value in raw.headers if name.lower() in self._client_headers)),
         )
@@ -175,14 +175,14 @@ class Capturer:
         received = b"".join(raw.chunks)
         body, cut = self._decode(received, raw.headers)
         if raw.cut and not raw.is_dropped:
-            self._cleaner.cuts.append(raw.cut)
+            self._sanitizer.cuts.append(raw.cut)
         capture = ResponseCapture(
             at=raw.at,
             exchange=raw.exchange,
             api=raw.api,
             headers=headers,
             status=raw.status,
-            broken=self._cleaner.text(raw.broken),
+            broken=self._sanitizer.text(raw.broken),
             cut=raw.cut or cut,
             is_fetch=raw.is_fetch,
             is_replayed=raw.is_replayed,
@@ -201,7 +201,7 @@ class Capturer:
         encoding = ",".join(value for name, value in headers if name.lower() == "content-encoding")
         decoded, fault = compression.decode(body, encoding, self._limits.max_decompressed_bytes)
         if fault:
-            self._cleaner.cuts.append(fault)
+            self._sanitizer.cuts.append(fault)
         return decoded, fault
 
 

@@ -17,7 +17,7 @@ from relay.model.observations import CallBegan, CallEnded, Decoded
 from relay.model.raw import Raw, RawClose, RawEntry, RawHook, RawLoss, RawRequest, RawResponse, loss_of
 from relay.recorder.capturer import Capturer
 from relay.recorder.ingest_queue import QUEUE_WAS_FULL, IngestQueue
-from relay.recorder.log_follower import Follower
+from relay.recorder.log_follower import LogFollower
 from relay.spec.agent import PROGRAM
 from relay.spec.registry import Registry
 from relay.store import keys, ownership, runs, sessions
@@ -160,7 +160,7 @@ class LiveIngest(Ingest):
         writer: Writer,
         run: Run,
         pass_on: Callable[[list[Decoded]], None],
-        follower: Follower | None = None,
+        follower: LogFollower | None = None,
     ) -> None:
         super().__init__(registry, run, queue.health, writer.read, writer.write)
         self._follower = follower
@@ -271,13 +271,13 @@ class LiveIngest(Ingest):
             return None
         if isinstance(raw, RawClose) and raw.only_if_idle and (self._last_seen.get(raw.session) or 0) > raw.at:
             return None
-        return self._capturer.admit(raw)
+        return self._capturer.to_capture(raw)
 
     def _note_loss(self, loss: RawLoss) -> None:
         attribution, client = Attribution(), b""
-        if loss.witness:
+        if loss.sample:
             try:
-                capture = self._capturer.admit(loss.witness)
+                capture = self._capturer.to_capture(loss.sample)
                 client = capture.client if isinstance(capture, RequestCapture) else b""
                 origin = decode_capture(capture, self._registry).origin
                 attribution = Attribution(self.attributor.session_named_by(origin), origin.agent)

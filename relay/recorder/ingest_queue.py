@@ -11,7 +11,7 @@ from relay.util.health import Health
 from relay.util.jsonio import Json
 
 QUEUE_WAS_FULL = "the recorder's queue was full"
-_MAX_WITNESSES = 10_000
+_MAX_SAMPLES = 10_000
 
 
 class IngestQueue:
@@ -25,8 +25,8 @@ class IngestQueue:
         self._queue: deque[Raw] = deque()
         self._bytes = 0
         self._closes = 0
-        self._witnesses = 0
-        self._unwitnessed: RawLoss | None = None  # the queued losses that have no witness
+        self._samples = 0
+        self._unsampled: RawLoss | None = None  # the queued losses that have no sample
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -58,14 +58,14 @@ class IngestQueue:
             self._queue.append(
                 replace(raw, chunks=[], arrivals=[], size=0, cut=f"dropped: {QUEUE_WAS_FULL}", is_dropped=True)
             )
-        elif isinstance(raw, RawHook | RawRequest) and self._witnesses < _MAX_WITNESSES:
-            self._witnesses += 1
+        elif isinstance(raw, RawHook | RawRequest) and self._samples < _MAX_SAMPLES:
+            self._samples += 1
             self._queue.append(loss_of(raw, QUEUE_WAS_FULL))
-        elif self._unwitnessed:
-            self._unwitnessed.number += 1
+        elif self._unsampled:
+            self._unsampled.number += 1
         else:
-            self._unwitnessed = RawLoss(raw.at, None, "capture", QUEUE_WAS_FULL)
-            self._queue.append(self._unwitnessed)
+            self._unsampled = RawLoss(raw.at, None, "capture", QUEUE_WAS_FULL)
+            self._queue.append(self._unsampled)
 
     def take(self, seconds: float) -> Iterator[Raw]:
         deadline = time.monotonic() + seconds
@@ -74,10 +74,10 @@ class IngestQueue:
                 raw = self._queue.popleft()
                 self._bytes -= raw.size
                 self._closes -= isinstance(raw, RawClose)
-                if raw is self._unwitnessed:
-                    self._unwitnessed = None
+                if raw is self._unsampled:
+                    self._unsampled = None
                 elif isinstance(raw, RawLoss) and raw.cause == QUEUE_WAS_FULL:
-                    self._witnesses -= 1
+                    self._samples -= 1
             yield raw
 
     def status(self) -> Json:

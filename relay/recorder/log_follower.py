@@ -28,7 +28,7 @@ class Following(NamedTuple):
     takes_calls: bool  # else traffic has them, and only the agent's own totals are read, at the end
 
 
-class Follower:
+class LogFollower:
     """Owns the logs that are being followed, and the hooks and entries that wait for their turn."""
 
     def __init__(self, agent: str, following: Following, health: Health) -> None:

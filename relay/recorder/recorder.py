@@ -20,7 +20,7 @@ from relay.recorder.export_queue import Backlog
 from relay.recorder.export_runner import EXIT_SECONDS, Outlet
 from relay.recorder.ingest import FEW_CAPTURES, LiveIngest
 from relay.recorder.ingest_queue import IngestQueue
-from relay.recorder.log_follower import Follower, Following
+from relay.recorder.log_follower import LogFollower, Following
 from relay.spec.registry import Registry
 from relay.store import schema
 from relay.util.clock import Clock, now
@@ -68,7 +68,7 @@ class Recorder:
         info = replace(launched.info, run=outlet.run.name)
         capturer = capturer_for(store, settings, registry, self.health, info)
         capturer.learn(launched.credentials)
-        follower = Follower(launched.agent, launched.following, self.health) if launched.following else None
+        follower = LogFollower(launched.agent, launched.following, self.health) if launched.following else None
         outlet.run.note(agent=launched.agent, replay=capturer.run.replay)  # for whoever attributes its captures
         self._ingest = LiveIngest(queue, capturer, registry, outlet.writer, outlet.run, self._backlog.add, follower)
         self._has_closed_all = False

@@ -15,7 +15,7 @@ from relay.masking.metadata_only import Omitter
 from relay.masking.secrets import Masker
 from relay.model.captures import ResponseCapture, RunInfo, Traffic
 from relay.model.entries import Call, Entry, ToolResult
-from relay.recorder.sanitizer import Cleaner
+from relay.recorder.sanitizer import Sanitizer
 from relay.spec.kept import Keep, Layout
 from relay.spec.registry import Registry
 from relay.util.files import make_folder, write_atomically
@@ -34,25 +34,25 @@ class Redactor:
         self._registry = registry
         self._masker = Masker(privacy.patterns) if privacy.mask else None
         self._omitter = Omitter(salt, registry.kept, registry.adapters) if privacy.metadata_only else None
-        self.cleaner = Cleaner(self._masker, max_nesting, salt)
+        self.sanitizer = Sanitizer(self._masker, max_nesting, salt)
         self._runs = lru_cache(maxsize=64)(self._run)
 
     def learn(self, values: Iterable[str]) -> bool:
         """Mask these credentials from now on. Returns whether any is new."""
         is_new = self._masker is not None and sum(map(self._masker.learn, values)) > 0
         if is_new:
-            self.cleaner.forget()  # it was masked without knowing these
+            self.sanitizer.forget()  # it was masked without knowing these
             self._runs.cache_clear()
         return is_new
 
     def thoroughly(self, make: Callable[[], T], before_again: Callable[[], None] = lambda: None) -> T:
         """Make one capture. If it names a new secret, make it again, since an earlier part may hold that bare."""
-        self.cleaner.begin()
+        self.sanitizer.begin()
         discoveries = self._masker and self._masker.discoveries
         made = make()
         if self._masker is None or self._masker.discoveries == discoveries:
             return made
-        self.cleaner.begin_again()
+        self.sanitizer.begin_again()
         self._runs.cache_clear()
         before_again()
         return make()
@@ -65,32 +65,32 @@ class Redactor:
         for name in ("command", "arguments"):
             given[name] = [] if self._omitter else list(given[name])
         given["name"] = "" if self._omitter else run.name  # an agent makes it from what was said
-        return RunInfo(**{name: self.cleaner.whole(value) for name, value in given.items()})
+        return RunInfo(**{name: self.sanitizer.whole(value) for name, value in given.items()})
 
     def document(self, value: Json, shape: Layout) -> Json:
         """Redact a hook's payload, or a body."""
-        redacted: Json = self.cleaner.envelope(self._omit(value, shape))
+        redacted: Json = self.sanitizer.envelope(self._omit(value, shape))
         return redacted
 
     def request(self, body: Json, api: str) -> Json:
-        parts = {self.cleaner.text(key): self.cleaner.part(value) for key, value in body.items()}
+        parts = {self.sanitizer.text(key): self.sanitizer.part(value) for key, value in body.items()}
         return self.request_of(parts, api)
 
     def request_of(self, parts: Json, api: str) -> Json:
         """`parts` are each clean already."""
-        body = self.cleaner.fields(parts)
+        body = self.sanitizer.fields(parts)
         if self._omitter:
-            body = self.cleaner.envelope(self._omitter.omit(body, self._registry.codecs[api].shape))
+            body = self.sanitizer.envelope(self._omitter.omit(body, self._registry.codecs[api].shape))
         return body
 
     def entry(self, raw: Entry) -> Entry:
         labels: Json = {
-            name: self.cleaner.text(getattr(raw, name)) for name in _LABELS_OF_ENTRIES if hasattr(raw, name)
+            name: self.sanitizer.text(getattr(raw, name)) for name in _LABELS_OF_ENTRIES if hasattr(raw, name)
         }
-        labels |= {name: self.cleaner.id(value) for name in _IDS_OF_ENTRIES if (value := getattr(raw, name, None))}
-        entry = replace(raw, text=self.cleaner.part(self._omit(raw.text, Keep.STAND_IN)), **labels)
+        labels |= {name: self.sanitizer.id(value) for name in _IDS_OF_ENTRIES if (value := getattr(raw, name, None))}
+        entry = replace(raw, text=self.sanitizer.part(self._omit(raw.text, Keep.STAND_IN)), **labels)
         if isinstance(entry, ToolResult):
-            entry.arguments = self.cleaner.whole(self._omit(entry.arguments, Keep.STAND_IN))
+            entry.arguments = self.sanitizer.whole(self._omit(entry.arguments, Keep.STAND_IN))
         elif isinstance(entry, Call):
             entry.request = self.request(entry.request, entry.api)
             entry.reply = self.document(entry.reply, self._registry.codecs[entry.api].shape)
@@ -104,25 +104,25 @@ class Redactor:
         if parsed is not None:
             capture.body = self.document(parsed, codec.shape)
         else:
-            self.cleaner.new_bytes += len(body)
+            self.sanitizer.new_bytes += len(body)
             if self._omitter and _is_unreadable_reply(capture, text):
                 text = ""  # a stand-in would be read as a proxy's words, and so as a failure
-            capture.text = self.cleaner.text(self._omit(text, Keep.STAND_IN))
+            capture.text = self.sanitizer.text(self._omit(text, Keep.STAND_IN))
 
     def keep_stream(self, capture: ResponseCapture, body: bytes) -> None:
         codec, text = self._registry.codecs[capture.api], body.decode("utf-8", "surrogateescape")
         capture.assembly = assembly = codec.assemble(body)
         original = assembly.body
-        assembly.body = self.cleaner.whole(self._omit(original, codec.shape))
-        self.cleaner.new_bytes += len(body)
-        if not self._omitter and assembly.body == original and self.cleaner.is_clean(text):
+        assembly.body = self.sanitizer.whole(self._omit(original, codec.shape))
+        self.sanitizer.new_bytes += len(body)
+        if not self._omitter and assembly.body == original and self.sanitizer.is_clean(text):
             capture.stream = text
         else:  # a secret may be split across events, so the events themselves cannot be kept
             capture.body, capture.finished = assembly.body, assembly.finished
             capture.lost, capture.gap = assembly.unreadable_events, assembly.gap
 
     def _omit(self, value: Any, shape: Layout) -> Any:
-        return self._omitter.omit(self.cleaner.whole(value), shape) if self._omitter else value
+        return self._omitter.omit(self.sanitizer.whole(value), shape) if self._omitter else value
 
 
 def _is_unreadable_reply(capture: Traffic, text: str) -> bool:

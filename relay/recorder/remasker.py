@@ -44,11 +44,11 @@ class Remasker:
         self._omits = privacy.metadata_only
         self._redactor = Redactor(privacy, DEEPEST, registry, salt)
         self._redactor.learn(credentials_in(os.environ))
-        self._cleaner = self._redactor.cleaner
+        self._sanitizer = self._redactor.sanitizer
         self._signatures: Lru[str, str] = Lru(16384)  # of tool calls whose arguments changed, by the former one
 
     def session_id(self, session: str) -> str:
-        return self._cleaner.id(session)
+        return self._sanitizer.id(session)
 
     def run(self, run: RunInfo) -> RunInfo:
         return self._redactor.run(run)
@@ -74,11 +74,11 @@ class Remasker:
         for event in whole.trace.events[before:]:
             match event.span:
                 case ToolCall() as tool if event.is_end and tool.error:
-                    failed.append(self._cleaner.id(tool.request.id))
+                    failed.append(self._sanitizer.id(tool.request.id))
                 case Subagent(parent=ToolCall() as tool, found_by="content" | "identifier") as child if (
                     not event.is_end
                 ):
-                    spawners[self._cleaner.id(child.agent_id)] = self._cleaner.id(tool.request.id)
+                    spawners[self._sanitizer.id(child.agent_id)] = self._sanitizer.id(tool.request.id)
         remasked = self._remask(capture)
         remasked.attribution = replace(remasked.attribution, failed_tools=failed, spawners=spawners or None)
         return remasked
@@ -93,11 +93,11 @@ class Remasker:
             remasked = GapCapture(at=capture.at, number=1, what="capture", cause="this relay could not mask it")
             attribution = Attribution(attribution.session, attribution.agent)
         remasked.attribution, remasked.position = attribution, capture.position
-        remasked.weight = self._cleaner.new_bytes
+        remasked.weight = self._sanitizer.new_bytes
         return remasked
 
     def _attribution(self, placed: Attribution) -> Attribution:
-        clean = self._cleaner.id
+        clean = self._sanitizer.id
         return replace(
             placed,
             session=clean(placed.session),
@@ -108,10 +108,10 @@ class Remasker:
         )
 
     def _content_of(self, stored: Capture) -> Capture:
-        capture, redactor, cleaner = replace(stored), self._redactor, self._cleaner
+        capture, redactor, sanitizer = replace(stored), self._redactor, self._sanitizer
         if isinstance(capture, HookCapture | Traffic):
-            cleaner.note_ids(capture.headers)
-            capture.headers = cleaner.part(capture.headers)
+            sanitizer.note_ids(capture.headers)
+            capture.headers = sanitizer.part(capture.headers)
         match capture:
             case HookCapture():
                 capture.payload = redactor.document(capture.payload, self._registry.adapters[capture.agent].shape)
@@ -122,26 +122,26 @@ class Remasker:
             case ResponseCapture():
                 self._remask_response(capture)
             case GapCapture():
-                capture.cause = cleaner.text(capture.cause)
+                capture.cause = sanitizer.text(capture.cause)
             case CloseCapture():
                 pass
             case _:
                 raise ValueError("a kind of capture that this version does not know")
         if isinstance(capture, HookCapture | RequestCapture):
-            capture.decisions = [cleaner.part(each) for each in capture.decisions]
+            capture.decisions = [sanitizer.part(each) for each in capture.decisions]
         if isinstance(capture, HookCapture | RequestCapture | LogCapture):
             capture.gateway = redactor.run(capture.gateway)
         return capture
 
     def _remask_request(self, capture: RequestCapture) -> None:
-        capture.target, capture.upstream = self._cleaner.text(capture.target), self._cleaner.text(capture.upstream)
+        capture.target, capture.upstream = self._sanitizer.text(capture.target), self._sanitizer.text(capture.upstream)
         if capture.body is not None:
             capture.body = self._redactor.request(capture.body, capture.api)
         self._remask_text(capture)
 
     def _remask_response(self, capture: ResponseCapture) -> None:
         stored, codec = replace(capture), self._registry.codecs[capture.api]
-        capture.broken = self._cleaner.text(capture.broken)
+        capture.broken = self._sanitizer.text(capture.broken)
         if capture.body is not None:
             capture.body = self._redactor.document(capture.body, codec.shape)
         self._remask_text(capture)

@@ -21,7 +21,7 @@ _ID_KEY = re.compile(r"(?:^|[_.-])(?i:id|uuid)$|[a-z](?:Id|ID|Uuid)$")
 _TAGGED = re.compile(r"(.+)[0-9a-f]{10}")
 
 
-class Cleaner:
+class Sanitizer:
     """Owns the values that it has lately made fit to keep."""
 
     def __init__(self, masker: Masker | None, max_nesting: int, salt: bytes) -> None:

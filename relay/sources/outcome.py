@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Outcome:
+class ImportOutcome:
     new: Counter[str] = field(default_factory=Counter)  # sessions, by their agent's name
     changed: list[str] = field(default_factory=list)  # those, and the ones that grew
     unchanged: int = 0

@@ -31,7 +31,7 @@ JSON = st.recursive(
 def ended(api, chunks, broken=""):
     capturer = Capturer(Privacy(), Limits(), REGISTRY, Health(), b"", RunInfo())
     raw = RawResponse("x", api, 10**6, 200, [], chunks, list(range(len(chunks))), broken=broken)
-    return decode_capture(capturer.admit(raw), REGISTRY).observations[0]
+    return decode_capture(capturer.to_capture(raw), REGISTRY).observations[0]
 
 
 def stream(*events):

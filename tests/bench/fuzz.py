@@ -67,7 +67,7 @@ def raws(data):
 def check(data):
     capturer = Capturer(Privacy(), Limits(), REGISTRY, HEALTH, b"", RunInfo())
     tracker = Tracker("s", ADAPTERS, lambda _: Pricing())
-    for capture in map(capturer.admit, [*raws(data or b"\0"), RawClose(3, "s", "shutdown")]):
+    for capture in map(capturer.to_capture, [*raws(data or b"\0"), RawClose(3, "s", "shutdown")]):
         decoded = decode_capture(capture, REGISTRY)
         capture.attribution = Attribution("s", decoded.origin.agent, decoded.origin.subagent)
         tracker.feed(decoded)

@@ -12,7 +12,7 @@ from relay.masking.secrets import Masker
 from relay.model.captures import RunInfo
 from relay.model.messages import MASK
 from relay.recorder.capturer import Capturer
-from relay.recorder.sanitizer import Cleaner
+from relay.recorder.sanitizer import Sanitizer
 from relay.util.health import Health
 from relay.wrapper.registry import REGISTRY
 from support.logs import CLAUDE, imported, lay_out, logged, own_rows
@@ -190,6 +190,6 @@ def test_many_values_that_are_much_alike_finish(form):
 
 def test_a_masked_value_leaves_no_hash_that_a_guess_could_be_checked_against():
     fields = dict.fromkeys(("invalid", "paid", "id", "tool_id", "sessionId"), "DB_PASSWORD=marmalade42")
-    one, other = (Cleaner(Masker(), 100, salt).whole(fields) for salt in (b"one", b"other"))
+    one, other = (Sanitizer(Masker(), 100, salt).whole(fields) for salt in (b"one", b"other"))
     assert one["invalid"] == one["paid"] == f"DB_PASSWORD={MASK}"
     assert one["id"] == one["tool_id"] == one["sessionId"] != other["id"]

@@ -177,8 +177,8 @@ SLOWED_RELAY = """import time
 from relay.recorder.capturer import Capturer
 from relay.wrapper.main import main
 
-admit = Capturer.admit
-Capturer.admit = lambda self, raw: time.sleep(1) or admit(self, raw)
+to_capture = Capturer.to_capture
+Capturer.to_capture = lambda self, raw: time.sleep(1) or to_capture(self, raw)
 main()
 """
 MANY_CALLS = """import os, urllib.request

@@ -72,7 +72,7 @@ def test_a_hook_a_response_and_a_nameless_request_each_find_their_session(full_r
 
 
 def test_losses_past_those_that_can_be_told_apart_are_still_counted(full_rig, monkeypatch):
-    monkeypatch.setattr(ingest_queue, "_MAX_WITNESSES", 2)
+    monkeypatch.setattr(ingest_queue, "_MAX_SAMPLES", 2)
     rig = full_rig()
     for _ in range(7):
         rig.begin([user(LARGE)], headers={"x-nemo-relay-session-id": "s"})
@@ -83,8 +83,8 @@ def test_losses_past_those_that_can_be_told_apart_are_still_counted(full_rig, mo
 
 
 def test_a_capture_that_relay_stumbles_over_is_a_loss(monkeypatch):
-    admit = Capturer.admit
-    monkeypatch.setattr(Capturer, "admit", lambda self, raw: 1 / 0 if raw.size > 9999 else admit(self, raw))
+    to_capture = Capturer.to_capture
+    monkeypatch.setattr(Capturer, "to_capture", lambda self, raw: 1 / 0 if raw.size > 9999 else to_capture(self, raw))
     with Rig(expected_faults=["captures"]) as rig:
         rig.begin([user(LARGE)], headers={"x-nemo-relay-session-id": "s"})
     assert losses(only_trace()) == ["1 model call lost: a fault in relay"]

@@ -9,7 +9,7 @@ from relay.indexer.reindex import reindex, stale_sessions
 from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.messages import STAND_IN
 from relay.recorder.remasker import Remasker
-from relay.sources.outcome import Outcome
+from relay.sources.outcome import ImportOutcome
 from relay.spec.registry import Registry
 from relay.store import captures, charges, imports, ownership, sessions
 from relay.store.captures import document_of
@@ -20,9 +20,9 @@ from relay.util.account import local_account
 from relay.util.jsonio import as_text
 
 
-class Merger:
+class BundleImporter:
     def __init__(
-        self, database: Database, registry: Registry, remasker: Remasker, outcome: Outcome, *, writes: bool
+        self, database: Database, registry: Registry, remasker: Remasker, outcome: ImportOutcome, *, writes: bool
     ) -> None:
         self._database = database
         self._registry = registry

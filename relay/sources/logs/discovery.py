@@ -12,31 +12,31 @@ from relay.store.database import Database
 from relay.util.errors import RelayError
 
 
-class Found(NamedTuple):
+class FoundLog(NamedTuple):
     agent: AgentSpec
     log: Log
     is_named: bool = False  # so it comes in even if the user once removed it
 
 
-def usual_logs(agents: Sequence[AgentSpec], environment: Mapping[str, str], skipped: Skipped) -> list[Found]:
+def usual_logs(agents: Sequence[AgentSpec], environment: Mapping[str, str], skipped: Skipped) -> list[FoundLog]:
     found = []
     for agent, logs in _with_logs(agents):
         files = sorted(logs.usual_files(environment))
-        own = [Found(agent, log) for log in logs.find(files, skipped)]
+        own = [FoundLog(agent, log) for log in logs.find(files, skipped)]
         _note_unclaimed(files, own, skipped, f"it is no log of {agent.title} that can be read")
         found += own
     return found
 
 
-def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped) -> list[Found]:
+def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped) -> list[FoundLog]:
     """A file names its session, unless it holds several. A folder names none."""
     named = [path for path in paths if not path.is_dir()]
     within = [file for path in paths if path.is_dir() for file in _files_under(path, skipped)]
-    found: list[Found] = []
+    found: list[FoundLog] = []
     candidates: list[Path] = []
     for agent, logs in _with_logs(agents):
         files = list(dict.fromkeys([*named, *filter(logs.may_be_log, within)]))
-        found += [Found(agent, log) for log in logs.find(files, skipped)]
+        found += [FoundLog(agent, log) for log in logs.find(files, skipped)]
         candidates += files
     titles = " or ".join(agent.title for agent, _ in _with_logs(agents))
     _note_unclaimed(
@@ -50,7 +50,7 @@ def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped
     return [each._replace(is_named=each.log in chosen) for each in found]
 
 
-def named(name: str, among: Sequence[Found]) -> Found:
+def named(name: str, among: Sequence[FoundLog]) -> FoundLog:
     """By its id, or a unique prefix of that."""
     fitting = {each.log.session: each for each in among if name and each.log.session.startswith(name)}
     if name in fitting or len(fitting) == 1:
@@ -82,7 +82,7 @@ def _files_under(folder: Path, skipped: Skipped) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names))
 
 
-def _note_unclaimed(files: Sequence[Path], found: Sequence[Found], skipped: Skipped, cause: str) -> None:
+def _note_unclaimed(files: Sequence[Path], found: Sequence[FoundLog], skipped: Skipped, cause: str) -> None:
     claimed = {path for each in found for path in each.log.files} | skipped.empty
     for path in files:
         if path in claimed or (path.is_file() and not path.stat().st_size):

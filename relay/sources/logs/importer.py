@@ -11,8 +11,8 @@ from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.recorder.capturer import Capturer
 from relay.sources.logs.coverage import Coverage, recorded_calls, unnamed_during
-from relay.sources.logs.discovery import Found
-from relay.sources.outcome import Outcome
+from relay.sources.logs.discovery import FoundLog
+from relay.sources.outcome import ImportOutcome
 from relay.spec.logs import Log
 from relay.spec.registry import Registry
 from relay.store import captures, imports, keys, ownership, sessions
@@ -23,11 +23,11 @@ _STILL_RUNNING = 3_600_000_000  # a log that was written so lately may be in mid
 _IMPORTED = "imported"  # the reason of the close that an import adds
 
 
-class Importer:
+class LogImporter:
     """Turns logs into captures. With no capturer, it only counts what it would store."""
 
     def __init__(
-        self, database: Database, registry: Registry, capturer: Capturer | None, now: int, outcome: Outcome
+        self, database: Database, registry: Registry, capturer: Capturer | None, now: int, outcome: ImportOutcome
     ) -> None:
         self._outcome = outcome
         self._database = database
@@ -39,9 +39,9 @@ class Importer:
         self._recorded_live: list[str] = []  # those of them that need no capture, but that another log may copy
         self._of_originals: set[str] = set()
 
-    def due(self, found: list[Found]) -> list[Found]:
+    def due(self, found: list[FoundLog]) -> list[FoundLog]:
         """Return the logs that may have news, oldest first, so that a copied history stays with its original."""
-        opened: list[tuple[int, int, Found]] = []
+        opened: list[tuple[int, int, FoundLog]] = []
         for each in found:
             state = imports.state_of(self._database, each.log.session)
             is_stored = self._database.number_of(each.log.session) is not None
@@ -53,14 +53,14 @@ class Importer:
                 opened.append((at, each.log.active_at(), each))
         return [each for *_, each in sorted(opened, key=lambda item: item[:2])]
 
-    def spare_originals(self, left_out: Collection[Log], due: list[Found]) -> None:
+    def spare_originals(self, left_out: Collection[Log], due: list[FoundLog]) -> None:
         """Keep copied entries with their original, even if that is left out. A copy opens at its original's time."""
         openings = {each.log.opened_at() for each in due} if left_out else set()
         for log in left_out if openings else ():
             if log.opened_at() in openings:
                 self._of_originals.update(entry.key for entry in log.entries(is_over=True))
 
-    def take(self, found: Found) -> Iterator[None]:
+    def take(self, found: FoundLog) -> Iterator[None]:
         """Import one log. Yield now and then, so that progress can be shown."""
         log, outcome = found.log, self._outcome
         stamp, is_over = log.stamp(), self._now - log.active_at() > _STILL_RUNNING
@@ -88,20 +88,20 @@ class Importer:
             outcome.model_calls = calls_before + index.trace.totals.model_calls  # with those that only a total has
         outcome.faults += index.faults
 
-    def _entries_and_recorded_calls(self, found: Found, *, is_over: bool) -> tuple[Iterator[Entry], dict[str, str]]:
+    def _entries_and_recorded_calls(self, found: FoundLog, *, is_over: bool) -> tuple[Iterator[Entry], dict[str, str]]:
         """Return the log's entries, and the session of each call that was recorded under an id that relay made up."""
         log = found.log
         names_none = self._registry.adapters[found.agent.name].knows_traffic_by_content
         if not (candidates := unnamed_during(self._database, log) if names_none else []):
             return log.entries(is_over=is_over), {}
         entries = list(log.entries(is_over=is_over))
-        masked = (self._admit(found, entry).entry if self._capturer else entry for entry in entries)
+        masked = (self._to_capture(found, entry).entry if self._capturer else entry for entry in entries)
         return iter(entries), recorded_calls(self._database, candidates, masked, self._registry, self._prices)
 
-    def _admit(self, found: Found, entry: Entry) -> LogCapture:
+    def _to_capture(self, found: FoundLog, entry: Entry) -> LogCapture:
         log = found.log
         assert self._capturer
-        capture = self._capturer.admit(log.raw_entry(found.agent.name, entry))
+        capture = self._capturer.to_capture(log.raw_entry(found.agent.name, entry))
         assert isinstance(capture, LogCapture)
         return capture
 
@@ -120,7 +120,7 @@ class Importer:
         return is_last
 
     def _new_entries(
-        self, found: Found, entries: Iterator[tuple[Entry, bool]], *, has_begun: bool, is_split: bool
+        self, found: FoundLog, entries: Iterator[tuple[Entry, bool]], *, has_begun: bool, is_split: bool
     ) -> Iterator[Entry]:
         """Yield the entries to store. A session that `is_split` was recorded live under two ids."""
         for entry, is_lacking in entries:
@@ -137,15 +137,15 @@ class Importer:
             else:
                 self._recorded_live.append(entry.key)
 
-    def _is_taken(self, found: Found, entry: Entry) -> bool:
+    def _is_taken(self, found: FoundLog, entry: Entry) -> bool:
         if entry.key in self._taken or entry.key in self._of_originals:
             return True
         return imports.has_entry(self._database, found.agent.name, entry.key, counts_removed=not found.is_named)
 
-    def _store(self, found: Found, entries: Iterator[Entry], index: SessionIndex) -> Iterator[int]:
-        return captures.append_in_batches(self._database, map(partial(self._admit, found), entries), index.add)
+    def _store(self, found: FoundLog, entries: Iterator[Entry], index: SessionIndex) -> Iterator[int]:
+        return captures.append_in_batches(self._database, map(partial(self._to_capture, found), entries), index.add)
 
-    def _finish(self, found: Found, index: SessionIndex, state: LogState, *, is_over: bool) -> None:
+    def _finish(self, found: FoundLog, index: SessionIndex, state: LogState, *, is_over: bool) -> None:
         """Close the session and note its log as read. Work that may be going on stays open, and is read again."""
         database, log, trace = self._database, found.log, index.trace
         is_waiting = (index.has_unended_work or log.has_kept_back) and not is_over
