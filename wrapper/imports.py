@@ -169,7 +169,7 @@ class Import:
         self._progress.say(f"reading session {done + 1:,} of {total:,}; {calls} so far.")
 
     def _export(self, database: Database) -> None:
-        """As debts, so that a later run delivers what this one cannot."""
+        """Export what was imported. It is marked pending first, so that a later run delivers what this one cannot."""
         with database.transaction():
             for session in self._result.outcome.changed:
                 for destination in self._settings.destinations:

@@ -111,7 +111,7 @@ class Capturer:
         return LogCapture(at=entry.at, agent=raw.agent, entry=entry, gateway=run, attribution=attribution)
 
     def _log_run(self, project: str, version: str, remote: str, branch: str, name: str) -> RunInfo:
-        """The branch is the log's, since the folder may be on another by now."""
+        """Return the run as the log describes it. The branch is the log's, since the folder may be on another now."""
         run = self._unmasked_run_in(self._root_of(project), branch)
         repository = repository_named_by(remote) or run.repository
         run = replace(run, project=run.project or project, version=version, repository=repository, name=name)
@@ -121,7 +121,7 @@ class Capturer:
         return self._redactor.run(self._unmasked_run_in(root, branch))
 
     def _unmasked_run_in(self, root: str, branch: str) -> RunInfo:
-        """A daemon and an import learn of each folder only from its sessions."""
+        """Return the run with the folder's repository, which a daemon or an import learns only from a session."""
         run = replace(self._unmasked_run, repository=root and self._repository_at(root), branch=branch)
         return replace(run, git={"root": root}) if root and not run.wraps_a_program else run
 
@@ -142,7 +142,7 @@ class Capturer:
         return capture
 
     def _without_url_credentials(self, fields: Json, nested: tuple[str, ...] = ()) -> Json:
-        """Hooks name the provider's URL, whose query or user part may be a key."""
+        """Strip the URLs that a hook names, since their query or user part may be a key."""
         safe = dict(fields)
         for key, value in fields.items():
             if key.endswith("_url") and isinstance(value, str) and host_and_port(value):

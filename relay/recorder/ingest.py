@@ -289,7 +289,7 @@ class LiveIngest(Ingest):
             self._gaps.add_for_client(client, loss.what, loss.cause, loss.number)
 
     def _is_second_copy(self, raw: RawHook) -> bool:
-        """A plugin and shell hooks both report each event. One source saying the same thing twice is a retry."""
+        """Tell whether another source has sent this hook, as a plugin and shell hooks both do. A retry is kept."""
         source = next((value for name, value in raw.headers if name.lower() == "x-nemo-relay-hook-source"), "")
         key = hash(dumps_exact(raw.payload))
         first = self._hook_sources.get(key)

@@ -1,4 +1,4 @@
-"""The way in to recording: a bounded queue. It takes captures before the recorder has even loaded."""
+"""The recorder's bounded queue. It takes captures before the recorder has even loaded."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ _MAX_SAMPLES = 10_000
 
 
 class IngestQueue:
-    """Any number of threads may submit, and one takes."""
+    """Holds raw captures. Any number of threads may submit, and one takes."""
 
     def __init__(self, max_bytes: int) -> None:
         self.health = Health()
@@ -34,11 +34,11 @@ class IngestQueue:
 
     @property
     def captures(self) -> int:
-        """How many are queued, leaving out requests to close a session."""
+        """Count what is queued, leaving out requests to close a session."""
         return len(self._queue) - self._closes
 
     def submit(self, raw: Raw) -> bool:
-        """Never waits for room. False if the capture was dropped, which leaves word of it in its place."""
+        """Queue a capture without waiting. If there is no room, queue a note of its loss and return False."""
         with self._lock:
             fits = not (self._bytes and raw.size) or self._bytes + raw.size <= self._max_bytes
             if fits:

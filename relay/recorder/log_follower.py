@@ -46,7 +46,7 @@ class LogFollower:
         return len(self._hooks) + len(self._entries)
 
     def holds(self, raw: Raw) -> bool:
-        """Whether it takes this, to give it back in its turn."""
+        """Keep a hook of the followed agent until its turn comes. Return whether it was kept."""
         if not (isinstance(raw, RawHook) and raw.agent == self._agent):
             return False
         is_followed = self._follow(raw)
@@ -75,7 +75,7 @@ class LogFollower:
             yield from self._merged(now if self._hook_bytes > _MOST_HELD_BYTES else now - _WAIT)
 
     def release_all(self, now: int) -> Iterator[Raw]:
-        """Once the agent has ended."""
+        """Yield all that is left, once the agent has ended."""
         if self._following.takes_calls:
             self._poll(now, is_over=True)
             self._count_skipped()

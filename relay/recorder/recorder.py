@@ -20,7 +20,7 @@ from relay.recorder.export_queue import Backlog
 from relay.recorder.export_runner import EXIT_SECONDS, Outlet
 from relay.recorder.ingest import FEW_CAPTURES, LiveIngest
 from relay.recorder.ingest_queue import IngestQueue
-from relay.recorder.log_follower import LogFollower, Following
+from relay.recorder.log_follower import Following, LogFollower
 from relay.spec.registry import Registry
 from relay.store import schema
 from relay.util.clock import Clock, now
@@ -99,7 +99,7 @@ class Recorder:
             tell(self.queue.captures)
 
     def hurry(self) -> None:
-        """The user will not wait for `stop`. A signal's handler may call this."""
+        """Cut `stop` short, since the user will not wait. A signal's handler may call this."""
         self._storing_deadline = min(self._storing_deadline, time.monotonic() + _HURRY_SECONDS)
         self.outlet.deadline = min(self.outlet.deadline, self._storing_deadline)
 

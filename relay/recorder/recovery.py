@@ -131,7 +131,7 @@ class Recovery:
         return None
 
     def _exporter_for(self, stored: Json) -> Exporter | None:
-        """Credentials are never stored, so a destination that needs them waits for a run that is configured for it."""
+        """Return a stored destination's exporter. One that needs credentials waits for a run that has them."""
         destination = Destination(stored["kind"], stored["where"], stored["options"]).inherited()
         if destination.key not in self.exporters and not stored["has_secrets"]:
             try:

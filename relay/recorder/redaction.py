@@ -38,7 +38,7 @@ class Redactor:
         self._runs = lru_cache(maxsize=64)(self._run)
 
     def learn(self, values: Iterable[str]) -> bool:
-        """Mask these credentials from now on. Returns whether any is new."""
+        """Mask these credentials from now on. Return whether any is new."""
         is_new = self._masker is not None and sum(map(self._masker.learn, values)) > 0
         if is_new:
             self.sanitizer.forget()  # it was masked without knowing these
@@ -77,7 +77,7 @@ class Redactor:
         return self.request_of(parts, api)
 
     def request_of(self, parts: Json, api: str) -> Json:
-        """`parts` are each clean already."""
+        """Redact a request whose parts have each been sanitized already."""
         body = self.sanitizer.fields(parts)
         if self._omitter:
             body = self.sanitizer.envelope(self._omitter.omit(body, self._registry.codecs[api].shape))

@@ -54,7 +54,7 @@ class Remasker:
         return self._redactor.run(run)
 
     def for_session(self, session: str) -> Callable[[Capture], Capture]:
-        """Give a function that takes this session's captures in their order."""
+        """Return a function that masks this session's captures, given in their order."""
         if not self._omits:
             return self._remask
         return partial(self._remask_with_findings, Rebuild(session, self._registry, self._prices.of_call))
@@ -67,7 +67,7 @@ class Remasker:
         list(captures.append_in_batches(target, remasked))
 
     def _remask_with_findings(self, whole: Rebuild, capture: Capture) -> Capture:
-        """Only content tells of some failures, and of which call started a subagent. So that is read out first."""
+        """Mask a capture, but first note what only its content tells: failures, and which call began a subagent."""
         before = len(whole.trace.events)
         whole.feed(capture)
         failed, spawners = [], {}
@@ -84,7 +84,7 @@ class Remasker:
         return remasked
 
     def _remask(self, capture: Capture) -> Capture:
-        """What cannot be masked is left out, and a gap says so."""
+        """Return the capture masked, or a gap in its place if it cannot be masked."""
         attribution = self._attribution(capture.attribution)
         try:
             remasked = self._redactor.thoroughly(partial(self._content_of, capture))

@@ -51,7 +51,7 @@ class Sanitizer:
         self._long_texts.clear()
 
     def text(self, text: str) -> str:
-        """One image comes in a hook, in a message, and in that message without its cache marker. It is held once."""
+        """Mask a text. A long one is remembered, since one image may come in a hook and in several messages."""
         is_long = len(text) >= _LONG_TEXT
         if is_long and (known := self._long_texts.get(text)) is not None:
             return known
@@ -76,11 +76,11 @@ class Sanitizer:
         return self._masker is None or self._masker.mask(text) == text
 
     def fields(self, fields: Json) -> Json:
-        """For an object whose values are each clean, but were cleaned without their keys."""
+        """Mask by key an object whose values were each cleaned without their keys."""
         return self._masker.mask_fields(fields) if self._masker else fields
 
     def envelope(self, value: Any, depth: int = 0) -> Any:
-        """For a value that is new as a whole, though its parts may not be."""
+        """Clean a value that is new as a whole, though its parts may not be."""
         if isinstance(value, dict) and depth < _ENVELOPE_DEPTH:
             if not depth:
                 self.note_ids(value)
@@ -96,7 +96,7 @@ class Sanitizer:
         return self._once(value) if isinstance(value, str | dict | list) else value
 
     def whole(self, value: Any) -> Any:
-        """For a value that will not come again."""
+        """Clean a value that will not come again."""
         return self._clean(value, self._max_nesting)
 
     def _once(self, value: Any) -> Any:
@@ -139,7 +139,7 @@ class Sanitizer:
         }
 
     def _distinct(self, key: str, original: Any, masked: Any) -> Any:
-        """Ids that look like secrets must still differ once masked, or their sessions would merge.
+        """Tag a masked id, since ids that look like secrets must still differ, or their sessions would merge.
 
         The salt keeps a reader from checking guesses at the secret against its tag.
         """

@@ -34,7 +34,7 @@ class Run:
     """Owns one run's lock and spool."""
 
     def __init__(self, store: Path, name: str | None = None) -> None:
-        """With no name, a new run."""
+        """Open the run with this name, or else a new one."""
         self.name = name = name or f"{int(time.time())}-{os.getpid()}-{os.urandom(3).hex()}"
         self._store, self._folder = store, runs_folder(store)
         self._notes_path = self._folder / f"{name}.notes"
@@ -48,11 +48,11 @@ class Run:
 
     @property
     def is_claimed(self) -> bool:
-        """Not once its file has been deleted."""
+        """Tell whether this process holds the run's lock, and its file has not been deleted."""
         return self._file is not None and os.fstat(self._file.fileno()).st_nlink > 0
 
     def claim(self, about: Json | None = None) -> bool:
-        """False if another process has it, or the folder cannot be written."""
+        """Take the run's lock. Return False if another process has it, or the folder cannot be written."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             make_folder(self._folder)
             with locked_folder(self._folder):
@@ -70,14 +70,14 @@ class Run:
         return self.is_claimed
 
     def note(self, **notes: object) -> None:
-        """For other processes to read, now or after this one has died."""
+        """Write notes for other processes to read, now or after this one has died."""
         with self._noting:
             if self.notes | notes != self.notes:
                 self.notes |= notes
                 self._write_notes()
 
     def _write_notes(self) -> None:
-        """The file is overwritten in place, which needs no more room."""
+        """Overwrite the notes in place, which needs no more room on the disk."""
         if self.is_claimed:
             flags = os.O_WRONLY | os.O_CREAT
             with contextlib.suppress(OSError), open(os.open(self._notes_path, flags, 0o600), "wb") as file:
@@ -105,7 +105,7 @@ class Run:
         return [path for path in (self._spool_path, self._old_spool_path) if path.exists()]
 
     def release(self, *, finished: bool) -> None:
-        """An unfinished run's files stay for the next process to find."""
+        """Give up the lock. An unfinished run's files stay for the next process to find."""
         if self._file:
             with self._noting, contextlib.suppress(OSError), locked_folder(self._folder):
                 if finished:

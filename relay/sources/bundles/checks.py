@@ -26,7 +26,7 @@ _hints_of = cache(get_type_hints)
 
 
 def check(capture: Capture) -> None:
-    """Raises ValueError."""
+    """Raise ValueError if a field has the wrong type, or an id cannot be used."""
     if wrong := _wrong_field(capture):
         raise ValueError(f'its field "{wrong}" has the wrong type')
     session = capture.attribution.session

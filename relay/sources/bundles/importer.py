@@ -64,7 +64,7 @@ class BundleImporter:
         return replace(run, is_own=(run.user, run.host, run.home) == (here.user, here.host, here.home))
 
     def _is_same_so_far(self, session: str, theirs: Iterator[Capture]) -> bool:
-        """Both are compared under today's settings, since either may have been masked under others."""
+        """Compare the two under today's settings, since either may have been masked under others."""
         is_equal, lacks_content = True, False
         for one, other in zip(self._remasker.captures_of(self._database, session), theirs, strict=False):
             if (one.kind, one.at) != (other.kind, other.at):

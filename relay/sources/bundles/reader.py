@@ -51,7 +51,7 @@ def opened(path: Path, registry: Registry) -> Iterator[Database]:
 
 
 def _check_whole(path: Path) -> None:
-    """This is quick, so a refusal for length comes before the slow work."""
+    """Check the bundle's length and header, which is quick, before the slow work begins."""
     size = lines = 0
     with zstd.open(path) as file:
         while part := file.read(MIB):

@@ -29,7 +29,7 @@ def usual_logs(agents: Sequence[AgentSpec], environment: Mapping[str, str], skip
 
 
 def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped) -> list[FoundLog]:
-    """A file names its session, unless it holds several. A folder names none."""
+    """Find the logs at these paths. A file counts as naming its session, unless it holds several."""
     named = [path for path in paths if not path.is_dir()]
     within = [file for path in paths if path.is_dir() for file in _files_under(path, skipped)]
     found: list[FoundLog] = []
@@ -51,7 +51,7 @@ def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped
 
 
 def named(name: str, among: Sequence[FoundLog]) -> FoundLog:
-    """By its id, or a unique prefix of that."""
+    """Return the log with this id, or with an id that alone starts so."""
     fitting = {each.log.session: each for each in among if name and each.log.session.startswith(name)}
     if name in fitting or len(fitting) == 1:
         return fitting[min(fitting)]._replace(is_named=True)
@@ -63,7 +63,7 @@ def named(name: str, among: Sequence[FoundLog]) -> FoundLog:
 
 
 def importable(database: Database, agents: Sequence[AgentSpec], environment: Mapping[str, str]) -> int:
-    """How many sessions `relay import` would bring into an empty store."""
+    """Count the sessions that `relay import` would bring into an empty store."""
     logs = (each.log for each in usual_logs(agents, environment, Skipped()))
     return len(
         [log for log in logs if imports.state_of(database, log.session) == imports.LogState() and log.opened_at()]
