@@ -298,6 +298,39 @@ def test_an_auxiliary_call_is_one_side_call_and_disturbs_no_other(world, is_rout
     assert ([turn.error for turn in trace.turns], trace.model) == ([""], "gpt-4o")
 
 
+@pytest.mark.parametrize("announced", [("asked", "refused"), ("refused", "asked")])
+@pytest.mark.parametrize("reported", [("asked", "refused"), ("refused", "asked")])
+@pytest.mark.parametrize("ends_first", [False, True])
+def test_side_calls_with_one_history_are_told_apart_by_their_models(announced, reported, ends_first):
+    """A mixture of agents asks its advisers at once, and a budget may refuse one before it is recorded."""
+    history = [user("Advise me.")]
+    outcomes = {
+        "asked": {
+            "usage": {"prompt_tokens": 50, "output_tokens": 2},
+            "response": {"assistant_message": assistant("No")},
+        },
+        "refused": {"error": "BadRequestError: Error code: 400"},
+    }
+
+    def about(model):
+        call = {"aux_task": "moa_reference", "api_request_id": model, "started_at": 5.5, "turn_id": "s:t:1"}
+        return call | {"model": model, "base_url": ORIGIN}
+
+    with Rig() as rig:
+        rig.hermes("pre_llm_call", user_message="Hi", turn_id="s:t:1")
+        for model in announced:
+            rig.hermes("pre_auxiliary_call", request_messages=history, **about(model))
+        begun = rig.begin({"model": "asked", "messages": history})
+        if ends_first:
+            rig.end(begun, completion("No", 50))
+        for model in reported:
+            rig.hermes("post_auxiliary_call", **outcomes[model], **about(model))
+        if not ends_first:
+            rig.end(begun, completion("No", 50))
+    calls = sorted((call.request.model, call.seen_by, bool(call.error)) for call in only_trace().calls)
+    assert calls == [("asked", ("hook", "wire"), False), ("refused", ("hook",), True)]
+
+
 def test_the_system_prompt_of_a_newer_hook_stands_in_for_a_cut_one():
     body = {"system": "You are...[truncated 9 chars]"}
     with Rig() as rig:

@@ -53,7 +53,8 @@ class Announcements:
                 return same[:1], name
         history = history_of(request)
         if request.history and (same := [each for each in waiting if each.history == history]):
-            return [each for each in same if each.call.routed] or same, "content"
+            same = [each for each in same if each.call.routed] or same
+            return [each for each in same if each.call.request.model == request.model] or same, "content"
         similar = [each for each in waiting if _could_be(each, request, known)]
         return [each for each in similar if each.owner == known] or similar, "order"
 
