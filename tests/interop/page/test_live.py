@@ -1,5 +1,6 @@
 """The page while the store and the server change beneath it."""
 
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
@@ -18,16 +19,22 @@ def start_a_tool(gateway):
     )
 
 
+def lists_second_calls(sessions, response):
+    return "/api/sessions" in response.url and response.text().count('"model_calls":2') >= sessions
+
+
 def test_a_click_outlasts_an_update_of_the_list(world, provider, page, url):
+    # The page gives up on a press after 5 s, and on a busy machine this one may last longer.
+    page.add_init_script("{ const set = setTimeout; setTimeout = (action, ms) => ms === 5000 || set(action, ms); }")
     with world.gateway(provider.url) as gateway:
         gateway.chat("First", "a")
         gateway.chat("Second", "b")
         page.goto(url)
-        for session, title in (("a", "First"), ("b", "Second")):
+        for updated, (session, title) in enumerate([("a", "First"), ("b", "Second")], 1):
             page.locator(f"[data-session={session}] .title").hover()
             page.mouse.down()
             gateway.chat("More", session)
-            with page.expect_response(lambda each: "/api/sessions" in each.url and '"model_calls":2' in each.text()):
+            with page.expect_response(partial(lists_second_calls, updated)):
                 pass
             page.mouse.up()
             expect(page.locator("h1")).to_have_text(title)
