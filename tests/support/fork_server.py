@@ -24,6 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 # Python or a library reads these only as it loads, so a fork would ignore them.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "SSL_", "LD_", "AIOHTTP_", "GRPC_")
 _SERVER_ENV = {"LANG": "C.UTF-8"}
+_LAZY_LIBRARIES = ("certifi", "dotenv", "filelock", "google.rpc.status_pb2", "httpx", "platformdirs")
 # This suits any Python program. A fork may ignore it, since relay sets the collector's threshold itself.
 RARE_COLLECTIONS = {"PYTHONPATH": os.path.join(os.path.dirname(__file__), "site")}
 
@@ -129,6 +130,8 @@ def _preload():
         for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
             if not module.name.endswith("__main__"):
                 importlib.import_module(module.name)
+    for name in _LAZY_LIBRARIES:
+        importlib.import_module(name)
     data_snapshot.get_snapshot()
     gc.freeze()  # else each fork's collector would touch, and so copy, every page
     gc.enable()
@@ -172,7 +175,27 @@ def _become_relay(channel, request, *streams):
     os.environ.update(env)
 
 
-if __name__ == "__main__":
+def _end_early(codes):
+    """Skip the last part of Python's exit, in which it frees every module. That would double a fork's cost."""
+    if codes:
+        gc.collect()  # which closes files and databases, as the full exit would
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(*codes)
+
+
+def _main():
+    codes = []
+    atexit.register(_end_early, codes)  # the first to be registered is the last to run
     _preload()
     _become_relay(*_serve(socket.socket(fileno=int(sys.argv[1]))))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as ending:
+        if not isinstance(ending.code, int):
+            raise
+        codes.append(ending.code)
+
+
+if __name__ == "__main__":
+    _main()
