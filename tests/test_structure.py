@@ -2,12 +2,14 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
 from relay.wrapper.registry import REGISTRY
 from support.world import ROOT, write
 
+FOLDERS = ("relay", "hooks", "exporters", "wrapper")
 NEUTRAL = ("tracker", "indexer", "recorder", "masking", "gateway", "query", "store", "model", "sources", "policy")
 # relay's own output and headers, which happen to be spelled like somebody's field.
 OUR_OWN = (
@@ -31,6 +33,23 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_no_import_circle_passes_through_a_packages_init():
+    """import-linter, in `make lint`, compares only siblings. `prepare` raises an error that names any circle."""
+    paths = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    modules = {module_name(path): path for path in paths}
+    imports = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports_of(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+    assert "relay.hooks.codex.adapter" in imports["relay.hooks.codex"]
+    TopologicalSorter(imports).prepare()
+
+
+def module_name(path):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    return name if name.startswith("relay") else f"relay.{name}"
 
 
 def strings_in(*folders):
@@ -64,7 +83,7 @@ def test_no_field_or_name_of_an_agent_or_provider_gets_past_its_spec():
 
 def test_only_the_store_holds_sql():
     statement = re.compile(r"\b(SELECT|INSERT|UPDATE|DELETE|PRAGMA|BEGIN IMMEDIATE)\b")
-    strings = strings_in("relay", "hooks", "exporters", "wrapper")
+    strings = strings_in(*FOLDERS)
     holders = {path for text, path in strings.items() if statement.search(text)}
     assert {str(path) for path in holders if path.parent.name != "store"} == {"hooks/hermes/state.py"}  # Hermes's own
 

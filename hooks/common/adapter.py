@@ -12,8 +12,7 @@ from relay.apis.fields import read_arguments
 from relay.hooks.common.conventions import HOOK_SHAPE
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
-from relay.model.edits import Edit
-from relay.model.messages import Request, ToolRequest
+from relay.model.messages import Edit, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.spec.adapter import Adapter, Answers, Targets
 from relay.spec.kept import contents, counts, labels

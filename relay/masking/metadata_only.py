@@ -28,9 +28,9 @@ class Omitter:
     def omit(self, value: Any, shape: Layout) -> Any:
         """Keep only what `shape` lists. A text or a number where it has no label is content."""
         if isinstance(value, Shared):  # a message that every later request will hold too
-            if (key := (self, id(shape))) not in value.readings:
-                value.readings[key] = Shared(fields := self._omit_fields(value, shape), digest(fields))
-            return value.readings[key]
+            if (key := (self, id(shape))) not in value.cache:
+                value.cache[key] = Shared(fields := self._omit_fields(value, shape), digest(fields))
+            return value.cache[key]
         if isinstance(value, dict):
             return self._omit_fields(value, shape)
         if isinstance(value, list):

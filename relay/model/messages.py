@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from relay.model.usage import NO_USAGE, Bill, Usage, with_tokens_of
 from relay.util.jsonio import Json, dumps_exact, present
@@ -269,3 +269,14 @@ def signature_of(message: Message) -> bytes | None:
     """Like `fingerprint_of`, but it outlasts a change of the tools' ids. None if the message asks for no tool."""
     signatures = [tool.signature for tool in message.tool_requests if not tool.run_by_provider]
     return digest(signatures) if signatures else None
+
+
+class Edit(NamedTuple):
+    """A change to a file: either the text before and after, or the lines of a patch."""
+
+    path: str
+    before: str = ""
+    after: str = ""
+    patch: str = ""
+    moved_to: str = ""
+    is_deletion: bool = False

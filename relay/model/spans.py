@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from relay.model.edits import Edit
-from relay.model.messages import Message, Reply, Request, ToolRequest, ToolSchema
+from relay.model.messages import Edit, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.money import Cost, Pricing
 from relay.model.observations import HOOK
 from relay.model.owner import UNKNOWN_OWNER, Owner

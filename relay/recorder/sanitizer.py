@@ -102,10 +102,10 @@ class Sanitizer:
     def _once(self, value: Any) -> Any:
         if not isinstance(value, Shared):
             return self._once_by_content(value)
-        if self._epoch not in value.readings:  # its producer says that it is the same, so it need not be compared
-            value.readings[self._epoch] = self._once_by_content(value)
-            self._undoing.append(partial(value.readings.pop, self._epoch, None))
-        return value.readings[self._epoch]
+        if self._epoch not in value.cache:  # its producer says that it is the same, so it need not be compared
+            value.cache[self._epoch] = self._once_by_content(value)
+            self._undoing.append(partial(value.cache.pop, self._epoch, None))
+        return value.cache[self._epoch]
 
     def _once_by_content(self, value: Any) -> Any:
         try:

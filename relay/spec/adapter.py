@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from relay.model.captures import RunInfo
-from relay.model.edits import Edit
-from relay.model.messages import Message, Request, ToolRequest
+from relay.model.messages import Edit, Message, Request, ToolRequest
 from relay.model.observations import Origin, Reading
 from relay.model.raw import RawRequest
 from relay.spec.api import Provider

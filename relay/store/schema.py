@@ -5,7 +5,6 @@ import sqlite3
 from collections.abc import Callable
 
 from relay.store import fact_tables
-from relay.store.blobs import DamagedError, decompress
 from relay.util.jsonio import dumps, loads
 
 Step = str | Callable[[sqlite3.Connection], None]  # an SQL statement, or a function that runs some
@@ -13,6 +12,8 @@ Step = str | Callable[[sqlite3.Connection], None]  # an SQL statement, or a func
 
 def _list_outdated_sessions(connection: sqlite3.Connection) -> None:
     """Only a capture's document tells its format, since a later store may hold old captures from a bundle."""
+    from relay.store.blobs import DamagedError, decompress  # A launch imports this module, and needs no zstd.
+
     ends: dict[str, int] = {}
     captures = "SELECT id, position, document FROM captures JOIN sessions ON session = number"
     for session, position, document in connection.execute(captures):

@@ -250,7 +250,7 @@ def explain(session: str | None, as_json: bool, **chosen: Any) -> None:
 
 def _explain_many(chosen: dict[str, Any], *, as_json: bool) -> None:
     from relay.query.savings import savings_of
-    from relay.wrapper.render.savings import savings_lines
+    from relay.wrapper.render.explanation import savings_lines
 
     store = reader(needs_totals=True)
     savings = savings_of(store, filter_of(store, chosen))

@@ -7,10 +7,13 @@ import shlex
 import shutil
 import socket
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -22,7 +25,7 @@ from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE
 from relay.net.outbound import PROXY, Network
 from relay.spec.agent import AgentSpec
 from relay.spec.api import Provider
-from relay.spec.launch import Invocation, Plan
+from relay.spec.launch import USER, Invocation, Plan, Proxying, ProxyOffer
 from relay.spec.policy import COST, RUN
 from relay.store.location import store_path
 from relay.util.clock import now
@@ -31,10 +34,10 @@ from relay.util.git import repository_state
 from relay.util.jsonio import Json
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import policy, terminal
+from relay.wrapper.render.terminal import first_few
 from relay.wrapper.run.child import Child
 from relay.wrapper.run.keeper import Keeper, serve_while
 from relay.wrapper.run.preflight import STORE_VARIABLE, checked_upstreams, outer_proxy, relay_command, relay_ports
-from relay.wrapper.run.proxy_route import ProxyRoute, cause_of_silence, some_of
 
 if TYPE_CHECKING:
     from relay.gateway.proxy_run import ProxyRun
@@ -43,11 +46,58 @@ if TYPE_CHECKING:
     from relay.wrapper.run.wiring import BackgroundGateway
 
 
+_NAMED_HOSTS = 8
+
 log = logging.getLogger("relay")
 _RUN_IS_OVER = (
     "The relay command that counted this run's spending has ended. Start the program again under relay, and use a "
     "session or day budget for work that goes on in the background."
 )
+
+
+class ProxyRoute:
+    """Owns one run's port and credential. Without `listens`, it only stands in for them."""
+
+    def __init__(self, listed: Sequence[str], *, listens: bool) -> None:
+        self.password = os.urandom(24).hex()
+        self._listener = listen("127.0.0.1:0") if listens else None
+        port = self._listener.getsockname()[1] if self._listener else "PORT"
+        folder = Path(tempfile.gettempdir()) / f"relay-{os.urandom(8).hex()}"
+        url = f"http://{USER}:{self.password}@127.0.0.1:{port}"
+        self.offer = ProxyOffer(url, folder, [*listed, *REGISTRY.known_hosts], REGISTRY.url_variables)
+
+    def prepare(self, proxying: Proxying, undo: ExitStack) -> "ProxyRun":
+        """Make the run's CA, and write the files of certificates."""
+        from relay.gateway.proxy_run import ProxyRun
+
+        assert self._listener
+        run = ProxyRun(self._listener, self.password, proxying.hosts)
+        self.offer.folder.mkdir(mode=0o700)
+        undo.callback(shutil.rmtree, self.offer.folder, ignore_errors=True)
+        run.authority.write_bundles(proxying.bundles)
+        return run
+
+
+def cause_of_silence(run: "ProxyRun") -> str:
+    """Explain why no model call came through the proxy."""
+    if run.opened and not run.requests:
+        return (
+            f"a client connected to {some_of(run.opened)} and asked nothing, so it probably does not trust this run's "
+            "CA. It may bring certificates of its own, as Java does; try --route base-url."
+        )
+    if run.tunnelled:
+        return f"{some_of(run.tunnelled)} passed unread. If models are served there, name it with --record-host."
+    if run.requests:
+        return "requests passed to the hosts that are recorded, but none was a call in an API that relay reads."
+    return (
+        "nothing came to the proxy. The program made no call, or it ignores HTTPS_PROXY, as Node's fetch does unless "
+        "NODE_USE_ENV_PROXY=1 is set (Node 22.21 or 24). A server on this machine, or on plain HTTP, needs "
+        "--record-host with its URL."
+    )
+
+
+def some_of(hosts: set[str]) -> str:
+    return first_few(sorted(hosts), _NAMED_HOSTS)
 
 
 def check_policy(settings: Settings, plan: Plan, title: str) -> None:

@@ -21,7 +21,6 @@ from relay.util.clock import Clock, now
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import summary
 from relay.wrapper.render.terminal import Progress
-from relay.wrapper.run import wiring
 from relay.wrapper.run.serving import serving
 
 if TYPE_CHECKING:
@@ -70,8 +69,8 @@ class BackgroundGateway:
         playback: "Playback | None" = None,
         token: str = "",
     ) -> None:
-        self.recorder = wiring.recorder_for(settings, launched, store)
-        enforcement = wiring.enforcement_for(policy, settings, launched, self.recorder, playback)
+        self.recorder = recorder_for(settings, launched, store)
+        enforcement = enforcement_for(policy, settings, launched, self.recorder, playback)
         self.enforcer = enforcement.enforcer if enforcement else None
         self.on_slow_exit: Callable[[], None] = lambda: None  # each second, while it waits for calls under way
         self._loop = asyncio.new_event_loop()
