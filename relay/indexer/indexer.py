@@ -14,7 +14,7 @@ from relay.indexer.findings import KnownTool, context_jump, findings_in, loops_i
 from relay.indexer.rows import content_of, rows_of
 from relay.model.facts import Row, ShareRow, Summary, ToolCallRow
 from relay.model.spans import AgentTotal, Compaction, Mark, ModelCall, Segment, SideTask, Span, ToolCall
-from relay.model.trace import Event, Trace
+from relay.model.trace import Event, ForgottenError, Trace
 from relay.prices.pricing import Prices
 from relay.spec.adapter import Adapter, Adapters
 from relay.store import facts, sessions
@@ -22,6 +22,7 @@ from relay.store.database import Database
 from relay.store.facts import Versions
 from relay.store.search_index import SEARCH_VERSION
 from relay.tracker import TRACKER_VERSION
+from relay.tracker.spans import Prunable
 from relay.util.jsonio import Json
 from relay.util.text import described_tool
 
@@ -80,7 +81,7 @@ class State:
 
     agent: str = ""
     context: Context = field(default_factory=Context)
-    conversations: dict[str, Conversation] = field(default_factory=dict)
+    conversations: Prunable[Conversation] = field(default_factory=Prunable)
     open_spans: dict[int, Span] = field(default_factory=dict)
     with_calls: set[int] = field(default_factory=set)  # the open tasks that hold a model call
 
@@ -88,20 +89,30 @@ class State:
 class Indexer:
     """Reads one trace as it grows."""
 
-    def __init__(self, trace: Trace, adapters: Adapters, prices: Prices, indexed: int = 0) -> None:
-        """`indexed` is how many of the session's captures already have their rows."""
+    def __init__(
+        self, trace: Trace, adapters: Adapters, prices: Prices, indexed: int = 0, state: State | None = None
+    ) -> None:
+        """`indexed` is how many of the session's captures already have their rows. A pruned trace needs a `state`."""
         self._trace = trace
         self._adapters = adapters
         self._prices = prices
-        self._start(indexed)
+        self._start(indexed, state)
 
-    def _start(self, indexed: int) -> None:
-        self.state = State(self._trace.agent)
+    def _start(self, indexed: int, state: State | None = None) -> None:
+        if indexed < self._trace.pruned_captures:
+            raise ForgottenError("the spans that have no rows")
+        self.state = state or State(self._trace.agent)
         self._indexed = indexed
         self._events_read = self._revisions_read = 0
         self._was_refused = False
         self._written_open: dict[int, tuple[list[Row], Json]] = {}
         self._written_shares: set[ShareRow] = set()
+
+    def prune(self) -> None:
+        """Forget the conversations that have ended. Call this after an update, just as the tracker is pruned."""
+        ongoing = {"", *(span.conversation for span in self.state.open_spans.values())}
+        self.state.conversations.keep_only(lambda each: each.name in ongoing)
+        self._events_read = self._revisions_read = 0
 
     def _note_refusal(self) -> None:
         """The store lacks the rows that an update went on from. Any thread may say so."""

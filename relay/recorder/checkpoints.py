@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import relay
 from relay.config.settings import Settings
+from relay.indexer.indexer import State
 from relay.masking.known_secrets import credentials_in
 from relay.model.messages import digest
 from relay.model.sharing import Shared
@@ -38,6 +39,7 @@ _CONTAINERS = ("collections.Counter", "collections.defaultdict", "builtins.dict"
 
 class Checkpoint(NamedTuple):
     tracker: list[dict[str, Any]]
+    indexer: State
     feeds: dict[str, Any]  # by destination
 
 

@@ -9,7 +9,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import PAGE, Rebuild
@@ -93,16 +93,15 @@ class LiveSession:
         self._unstored: list[Decoded] = []  # fed before the store had them, so a whole rebuild may not find them there
         self._active_at = time.monotonic()
         self._stores_replaced = self._writer.stores_replaced()
-        self._derived = 0
+        self._indexed = 0  # how many captures the indexer has been shown
         self._indexer: Indexer | None = None
         self._feeds: dict[Exporter, Feed] = {}
-        self._feed_states: dict[str, Any] = {}
         self._saved: dict[Exporter, tuple[Cursor, int]] = {}
         self._retry_at: dict[Exporter, float] = {}
-        if checkpoint := services.checkpoints.load(session, is_remasked=self._is_remasked):
-            self._rebuild.tracker.restore(checkpoint.tracker)
+        self._checkpoint = services.checkpoints.load(session, is_remasked=self._is_remasked)
+        if self._checkpoint:
+            self._rebuild.tracker.restore(self._checkpoint.tracker)
             self._rebuild.read_up_to = self.trace.captures
-            self._feed_states = checkpoint.feeds
 
     def _new_rebuild(self, session: str) -> _StoredRebuild:
         return _StoredRebuild(session, self._services, is_remasked=self._is_remasked)
@@ -125,7 +124,7 @@ class LiveSession:
 
     @property
     def unread(self) -> int:
-        """How many captures the trace has yet to take. Until it has, nothing is indexed or exported."""
+        """How many captures the trace has yet to take. Until it has, nothing is exported."""
         return max(0, self._stop - self.trace.captures) + len(self._waiting)
 
     @property
@@ -221,7 +220,7 @@ class LiveSession:
         log.debug("the checkpoint of %s is not enough", self.trace.id, exc_info=True)
         self._stop = max(self._stop, self.trace.captures)
         self._rebuild, self._whole = self._whole or self._new_rebuild(self.trace.id), None
-        self._derived, self._feed_states = 0, {}
+        self._indexed, self._checkpoint = 0, None
 
     @property
     def is_behind(self) -> bool:
@@ -254,12 +253,16 @@ class LiveSession:
         self.save_cursors(final=final)
 
     def _index(self) -> None:
-        if not self.unread and self._derived != self.trace.captures:
-            self._derived = self.trace.captures
-            if self._indexer is None:
-                indexed = self._writer.read(indexed_up_to, self.trace.id) or 0
-                self._indexer = Indexer(self.trace, self._services.registry.adapters, self._services.prices, indexed)
-            self._writer.write(self._indexer.update().apply)
+        """Write the rows of what has been read so far, so that a rebuild's indexing is done in slices too."""
+        trace, services = self.trace, self._services
+        if self._indexed == trace.captures or not trace.segments:
+            return
+        if self._indexer is None:
+            indexed = self._writer.read(indexed_up_to, trace.id) or 0
+            state = self._checkpoint.indexer if self._checkpoint else None
+            self._indexer = Indexer(trace, services.registry.adapters, services.prices, indexed, state)
+        self._indexed = trace.captures
+        self._writer.write(self._indexer.update().apply)
 
     def _trace_for(self, exporter: Exporter) -> Trace | None:
         """Return None while the trace that this exporter needs is still being read."""
@@ -301,8 +304,8 @@ class LiveSession:
         if cursor.captures < trace.pruned_captures:
             raise ForgottenError(f"what {key} has yet to get")
         feed = exporter.feed_for(trace, cursor.delivered_of(trace))
-        if trace.pruned_captures:
-            feed.restore(self._feed_states.get(key))
+        if self._checkpoint and trace is self.trace:
+            feed.restore(self._checkpoint.feeds.get(key))
         return feed
 
     def save_cursors(self, *, final: bool = False) -> None:
@@ -327,12 +330,14 @@ class LiveSession:
     def close(self) -> None:
         """Save the cursors, and a checkpoint if it is worth one. The session is of no use afterwards."""
         self.save_cursors()
-        trace = self.trace
-        is_new = trace.captures >= _WORTH_A_CHECKPOINT and trace.captures > trace.pruned_captures
-        is_at_rest = not (self.unread or self.tracker.has_unended_work)
-        if is_new and is_at_rest and self._rebuild.is_as_stored and self._writer.flush():
+        trace, indexer = self.trace, self._indexer
+        if trace.captures < _WORTH_A_CHECKPOINT or trace.captures == trace.pruned_captures:
+            return
+        is_at_rest = self._indexed == trace.captures and not (self.unread or self.tracker.has_unended_work)
+        if indexer and is_at_rest and self._rebuild.is_as_stored:
             done = {each: feed for each, feed in self._feeds.items() if feed.trace is trace and not feed.pending}
             states = {exporter.destination.key: feed.state() for exporter, feed in done.items()}
+            indexer.prune()
             self.tracker.prune()
-            checkpoint = Checkpoint(self.tracker.state(), states)
+            checkpoint = Checkpoint(self.tracker.state(), indexer.state, states)
             self._services.checkpoints.save(trace.id, trace.captures, checkpoint, is_remasked=self._is_remasked)

@@ -8,10 +8,9 @@ import pytest
 from relay.indexer import indexer, reindex
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import Rebuild
-from relay.model.facts import SpanRow
 from relay.prices import catalogue, pricing
 from relay.prices.pricing import Prices
-from relay.store import fact_tables, search_index, sessions, spans
+from relay.store import fact_tables, search_index, sessions
 from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.sessions import Filter
@@ -19,6 +18,7 @@ from relay.wrapper.registry import REGISTRY
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
+from support.stored import all_rows
 from support.working import Working
 
 
@@ -26,17 +26,6 @@ from support.working import Working
 def store(world):
     with contextlib.closing(Database(world.data / "relay.db")) as database:
         yield database
-
-
-def all_rows(database):
-    """Every fact, but for the revisions, which say when a row was written."""
-    tables = [name for name in (*fact_tables.ROW_TABLES, "summaries") if name != "spans"]
-    found = {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in tables}
-    found["spans"] = database.execute(f"SELECT session, {', '.join(SpanRow._fields)} FROM spans").fetchall()
-    numbers = database.column("SELECT number FROM sessions")
-    found["contents"] = [each.content for number in numbers for each in spans.in_order(database, number)]
-    database.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, instance)")
-    return found | {"words": database.execute("SELECT term, doc FROM terms").fetchall()}
 
 
 def catch_up(database):

@@ -9,9 +9,11 @@ import pytest
 
 from relay.model.messages import MASK
 from relay.recorder import checkpoints, live_session
+from relay.store.database import Database
 from relay.util.compression import zstd
 from support.faults import assert_whole, spans_received
 from support.rig import Rig, only_trace, output_text, response, user
+from support.stored import all_rows
 from support.world import eventually
 
 OBSERVABILITY = 'version = 1\n[[components]]\nkind = "observability"\nenabled = true\n[components.config]\n'
@@ -40,6 +42,13 @@ def assert_stream_is_whole(world):
     assert path.read_text() == world.run("export", "s", "--format", "atof").stdout
 
 
+def assert_rows_equal_those_of_a_rebuild(world):
+    with contextlib.closing(Database(world.store)) as database:
+        as_recorded = all_rows(database)
+        world.run("rebuild")
+        assert all_rows(database) == as_recorded
+
+
 def test_a_resume_reads_no_earlier_capture_for_streams_and_spans(world, backend, read):
     endpoint = f'endpoints = [{{url = "{backend.url}/events"}}]'
     spans = f'openinference = {{enabled = true, endpoint = "{backend.url}/v1/traces"}}\n'
@@ -51,7 +60,7 @@ def test_a_resume_reads_no_earlier_capture_for_streams_and_spans(world, backend,
     posted = b"".join(request.body for request in backend.received if request.body.startswith(b'{"kind"'))
     assert posted.decode() == world.run("export", "s", "--format", "atof").stdout
     assert spans_received(backend) == 8
-    assert world.json("sessions")[0]["model_calls"] == 4
+    assert_rows_equal_those_of_a_rebuild(world)
 
 
 def test_a_trajectory_is_whole_after_a_resume(world, backend):
@@ -127,6 +136,13 @@ def test_a_stream_is_made_whole_when_the_checkpoint_does_not_fit(world, harm):
     assert_stream_is_whole(world)
 
 
+def test_rows_that_were_dropped_since_the_checkpoint_are_made_again(world):
+    first = run("One", "Two")
+    in_store(world, "UPDATE summaries SET tracker_version = -1")
+    run("Three", after=first)
+    assert_rows_equal_those_of_a_rebuild(world)
+
+
 def test_a_new_destination_gets_the_whole_session(world, backend):
     world.export_everything()
     first = run("One")
@@ -173,4 +189,4 @@ def test_a_checkpoint_goes_when_a_capture_is_taken_back(world):
 @pytest.mark.parametrize("value", [len, checkpoints.loads, live_session.LiveSession, live_session.Cursor.after])
 def test_a_checkpoint_can_name_nothing_but_data_classes(value):
     with pytest.raises(pickle.UnpicklingError, match="may not hold"):
-        checkpoints.loads(zstd.compress(pickle.dumps(([], {"feed": value}))))
+        checkpoints.loads(zstd.compress(pickle.dumps(([], None, {"feed": value}))))

@@ -97,7 +97,7 @@ def test_a_value_of_any_type_anywhere_is_no_fault(world, release, seed):
 
 @pytest.mark.parametrize("release", [CLAUDE, CODEX, HERMES])
 @pytest.mark.parametrize("is_rebuilt_meanwhile", [False, True])
-def test_rows_written_during_an_import_equal_those_made_anew(world, monkeypatch, release, is_rebuilt_meanwhile):
+def test_rows_written_during_a_pruned_import_equal_those_made_anew(world, monkeypatch, release, is_rebuilt_meanwhile):
     def reports():
         return [world.json(*command) for command in (["sessions"], ["usage", "--by", "model"], ["search", "notes"])]
 
@@ -108,6 +108,7 @@ def test_rows_written_during_an_import_equal_those_made_anew(world, monkeypatch,
     append = SessionIndex.add
     monkeypatch.setattr(SessionIndex, "add", append_and_spoil if is_rebuilt_meanwhile else append)
     monkeypatch.setattr("relay.store.captures._CAPTURES_AT_ONCE", 1)
+    monkeypatch.setattr("relay.indexer.session._MOST_WEIGHT", 0)
     lay_out(world.home, release)
     imported()
     before = reports()

@@ -2,6 +2,8 @@
 
 import sqlite3
 
+from relay.model.facts import SpanRow
+from relay.store import fact_tables, spans
 from relay.util.compression import zstd
 
 
@@ -15,3 +17,14 @@ def everything_kept(world, backend=None):
     return b"\n".join(
         [*(zstd.decompress(row[0]) for row in packed), *files, *logs, *(backend.traces if backend else [])]
     ).decode(errors="replace")
+
+
+def all_rows(database):
+    """Every fact, but for the revisions, which say when a row was written."""
+    tables = [name for name in (*fact_tables.ROW_TABLES, "summaries") if name != "spans"]
+    found = {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in tables}
+    found["spans"] = database.execute(f"SELECT session, {', '.join(SpanRow._fields)} FROM spans").fetchall()
+    numbers = database.column("SELECT number FROM sessions")
+    found["contents"] = [each.content for number in numbers for each in spans.in_order(database, number)]
+    database.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, instance)")
+    return found | {"words": database.execute("SELECT term, doc FROM terms").fetchall()}

@@ -1,20 +1,26 @@
 """A tracker that is pruned, saved and loaded anywhere goes on exactly as one that is not."""
 
+import contextlib
 import random
 
 import pytest
 
 from relay.exporters.atof.events import Stream
 from relay.exporters.openinference.spans import is_span, span_of
+from relay.indexer.indexer import Indexer, State, indexed_up_to
 from relay.indexer.rebuild import Rebuild
 from relay.model.trace import ForgottenError
 from relay.prices.pricing import Prices
 from relay.recorder.checkpoints import Checkpoint, dumps, loads
+from relay.store import fact_tables
 from relay.store.captures import pages_of
+from relay.store.database import Database
+from relay.store.location import store_path
 from relay.wrapper.registry import REGISTRY
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
+from support.stored import all_rows
 
 PRICES = Prices({})
 DESCRIPTION = ("title", "model", "totals", "turn_count", "call_count", "tool_calls", "failed_tool_calls", "subagents")
@@ -48,7 +54,7 @@ class Follower:
     def resumed(self):
         state = self.stream.state()
         self.rebuild.tracker.prune()
-        checkpoint = loads(dumps(Checkpoint(self.rebuild.tracker.state(), {"stream": state})))
+        checkpoint = loads(dumps(Checkpoint(self.rebuild.tracker.state(), State(), {"stream": state})))
         other = Follower(self.rebuild.trace.id)
         other.rebuild.tracker.restore(checkpoint.tracker)
         other.stream = Stream(other.rebuild.trace)
@@ -82,6 +88,29 @@ def rebuilds_needed(session, captures, expected, cuts):
     return rebuilds
 
 
+def index_through_checkpoints(database, session, captures, chance):
+    def started(checkpoint=None):
+        rebuild = Rebuild(session, REGISTRY, PRICES.of_call)
+        if checkpoint:
+            rebuild.tracker.restore(checkpoint.tracker)
+        state = checkpoint and checkpoint.indexer
+        return rebuild, Indexer(rebuild.trace, REGISTRY.adapters, PRICES, indexed_up_to(database, session), state)
+
+    rebuild, indexer = started()
+    for position, capture in enumerate(captures):
+        try:
+            rebuild.feed(capture)
+            indexer.update().apply(database)
+        except ForgottenError:
+            rebuild, indexer = started()
+            rebuild.feed_page(captures[: position + 1])
+            indexer.update().apply(database)
+        if chance.random() < 0.3:
+            indexer.prune()
+            rebuild.tracker.prune()
+            rebuild, indexer = started(loads(dumps(Checkpoint(rebuild.tracker.state(), indexer.state, {}))))
+
+
 def check_all_sessions(seed):
     chance = random.Random(seed)
     sessions = stored_sessions()
@@ -90,6 +119,13 @@ def check_all_sessions(seed):
         positions, expected = range(len(captures)), effects_of(session, captures)
         rebuilds_needed(session, captures, expected, set(positions))
         rebuilds_needed(session, captures, expected, set(chance.choices(positions, k=2)))
+    with contextlib.closing(Database(store_path())) as database, database.transaction():
+        as_recorded = all_rows(database)
+        fact_tables.create(database.connection)
+        for session, captures in sessions.items():
+            index_through_checkpoints(database, session, captures, chance)
+        assert as_recorded["spans"]
+        assert all_rows(database) == as_recorded
 
 
 @pytest.mark.parametrize("name", SESSIONS)
