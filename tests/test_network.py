@@ -7,7 +7,7 @@ import wassima
 
 from relay.gateway.proxy_run import Authority
 from relay.net.outbound import Network
-from relay.spec.launch import Bundle
+from relay.spec.launch import CaBundle
 
 PROXY = "http://proxy.test:3128"
 
@@ -60,6 +60,6 @@ def test_on_macos_the_keychains_roots_are_trusted_by_relay_and_by_the_agents_too
     pem = company.cert_pem.bytes().decode()
     monkeypatch.setattr(wassima, "generate_ca_bundle", lambda: pem)
     monkeypatch.setattr(sys, "platform", "darwin")
-    Authority().write_bundles([bundle := Bundle(world.root / "ca.pem", needs_roots=True)])
+    Authority().write_bundles([bundle := CaBundle(world.root / "ca.pem", needs_roots=True)])
     for context in (Network({}).tls_context(), ssl.create_default_context(cafile=bundle.path)):
         assert ssl.PEM_cert_to_DER_cert(pem) in context.get_ca_certs(binary_form=True)
