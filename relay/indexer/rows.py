@@ -201,6 +201,7 @@ def _describe_tool(node: Node, tool: ToolCall) -> None:
     node.edits = [{key: value for key, value in edit._asdict().items() if value} for edit in tool.edits]
     node.result = tool.result.captioned if tool.result else ""
     node.failed, node.untimed = tool.has_failed or None, tool.is_run_untimed or None
+    node.place_in_reply = tool.asked_by.tools.index(tool) if tool.asked_by else None
     node.awaits_person = True if tool.person_asked_at is not None else None
 
 

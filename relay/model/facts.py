@@ -262,13 +262,14 @@ class Node:
     summary: str = ""
     data: Json = field(default_factory=dict)
     children: "list[Node] | None" = None  # only in a tree
-    step: str = ""  # this and the next are not in its JSON
+    step: str = ""  # It and the fields after it are not in the JSON.
+    place_in_reply: int | None = None  # of a tool call, which may have started out of that order
     has_calls: Literal[True] | None = None  # so one of them holds this task's answer too
 
     def as_json(self) -> Json:
         own = present(vars(self))
         details: Json = own.pop("details", {})
-        for name in ("children", "step", "has_calls"):
+        for name in ("children", "step", "place_in_reply", "has_calls"):
             own.pop(name, None)
         children = {} if self.children is None else {"children": [child.as_json() for child in self.children]}
         return own | details | children

@@ -104,7 +104,10 @@ def _steps_in(nodes: list[Node], depth: int) -> Iterator[Step]:
     for node in [*(each for each in nodes if each.kind in ("turn", "call", "tool")), *subagents]:
         inner = depth + (node.kind == "subagent")
         yield _step(node, inner)
-        yield from _steps_in(node.children or [], inner)
+        children = node.children or []
+        if node.kind == "call":  # Tools that run side by side start in any order.
+            children = sorted(children, key=lambda tool: tool.place_in_reply or 0)
+        yield from _steps_in(children, inner)
 
 
 def _step(node: Node, depth: int) -> Step:
