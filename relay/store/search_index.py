@@ -137,6 +137,7 @@ def candidates(database: Database, terms: list[str]) -> Iterator[Passage]:
     # Each word is quoted. In ASCII, letters and digits are all that the index's tokenizer keeps.
     words = dict.fromkeys(re.findall(r"[^\W_]+", _indexable(" ".join(terms))))
     match = " ".join(f'"{word}"*' for word in words)
+    starts = [re.compile(rf"(?<![^\W_]){word}") for word in words]
     # Punctuation and emoji are not indexed, so a search for those alone reads everything.
     keys = "SELECT rowid AS key FROM words WHERE words MATCH ?" if match else "SELECT key FROM contents WHERE ? = ''"
     query = f"""SELECT key, sessions.id, spans.id, step, started FROM ({keys})
@@ -146,4 +147,6 @@ def candidates(database: Database, terms: list[str]) -> Iterator[Passage]:
     for key, session, span_id, step, at in database.execute(query, (match,)):
         content = unpacker.document(database.value("SELECT document FROM contents WHERE key = ?", key))
         for kind, text in reversed(passages_of(content)):
-            yield Passage(session, span_id, step, at, kind, text)
+            indexable = _indexable(text)
+            if all(start.search(indexable) for start in starts):  # The index knows only a span's words as a whole.
+                yield Passage(session, span_id, step, at, kind, text)

@@ -20,6 +20,8 @@ from support.working import Working
     [
         ("FLAKY test", ["prompt"]),
         ("flak", ["prompt"]),
+        ("loo", ["tool result", "tool call"]),
+        ("oop", []),
         ("東京", ["answer"]),
         ("京都", []),
         ("привет", ["answer"]),
@@ -40,7 +42,11 @@ def test_search_finds_any_script_and_takes_no_syntax(text, kinds):
         hits = search(store.database, text, 10)
     assert [hit.kind for hit in hits] == kinds
     assert [hit.step for hit in hits] == [
-        {"prompt": "turn 1", "answer": "turn 1, call 1", "tool result": "turn 1, call 1, look"}[kind] for kind in kinds
+        {
+            "prompt": "turn 1",
+            "answer": "turn 1, call 1",
+        }.get(kind, "turn 1, call 1, look")
+        for kind in kinds
     ]
 
 
@@ -63,3 +69,9 @@ def test_hits_come_in_the_order_of_their_times_whenever_they_were_stored(world):
         with Rig(at=DECEMBER_2026 - days * 86400 * 10**6) as rig:
             Working(rig, name).prompt("Why is it flaky?").answer()
     assert [hit["session"] for hit in world.json("search", "flaky", "--limit", "2")] == ["today", "yesterday"]
+
+
+def test_a_word_matches_from_its_start_whatever_else_the_step_holds(world):
+    with Rig() as rig:
+        Working(rig).prompt("Go").run("make test", "the latest build")
+    assert [hit["kind"] for hit in world.json("search", "test")] == ["tool call"]
