@@ -11,10 +11,9 @@ from dataclasses import replace
 
 from relay.indexer.rebuild import Pages, Rebuild
 from relay.model.captures import Capture, ResponseCapture
-from relay.model.cursor import Cursor
 from relay.model.messages import digest
 from relay.model.observations import Decoded, Observation, SubagentSeen, TurnEnded
-from relay.model.trace import Trace
+from relay.model.trace import Cursor, Trace
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
 from relay.store.captures import CaptureReader, pages_of

@@ -13,7 +13,7 @@ from relay.policy.ledgers import Amount, Uncounted, amount_of
 from relay.policy.traffic import call_of
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
-from relay.store import charges, keys
+from relay.store import charges, sessions
 from relay.store.database import Database
 from relay.store.sessions import Filter
 from relay.util.clock import now
@@ -43,7 +43,7 @@ class StoredSpend:
 
     def of_session(self, session: str) -> Spent:
         with self._lock:
-            known_as = keys.find(self._open(), digest("session", session))
+            known_as = sessions.find_by_key(self._open(), digest("session", session))
             return self._spent(Filter(session=known_as[0] if known_as else session))
 
     def priced(self, listed: Charge, folder: str | None = None) -> Charge:

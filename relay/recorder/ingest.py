@@ -20,7 +20,7 @@ from relay.recorder.ingest_queue import QUEUE_WAS_FULL, IngestQueue
 from relay.recorder.log_follower import LogFollower
 from relay.spec.agent import PROGRAM
 from relay.spec.registry import Registry
-from relay.store import keys, ownership, runs, sessions
+from relay.store import ownership, runs, sessions
 from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.runs import Run
@@ -100,7 +100,9 @@ class Ingest:
         self._registry = registry
         self._run = run
         self._health = health
-        session_keys = SessionKeys(partial(read, keys.find), partial(write, keys.save), run.notes.get("replay", ""))
+        session_keys = SessionKeys(
+            partial(read, sessions.find_by_key), partial(write, sessions.save_key), run.notes.get("replay", "")
+        )
         self.attributor = Attributor(session_keys, partial(read, sessions.agent_of), run.notes.get("agent", ""))
 
     def decode(self, capture: Capture) -> Decoded:

@@ -14,9 +14,8 @@ from typing import NamedTuple
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import PAGE, Rebuild
 from relay.model.captures import Capture, CloseCapture
-from relay.model.cursor import Cursor
 from relay.model.observations import Decoded
-from relay.model.trace import ForgottenError, Trace
+from relay.model.trace import Cursor, ForgottenError, Trace
 from relay.prices.pricing import Prices
 from relay.recorder.checkpoints import Checkpoint, Checkpoints
 from relay.recorder.export_queue import Bookmark, bookmark_of

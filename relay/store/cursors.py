@@ -1,7 +1,7 @@
 """Each destination's cursor in each session, and what it is still owed."""
 
-from relay.model.cursor import Cursor
 from relay.model.destination import Destination
+from relay.model.trace import Cursor
 from relay.store.database import Database
 from relay.util.jsonio import Json, dumps, loads
 

@@ -115,3 +115,13 @@ def agent_of(database: Database, session: str) -> str | None:
 
 def captures_in(database: Database, session: str) -> int:
     return database.value("SELECT captures FROM sessions WHERE id = ?", session) or 0
+
+
+def find_by_key(database: Database, key: bytes) -> tuple[str, str] | None:
+    """Return the session and the subagent that attribution has filed under this key."""
+    row = database.execute("SELECT session, subagent FROM session_keys WHERE key = ?", (key,)).fetchone()
+    return (row[0], row[1]) if row else None
+
+
+def save_key(database: Database, key: bytes, session: str, subagent: str) -> None:
+    database.execute("INSERT OR REPLACE INTO session_keys VALUES (?, ?, ?)", (key, session, subagent))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from relay.model.cursor import Cursor
+from relay.model.trace import Cursor
 from relay.store import facts
 from relay.store.blobs import decompress
 from relay.store.database import Database

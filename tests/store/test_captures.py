@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from relay.model.captures import Attribution, CloseCapture, HookCapture, RunInfo
 from relay.model.sharing import Shared
 from relay.model.spans import Mark
-from relay.store import captures, keys
+from relay.store import captures, sessions
 from relay.store.captures import capture_from
 from relay.store.database import Database
 from relay.store.sessions import captures_in
@@ -59,15 +59,15 @@ def test_a_full_writer_counts_the_captures_that_it_drops(world):
 
 def test_a_write_that_fails_midway_leaves_nothing_and_costs_no_other(world):
     def half(database):
-        keys.save(database, b"half", "s", "")
+        sessions.save_key(database, b"half", "s", "")
         raise ValueError
 
     health = Health()
     writer = Writer(world.store, health, 1500)
     writer.write(half)
-    writer.write(keys.save, b"whole", "s", "")
+    writer.write(sessions.save_key, b"whole", "s", "")
     assert writer.flush()
-    assert [writer.read(keys.find, key) for key in (b"half", b"whole")] == [None, ("s", "")]
+    assert [writer.read(sessions.find_by_key, key) for key in (b"half", b"whole")] == [None, ("s", "")]
     assert list(health.problems()) == ["bookkeeping not stored"]
     writer.close()
 

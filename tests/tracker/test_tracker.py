@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 from relay.model import observations as seen
 from relay.model.captures import Attribution
-from relay.model.cursor import Cursor
 from relay.model.decisions import STOP, Decision
 from relay.model.messages import Message, ToolRequest
 from relay.model.money import Pricing
 from relay.model.spans import Mark, Subagent
+from relay.model.trace import Cursor
 from relay.spec.adapter import Adapter, Adapters, Spawn
 from relay.tracker.tracker import Tracker
 from support.checks import spans_of

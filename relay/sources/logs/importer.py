@@ -15,7 +15,7 @@ from relay.sources.logs.discovery import FoundLog
 from relay.sources.outcome import ImportOutcome
 from relay.spec.logs import Log
 from relay.spec.registry import Registry
-from relay.store import captures, imports, keys, ownership, sessions
+from relay.store import captures, imports, ownership, sessions
 from relay.store.database import Database
 from relay.store.imports import LogState
 
@@ -158,7 +158,7 @@ class LogImporter:
             imports.note_entries(database, [(found.agent.name, key, number) for key in self._recorded_live])
             for alias in log.aliases:  # so that a resume under relay goes on in this session
                 if trace.segments and database.number_of(alias) is None:
-                    keys.save(database, digest("session", alias), log.session, "")
+                    sessions.save_key(database, digest("session", alias), log.session, "")
             imports.save_state(database, log.session, state._replace(stamp="") if is_waiting else state)
         self._taken.clear()
         self._recorded_live.clear()
