@@ -5,8 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
-from support.outside import Outside
-from support.upstreams import Backend
+from support.upstreams import Backend, Outside
 from support.world import World
 
 settings.register_profile(

@@ -3,7 +3,7 @@
 import pytest
 
 from relay.util.git import branch_at, repository_at, repository_named_by
-from support.git import git, make_repository
+from support.world import git, make_repository
 
 SHOP = "git.test/team/shop"
 

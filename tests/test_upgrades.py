@@ -34,11 +34,10 @@ from relay.tracker import TRACKER_VERSION
 from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import CallSpans
 from relay.util.errors import RelayError
-from support.checks import said
-from support.faults import spans_received
+from support.checks import said, spans_received
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out
 from support.playback import FIXTURES, SESSIONS
-from support.rig import DECEMBER_2026, Rig, assistant, hermes_hook, only_trace, reader, traces, user
+from support.rig import DECEMBER_2026, Rig, hermes_hook, only_trace, reader, traces
 from support.world import eventually, write
 
 STORES = FIXTURES / "stores"
@@ -103,12 +102,6 @@ def started_ids(trace):
 
 def stored_ids():
     return {session: started_ids(trace) for session, trace in traces().items()}
-
-
-def converse(rig, numbers, session="whole"):
-    for number in numbers:
-        earlier = [each for n in range(number) for each in (user(f"Question {n}"), assistant(f"Answer {n}"))]
-        rig.call([*earlier, user(f"Question {number}")], f"Answer {number}", session=session)
 
 
 def posted_events(backend):
@@ -206,13 +199,13 @@ def test_a_session_resumed_under_a_tracker_that_emits_more_doubles_nothing(world
     else:
         export_everywhere(world, backend)
         with Rig(DECEMBER_2026 - 10**9) as rig:
-            converse(rig, range(3))
+            rig.converse(range(3), "whole")
     before = world.atof_lines()
     backend.received.clear()
     backend.traces.clear()
     upgrade_the_tracker(monkeypatch)
     with Rig() as rig:
-        converse(rig, [3])
+        rig.converse([3], "whole")
     lines = world.atof_lines()
     assert (lines[: len(before)], calls_in(lines)) == (before, [1, 2, 3, 4])
     assert len(set(identities(lines))) == len(lines)
@@ -241,8 +234,8 @@ def test_what_format_1_still_owed_is_delivered_from_where_it_stopped(world, back
 def test_a_store_of_the_second_release_sends_what_it_owed_and_what_is_new(world, backend):
     restore_with_exports(world, backend, "format-4-exported")
     with Rig(DECEMBER_2026 + 10**10) as rig:
-        converse(rig, [4])
-        converse(rig, [2], "fresh")
+        rig.converse([4], "whole")
+        rig.converse([2], "fresh")
     posted, exported = identities(posted_events(backend)), IDS["format-4-exported"]
     assert len(set(posted)) == len(posted) == 3 * 6  # each session has one more segment, turn and call
     old = {each for each, _ in posted} & {each for ids in exported.values() for each in ids}
@@ -271,7 +264,7 @@ def test_a_session_that_cannot_be_upgraded_yet_is_not_exported_until_it_can(worl
     with monkeypatch.context() as patch:
         patch.setattr(format_1, "save", refuse)
         with Rig(DECEMBER_2026 + 10**10, expected_faults=["recorder"]) as rig:
-            converse(rig, [0], "background")
+            rig.converse([0], "background")
     assert posted_events(backend) == []
     world.run("recover")
     assert calls_in(posted_events(backend)) == [3]
@@ -359,7 +352,7 @@ def test_a_kill_at_any_point_of_the_upgrade_loses_nothing(world, monkeypatch, na
 
 def test_rows_that_another_tracker_derived_are_made_anew_unasked_and_once(world, monkeypatch):
     with Rig() as rig:
-        converse(rig, range(3))
+        rig.converse(range(3), "whole")
     run_sql(world, "UPDATE charges SET calls = 33")
     assert listed_calls("whole") == 99
     upgrade_the_tracker(monkeypatch)
@@ -420,10 +413,10 @@ def test_a_migration_is_undone_if_an_older_relay_starts_during_it(world, monkeyp
 
 def test_a_run_spools_once_a_later_relay_has_migrated_its_store(world):
     with Rig() as rig:
-        converse(rig, [0])
+        rig.converse([0], "whole")
         eventually(lambda: world.store.exists() and traces() and traces()["whole"].calls[0].ended)
         run_sql(world, f"PRAGMA user_version = {schema.VERSION + 1}")
-        converse(rig, [1])
+        rig.converse([1], "whole")
     assert "newer version" in rig.problems["store"]["cause"]
     assert run_sql(world, "SELECT count(*) FROM captures") == [(2,)]
     run_sql(world, f"PRAGMA user_version = {schema.VERSION}")

@@ -9,7 +9,7 @@ from playwright.async_api import async_playwright
 from bench.lane import megabytes_in
 from bench.traffic import tool_round
 from bench.workloads import converse, percentile
-from support.browser import chromium_options
+from support.world import chromium_options
 
 _TRIES = 5
 _LONG_TARGETS = {

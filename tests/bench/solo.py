@@ -15,8 +15,8 @@ from bench.traffic import answer_texts, prose, tool_round, tools
 from bench.workloads import converse, percentile, turns
 from relay.hooks.hermes.plugin import EVENTS
 from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
+from support.agents import by_prompt, install_hermes
 from support.rig import Rig, assistant, completion, result, user
-from support.scripts import by_prompt, install_hermes
 from support.upstreams import Backend
 from support.world import World, write
 

@@ -10,7 +10,7 @@ import openai
 import pytest
 import trustme
 
-from support.exchange import ASK, CHAT, FINE
+from support.calls import ASK, CHAT, FINE
 from support.rig import traces
 from support.upstreams import RawServer
 from support.world import eventually, free_port

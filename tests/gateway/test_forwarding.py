@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from relay.util.compression import zstd
-from support.exchange import ASK, CHAT
+from support.calls import ASK, CHAT
 from support.rig import only_trace, traces, user
 from support.upstreams import STREAM_HEAD, RawServer, chunk, whole
 from support.world import eventually

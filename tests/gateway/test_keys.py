@@ -8,7 +8,7 @@ import pytest
 from relay.gateway.upstreams import KeyCheck, Upstreams
 from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
-from support.exchange import CHAT
+from support.calls import CHAT
 from support.rig import user
 
 FILLER = "a1b2c3d4" * 4

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from relay.net.guard import is_held_by_own_process, is_own_user, socket_owner
-from support.users import NOBODY, as_nobody, needs_root
+from support.world import NOBODY, as_nobody, needs_root
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ import os
 import pytest
 import trustme
 
+from support.checks import everything_kept
 from support.rig import only_trace, traces
-from support.stored import everything_kept
 from support.upstreams import RawServer, whole
 from support.world import write
 

@@ -4,7 +4,7 @@ import contextlib
 import http.client
 
 from relay.util.compression import zstd
-from support.exchange import ASK, CHAT, FINE
+from support.calls import ASK, CHAT, FINE
 from support.rig import only_trace, traces
 from support.upstreams import RawServer
 

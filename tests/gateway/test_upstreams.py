@@ -5,7 +5,7 @@ import pytest
 from relay.gateway.upstreams import Upstreams
 from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
-from support.exchange import FINE
+from support.calls import FINE
 from support.upstreams import RawServer, whole
 from support.world import free_port
 

@@ -3,7 +3,7 @@
 import pytest
 
 from relay.hooks.hermes.home import Installation
-from support.newer_hermes import LAYOUTS, VERSION, install_newer_hermes
+from support.agents import LAYOUTS, VERSION, install_newer_hermes
 from support.rig import only_trace
 from support.world import ENVS, write
 

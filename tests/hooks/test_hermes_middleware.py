@@ -9,10 +9,9 @@ import yaml
 
 from relay.hooks.hermes import plugin
 from relay.wrapper.setup.demo.provider import Answer
-from support.agents import METADATA_ONLY
+from support.agents import METADATA_ONLY, by_prompt, install_hermes
 from support.clouds import as_event_stream, as_sse, frame
 from support.rig import ORIGIN, Rig, announce_call, assistant, completion, only_trace, report_call, user
-from support.scripts import by_prompt, install_hermes
 from support.upstreams import RawServer, whole
 from support.world import write
 

@@ -6,10 +6,9 @@ import pytest
 
 from relay.model.spans import DecisionMark
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt, install_hermes, install_newer_hermes
 from support.checks import spans_of
-from support.newer_hermes import install_newer_hermes
 from support.rig import completion, hermes_hook, only_trace, user
-from support.scripts import by_prompt, install_hermes
 from support.world import NOWHERE, write
 
 WORK, STOP = "Work on it.", "stopped by relay"

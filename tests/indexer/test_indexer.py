@@ -15,10 +15,10 @@ from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.sessions import Filter
 from relay.wrapper.registry import REGISTRY
+from support.checks import all_rows
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
-from support.stored import all_rows
 from support.working import Working
 
 

@@ -1,16 +1,15 @@
 """Real agents through the proxy route, with no setting of theirs changed."""
 
 import json
-import shutil
 
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt, install, install_hermes
 from support.clouds import as_event_stream, as_json, model_chunk
 from support.rig import only_trace, tools_of
-from support.scripts import by_prompt, install_hermes, link_program
 from support.upstreams import RawServer
-from support.world import ENVS, write
+from support.world import write
 
 pytestmark = pytest.mark.interop
 HOST, PROMPT = "llm.corp.test", "Run echo."
@@ -18,9 +17,7 @@ HOST, PROMPT = "llm.corp.test", "Run echo."
 
 @pytest.fixture(autouse=True)
 def set_up(world, outside, provider):
-    for agent in ("claude", "codex"):
-        link_program(world, ENVS / "npm/node_modules/.bin" / agent, "interop")
-    (world.bin / "node").symlink_to(shutil.which("node"))
+    install(world, "claude", "codex")
     world.env |= outside.variables | {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
     outside.serve(provider, HOST)
 

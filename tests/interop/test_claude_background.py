@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
-from support.drivers import Claude
+from support.conversations import Claude
 from support.rig import traces
 from support.world import eventually, write
 

@@ -5,10 +5,10 @@ import pytest
 from relay.model.decisions import STOP
 from relay.model.spans import DecisionMark, ToolCall
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt
 from support.checks import spans_of
-from support.drivers import driver
+from support.conversations import driver
 from support.rig import only_trace
-from support.scripts import by_prompt
 
 pytestmark = [pytest.mark.interop, pytest.mark.parametrize("name", ["claude", "codex"])]
 WORK = "Work on it."

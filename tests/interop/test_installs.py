@@ -1,6 +1,6 @@
 import pytest
 
-from support.scripts import install_hermes
+from support.agents import install_hermes
 from support.world import ENVS, NOWHERE
 
 pytestmark = pytest.mark.interop

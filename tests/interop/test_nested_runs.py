@@ -1,11 +1,8 @@
 """A real agent's run inside another run, whose gateway or proxy its traffic passes through."""
 
-import shutil
-
 import pytest
 
-from support.scripts import install_hermes, link_program
-from support.world import ENVS
+from support.agents import install, install_hermes
 
 pytestmark = pytest.mark.interop
 
@@ -24,8 +21,7 @@ def counted(world):
 @pytest.mark.parametrize("outer", ["base-url", "proxy"])
 @pytest.mark.parametrize("inner", ["base-url", "off"])
 def test_claude_codes_calls_count_once(world, provider, outer, inner):
-    link_program(world, ENVS / "npm/node_modules/.bin/claude", "interop")
-    (world.bin / "node").symlink_to(shutil.which("node"))
+    install(world, "claude")
     world.env |= {"ANTHROPIC_API_KEY": "fake", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
     world.run("run", "--route", outer, "--", world.relay, "claude", "--route", inner, "--", "-p", "Hi")
     assert counted(world) == len(provider.requests) > 0

@@ -1,17 +1,16 @@
 """Real clients, set up so that a careless recorder would send their keys elsewhere. The fallback must get nothing."""
 
 import json
-import shutil
 import ssl
 import subprocess
 
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import install
 from support.rig import only_trace
-from support.scripts import link_program
 from support.upstreams import RawServer, whole
-from support.world import ENVS, write
+from support.world import write
 
 pytestmark = pytest.mark.interop
 HOST = "llm.corp.test"
@@ -19,9 +18,7 @@ HOST = "llm.corp.test"
 
 @pytest.fixture(autouse=True)
 def fallback(world, provider):
-    for agent in ("claude", "codex"):
-        link_program(world, ENVS / "npm/node_modules/.bin" / agent, "interop")
-    (world.bin / "node").symlink_to(shutil.which("node"))
+    install(world, "claude", "codex")
     provider.script = lambda _: Answer("Done.")
     world.env["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"] = "1"
     with RawServer(whole(b"{}", 400)) as fallback:

@@ -6,9 +6,9 @@ import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
 from support import conversations as talk
-from support.drivers import driver
+from support.agents import by_prompt
+from support.conversations import driver
 from support.rig import only_trace, traces
-from support.scripts import by_prompt
 from support.world import eventually
 
 pytestmark = pytest.mark.interop

@@ -8,11 +8,11 @@ import pytest
 
 from relay.model.spans import DecisionMark, Subagent, ToolCall
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt
 from support.checks import everyone, said, spans_of
-from support.drivers import Hermes, driver
+from support.conversations import Hermes, driver
 from support.grading import well_formed
 from support.rig import only_trace
-from support.scripts import by_prompt
 from support.terminal import Terminal
 from support.world import write
 

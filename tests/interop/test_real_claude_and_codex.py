@@ -2,16 +2,15 @@
 
 import hashlib
 import json
-import shutil
 
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt, install
 from support.checks import assert_coherent, everyone, said, tool_results
 from support.grading import well_formed
 from support.rig import only_trace
-from support.scripts import by_prompt, link_program
-from support.world import ENVS, snapshot, write
+from support.world import snapshot, write
 
 pytestmark = pytest.mark.interop
 READ, DELEGATE, COUNT = "Read the notes.", "Have a helper count them.", "Count the lines of notes.txt."
@@ -19,9 +18,7 @@ READ, DELEGATE, COUNT = "Read the notes.", "Have a helper count them.", "Count t
 
 @pytest.fixture(autouse=True)
 def set_up(world, backend):
-    for agent in ("claude", "codex"):
-        link_program(world, ENVS / "npm/node_modules/.bin" / agent, "interop")
-    (world.bin / "node").symlink_to(shutil.which("node"))
+    install(world, "claude", "codex")
     write(world.project / "notes.txt", "one\ntwo\n")
     world.export_everything(backend)
     world.env["HTTP_PROXY"] = "http://127.0.0.1:9"  # which loopback must bypass

@@ -6,10 +6,10 @@ import pytest
 
 from relay.model.spans import Subagent
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt
 from support.checks import assert_coherent, everyone, said, spans_of
 from support.grading import well_formed
 from support.rig import only_trace, tools_of
-from support.scripts import by_prompt
 from support.world import ENVS, write
 
 pytestmark = pytest.mark.interop

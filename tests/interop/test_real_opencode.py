@@ -6,11 +6,10 @@ import pytest
 
 from relay.model.spans import Compaction, DecisionMark, Mark
 from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
-from support.agents import SMALL_HOOKS_ONLY, assert_exported, install, outcomes, side_calls, subagents, turns
+from support.agents import SMALL_HOOKS_ONLY, assert_exported, by_prompt, install, outcomes, side_calls, subagents, turns
 from support.checks import spans_of
-from support.gemini_provider import ScriptedGemini
+from support.clouds import ScriptedGemini
 from support.rig import only_trace, traces
-from support.scripts import by_prompt
 from support.terminal import Terminal
 from support.world import write
 

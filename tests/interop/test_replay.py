@@ -1,17 +1,16 @@
 """Real agents, recorded and then replayed from a bundle: in another folder, with another home and no provider."""
 
 import json
-import shutil
 import subprocess
 import threading
 
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
-from support.drivers import driver
+from support.agents import by_prompt, install, install_hermes
+from support.conversations import driver
 from support.rig import only_trace
-from support.scripts import by_prompt, install_hermes, link_program
-from support.world import ENVS, World, snapshot, write
+from support.world import World, snapshot, write
 
 pytestmark = pytest.mark.interop
 WORK, MORE = "Have two helpers count.", "Now say more."
@@ -24,8 +23,7 @@ def set_up(world, agent, url):
     if agent == "hermes":
         config = install_hermes(world, url or "http://a.test")
         return config if url else config.unlink()
-    link_program(world, ENVS / "npm/node_modules/.bin" / agent, "interop")
-    (world.bin / "node").symlink_to(shutil.which("node"))
+    install(world, agent)
     world.env["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"] = "1"
     if url:
         world.env |= {"ANTHROPIC_API_KEY": "fake", "KEY": "fake", "ANTHROPIC_BASE_URL": url}

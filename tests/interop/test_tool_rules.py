@@ -5,9 +5,8 @@ import json
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
-from support.agents import SMALL_HOOKS_ONLY
-from support.drivers import driver
-from support.scripts import by_prompt
+from support.agents import SMALL_HOOKS_ONLY, by_prompt
+from support.conversations import driver
 from support.world import write
 
 pytestmark = pytest.mark.interop

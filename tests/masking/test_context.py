@@ -13,8 +13,8 @@ from relay.masking.known_secrets import credentials_in
 from relay.masking.secrets import Masker
 from relay.masking.shapes import Prefilter
 from relay.model.messages import MASK
+from support.checks import everything_kept
 from support.rig import Rig, only_trace, user
-from support.stored import everything_kept
 from support.values import VALUES
 from support.world import ROOT
 

@@ -15,9 +15,9 @@ from relay.recorder.capturer import Capturer
 from relay.recorder.sanitizer import Sanitizer
 from relay.util.health import Health
 from relay.wrapper.registry import REGISTRY
+from support.checks import everything_kept
 from support.logs import CLAUDE, imported, lay_out, logged, own_rows
 from support.rig import Rig, assistant, calling, completion, only_trace, result, user
-from support.stored import everything_kept
 
 VALUE = "Zq8vR2mK7xW4pL9t"
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from support.checks import everything_kept
 from support.playback import STREAMS, api_of
 from support.rig import Rig, claude_reply, completion, hermes_hook, response, result, traces, user
-from support.stored import everything_kept
 
 OWN = {"name": "plum", "id": "plum", "type": "plum", "model": "plum", "plum@example.com": 1, "count": 987654321}
 

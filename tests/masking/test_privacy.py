@@ -6,10 +6,10 @@ import pytest
 
 from relay.masking.secrets import Masker
 from relay.model.messages import MASK
+from support.checks import everything_kept
 from support.grading import grade_session
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, hermes_hook, only_trace, user
-from support.stored import everything_kept
 from support.upstreams import STREAM_HEAD, RawServer, chunk
 from support.world import ROOT
 

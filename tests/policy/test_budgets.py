@@ -14,8 +14,8 @@ from google.genai import errors
 from relay.model.spans import DecisionMark
 from relay.wrapper.setup.demo.provider import Answer
 from support import clouds
+from support.calls import CALLER, DIME, ask, statuses
 from support.checks import said, spans_of
-from support.gated import CALLER, DIME, ask, statuses
 from support.grading import well_formed
 from support.rig import only_trace, traces
 from support.upstreams import STREAM_HEAD, RawServer, chunk

@@ -10,7 +10,7 @@ import pytest
 
 from relay.apis.fields import output_cap
 from relay.wrapper.setup.demo.provider import Answer
-from support.gated import DIME, ask
+from support.calls import DIME, ask
 from support.upstreams import RawServer, whole
 from support.world import eventually
 

@@ -9,7 +9,7 @@ from relay.policy.loops import Loops
 from relay.spec.adapter import Adapter
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.setup.demo.provider import Answer
-from support.gated import ask
+from support.calls import ask
 from support.rig import result, user
 
 

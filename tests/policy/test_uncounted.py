@@ -5,7 +5,7 @@ import json
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
-from support.gated import CALLER, DIME, ask, statuses
+from support.calls import CALLER, DIME, ask, statuses
 from support.upstreams import RawServer, whole
 
 CHAT = "/v1/chat/completions"

@@ -11,9 +11,8 @@ from relay.model.messages import MASK
 from relay.recorder import checkpoints, live_session
 from relay.store.database import Database
 from relay.util.compression import zstd
-from support.faults import assert_whole, spans_received
+from support.checks import all_rows, assert_whole, spans_received
 from support.rig import Rig, only_trace, output_text, response, user
-from support.stored import all_rows
 from support.world import eventually
 
 OBSERVABILITY = 'version = 1\n[[components]]\nkind = "observability"\nenabled = true\n[components.config]\n'

@@ -2,8 +2,7 @@
 
 import pytest
 
-from support.checks import said
-from support.faults import assert_whole
+from support.checks import assert_whole, said
 from support.grading import grade_session, well_formed
 from support.playback import SESSIONS, rows_of, timeline
 from support.rig import Rig, hermes_hook, traces, user

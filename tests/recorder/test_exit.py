@@ -11,7 +11,7 @@ import pytest
 from relay.recorder import ingest
 from relay.store.database import Database
 from relay.store.runs import Run
-from support.faults import spans_received
+from support.checks import spans_received
 from support.rig import Rig, assistant, completion, traces, user
 from support.world import RELAY, eventually
 

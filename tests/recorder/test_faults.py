@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from support.checks import said
-from support.faults import assert_whole, failing
+from support.checks import assert_whole, failing, said
 from support.rig import Rig, only_trace, user
 from support.upstreams import STREAM_HEAD, RawServer, chunk
 from support.world import eventually, write

@@ -10,8 +10,7 @@ from relay.model.spans import Loss
 from relay.recorder import ingest_queue
 from relay.recorder.capturer import Capturer
 from relay.store.database import Database
-from support.checks import said
-from support.faults import stored_captures
+from support.checks import said, stored_captures
 from support.grading import well_formed
 from support.rig import Rig, only_trace, traces, user
 from support.world import eventually

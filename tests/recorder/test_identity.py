@@ -8,9 +8,9 @@ import pytest
 
 from relay.model.owner import DEMO_VARIABLE
 from relay.util.compression import zstd
-from support.git import git, make_repository
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out, logged, own_rows
 from support.rig import Rig, only_trace, traces, user
+from support.world import git, make_repository
 
 MASKING = '[[components]]\nkind = "masking"\n'
 REMOTE, SHOP = "https://ada:hunter2hunter2@git.test/team/shop.git", "git.test/team/shop"

@@ -8,7 +8,7 @@ import pytest
 from relay.model.destination import Destination
 from relay.store import cursors
 from relay.store.database import Database
-from support.faults import assert_whole, spans_received, stored_captures
+from support.checks import assert_whole, spans_received, stored_captures
 from support.rig import Rig, hermes_hook, traces, user
 from support.upstreams import Backend
 from support.world import eventually, free_port, write

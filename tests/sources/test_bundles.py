@@ -11,10 +11,10 @@ import pytest
 from relay.sources.bundles import VERSION, checks
 from relay.util.compression import zstd
 from relay.wrapper.registry import REGISTRY
+from support.checks import everything_kept
 from support.logs import CLAUDE, HERMES, imported, lay_out
 from support.playback import FIXTURES, rows_of
-from support.rig import Rig, assistant, traces, user
-from support.stored import everything_kept
+from support.rig import Rig, traces
 from support.values import ODD_VALUES, places_in
 from support.world import World, write
 
@@ -29,9 +29,7 @@ def teammate(tmp_path, world):
 
 def converse(turns, session="s", answer="Answer", since=0):
     with Rig(1_798_000_000_000_000 + since * 10**9) as rig:
-        for number in range(since, turns):
-            earlier = [each for n in range(number) for each in (user(f"Question {n}"), assistant(answer))]
-            rig.call([*earlier, user(f"Question {number}")], answer, session=session)
+        rig.converse(range(since, turns), session, answer)
 
 
 def exported(world, *sessions, name="run.relay"):

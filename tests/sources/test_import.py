@@ -10,10 +10,9 @@ import pytest
 from relay.store.captures import pages_of
 from relay.util.compression import zstd
 from support import conversations as talk
-from support.checks import assert_coherent
+from support.checks import assert_coherent, everything_kept
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, as_lines, imported, lay_out, logged, own_rows
 from support.rig import Rig, only_trace, reader, traces, user
-from support.stored import everything_kept
 from support.world import snapshot, write
 
 SECRET = "sk-ant-api03-" + "Zq9xT2" * 14

@@ -14,7 +14,7 @@ from relay.store.database import Database
 from relay.util.compression import zstd
 from relay.util.jsonio import loads
 from support.logs import imported
-from support.rig import Rig, assistant, only_trace, reader, traces, user
+from support.rig import Rig, only_trace, reader, traces
 
 CALLS = 40
 
@@ -24,12 +24,8 @@ def message(number):
 
 
 def converse(session="s"):
-    history = []
     with Rig() as rig:
-        for number in range(CALLS):
-            history.append(user(f"Question {number}"))
-            rig.call(history, f"Answer {number}", session=session)
-            history.append(assistant(f"Answer {number}"))
+        rig.converse(range(CALLS), session)
 
 
 def lengths(trace):

@@ -7,8 +7,7 @@ import pytest
 
 from relay.store import schema
 from relay.store.database import Database
-from support.checks import said
-from support.faults import assert_whole, failing
+from support.checks import assert_whole, failing, said
 from support.rig import Rig, only_trace, user
 from support.world import eventually, snapshot
 

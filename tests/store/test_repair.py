@@ -16,7 +16,7 @@ from relay.store.database import Database
 from relay.store.location import inode_of, is_corruption, repair_marker
 from relay.store.repair import repair
 from relay.util.errors import RelayError
-from support.faults import assert_whole, stored_captures
+from support.checks import assert_whole, stored_captures
 from support.playback import FIXTURES
 from support.rig import Rig, assistant, traces, user
 from support.world import eventually, write

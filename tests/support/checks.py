@@ -1,8 +1,16 @@
-"""What no validator checks, and what NVIDIA's converter makes of our streams."""
+"""Checks of what relay has stored and exported, beyond those that the formats' validators make."""
+
+import contextlib
+import sqlite3
 
 from nat.atof.scripts.atof_to_atif_converter import convert_file
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from support.grading import results, steps, text
+from relay.model.facts import SpanRow
+from relay.store import fact_tables, spans
+from relay.util.compression import zstd
+from support.grading import results, steps, text, well_formed
+from support.rig import traces
 
 
 def everyone(trajectory):
@@ -44,3 +52,49 @@ def tool_results(trajectory):
 
 def spans_of(trace, kind):
     return [event.span for event in trace.events if isinstance(event.span, kind) and not event.is_end]
+
+
+def stored_captures(world):
+    with contextlib.closing(sqlite3.connect(world.store)) as store:
+        return store.execute("SELECT count(*) FROM captures").fetchone()[0]
+
+
+def failing(gateway):
+    return sorted(kind.split()[0] for kind, problem in gateway.health()["problems"].items() if problem["ongoing"])
+
+
+def assert_whole(world, prompts, backend=None):
+    exports = world.exports(backend)
+    assert list(well_formed(exports)) == []
+    assert [prompt for trajectory in exports.trajectories for prompt in said(trajectory, "user")] == prompts
+    assert [turn.prompt.text for trace in traces().values() for turn in trace.turns] == prompts
+    assert backend is None or len(exports.spans_of("LLM")) == len(prompts)
+
+
+def spans_received(backend):
+    """Copies included."""
+    requests = map(ExportTraceServiceRequest.FromString, backend.traces)
+    return sum(len(span.spans) for request in requests for each in request.resource_spans for span in each.scope_spans)
+
+
+def everything_kept(world, backend=None):
+    """Every byte of every file, with the store's compressed values opened."""
+    store = sqlite3.connect(world.store)
+    packed = store.execute("SELECT data FROM blobs UNION ALL SELECT document FROM captures").fetchall()
+    store.close()
+    files = [path.read_bytes() for folder in (world.data, world.out) for path in folder.rglob("*") if path.is_file()]
+    logs = [path.read_bytes() for path in world.root.glob("*.log")]
+    return b"\n".join(
+        [*(zstd.decompress(row[0]) for row in packed), *files, *logs, *(backend.traces if backend else [])]
+    ).decode(errors="replace")
+
+
+def all_rows(database):
+    """Every fact, but for the revisions, which say when a row was written."""
+    tables = [name for name in (*fact_tables.ROW_TABLES, "summaries") if name != "spans"]
+    found = {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in tables}
+    found["spans"] = database.execute(f"SELECT session, {', '.join(SpanRow._fields)} FROM spans").fetchall()
+    numbers = database.column("SELECT number FROM sessions")
+    found["contents"] = [each.content for number in numbers for each in spans.in_order(database, number)]
+    database.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, instance)")
+    return found | {"words": database.execute("SELECT term, doc FROM terms").fetchall()}

@@ -1,14 +1,13 @@
-"""One long conversation for each real agent: a tool, subagents, a resume and a compaction."""
+"""Drives each real agent: its set-up, its command lines, and a long conversation with subagents and a compaction."""
 
 import json
-import shutil
 from typing import NamedTuple
 
 from relay.model.spans import Compaction, Subagent, ToolCall
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt, install, install_hermes
 from support.checks import spans_of
-from support.scripts import by_prompt, install_hermes, link_program
-from support.world import write
+from support.world import ENVS, write
 
 READ, DELEGATE, FINISH = "Read the notes.", "Have helpers count them.", "Sum it up."
 LINES, WORDS = "Count the lines of notes.txt.", "Count the words of notes.txt."
@@ -33,9 +32,7 @@ def with_summaries(script, *signs):
 
 
 def install_npm_agent(world, folder, agent):
-    link_program(world, folder / "node_modules/.bin" / agent, "interop")
-    if not (world.bin / "node").exists():
-        (world.bin / "node").symlink_to(shutil.which("node"))
+    install(world, agent, folder=folder)
     write(world.project / "notes.txt", "one\ntwo and three\n")
 
 
@@ -180,3 +177,73 @@ def shape_of(trace):
         sorted((each.parent.name, each.answer, each.error) for each in spans_of(trace, Subagent)),
         len(spans_of(trace, Compaction)),
     )
+
+
+IN_A_SUBAGENT = "Do the helper's part."
+
+
+class Claude:
+    name, shell_tool, flags, subagent_prompt = "claude", "Bash", (), IN_A_SUBAGENT
+
+    def __init__(self, world, provider):
+        self.world = world
+        claude_conversation(world, provider, ENVS / "npm")
+
+    def saying(self, prompt, *, resumes=False):
+        return ["--resume" if resumes else "--session-id", CLAUDE_SESSION, "-p", prompt]
+
+    def shell(self, command):
+        return Answer(tools=[("Bash", {"command": command})])
+
+    def delegation(self):
+        task = {"description": "help", "prompt": IN_A_SUBAGENT, "subagent_type": "general-purpose"}
+        return [Answer(tools=[("Agent", task | {"run_in_background": False})])]
+
+    def run(self, prompt, *flags, resumes=False, code=0):
+        return self.world.run(self.name, *self.flags, *flags, "--", *self.saying(prompt, resumes=resumes), code=code)
+
+
+class Codex(Claude):
+    name, subagent_prompt = "codex", "NEW_TASK"
+
+    def __init__(self, world, provider):
+        self.world = world
+        codex_conversation(world, provider, ENVS / "npm")
+
+    def saying(self, prompt, *, resumes=False):
+        return ["exec", "--skip-git-repo-check", *(["resume", "--last"] if resumes else []), prompt]
+
+    def shell(self, command):
+        arguments = json.dumps({"cmd": command, "yield_time_ms": 30_000})
+        return Answer(tools=[("exec", f"text(await tools.exec_command({arguments}))")])
+
+    def delegation(self):
+        task = {"task_name": "helper", "message": IN_A_SUBAGENT, "fork_turns": "none"}
+        wait = "collaboration.wait_agent", {"timeout_ms": 60_000}
+        return [Answer(tools=[("collaboration.spawn_agent", task)]), Answer(tools=[wait])]
+
+
+class Hermes(Claude):
+    name, shell_tool = "hermes", "terminal"
+
+    def __init__(self, world, provider, mode="chat", route="unrouted", hooks=None, **config):
+        self.world, self.flags = world, ("--hooks", hooks) if hooks else ()
+        self.config = install_hermes(
+            world, "${NEMO_RELAY_GATEWAY_URL}" if route == "routed" else provider.url, mode, **config
+        )
+        world.env |= {"NEMO_RELAY_OPENAI_BASE_URL": f"{provider.url}/v1", "NEMO_RELAY_ANTHROPIC_BASE_URL": provider.url}
+
+    def saying(self, prompt, *, resumes=False):
+        return ["chat", "--continue", "-q", prompt] if resumes else ["-z", prompt]  # only -z waits for helpers
+
+    def shell(self, command):
+        return Answer(tools=[("terminal", {"command": command})])
+
+    def delegation(self):
+        return [Answer(tools=[("delegate_task", {"tasks": [{"goal": IN_A_SUBAGENT}]})])]
+
+
+def driver(way, world, provider):
+    """`way` is an agent's name, and for Hermes also its mode, route and hooks: hermes-chat-routed-shell."""
+    name, *options = way.split("-")
+    return {"claude": Claude, "codex": Codex, "hermes": Hermes}[name](world, provider, *options)

@@ -113,6 +113,13 @@ class Rig:
         named = {"x-nemo-relay-session-id": session} if session else {}
         self.end(self.begin(body, api, named | (headers or {}), **more), reply, status)
 
+    def converse(self, numbers, session="s", answer=None):
+        """Make the calls with these numbers, of a conversation in which each call repeats all that came before."""
+        for number in numbers:
+            turns = [(user(f"Question {n}"), assistant(answer or f"Answer {n}")) for n in range(number + 1)]
+            *history, reply = itertools.chain(*turns)
+            self.call(history, reply["content"], session=session)
+
     def play(self, rows, mode, actions=None):
         begun = {}
         for row, action in timeline(rows, mode) if actions is None else actions:

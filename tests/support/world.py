@@ -1,16 +1,19 @@
-"""A throw-away user: a home, a project, an environment built from nothing, and the real `relay` executable."""
+"""A throw-away user: a home, a project, an environment built from nothing, and the real `relay`."""
 
 import contextlib
 import http.client
 import itertools
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 from support import fork_server
 from support.grading import Exports
@@ -208,3 +211,47 @@ class Gateway:
 
     def await_calls(self, number):
         eventually(lambda: self.health()["recorded"]["model_calls"] >= number)
+
+
+NOBODY = 65534
+_MAP = Path("/proc/self/uid_map")
+_HAS_ONE_USER = _MAP.exists() and _MAP.read_text().split()[2] == "1"  # as in `unshare --map-root-user`
+needs_root = pytest.mark.skipif(os.geteuid() != 0 or _HAS_ONE_USER, reason="only root can become another user")
+
+
+@contextlib.contextmanager
+def as_nobody(action):
+    """Runs `action` in a fork, and waits for it on leaving. Yields a file with the bytes that it returned."""
+    "".encode("idna")  # that user may not be able to read Python's own files
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.setuid(NOBODY)
+            os.write(writing, action())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as output:
+        try:
+            yield output
+        finally:
+            os.waitpid(pid, 0)
+
+
+def chromium_options(env):
+    quiet = ["--disable-background-networking", "--disable-component-update"]
+    return {"executable_path": shutil.which("chromium"), "args": quiet, "env": env}
+
+
+def git(folder, *arguments):
+    argv = ["git", "-c", "user.name=relay", "-c", "user.email=relay@a.test", "-C", folder, *arguments]
+    subprocess.run(argv, env={"PATH": "/usr/bin:/bin"}, check=True, capture_output=True)
+
+
+def make_repository(folder, remote=None):
+    folder.mkdir(exist_ok=True)
+    git(folder, "init", "-b", "trunk")
+    git(folder, "commit", "--allow-empty", "-m", "Begin")
+    if remote:
+        git(folder, "remote", "add", "origin", remote)
+    return folder

@@ -17,10 +17,10 @@ from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.location import store_path
 from relay.wrapper.registry import REGISTRY
+from support.checks import all_rows
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
-from support.stored import all_rows
 
 PRICES = Prices({})
 DESCRIPTION = ("title", "model", "totals", "turn_count", "call_count", "tool_calls", "failed_tool_calls", "subagents")

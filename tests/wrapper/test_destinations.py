@@ -7,8 +7,7 @@ import pytest
 
 from relay.hooks.claude.settings import FIRST_PARTY
 from support.rig import traces
-from support.users import as_nobody, needs_root
-from support.world import write
+from support.world import as_nobody, needs_root, write
 
 ASK = """import openai, os, sys
 key, model = sys.argv[1:]

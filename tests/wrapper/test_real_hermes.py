@@ -6,10 +6,10 @@ import re
 import pytest
 
 from relay.wrapper.setup.demo.provider import Answer
+from support.agents import by_prompt, install_hermes
 from support.checks import converted, said, tool_results
 from support.grading import well_formed
 from support.rig import only_trace
-from support.scripts import by_prompt, install_hermes
 from support.terminal import Terminal
 from support.world import eventually
 

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.browser import chromium_options
+from support.world import chromium_options
 
 expect.set_options(timeout=30_000)
 

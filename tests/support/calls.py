@@ -1,4 +1,14 @@
-"""Calls for an enforcer to judge."""
+"""Small Chat Completions calls, for tests of the wire and of policies."""
+
+import json
+
+from support.rig import completion, user
+from support.upstreams import whole
+
+CHAT = "/v1/chat/completions"
+ASK = {"model": "m", "messages": [user("Hi")]}
+FINE = whole(json.dumps(completion("Hello")).encode())
+
 
 DIME = "[prices.dime]\ninput = 100\noutput = 100\n"  # for 1,000 tokens
 CALLER = """import json, os, sys, urllib.error, urllib.request
