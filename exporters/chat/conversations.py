@@ -21,7 +21,7 @@ class Conversation:
 
     @property
     def messages(self) -> list[Message]:
-        """The items of one reply are one message."""
+        """Return the history, with the items of each reply merged into one message."""
         joined: list[Message] = []
         for message in (*self.calls[-1].request.system, *self.history):
             if message.role == "assistant" and message.text.startswith(OWN_WORDS):
@@ -33,7 +33,7 @@ class Conversation:
 
     @property
     def flaw(self) -> str:
-        """Why it is not whole."""
+        """Return why the conversation is not whole, if it is not."""
         last, messages = self.calls[-1], self.messages
         if any(STAND_IN.search(message.text[:200]) for message in messages):
             return NO_CONTENT
@@ -49,7 +49,7 @@ class Conversation:
 
 
 def _has_answered(call: ModelCall) -> bool:
-    """Some subagents give their answer through a tool."""
+    """Tell whether it reached an answer, which some subagents give through a tool."""
     return bool(call.speaker and call.speaker.answer and not call.speaker.error)
 
 
@@ -63,7 +63,7 @@ def conversations_of(trace: Trace) -> Iterator[Conversation]:
 
 
 def _continues(call: ModelCall, last: ModelCall) -> bool:
-    """Its history is longer, and holds the last reply. Agents may have shortened older messages."""
+    """Tell whether the call's history is longer and holds the last reply. Older messages may have been shortened."""
     if call.request.previous_response:  # its chain leads to a reply that was not recorded
         return call.request.previous_response == last.reply.id
     if call.request.is_partial or call.request.incomplete:

@@ -35,7 +35,7 @@ class Rebuild:
         return self.tracker.trace
 
     def catch_up(self, pages: Pages, stop: int | None = None) -> None:
-        """A page at a time, so that writing can go on."""
+        """Feed the stored captures a page at a time, so that writing can go on."""
         trace, stop = self.trace, _NO_END if stop is None else stop
         while trace.captures < stop and (page := pages(trace.captures, min(trace.captures + PAGE, stop))):
             self.feed_page(page)
@@ -47,7 +47,7 @@ class Rebuild:
             self.trace.read_back += 1
 
     def feed(self, capture: Capture, decoded: Decoded | None = None) -> None:
-        """A capture that we stumble over must not cost the rest of the session."""
+        """Feed one capture. A fault in it is noted, and costs no other. Only `ForgottenError` is raised."""
         self.is_as_stored &= capture.position == self.trace.captures
         capture.position = max(capture.position or 0, self.trace.captures)  # it may not have reached the store
         self.trace.captures = capture.position + 1

@@ -152,7 +152,7 @@ class ModelCall(Span):
 
     @property
     def has_providers_counts(self) -> bool:
-        """A hook gives the agent's own summary of them, in which 0 may stand for "not said"."""
+        """Whether the token counts are the provider's. In a hook's summary, 0 may stand for "not said"."""
         return self.seen_by != (HOOK,)
 
     @property
@@ -172,7 +172,7 @@ class ModelCall(Span):
 
     @property
     def metadata(self) -> Json:
-        """What no format has a field for."""
+        """The details that no export format has a field for."""
         waited = None if self.first_token_at is None else round((self.first_token_at - self.started) / 1000, 3)
         return present(
             {
@@ -216,7 +216,7 @@ class ToolCall(Span):
 
     @property
     def has_failed(self) -> bool:
-        """A script's failure is that of the tool within it."""
+        """Whether the tool itself failed. A script's failure counts only for the tool within it that failed."""
         has_failed_part = any(isinstance(child, ToolCall) and child.has_failed for child in self.children)
         return self.error not in ("", INTERRUPTED) and not has_failed_part
 

@@ -73,12 +73,16 @@ class Delivery:
 
     @property
     def unread_in_all(self) -> int:
-        """The same, with what adopted sessions and whole traces lack."""
+        """How many captures all sessions have yet to take, in their whole traces too."""
         return sum(self.sessions[each].unread + self.sessions[each].unread_by_whole for each in self._unsettled)
 
     @property
+    def has_unread_adopted(self) -> bool:
+        return any(self.sessions[each].unread or self.sessions[each].unread_by_whole for each in self._adopted)
+
+    @property
     def has_many_to_export(self) -> bool:
-        """Exporting costs far more than taking, so a slice of time for the one must not run up the other."""
+        """Whether to stop taking captures for now, since exporting them costs far more than taking them."""
         return len(self._taken) >= _TAKEN_AT_ONCE
 
     def take(self, item: Decoded | Bookmark) -> None:
@@ -92,7 +96,7 @@ class Delivery:
         self._pick_up(session, self.exporters).take(item)
 
     def adopt(self, session: str, exporters: list[Exporter]) -> None:
-        """Delivers what an earlier run recorded, to that run's destinations."""
+        """Deliver what an earlier run recorded, to that run's destinations."""
         is_in_hand = session in self.sessions or session in self._leaving
         if not is_in_hand and self._writer.attempt(ownership.take_for_delivery, session, self._run):
             self._adopted.add(session)
@@ -158,7 +162,7 @@ class Delivery:
         return is_leaving or any(live.awaits(exporters) for live in self.sessions.values())
 
     def evict_idle(self) -> list[RawClose]:
-        """Returns the closes that must come before some of them can go."""
+        """Evict the idle sessions. Return the closes that must be stored before some of them can go."""
         if self._writer.is_behind and not self._writer.is_full:
             return []  # they could not be picked up again
         closes = []
@@ -197,7 +201,7 @@ class Delivery:
         return is_too_heavy or len(self.sessions) > _MAX_SESSIONS
 
     def _is_among_latest(self, live: LiveSession) -> bool:
-        """Such a one would be read back whole at its very next call."""
+        """Tell whether the session is so recent that its next call would bring it straight back."""
         return live.trace.id in islice(reversed(self.sessions), _KEPT_WHATEVER_THEY_WEIGH)
 
     def _owns(self, session: str) -> bool:
@@ -205,7 +209,7 @@ class Delivery:
         return self._writer.is_behind or not is_others
 
     def open_sessions(self) -> list[str]:
-        """Those that only this process can close, evicted ones included. First those whose exports lack something."""
+        """Return the sessions that only this process can close, evicted or not. Those with unended work come first."""
         stored = self._writer.read(ownership.owned_by, self._run) or []
         in_memory = [session for session, live in self.sessions.items() if live.tracker.is_open and self._owns(session)]
         unended = self._evicted_unended | {

@@ -66,7 +66,7 @@ class Outlet:
             self.delivery.evict_idle()
             tell(self.recovery.remaining)
         self._await_backends_and_store()
-        self.is_unfinished = self.recovery.has_work or self.delivery.unread_in_all > 0
+        self.is_unfinished = self.recovery.has_work or self.delivery.has_unread_adopted
         self.delivery.release_all()
         self._leave(is_finished=not self.recovery.has_work)
 

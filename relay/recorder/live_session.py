@@ -210,7 +210,7 @@ class LiveSession:
         whole = self._whole = self._whole or self._new_rebuild(self.trace.id)
         has_read = whole.read_page(self.trace.captures)
         if has_read is False and not self._writer.is_behind:  # The store has lost the rest.
-            whole.trace.captures = self.trace.captures
+            whole.trace.captures, whole.is_as_stored = self.trace.captures, False
         return bool(has_read)
 
     def _start_over(self) -> None:

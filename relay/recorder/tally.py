@@ -24,7 +24,7 @@ class Tally:
     _main_work: tuple[int, int] = (-1, -1)
 
     def note_session(self, trace: Trace) -> None:
-        """The last session is often the least, such as the call that words a commit message."""
+        """Remember the session with the most work. The last is often trivial, such as the wording of a commit."""
         if self.main_session not in ("", trace.id):
             self.has_several_sessions = True
         totals = trace.totals

@@ -93,6 +93,7 @@ def test_a_trajectory_that_exit_has_no_time_for_is_written_by_the_next_start(wor
             rig.call([user("Two")], "Yes", session="s")
             rig.recorder.outlet.deadline = 0
     assert [key.split()[0] for key in rig.recorder.outlet.undelivered] == ["atif"]
+    assert not rig.recorder.outlet.is_unfinished  # The summary's counts are whole.
     assert_stream_is_whole(world)
     run(after=rig)
     assert_whole(world, ["One", "Two"])
