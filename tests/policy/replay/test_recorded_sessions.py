@@ -16,6 +16,8 @@ from relay.wrapper.registry import REGISTRY
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
 
+NEVER_ANSWERED = ("claude-refused", "codex-refused", "hermes-fatal-error")
+
 
 def request_of(store, session, number):
     return as_sent(store, session, call_numbered(store, store.session(session), number)).request
@@ -28,17 +30,17 @@ def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch
         rig.play(rows_of(name), "both")
     with reader() as store:
         recording = recording_of(store, store.resolve("last"))
-        takes = [take for take in recording.calls if take.is_required and "wire" in take.call.seen_by]
-        sent = {take: request_of(store, take.conversation[0], take.call.number) for take in takes}
-    assert takes
-    playback = Playback(recording._replace(calls=takes), Places({}), REGISTRY, None, None, skips_tools=False)
+        calls = [stored for stored in recording.calls if stored.is_required and "wire" in stored.call.seen_by]
+        sent = {stored: request_of(store, stored.conversation[0], stored.call.number) for stored in calls}
+    assert bool(calls) == (name not in NEVER_ANSWERED)
+    playback = Playback(recording._replace(calls=calls), Places({}), REGISTRY, None, None, skips_tools=False)
     answered, chance = [], random.Random(name)
 
     async def converse(own):
-        for take in own:
+        for stored in own:
             for _ in range(chance.randrange(20)):
                 await asyncio.sleep(0)
-            api, request = take.call.request.api, sent[take]
+            api, request = stored.call.request.api, sent[stored]
             raw = RawRequest(
                 0, "", api, "/", "", list(request["headers"].items()), json.dumps(request["body"]).encode()
             )
@@ -50,11 +52,11 @@ def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch
             answered.append(codec.read_reply(body).message.key)
 
     async def all_at_once():
-        conversations = dict.fromkeys(take.conversation for take in takes)
+        conversations = dict.fromkeys(stored.conversation for stored in calls)
         await asyncio.gather(
-            *(converse([take for take in takes if take.conversation == each]) for each in conversations)
+            *(converse([stored for stored in calls if stored.conversation == each]) for each in conversations)
         )
 
     asyncio.run(all_at_once())
-    assert answered == [take.call.reply.message.key for take in sorted(takes, key=lambda take: take.ended)]
+    assert answered == [stored.call.reply.message.key for stored in sorted(calls, key=lambda stored: stored.ended)]
     assert (playback.matcher.unused(), playback.drifts) == ([], {})
