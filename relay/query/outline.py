@@ -96,6 +96,18 @@ def rows_and_nodes(
     return [(each.row, _node(each, bills[each.row.span], agent_costs.get(each.row.span))) for each in stored]
 
 
+def with_ancestors(reader: Reader, session: StoredSession, among: range) -> list[tuple[SpanRow, Node]]:
+    """Return some spans in order, with all those that they are within."""
+    found = {row.span: (row, node) for row, node in rows_and_nodes(reader, session, among)}
+    wanted = [row.parent for row, _ in found.values()]
+    while wanted:
+        if (index := wanted.pop()) is not None and index not in found:
+            for row, node in rows_and_nodes(reader, session, range(index, index + 1)):
+                found[index] = row, node
+                wanted.append(row.parent)
+    return [found[index] for index in sorted(found)]
+
+
 def tree(reader: Reader, session: StoredSession) -> list[Node]:
     children: defaultdict[str | None, list[Node]] = defaultdict(list)
     for each in nodes(reader, session):

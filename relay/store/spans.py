@@ -31,6 +31,11 @@ def in_order(database: Database, session: int, among: range = EVERY_SPAN, after:
     return [StoredSpan(SpanRow(*row), parent_id, unpacker.document(document)) for *row, parent_id, document in rows]
 
 
+def index_of(database: Database, session: int, span_id: str) -> int | None:
+    index: int | None = database.value("SELECT span FROM spans WHERE session = ? AND id = ?", session, span_id)
+    return index
+
+
 def model_call(database: Database, session: int, number: int) -> ModelCallRow | None:
     row = database.execute("SELECT * FROM call_facts WHERE session = ? AND number = ?", (session, number)).fetchone()
     return ModelCallRow(*row[1:]) if row else None

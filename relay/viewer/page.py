@@ -5,6 +5,7 @@ import functools
 import hashlib
 from pathlib import Path
 
+from relay.model.facts import Node, SpanRow
 from relay.model.trace import Trace
 from relay.query import outline
 from relay.query.explanation import explanation_of
@@ -48,10 +49,24 @@ def page(embedded: Json | None = None) -> bytes:
     return head.replace(b"<style></style>", b"<style>%s</style>" % style) + scripts + b"</body>" + tail
 
 
-def session_view(reader: Reader, session: StoredSession, after: int = 0) -> Json:
-    """Return the header, and the spans that have changed since the revision `after`. `events` is the latest."""
-    nodes = [node.as_json() for node in outline.nodes(reader, session, after=after)]
-    return {"header": outline.header(reader, session).as_json(), "nodes": nodes, "events": session.summary.indexed}
+def nodes_view(found: list[tuple[SpanRow, Node]]) -> list[Json]:
+    return [node.as_json() | {"index": row.span} for row, node in found]
+
+
+def session_view(reader: Reader, session: StoredSession, window: range | None = None, after: int = 0) -> Json:
+    """Return the header, with the spans in a window or else all that have changed since the revision `after`."""
+    summary = session.summary
+    if window is None:
+        window, found = range(summary.spans), outline.rows_and_nodes(reader, session, after=after)
+    else:
+        found = outline.with_ancestors(reader, session, window)
+    return {
+        "header": outline.header(reader, session).as_json(),
+        "nodes": nodes_view(found),
+        "window": [window.start, window.stop],
+        "spans": summary.spans,
+        "events": summary.indexed,  # the latest revision
+    }
 
 
 def standalone_page(reader: Reader, trace: Trace) -> bytes:

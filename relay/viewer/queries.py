@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from relay.query import listing, requests
+from relay.query import listing, outline, requests
 from relay.query.diff import Diff, diff_of
 from relay.query.explanation import explanation_of
 from relay.query.filters import Choice
@@ -12,15 +12,16 @@ from relay.query.overview import overview_of
 from relay.query.reader import Reader
 from relay.query.savings import savings_of
 from relay.query.search import search
-from relay.store import sessions, tags
+from relay.store import sessions, spans, tags
 from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
 from relay.util.jsonio import Json
-from relay.viewer.page import session_view
+from relay.viewer.page import nodes_view, session_view
 
 Query = Mapping[str, str]
 Answerer = Callable[[Query], object]
 _RUNS_OFFERED = 30
+_WINDOW = 100  # spans, which fill several screens
 
 
 def _filter(reader: Reader, query: Query) -> Filter:
@@ -41,6 +42,7 @@ class Queries:
             "/api/savings": lambda query: savings_of(reader, _filter(reader, query)),
             "/api/search": lambda query: search(reader.database, query["text"], int(query["limit"])),
             "/api/session": self._session,
+            "/api/spans": self._spans,
             "/api/explain": lambda query: explanation_of(reader, self._indexed(query)),
             "/api/diff": self._diff,
             "/api/request": lambda query: requests.compared(reader, self._indexed(query), int(query["call"])),
@@ -65,7 +67,15 @@ class Queries:
         reader, session = self._reader, self._reader.session(self._id(query))
         rows = listing.session_rows(reader.database, reader.prices, Filter(session=session.id))
         listed = {"status": row.status, "tags": row.tags} if (row := next(iter(rows), None)) else {}
-        return session_view(reader, session, int(query["after"])) | listed
+        if "after" in query:
+            return session_view(reader, session, after=int(query["after"])) | listed
+        centre = spans.index_of(reader.database, session.number, query.get("around", "")) or 0
+        start = max(0, min(centre - _WINDOW // 2, session.summary.spans - _WINDOW))
+        return session_view(reader, session, range(start, min(start + _WINDOW, session.summary.spans))) | listed
+
+    def _spans(self, query: Query) -> list[Json]:
+        session, among = self._reader.session(self._id(query)), range(int(query["start"]), int(query["stop"]))
+        return nodes_view(outline.with_ancestors(self._reader, session, among))
 
     def _sessions(self, query: Query) -> Json:
         reader = self._reader

@@ -54,6 +54,6 @@ class Viewer:
         answerer = self._routes[request.method, request.path]
         try:
             found = await asyncio.get_running_loop().run_in_executor(self._thread, answerer, request.query)
-        except (RelayError, KeyError, ValueError, sqlite3.Error) as error:
+        except (RelayError, KeyError, ValueError, OverflowError, sqlite3.Error) as error:
             return 404 if isinstance(error, RelayError) else 400, "text/plain", str(error).encode(errors="replace")
         return 200, "application/json", dumps(found)

@@ -1,6 +1,7 @@
 """Whether costs stay in step with the work: many sessions, one long session, and a history that never compacts."""
 
 import asyncio
+import contextlib
 import subprocess
 from time import perf_counter as now
 
@@ -12,9 +13,14 @@ from bench.workloads import converse, percentile
 from support.world import chromium_options
 
 _TRIES = 5
+_TARGET_IS_IN_SIGHT = """() => {
+  const box = document.querySelector(".target > .own")?.getBoundingClientRect();
+  return box?.height > 0 && box.bottom > 0 && box.top < innerHeight;
+}"""
 _LONG_TARGETS = {
     "the page's first screen": 2,
     "the whole session in the page": None,
+    "a link to the last step, in the page": 2,
     "a resumed call, answered": 2,
     "a resumed call, exported": 2,
 }
@@ -53,27 +59,39 @@ async def long(new_lane, root):
         lane = await new_lane()
         await converse(lane, calls, 100)
         await lane.finish()
-        screens = [await _first_screen(lane) for _ in range(_TRIES)]
+        screens = [await _page(lane) for _ in range(_TRIES)]
         resumes = [await _resume(lane) for _ in range(_TRIES)]
         figures[calls] = [percentile(times) for tries in (screens, resumes) for times in zip(*tries, strict=True)]
     for (name, target), value, baseline in zip(_LONG_TARGETS.items(), figures[3000], figures[300], strict=True):
         yield f"{name}, ms", value, baseline, target
 
 
-async def _first_screen(lane):
-    """From opening the session's address on a new `relay ui` until its first call is drawn, and until all are."""
+async def _page(lane):
+    """Until the first call is drawn, until all are, and until a link to the last one has it in sight."""
+    async with _new_page(lane) as (page, url):
+        began = now()
+        await page.goto(f"{url}#/race")
+        await page.wait_for_function("() => document.querySelector('#view .call')", timeout=120_000)
+        first = now() - began
+        await page.wait_for_function("() => !app.session.isPartial", timeout=120_000)
+        whole = now() - began
+        link = await page.locator("#view .call > .own .address").last.get_attribute("href")
+    async with _new_page(lane) as (page, url):
+        began = now()
+        await page.goto(url + link)
+        await page.wait_for_function(_TARGET_IS_IN_SIGHT, timeout=120_000)
+        return first * 1e3, whole * 1e3, (now() - began) * 1e3
+
+
+@contextlib.asynccontextmanager
+async def _new_page(lane):
+    """A new browser and a new `relay ui`, so that neither has anything cached."""
     argv = [lane.executable, "ui", "--no-open"]
     with subprocess.Popen(argv, env=lane.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
             async with async_playwright() as playwright:
                 browser = await playwright.chromium.launch(**chromium_options(lane.env))
-                page, url = await browser.new_page(), server.stdout.readline().strip()
-                began = now()
-                await page.goto(f"{url}#/race")
-                await page.wait_for_function("() => document.querySelector('#view .call')", timeout=120_000)
-                first = now()
-                await page.wait_for_function("() => !app.session.isPartial", timeout=120_000)
-                return (first - began) * 1e3, (now() - began) * 1e3
+                yield await browser.new_page(), server.stdout.readline().strip()
         finally:
             server.kill()
 

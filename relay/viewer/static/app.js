@@ -53,6 +53,7 @@ function leaveScreen() {
   const scrollers = [screen.element, ...screen.element.querySelectorAll(".tracks")];
   screen.place = scrollers.map((each) => [each, each.scrollLeft, each.scrollTop]);
   screen.view.leave?.();
+  if (app.session?.isPartial) return;  // its offsets will not hold once the rest is drawn
   app.places.set(app.entry, screen.place.map(([, ...offsets]) => offsets));
 }
 
@@ -85,13 +86,15 @@ function showGone(id, error) {
   app.gone = id;
 }
 
-async function opened(id, mustBeWhole) {
-  const known = app.recent.get(id) || {session: new Session(id), screens: new Map()};
-  if (known.session !== app.session) await known.session.update();
-  while (mustBeWhole && known.session.isPartial && !known.session.wasReplaced) await known.session.update();
-  app.recent.delete(known.session.id);
-  if (known.session.wasReplaced) return opened(id, mustBeWhole);
-  app.recent.set(known.session.id, known);
+async function opened(where) {
+  const known = app.recent.get(where.id) || {session: new Session(where.id), screens: new Map()};
+  const {session} = known, target = where.view === "conversation" ? where.target : undefined;
+  if (!session.header || (session.isPartial && !session.nodes.has(target))) await session.loadAround(target);
+  else if (session !== app.session) await session.update();
+  if (where.view !== "conversation") await session.loadAll();
+  app.recent.delete(session.id);
+  if (session.wasReplaced) return opened(where);
+  app.recent.set(session.id, known);
   if (app.recent.size > SESSIONS_KEPT) app.recent.delete(app.recent.keys().next().value);
   return known;
 }
@@ -99,7 +102,7 @@ async function opened(id, mustBeWhole) {
 async function openSession(where) {
   const isAnother = where.id !== app.session?.id && where.id !== app.gone;
   if (isAnother && !app.recent.has(where.id)) showMessage(h("p.faint", "Loading…"));
-  const {session, screens} = await opened(where.id, where.view !== "conversation" || Boolean(where.target));
+  const {session, screens} = await opened(where);
   if (where.view !== "conversation" && !session.explanation) await session.explain();
   if (!screens.has(where.view)) screens.set(where.view, newScreen((element) => VIEWS.get(where.view)[1](session, element)));
   drawHeader(session);
@@ -123,7 +126,20 @@ async function route() {
   await freshen();
   await app.screen.view.reveal?.(where);
   if (place) restore(app.screen.element, place);
-  if (app.session && !app.session.isExplained) enqueue(app.session.isPartial ? poll : explain);
+  enqueue(loadRest);
+}
+
+/** Each part is a task of its own, so that the reader never waits for more than one. */
+async function loadRest() {
+  const {session} = app;
+  if (!session?.isPartial) return explain();
+  try {
+    await session.loadMore();
+  } catch (error) {
+    return showGone(session.id, error);
+  }
+  await freshen();
+  enqueue(loadRest);
 }
 
 function restore(element, place) {
@@ -153,12 +169,12 @@ async function poll() {
   if (!app.screen) return route();
   if (!app.session) return freshen();
   const session = app.session;
+  if (session.isPartial) return loadRest();  // in case a part was refused
   try {
     const hasChanged = await session.update();
     if (session.wasReplaced) return await route();
     await freshen();
-    if (session.isPartial) enqueue(poll);
-    else if (!hasChanged || address().view === "explain") await explain();
+    if (!hasChanged || address().view === "explain") await explain();
   } catch (error) {
     showGone(session.id, error);
   }

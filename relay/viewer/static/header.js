@@ -4,9 +4,10 @@ const statusBadge = (status) => status && status !== "ended" && badge(status, st
 const lossBadge = (about) => about.lost_captures > 0 && badge(`${count(about.lost_captures)} lost`, "bad");
 const failuresOf = (about) => about.failed_calls + about.failed_tool_calls;
 
-const drawTitle = drawer(byId("title"), (title, failures, lost, status) => [
+const drawTitle = drawer(byId("title"), (title, failures, lost, status, loading) => [
   h("h1.clip", {title: oneLine(title)}, title),
   failures > 0 && h("button.plain", {name: "failures", title: "Go to the next failure (f)", onclick: () => goToFailure(1)}, failureBadge(failures)),
+  loading && badge(loading),
   lossBadge({lost_captures: lost}),
   statusBadge(status),
 ]);
@@ -34,18 +35,18 @@ const drawTags = drawer(byId("tags"), (tags) => tags.map((tag) => {
   return h("span.badge.tag", tag, h("button.plain", remove, "×"));
 }));
 
-function drawHeader({header: about, status, tags, isPartial, shareRead}) {
+function drawHeader({header: about, status, tags, isPartial, shareLoaded}) {
   const git = [about.git.branch, about.git.commit?.slice(0, 8), about.git.dirty && "(dirty)"].filter(Boolean).join(" ");
   const masked = about.masked_values && `${plural(about.masked_values, "value")} masked`;
   const {replay_of: original, forked_at: fork} = about.metadata;
   const replay = original && `a replay of ${asText(original)}${fork ? `, live from call ${asText(fork)}` : ""}`;
   document.title = `${oneLine(about.title, 60) || about.id} · relay`;
   byId("header").hidden = false;
-  drawTitle(about.title || about.id, failuresOf(about), about.lost_captures, status);
+  drawTitle(about.title || about.id, failuresOf(about), about.lost_captures, status, isPartial && `loading, ${Math.floor(100 * shareLoaded)}%`);
   drawAbout(dotted(`${about.agent} ${about.version}`.trim(), about.model, MOMENT.format(Date.parse(about.started_at)), about.project, git, about.id, masked, replay));
   drawStats(about, Boolean(sidebar.hasWholeDollars));
   drawTags(tags || []);
-  drawCaveats(isPartial ? [`Still reading this session. These figures are of its first ${Math.ceil(100 * shareRead)}%.`] : caveats(about));
+  drawCaveats(caveats(about));
 }
 
 function clearHeader() {

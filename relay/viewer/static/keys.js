@@ -32,9 +32,21 @@ function toggleMarkdown() {
   enqueue(freshen);
 }
 
+/** For what needs every step of the session. */
+function whenLoaded(action) {
+  if (!app.session?.isPartial) return action();
+  enqueue(async () => {
+    await app.session?.loadAll();
+    await freshen();
+    action();
+  });
+}
+
 function goToFailure(direction) {
-  const failure = app.session?.failureFrom(address().target, direction);
-  if (failure) go(linkTo(app.session.id, "conversation", failure.id));
+  whenLoaded(() => {
+    const failure = app.session?.failureFrom(address().target, direction);
+    if (failure) go(linkTo(app.session.id, "conversation", failure.id));
+  });
 }
 
 const KEYS = {
@@ -47,11 +59,11 @@ const KEYS = {
   "F": () => goToFailure(-1),
   "]": () => app.screen?.view.step?.(1),
   "[": () => app.screen?.view.step?.(-1),
-  "e": toggleFolds,
+  "e": () => whenLoaded(toggleFolds),
   "m": toggleMarkdown,
   "t": toggleTheme,
-  "End": () => scrollToEnd(byId("view")),
-  "Home": () => { byId("view").scrollTop = 0; },
+  "End": () => whenLoaded(() => scrollToEnd(byId("view"))),
+  "Home": () => whenLoaded(() => scrollUntilStill(byId("view"), () => { byId("view").scrollTop = 0; })),
   ...Object.fromEntries([1, 2, 3, 4, 5, 6].map((digit) => [digit, () => byId("tabs").children[digit - 1]?.click()])),
 };
 

@@ -1,6 +1,9 @@
 // One session's steps, kept up to date. Each notes the version in which its drawing last changed.
+//
+// A long session is loaded from one step outward: first a window around it, and then the rest in parts.
+// What changes meanwhile comes with the first update after that, which asks for all since the window's revision.
 
-const CAPTURES_AT_FIRST = 200, CAPTURES_AT_ONCE = 1000;  // a long session is drawn while it is still being read
+const SPANS_AT_ONCE = 500;
 
 class Session {
   nodes = new Map();
@@ -10,24 +13,61 @@ class Session {
   dearestCall = 0;
   misses = new Map();
   explanation = null;
+  #loaded = {start: 0, stop: 0, of: 0, centre: 0};
 
   constructor(id) { this.id = id; }
 
+  /** Loads the steps around the one with this id, or the first ones. */
+  async loadAround(target = "") {
+    const answer = await source.window(this.id, target);
+    if (this.header) return this.#takeNew(answer.nodes);
+    const [start, stop] = answer.window;
+    this.#loaded = {start, stop, of: answer.spans, centre: (start + stop) / 2};
+    this.#takeAnswer(answer);
+  }
+
+  /** Loads the part that is nearest to the first window. */
+  async loadMore() {
+    const loaded = this.#loaded, {start, stop, of, centre} = loaded;
+    const goesBack = start > 0 && (stop >= of || centre - start <= stop - centre);
+    const part = goesBack ? [Math.max(0, start - SPANS_AT_ONCE), start] : [stop, Math.min(of, stop + SPANS_AT_ONCE)];
+    this.#takeNew(await source.spans(this.id, ...part));
+    Object.assign(loaded, {start: Math.min(start, part[0]), stop: Math.max(stop, part[1])});
+  }
+
+  async loadAll() {
+    while (this.isPartial) await this.loadMore();
+  }
+
   /** Takes in what has happened since the last time. Returns whether anything has. */
   async update() {
-    const most = this.header ? (this.isPartial ? CAPTURES_AT_ONCE : 0) : CAPTURES_AT_FIRST;
-    const {header, nodes, events, status, tags, share_read: shareRead} = await source.session(this.id, this.events, most);
-    const before = {status: this.status, isPartial: this.isPartial, dearestCall: this.dearestCall};
-    this.wasReplaced = Boolean(this.header) && (events < this.events || header.started_at !== this.header.started_at);
-    Object.assign(this, {header, events, status, tags, shareRead, id: header.id});
-    const stateChanged = status !== before.status || this.isPartial !== before.isPartial;
-    if (nodes.length || stateChanged) this.version++;
+    if (this.isPartial) return false;
+    const answer = await source.changes(this.id, this.events);
+    this.wasReplaced = answer.events < this.events || answer.header.started_at !== this.header.started_at;
+    this.#takeAnswer(answer);
+    return answer.nodes.length > 0;
+  }
+
+  #takeAnswer({header, nodes, events, status, tags}) {
+    const statusChanged = status !== this.status;
+    Object.assign(this, {header, events, status, tags, id: header.id});
+    this.#takeAll(nodes);
+    if (statusChanged) this.#touch((node) => node.seconds === undefined);
+  }
+
+  #takeNew(nodes) { this.#takeAll(nodes.filter((node) => !this.nodes.has(node.id))); }
+
+  #takeAll(nodes) {
+    const hadWholeDollars = this.dearestCall >= 1;
+    if (nodes.length) this.version++;
     for (const node of nodes) this.#take(node);
-    const decimalsChanged = this.dearestCall >= 1 && before.dearestCall < 1;
-    if (stateChanged || decimalsChanged) {
-      for (const node of this.nodes.values()) if (decimalsChanged || node.seconds === undefined) node.version = this.version;
-    }
-    return nodes.length > 0;
+    if (this.dearestCall >= 1 && !hadWholeDollars) this.#touch(() => true);  // costs now have fewer decimals
+  }
+
+  /** Has these steps drawn again. */
+  #touch(isAffected) {
+    this.version++;
+    for (const node of this.nodes.values()) if (isAffected(node)) node.version = this.version;
   }
 
   #take(node) {
@@ -47,7 +87,12 @@ class Session {
     }
   }
 
-  get isPartial() { return this.shareRead !== undefined; }
+  get shareLoaded() { return this.#loaded.of ? (this.#loaded.stop - this.#loaded.start) / this.#loaded.of : 1; }
+
+  get isPartial() { return this.shareLoaded < 1; }
+
+  /** In the order of their starts. */
+  get steps() { return [...this.nodes.values()].sort((a, b) => a.index - b.index); }
 
   get isExplained() { return this.explainedEvents === this.events; }
 
@@ -56,12 +101,10 @@ class Session {
     this.explanation = await source.explain(this.id);
     this.explainedEvents = events;
     this.misses = new Map(this.explanation.cache_misses.map((miss) => [miss.call, miss]));
-    this.version++;
-    for (const call of this.calls) if (this.misses.has(call.call) && !before.has(call.call)) call.version = this.version;
+    this.#touch((node) => node.kind === "call" && this.misses.has(node.call) && !before.has(node.call));
   }
 
-  /** Parents come before their children. */
-  changedSince(version) { return [...this.nodes.values()].filter((node) => node.version > version); }
+  changedSince(version) { return this.steps.filter((node) => node.version > version); }
 
   /** The subagent or side task that a node is part of, if any. */
   speakerOf(node) {
@@ -71,7 +114,7 @@ class Session {
 
   /** The failure after the step with this id, or before it. The last is followed by the first. */
   failureFrom(id, direction) {
-    const nodes = direction > 0 ? [...this.nodes.values()] : [...this.nodes.values()].reverse();
+    const nodes = direction > 0 ? this.steps : this.steps.reverse();
     const later = nodes.slice(nodes.findIndex((node) => node.id === id) + 1);
     return [...later, ...nodes].find((node) => node.failed);
   }
@@ -81,7 +124,7 @@ class Session {
   /** Waiting for a person is told apart from work. */
   timeOf(node) {
     if (this.isRunning(node)) return node.awaits_person ? "waiting for a person…" : "running…";
-    if (node.seconds === undefined) return this.isPartial ? "…" : "its end was not seen";
+    if (node.seconds === undefined) return "its end was not seen";
     const waited = node.waited_seconds && duration(node.waited_seconds);
     if (node.untimed) return waited ? `waited for a person, then ended, after ${waited}` : "its end was not seen";
     const waitedWithin = node.kind !== "call" && node.waitedWithin >= 1 && `, with ${duration(Math.min(node.waitedWithin, node.seconds))} of waiting for a person`;

@@ -50,11 +50,14 @@ function embeddedRequest(call) {
 }
 
 const source = EMBEDDED ? {
-  session: async () => EMBEDDED.session,
+  window: async () => EMBEDDED.session,
+  changes: async () => ({...EMBEDDED.session, nodes: []}),
   explain: async () => EMBEDDED.explain,
   request: async (id, call) => embeddedRequest(call),
 } : {
-  session: (id, after, most) => ask("session", {id, after, most}),
+  window: (id, around) => ask("session", {id, around}),
+  spans: (id, start, stop) => ask("spans", {id, start, stop}),
+  changes: (id, after) => ask("session", {id, after}),
   explain: (id) => ask("explain", {id}),
   request: (id, call) => ask("request", {id, call}),
   sent: (id, call) => ask("sent", {id, call}),

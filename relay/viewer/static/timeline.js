@@ -116,7 +116,7 @@ function timelineView(session, container) {
   }
 
   function update() {
-    const spans = [...session.nodes.values()].map((node) => spanOf(session, node));
+    const spans = session.steps.map((node) => spanOf(session, node));
     if (!spans.length) return show(container, empty("Nothing has happened yet", "Calls and tools appear here as they run."));
     if (!tracks.isConnected) show(container, h(".timeline", toolbar, tracks));
     const lanes = lanesOf(session, spans), {scrollLeft, scrollTop} = tracks;

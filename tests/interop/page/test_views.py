@@ -13,7 +13,6 @@ from support.logs import CLAUDE, lay_out
 from support.playback import rows_of
 from support.rig import Rig, assistant, completion, hermes_hook, output_text, response, result, user
 from support.working import Working, schema
-from support.world import eventually
 
 pytestmark = pytest.mark.interop
 DAY = 86400
@@ -147,24 +146,6 @@ def test_a_session_of_2000_calls(page, url):
     expect(page.locator(".call").last).to_be_in_viewport()
     page.keyboard.press("3")
     expect(page.locator("svg path")).to_have_count(5)
-
-
-def test_a_long_session_is_drawn_while_it_is_read_and_says_so(page, url):
-    with Rig() as rig:
-        for number in range(400):
-            rig.call([user(f"Question {number}")], completion(assistant("Yes")), session="long")
-    held = []
-    page.route("**/api/session?*most=1000", lambda route: held.append(route))
-    page.goto(f"{url}#/long")
-    expect(page.locator(".call")).to_have_count(100)
-    expect(page.locator("#caveats")).to_contain_text("Still reading this session. These figures are of its first 25%.")
-    eventually(lambda: page.evaluate("true") and held)  # Playwright hears of a request only while it is asked something
-    for _ in range(30):  # the height settles as steps come into sight
-        page.evaluate("() => { byId('view').scrollTop = 1e9; return new Promise(requestAnimationFrame); }")
-    held[0].continue_()
-    expect(page.locator(".call")).to_have_count(400)
-    expect(page.locator(".call").last).not_to_be_in_viewport()
-    expect(page.locator("#caveats")).not_to_contain_text("Still reading")
 
 
 def test_the_token_and_the_policy(url):
