@@ -112,9 +112,15 @@ class Enforcer:
         self._budgets = budgets
         self._health = health
         self._answers = {each.name: each.answers() for each in registry.agents}
-        self._callers = Callers(registry, agent)
+        self._callers = Callers(registry, agent, run.project)
         self._stops = Stops(policy, budgets, is_daemon=not run.wraps_a_program)
-        self._meter = Meter(registry.codecs, prices, budgets, self._note_call, now)
+        self._meter = Meter(
+            registry.codecs,
+            lambda caller: prices.in_folder(self._callers.folder_of(caller)),
+            budgets,
+            self._note_call,
+            now,
+        )
         self._loops = Loops(policy.max_repeats, registry.adapters.unknown.injected_prefixes)
         self._hooks = HookJudge(policy, self._callers, self._stops, self._meter, self._loops, self._end_agent)
         self._unshown: Lru[str, list[Decision]] = Lru(256)  # each session's warnings, until a hook can show them

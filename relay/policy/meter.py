@@ -39,6 +39,7 @@ class UnansweredCall:
     """A call that has no reply yet."""
 
     call: ModelCall
+    prices: Prices  # of its session
     unread_bytes: int = 0  # of text that its request was read without
 
     @property
@@ -65,8 +66,7 @@ class _Precedent(NamedTuple):
 class Estimates:
     """Owns what this run's calls have shown."""
 
-    def __init__(self, prices: Prices) -> None:
-        self._prices = prices
+    def __init__(self) -> None:
         self._precedents: Lru[_Kind, _Precedent] = Lru(256)
         self._histories: Lru[tuple[str, str], Usage] = Lru(10_000)  # those that providers keep
         self._cached: Lru[tuple[str, bytes], tuple[int, int]] = Lru(4096)  # tokens and time, by a prompt's opening
@@ -79,7 +79,7 @@ class Estimates:
         usage = so_far if so_far.prompt else self._input(prompt, hidden)
         output = max(_expected_output(prompt.call.request, precedent), 2 * (so_far.completion or 0))
         usage = replace(usage, completion=min(output, kind.output_cap or output))
-        return Amount({COST: self._cost(prompt.call, usage, precedent), TOKENS: _tokens(usage)})
+        return Amount({COST: self._cost(prompt, usage, precedent), TOKENS: _tokens(usage)})
 
     def of_uncounted(self, prompt: UnansweredCall, reply: Reply) -> Usage:
         """Fill in the counts that a call has ended without. They become spend, so nothing is added for doubt.
@@ -116,8 +116,9 @@ class Estimates:
         is_unknown = request.is_partial and not self._history_of(request).prompt
         return _Kind(request.model, output_cap(request.parameters), is_unknown)
 
-    def _cost(self, call: ModelCall, usage: Usage, precedent: _Precedent | None) -> int:
-        charges = self._prices.of_call(replace(call, reply=replace(call.reply, usage=usage))).charges
+    def _cost(self, prompt: UnansweredCall, usage: Usage, precedent: _Precedent | None) -> int:
+        call = prompt.call
+        charges = prompt.prices.of_call(replace(call, reply=replace(call.reply, usage=usage))).charges
         if any(each.is_unpriced for each in charges):  # Its reply may name a priced model, or report the cost.
             rate = precedent.cost_a_token if precedent else None
             return _UNKNOWN_COST if rate is None else min(round(rate * _tokens(usage)), _UNKNOWN_COST)
@@ -187,14 +188,19 @@ class Meter:
     """Owns the calls whose spend is not yet wholly counted."""
 
     def __init__(
-        self, codecs: dict[str, Codec], prices: Prices, budgets: Budgets, listener: Listener, clock: Clock
+        self,
+        codecs: dict[str, Codec],
+        prices_of: Callable[[Caller], Prices],
+        budgets: Budgets,
+        listener: Listener,
+        clock: Clock,
     ) -> None:
         self._codecs = codecs
-        self._prices = prices
+        self._prices_of = prices_of
         self._budgets = budgets
         self._listener = listener
         self._clock = clock
-        self._estimates = Estimates(prices)
+        self._estimates = Estimates()
         self._metered: dict[str, _MeteredCall] = {}
         self._latest_estimate: Amount | None = None
         self._reserved_at: dict[Hashable, int] = {}  # for the calls that do not pass through the gateway
@@ -222,7 +228,7 @@ class Meter:
             return True
         if not self._has_room(caller):
             return False
-        prompt = UnansweredCall(_announced(announced, Reply(), self._clock()))
+        prompt = UnansweredCall(_announced(announced, Reply(), self._clock()), self._prices_of(caller))
         if not self._budgets.reserve(key, caller, self._estimates.of_call(prompt, NO_USAGE)):
             return False
         self._reserved_at[key] = self._clock()
@@ -251,7 +257,7 @@ class Meter:
     ) -> None:
         """Count a call that did not pass through the gateway. With `estimates`, missing counts are no fault."""
         call = _announced(announced, reply, at)
-        prompt = UnansweredCall(replace(call, reply=Reply()))
+        prompt = UnansweredCall(replace(call, reply=Reply()), self._prices_of(caller))
         if estimates and _lacks_counts(reply):
             call = self._estimated(prompt, reply)
         counted = self._count(caller, call, one_call())
@@ -316,16 +322,16 @@ class Meter:
     def _prompt_in(self, raw: RawRequest, caller: Caller) -> UnansweredCall:
         """Reading a long history holds up the gateway, so its size stands in for it while the limits are far off."""
         if raw.size > _SMALL_BODY and "content-encoding" not in lowered(raw.headers):
-            rough = self._prompt(raw, with_history=False)
+            rough = self._prompt(raw, caller, with_history=False)
             estimate = self._estimates.of_call(rough, NO_USAGE)
             if not rough.call.request.is_partial and self._budgets.is_negligible(caller, estimate):
                 return rough
-        return self._prompt(raw, with_history=True)
+        return self._prompt(raw, caller, with_history=True)
 
-    def _prompt(self, raw: RawRequest, *, with_history: bool) -> UnansweredCall:
+    def _prompt(self, raw: RawRequest, caller: Caller, *, with_history: bool) -> UnansweredCall:
         request = request_in(raw, self._codecs[raw.api], with_history=with_history)
         call = call_of(request, Reply(), raw.at, without_credentials(raw.upstream))
-        return UnansweredCall(call, 0 if with_history or request.history else raw.size)
+        return UnansweredCall(call, self._prices_of(caller), 0 if with_history or request.history else raw.size)
 
     def _may_be_whole(self, metered: _MeteredCall) -> bool:
         response = metered.response
@@ -359,13 +365,13 @@ class Meter:
             self._count_as_estimated(self._in_background.pop(oldest))
 
     def _count_reply(self, metered: _MeteredCall, reply: Reply) -> None:
-        prompt = metered.prompt or self._prompt(metered.request, with_history=False)
+        prompt = metered.prompt or self._prompt(metered.request, metered.caller, with_history=False)
         request = prompt.call.request
         is_cut_short = _is_cut_short(metered, request, reply)
         is_uncounted = metered.has_ended and _lacks_counts(reply)
         # The history's markers give the lifetime of a cache write.
         if prompt.unread_bytes and (is_cut_short or is_uncounted or request.is_partial or reply.usage.cache_write):
-            prompt = self._prompt(metered.request, with_history=True)
+            prompt = self._prompt(metered.request, metered.caller, with_history=True)
         if is_cut_short and not request.streamed and is_blank(reply):  # The provider wrote a reply that nobody read.
             reply = replace(reply, usage=Usage(completion=self._estimates.usual_output(request)))
         call = self._estimated(prompt, reply) if is_cut_short else replace(prompt.call, reply=reply)
@@ -398,7 +404,7 @@ class Meter:
 
     def _count(self, caller: Caller, call: ModelCall, counted: Amount) -> Amount:
         """Add what is new in a call's spend, and return all that is now counted of it."""
-        call.pricing = self._prices.of_call(call)
+        call.pricing = self._prices_of(caller).of_call(call)
         whole = amount_of(call.pricing.charges) | counted
         self._budgets.add(caller, whole - counted)
         return whole

@@ -86,9 +86,11 @@ class Caller(NamedTuple):
 class Callers:
     """Owns each subagent's session, and the calls that hooks have announced."""
 
-    def __init__(self, registry: Registry, wrapped_agent: str) -> None:
+    def __init__(self, registry: Registry, wrapped_agent: str, wrapped_folder: str) -> None:
         self._adapters = registry.adapters
         self._wrapped_agent = wrapped_agent
+        self._wrapped_folder = wrapped_folder
+        self._folders: Lru[str, str] = Lru(10_000)
         self._roots: Lru[str, str] = Lru(10_000)
         self._expected: dict[str, tuple[int, Caller]] = {}
         self._latest_session = ""
@@ -98,7 +100,13 @@ class Callers:
             self._roots.put(origin.session, self._root_of(origin.former_session))
         session = self._noted(origin.session, observations)
         self._latest_session = session or self._latest_session
+        if session and origin.project and not self._folders.get(session):
+            self._folders.put(session, origin.project)
         return session or (self._latest_session if self._wrapped_agent else "")
+
+    def folder_of(self, caller: Caller) -> str:
+        """Return the folder that the caller's session began in, whose project may have prices of its own."""
+        return self._folders.get(caller.session) or self._wrapped_folder
 
     def is_subagent(self, origin: Origin) -> bool:
         return bool(origin.subagent) or (self._root_of(origin.session) != origin.session and not origin.former_session)

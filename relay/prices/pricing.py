@@ -37,7 +37,8 @@ class Prices:
 
     def in_folder(self, folder: str) -> "Prices":
         if self._of_folder and folder not in self._folders:
-            self._folders[folder] = Prices(self._of_folder(folder))
+            rates = self._of_folder(folder)
+            self._folders[folder] = self if rates == self._configured else Prices(rates, saves_cards=self._saves_cards)
         return self._folders.get(folder, self)
 
     @cached_property

@@ -41,6 +41,8 @@ class Checkpoint(NamedTuple):
     tracker: list[dict[str, Any]]
     indexer: State
     feeds: dict[str, Any]  # by destination
+    folder: str = ""
+    prices: str = ""  # that folder's, when it was saved
 
 
 def dumps(checkpoint: Checkpoint) -> bytes:
@@ -74,8 +76,9 @@ class Checkpoints:
     def __init__(self, writer: Writer, registry: Registry, settings: Settings, prices: Prices) -> None:
         self._writer = writer
         self._prices = prices
+        self._prices_for = settings.prices_for
         extensions = [each.name for each in registry.agents], [each.name for each in registry.apis]
-        self._terms = _code_version(), extensions, repr(settings.prices), repr(settings.privacy)
+        self._terms = _code_version(), extensions, repr(settings.privacy)
 
     @cached_property
     def _key(self) -> bytes:
@@ -90,14 +93,17 @@ class Checkpoints:
             return None
         try:
             signature, data = stored[:_SIGNATURE_BYTES], stored[_SIGNATURE_BYTES:]
-            return loads(data) if hmac.compare_digest(signature, self._signature(session, is_remasked, data)) else None
+            if not hmac.compare_digest(signature, self._signature(session, is_remasked, data)):
+                return None
+            checkpoint = loads(data)
+            return checkpoint if checkpoint.prices == repr(self._prices_for(checkpoint.folder)) else None
         except Exception:
             log.debug("cannot load a checkpoint", exc_info=True)
             return None
 
     def save(self, session: str, captures: int, checkpoint: Checkpoint, *, is_remasked: bool) -> None:
         try:
-            data = dumps(checkpoint)
+            data = dumps(checkpoint._replace(prices=repr(self._prices_for(checkpoint.folder))))
         except Exception:  # such as a tool's arguments that are nested too deeply
             log.debug("cannot save a checkpoint", exc_info=True)
             return

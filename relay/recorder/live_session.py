@@ -52,7 +52,8 @@ class _StoredRebuild(Rebuild):
     """A rebuild that reads the run's store."""
 
     def __init__(self, session: str, services: Services, *, is_remasked: bool) -> None:
-        super().__init__(session, services.registry, services.prices.of_call)
+        prices = services.prices
+        super().__init__(session, services.registry, lambda call: prices.in_folder(self.trace.folder).of_call(call))
         self.reader = CaptureReader(session)
         self._writer = services.writer
         self._remask = services.remask_for(session) if is_remasked else None
@@ -338,5 +339,5 @@ class LiveSession:
             states = {exporter.destination.key: feed.state() for exporter, feed in done.items()}
             indexer.prune()
             self.tracker.prune()
-            checkpoint = Checkpoint(self.tracker.state(), indexer.state, states)
+            checkpoint = Checkpoint(self.tracker.state(), indexer.state, states, trace.folder)
             self._services.checkpoints.save(trace.id, trace.captures, checkpoint, is_remasked=self._is_remasked)

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from relay.model.owner import DEMO_VARIABLE
+from relay.util.clock import now
 from relay.util.compression import zstd
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out, logged, own_rows
-from support.rig import Rig, only_trace, traces, user
+from support.rig import Rig, assistant, completion, only_trace, traces, user
 from support.world import git, make_repository
 
 MASKING = '[[components]]\nkind = "masking"\n'
@@ -130,6 +131,21 @@ def test_the_demos_calls_are_nobodys_spend(world, monkeypatch):
     monkeypatch.setenv(DEMO_VARIABLE, "1")
     ask("Hi")
     assert own_calls() == [False]
+    assert world.json("usage") == []
+
+
+def test_a_colleagues_bundle_is_in_no_total_and_uses_up_no_budget(world, provider, become):
+    become("ada")
+    with Rig(at=now()) as rig:
+        rig.call([user("Hi")], completion(assistant("Done"), prompt=4_000_000), session="s")
+    bundle = bundled(world, "bug")
+    become("bob", home="home")
+    imported(bundle)
+    assert world.json("usage") == []
+    assert world.json("sessions")[0]["cost_usd"] > 2
+    world.user_config("[policy.day]\nmax_cost = 2\n")
+    with world.gateway(provider.url) as gateway:
+        assert b"You said: Mine" in gateway.chat("Mine").body
 
 
 @pytest.mark.parametrize(("privacy", "name"), [("", "Mine"), ("config.metadata_only = true", "")])

@@ -75,7 +75,9 @@ def read_recording(name: str, settings: Settings) -> Recording:
         )
         if not held:
             raise RelayError(f"{name} holds no session. Have it exported again.")
-        recording = recording_of(Reader(database, Prices(settings.prices), REGISTRY), held[0].id)
+        recording = recording_of(
+            Reader(database, Prices(settings.prices, of_folder=settings.prices_for), REGISTRY), held[0].id
+        )
     if len(held) > 1 + len(recording.others):
         raise RelayError(
             f"{name} holds sessions of several launches. Run relay import {name}, and replay one by its id."
