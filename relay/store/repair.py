@@ -22,6 +22,7 @@ from relay.util.files import write_atomically
 from relay.util.health import Health
 from relay.util.jsonio import Json, dumps_exact, parse_object
 from relay.util.locks import locked_file
+from relay.util.text import plural
 
 _SUFFIXES = ("-wal", "-shm", "-journal", "")
 _WAIT_SECONDS = 2.0  # enough for a small store, so that its run goes on as if nothing had happened
@@ -112,10 +113,6 @@ def _describe(losses: Losses) -> str:
     if unknown:
         parts.append("perhaps some " + ", ".join(sorted({KEPT_TABLES[table] for table in unknown})))
     return "; ".join(parts)
-
-
-def plural(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 class BackgroundRepair:

@@ -34,6 +34,10 @@ def _parsed(text: str) -> object:
         return None
 
 
+def plural(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def brief(text: str, length: int = 80) -> str:
     """Return the text on one line of at most this length."""
     line = " ".join(text[: 4 * length].split())

@@ -12,6 +12,8 @@ from typing import Any
 
 import click
 
+from relay.util.text import plural as plural
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -95,10 +97,6 @@ def dollars(amount: float, *, beside: float = 0) -> str:
 
 def tokens(number: int | None) -> str:
     return "?" if number is None else f"{number:,}"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def first_few(names: Sequence[str], most: int = 5) -> str:
