@@ -207,12 +207,13 @@ def recover() -> None:
     from relay.wrapper import reading
 
     database = reading.open_store()
-    problems.check_integrity(database)
     reading.recover(database, settings_for(quiet=True), math.inf)
+    database.check_current()  # recovery may have met damage, and repaired the store
     if ownership.dead_runs(database):
         raise RelayError("the store could not take what an earlier run left. Run relay doctor.")
     if liveness.sessions_being_recovered(database.path) or liveness.is_any_being_settled(database.path):
         raise RelayError("another relay is already finishing these exports. Try again when it is done.")
+    problems.check_integrity(database)
     reading.catch_up(database)
     if not removal.erase_deleted(database):
         raise RelayError(_NOT_ERASED)
