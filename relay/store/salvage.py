@@ -71,8 +71,10 @@ class _Table:
                     return None
             elif self._has_rowid and key and kind == "INTEGER":
                 row[name] = record.rowid
-            elif isinstance(value := record.values[index], _TYPES[kind.upper()]) or (value is None and not is_required):
-                row[name] = value
+            elif isinstance(record.values[index], _TYPES.get(kind.upper(), ())):
+                row[name] = record.values[index]
+            elif record.values[index] is None and not is_required:
+                row[name] = None
             else:
                 return None
         return row
@@ -86,15 +88,21 @@ def salvage(pages: Pages, target: Database) -> Losses:
     names = target.column("SELECT name FROM sqlite_master WHERE type = 'table'")
     losses, damaged = Losses(), []
     with target.transaction():
-        for table in (_Table(target, name) for name in names if name in KEPT_TABLES):
+        for table in (_Table(target, name) for name in names):
             numbers, is_whole = trees.get(table.name, ([], False))
-            if not (_copy(pages, numbers, table, target) and is_whole):
+            if table.name in KEPT_TABLES:
+                is_whole &= _copy(_records(pages, numbers), table, target)
+            if not is_whole:
                 damaged.append(table)
+        losses.damaged_tables = {table.name for table in damaged} & KEPT_TABLES.keys()
         # The pages below a lost one belong to no tree now, so their rows are known only by their types.
+        # One that could as well be a derived table's is left out, since it might put a falsehood in the record.
         claimed = pages.free().union(*(numbers for numbers, _ in trees.values()))
-        for table in damaged:
-            _copy(pages, (number for number in range(2, pages.count + 1) if number not in claimed), table, target)
-            losses.damaged_tables.add(table.name)
+        strays = [number for number in range(2, pages.count + 1) if number not in claimed]
+        derived = [table for table in damaged if table.name not in KEPT_TABLES]
+        for table in (table for table in damaged if table.name in KEPT_TABLES):
+            fitting = filter(table.row, _records(pages, strays))
+            _copy((each for each in fitting if not any(other.row(each) for other in derived)), table, target)
         _drop_damaged_blobs(target)
         for number in target.column("SELECT number FROM sessions UNION SELECT session FROM captures"):
             _mend_session(target, number, losses)
@@ -111,7 +119,7 @@ def _roots(pages: Pages, target: Database) -> dict[str, int]:
     numbers, is_whole = pages.tree(1)
     free, listing = pages.free(), _Table(target, "sqlite_master")
     others = () if is_whole else (number for number in range(2, pages.count + 1) if number not in free)
-    rows = (listing.row(record) for number in chain(others, numbers) for record in pages.records(number))
+    rows = map(listing.row, _records(pages, chain(others, numbers)))
     return {row["name"]: row["rootpage"] for row in rows if row and row.get("rootpage")}
 
 
@@ -126,10 +134,14 @@ def _format_with(names: set[str]) -> int:
     return min(reversed(differences), key=differences.__getitem__) if names else schema.VERSION
 
 
-def _copy(pages: Pages, numbers: Iterable[int], table: _Table, target: Database) -> bool:
-    """Insert the table's rows from these pages. Return whether every record there was one."""
+def _records(pages: Pages, numbers: Iterable[int]) -> Iterator[Record | None]:
+    return chain.from_iterable(map(pages.records, numbers))
+
+
+def _copy(records: Iterable[Record | None], table: _Table, target: Database) -> bool:
+    """Insert the records that are rows of the table. Return whether all of them were."""
     is_whole = True
-    for row in map(table.row, chain.from_iterable(map(pages.records, numbers))):
+    for row in map(table.row, records):
         if row:
             places = ", ".join("?" * len(row))
             target.execute(f"INSERT OR IGNORE INTO {table.name} ({', '.join(row)}) VALUES ({places})", [*row.values()])
