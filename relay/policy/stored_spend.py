@@ -1,7 +1,10 @@
 """What the store says that other runs have spent."""
 
+import logging
+import sqlite3
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
 from pathlib import Path
@@ -15,6 +18,8 @@ from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
 from relay.store import charges, sessions
 from relay.store.database import Database
+from relay.store.location import inode_of, is_corruption
+from relay.store.repair import repair
 from relay.store.sessions import Filter
 from relay.util.clock import now
 
@@ -34,17 +39,18 @@ class StoredSpend:
         self._run = run
         self._prices = prices
         self._database: Database | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def of_day(self, day: date) -> Spent:
         midnight = int(datetime.combine(day, time()).timestamp() * 1e6)
-        with self._lock:
-            return self._spent(Filter(since=midnight))
+        return self._read(lambda database: self._spent(database, Filter(since=midnight)))
 
     def of_session(self, session: str) -> Spent:
-        with self._lock:
-            known_as = sessions.find_by_key(self._open(), digest("session", session))
-            return self._spent(Filter(session=known_as[0] if known_as else session))
+        def query(database: Database) -> Spent:
+            known_as = sessions.find_by_key(database, digest("session", session))
+            return self._spent(database, Filter(session=known_as[0] if known_as else session))
+
+        return self._read(query)
 
     def priced(self, listed: Charge, folder: str | None = None) -> Charge:
         """Return a charge at today's prices. The lists may have gained its model since it was stored."""
@@ -60,8 +66,21 @@ class StoredSpend:
                 self._database.close()
             self._database = None
 
-    def _spent(self, chosen: Filter) -> Spent:
-        spent, database = Spent(), self._open()
+    def _read(self, query: Callable[[Database], Spent]) -> Spent:
+        """Run the query. A limit cannot hold without its answer, so it waits for a damaged store to be repaired."""
+        with self._lock:
+            try:
+                return query(self._open())
+            except sqlite3.Error as error:
+                if not is_corruption(error):
+                    raise
+            if outcome := repair(self._path, self._database.inode if self._database else inode_of(self._path)):
+                logging.getLogger("relay").warning("%s", outcome)
+            self.close()
+            return query(self._open())
+
+    def _spent(self, database: Database, chosen: Filter) -> Spent:
+        spent = Spent()
         # After an upgrade these sessions have no rows yet, and a limit must not take that for no spend.
         outdated = [each for each in stale_sessions(database, chosen) if each.is_outdated]
         list(reindex(database, self._registry, outdated))
@@ -75,4 +94,5 @@ class StoredSpend:
 
     def _open(self) -> Database:
         self._database = self._database or Database(self._path, patience=2)
+        self._database.check_current()
         return self._database

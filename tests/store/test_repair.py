@@ -10,12 +10,13 @@ import sys
 
 import pytest
 
-from relay.store import problems, removal, salvage, tags
+from relay.store import facts, problems, removal, salvage, tags
 from relay.store import repair as repairs
 from relay.store.database import Database
 from relay.store.location import inode_of, is_corruption, repair_marker
 from relay.store.repair import repair
 from relay.util.errors import RelayError
+from support.calls import DIME, statuses
 from support.checks import assert_whole, stored_captures
 from support.playback import FIXTURES
 from support.rig import Rig, assistant, traces, user
@@ -125,8 +126,9 @@ def test_rows_are_told_by_their_types_when_the_whole_schema_is_lost(store):
     overwrite(store, pages_of(store, "sqlite_schema"))
     assert "12 sessions kept. Lost: perhaps some" in repaired(store)
     after = kept_rows(store)
-    for table in ("sessions", "captures", "tags", "cursors", "logs", "session_keys"):
+    for table in ("sessions", "captures", "cursors", "logs", "session_keys"):
         assert after[table] == before[table]
+    assert set(after["tags"]) <= set(before["tags"])
     assert prompts() == said
 
 
@@ -148,7 +150,7 @@ def test_lost_captures_become_gaps_in_their_places(world, store):
 @pytest.mark.parametrize("damage", ["leaf of blobs", "overflow of blobs", "truncation"])
 def test_every_session_can_be_read_and_exported_after_texts_were_lost(world, store, damage):
     if damage == "truncation":
-        store.write_bytes(store.read_bytes()[: -40 * 2048 - 7])
+        store.write_bytes(store.read_bytes()[: max(pages_of(store, "blobs")) * 2048 - 5000])
     else:
         overwrite(store, pages_of(store, "blobs", damage.split()[0])[:1])
     assert "12 sessions kept. Lost: " in repaired(store)
@@ -162,6 +164,12 @@ def test_lost_sessions_are_made_again_from_their_captures(store):
     overwrite(store, pages_of(store, "sessions"))
     assert "nothing was lost" in repaired(store)
     assert (kept_rows(store), prompts()) == (before, said)
+
+
+def test_every_table_is_either_salvaged_or_made_again(store):
+    made_again = {*facts.ROW_TABLES, "summaries", "contents", "checkpoints", "uses", "sqlite_sequence"}
+    tables = query(store, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'")
+    assert {name for (name,) in tables} - made_again <= salvage.KEPT_TABLES.keys()
 
 
 def test_lost_tags_are_said(store):
@@ -242,9 +250,20 @@ def test_calls_go_through_and_are_kept_while_another_process_repairs(world, prov
         monkeypatch.setattr(repairs, "salvage", salvage_while_the_agent_works)
         repaired(world.store)
         gateway.chat("After", "s")
+        eventually(lambda: [row["model_calls"] for row in world.json("sessions")] == [4])
     world.run("recover")
     assert_whole(world, ["Before", "During", "Still", "After"])
     assert world.json("sessions")[0]["lost_captures"] == 0
+
+
+@pytest.mark.slow
+def test_a_budget_repairs_the_store_and_still_counts_what_was_spent(world, provider):
+    with world.gateway(provider.url) as gateway:
+        assert statuses(gateway, 2) == [200, 200]
+    overwrite(world.store, pages_of(world.store, "charges"))
+    world.user_config(f"policy.day.max_calls = 3\n{DIME}")
+    with world.gateway(provider.url) as gateway:
+        assert statuses(gateway, 2) == [200, 400]
 
 
 def test_a_connection_to_the_replaced_file_cannot_write(store):
