@@ -31,8 +31,8 @@ from relay.store import schema
 from relay.store.database import Database
 from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
-from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import CallSpans
+from relay.tracker.spans import SpanKey
 from relay.util.errors import RelayError
 from support.checks import said, spans_received
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out

@@ -173,7 +173,7 @@ class Import:
         with database.transaction():
             for session in self._result.outcome.changed:
                 for destination in self._settings.destinations:
-                    cursors.owe(database, session, destination.storable())
+                    cursors.mark_pending(database, session, destination.storable())
         if not self._result.is_stopped:
             reading.recover(database, self._settings, math.inf)
 

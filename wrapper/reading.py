@@ -36,7 +36,7 @@ from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
-    from relay.recorder.export_runner import Outlet
+    from relay.recorder.export_runner import ExportRunner
 
 _SILENT_CAPTURES = 50
 _SILENT_SESSIONS = 20  # so few are brought up to date before anyone wonders
@@ -123,28 +123,28 @@ def recover_dead_runs(database: Database, settings: Settings) -> None:
         database.check_current()  # recovery may have met damage, and repaired the store
 
 
-def recover(database: Database, settings: Settings, patience: float) -> "Outlet":
-    from relay.recorder.export_runner import recovery_outlet
+def recover(database: Database, settings: Settings, patience: float) -> "ExportRunner":
+    from relay.recorder.export_runner import recovery_runner
     from relay.wrapper.render import summary
 
-    outlet = recovery_outlet(database.path, settings, REGISTRY)
-    outlet.deadline = time.monotonic() + patience
+    runner = recovery_runner(database.path, settings, REGISTRY)
+    runner.deadline = time.monotonic() + patience
 
     def stop_early(*_: object) -> None:
-        outlet.deadline, outlet.needs_whole_store = 0, False
+        runner.deadline, runner.needs_whole_store = 0, False
 
     progress = terminal.Progress(after=3)
     before = signal.signal(signal.SIGINT, stop_early)  # in good order, so that nothing is sent twice
     terminal.LOG.held = deque(maxlen=0)  # the summary has every warning
     try:
-        outlet.finish(lambda left: progress.say(f"recovering: {terminal.plural(left, 'session')} to go."))
+        runner.finish(lambda left: progress.say(f"recovering: {terminal.plural(left, 'session')} to go."))
     finally:
         terminal.LOG.held = None
         signal.signal(signal.SIGINT, before)
-    summary.report(outlet)
-    if not outlet.deadline:
+    summary.report(runner)
+    if not runner.deadline:
         raise KeyboardInterrupt
-    return outlet
+    return runner
 
 
 def _say_what_others_have_in_hand(store: Path) -> None:

@@ -21,7 +21,7 @@ from relay.store.database import Database
 from relay.store.upgrades import Outdated, Upgrade, outdated, save
 from relay.store.writer import Writer
 from relay.tracker.decode import decode_capture
-from relay.tracker.ids import Ids, SpanKey, uuid7
+from relay.tracker.spans import Ids, SpanKey, uuid7
 from relay.util.errors import RelayError
 
 log = logging.getLogger("relay")

@@ -8,8 +8,8 @@ from relay.model.observations import Decoded
 from relay.model.trace import ForgottenError, Trace
 from relay.spec.registry import Registry
 from relay.tracker.decode import decode_capture
-from relay.tracker.ids import Ids
 from relay.tracker.pending_calls import Pricer
+from relay.tracker.spans import Ids
 from relay.tracker.tracker import Tracker
 
 log = logging.getLogger("relay")

@@ -56,25 +56,25 @@ class Delivery:
         self._services = Services(writer, registry, prices, health, self.tally, checkpoints, self._remask_for)
         self._privacy = settings.privacy
         self._idle_seconds = settings.limits.idle_session_seconds
-        self._unsettled: dict[str, None] = {}
+        self._behind: dict[str, None] = {}
         self._evicted_unended: set[str] = set()
         self._taken: set[str] = set()  # since the last `advance`
         self._adopted: set[str] = set()
-        self._leaving: dict[str, LiveSession] = {}  # evicted, with parcels still on their way to a backend
+        self._leaving: dict[str, LiveSession] = {}  # evicted, with items still on their way to a backend
 
     @property
     def has_work(self) -> bool:
-        return bool(self._unsettled or self._leaving)
+        return bool(self._behind or self._leaving)
 
     @property
     def unread(self) -> int:
         """How many captures this run's own sessions must yet take before they can be indexed and exported."""
-        return sum(self.sessions[session].unread for session in self._unsettled if session not in self._adopted)
+        return sum(self.sessions[session].unread for session in self._behind if session not in self._adopted)
 
     @property
     def unread_in_all(self) -> int:
         """How many captures all sessions have yet to take, in their whole traces too."""
-        return sum(self.sessions[each].unread + self.sessions[each].unread_by_whole for each in self._unsettled)
+        return sum(self.sessions[each].unread + self.sessions[each].unread_by_whole for each in self._behind)
 
     @property
     def has_unread_adopted(self) -> bool:
@@ -109,7 +109,7 @@ class Delivery:
         self._evicted_unended.discard(session)
         live.exporters = exporters
         self.sessions[session] = live
-        self._unsettled[session] = None
+        self._behind[session] = None
         return live
 
     def _remask_for(self, session: str) -> Remask:
@@ -130,25 +130,25 @@ class Delivery:
             self._export(final, pause)
 
     def _export(self, final: bool, pause: Callable[[], None]) -> None:
-        for session in list(self.sessions if final else self._unsettled):
+        for session in list(self.sessions if final else self._behind):
             pause()
             live, is_adopted = self.sessions[session], session in self._adopted
             if is_adopted or not final or self._owns(session):
                 live.advance(final=final or is_adopted)
             if live.is_behind:
-                self._unsettled[session] = None
+                self._behind[session] = None
             else:
-                self._unsettled.pop(session, None)
+                self._behind.pop(session, None)
         for session, live in list(self._leaving.items()):
             if not live.is_in_transit:
                 self._leaving.pop(session).close()
         self._writer.flush()
-        self.is_reading |= any(self.sessions[session].unread for session in self._unsettled)
+        self.is_reading |= any(self.sessions[session].unread for session in self._behind)
 
     def _read(self, pause: Callable[[], None]) -> None:
         """Let the shortest reading go first, so that a long rebuild holds up no other session."""
         deadline = time.monotonic() + _READING_SECONDS
-        behind = [self.sessions[session] for session in self._unsettled]
+        behind = [self.sessions[session] for session in self._behind]
         for live in sorted(behind, key=lambda each: each.unread):
             while live.unread and time.monotonic() < deadline:
                 live.read_a_little()
@@ -194,7 +194,7 @@ class Delivery:
 
     def _is_done(self, live: LiveSession) -> bool:
         session = live.trace.id
-        return session in self._adopted and not (live.tracker.is_open or session in self._unsettled)
+        return session in self._adopted and not (live.tracker.is_open or session in self._behind)
 
     def _is_crowded(self, live: LiveSession, weight: int) -> bool:
         is_too_heavy = weight > _MAX_WEIGHT and live.idle_seconds > 1 and not self._is_among_latest(live)
@@ -241,7 +241,7 @@ class Delivery:
             self._adopted.remove(session)
             self._writer.write(ownership.end_delivery, session, self._run)
         del self.sessions[session]
-        self._unsettled.pop(session, None)
+        self._behind.pop(session, None)
         if was_in_transit or live.is_in_transit:
             self._leaving[session] = live
         else:

@@ -26,7 +26,7 @@ def bookmark_of(item: Decoded | Bookmark) -> Decoded | Bookmark:
     return item
 
 
-class Backlog:
+class ExportQueue:
     """Stored captures that delivery has yet to take. Past its limit it keeps only their places."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ _ALWAYS_FINISHED = 10  # so few sessions are not worth a later start's while
 _ALWAYS_READ = 500  # and nor are so few captures
 
 
-class Outlet:
+class ExportRunner:
     """Owns a run's lock, its way to the store, and its exporters. It starts no thread and takes no traffic."""
 
     def __init__(self, store: Path, settings: Settings, registry: Registry, health: Health) -> None:
@@ -54,7 +54,7 @@ class Outlet:
         return time.monotonic() > self.deadline
 
     def finish(self, tell: Callable[[int], None] = lambda _: None) -> None:
-        """Gives recovery and every exporter a last chance. `tell` hears how many sessions remain."""
+        """Give recovery and every exporter a last chance. `tell` hears how many sessions remain."""
         exporters = self.recovery.exporters.values()
         for exporter in exporters:
             exporter.hurry()
@@ -81,7 +81,7 @@ class Outlet:
         return is_reading and (self.delivery.unread_in_all <= _ALWAYS_READ or not self.is_overdue)
 
     def hand_over(self) -> None:
-        """Leaves this run's open sessions to the next start, which finds them as it finds a dead run's."""
+        """Leave this run's open sessions to the next start, which finds them as it finds a dead run's."""
         self.delivery.save_cursors()
         self._await_backends_and_store()
         self.delivery.save_cursors()
@@ -132,16 +132,16 @@ class Outlet:
 
 
 def _destinations(store: Path, settings: Settings) -> list[Destination]:
-    """One that another run is filling must not be emptied."""
+    """Return this run's destinations. One that another run is filling is marked, so that it is not emptied."""
     in_use = {(each["kind"], each["where"]) for run in live_runs(store) for each in run["destinations"]}
     return [each.inherited() if (each.kind, each.where) in in_use else each for each in settings.destinations]
 
 
-def recovery_outlet(store: Path, settings: Settings, registry: Registry) -> Outlet:
-    """For a command that records nothing. All that it needs is finishing."""
+def recovery_runner(store: Path, settings: Settings, registry: Registry) -> ExportRunner:
+    """Return a runner for a command that records nothing, and only calls `finish`."""
     # Our destinations only lend their credentials to those of dead runs.
     lent = tuple(each.inherited() for each in settings.destinations if each.secrets)
-    outlet = Outlet(store, replace(settings, destinations=lent), registry, Health())
-    outlet.needs_whole_store = True
-    outlet.run.claim()
-    return outlet
+    runner = ExportRunner(store, replace(settings, destinations=lent), registry, Health())
+    runner.needs_whole_store = True
+    runner.run.claim()
+    return runner

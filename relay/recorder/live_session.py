@@ -316,7 +316,7 @@ class LiveSession:
         for exporter in self.exporters if final else ():
             if exporter not in self._feeds and exporter not in self._saved:
                 self._saved[exporter] = Cursor(), 1
-                self._writer.write(cursors.owe, self.trace.id, exporter.destination.storable())
+                self._writer.write(cursors.mark_pending, self.trace.id, exporter.destination.storable())
 
     def _save_cursor(self, exporter: Exporter, feed: Feed) -> None:
         pending = feed.pending  # It comes first, since a backend's thread moves `delivered`.

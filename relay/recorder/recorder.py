@@ -16,8 +16,8 @@ from relay.config.settings import Settings
 from relay.model.captures import RunInfo
 from relay.model.raw import RawClose
 from relay.recorder.capturer import capturer_for
-from relay.recorder.export_queue import Backlog
-from relay.recorder.export_runner import EXIT_SECONDS, Outlet
+from relay.recorder.export_queue import ExportQueue
+from relay.recorder.export_runner import EXIT_SECONDS, ExportRunner
 from relay.recorder.ingest import FEW_CAPTURES, LiveIngest
 from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.log_follower import Following, LogFollower
@@ -59,18 +59,20 @@ class Recorder:
     ) -> None:
         self.queue = queue
         self.health = queue.health
-        self.outlet = outlet = Outlet(store, settings, registry, self.health)
-        self.tally = outlet.delivery.tally
+        self.runner = runner = ExportRunner(store, settings, registry, self.health)
+        self.tally = runner.delivery.tally
         self._clock = clock
         self._about = {"port": launched.info.port, "format": schema.VERSION}
-        self._delivery = outlet.delivery
-        self._backlog = Backlog()
-        info = replace(launched.info, run=outlet.run.name)
+        self._delivery = runner.delivery
+        self._export_queue = ExportQueue()
+        info = replace(launched.info, run=runner.run.name)
         capturer = capturer_for(store, settings, registry, self.health, info)
         capturer.learn(launched.credentials)
         follower = LogFollower(launched.agent, launched.following, self.health) if launched.following else None
-        outlet.run.note(agent=launched.agent, replay=capturer.run.replay)  # for whoever attributes its captures
-        self._ingest = LiveIngest(queue, capturer, registry, outlet.writer, outlet.run, self._backlog.add, follower)
+        runner.run.note(agent=launched.agent, replay=capturer.run.replay)  # for whoever attributes its captures
+        self._ingest = LiveIngest(
+            queue, capturer, registry, runner.writer, runner.run, self._export_queue.add, follower
+        )
         self._has_closed_all = False
         self._stopping = threading.Event()
         self._ingest_rests = threading.Event()
@@ -90,10 +92,10 @@ class Recorder:
 
         Call once nothing more will be submitted. `tell` hears how many captures remain to be stored.
         """
-        self.outlet.deadline = min(self.outlet.deadline, time.monotonic() + patience)
+        self.runner.deadline = min(self.runner.deadline, time.monotonic() + patience)
         self._stopping.set()
         self.queue.arrived.set()
-        self._backlog.arrived.set()
+        self._export_queue.arrived.set()
         while self._delivering.is_alive():
             self._delivering.join(0.1)
             tell(self.queue.captures)
@@ -101,7 +103,7 @@ class Recorder:
     def hurry(self) -> None:
         """Cut `stop` short, since the user will not wait. A signal's handler may call this."""
         self._storing_deadline = min(self._storing_deadline, time.monotonic() + _HURRY_SECONDS)
-        self.outlet.deadline = min(self.outlet.deadline, self._storing_deadline)
+        self.runner.deadline = min(self.runner.deadline, self._storing_deadline)
 
     def _progress(self) -> Json:
         recorded = asdict(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls}
@@ -109,9 +111,9 @@ class Recorder:
         return {"recorded": recorded, "ignored_hooks": self._ingest.ignored_hooks, "sessions_in_memory": in_memory}
 
     def _claim_run(self) -> None:
-        if not self.outlet.run.is_claimed:
-            destinations = [each.destination.storable() for each in self.outlet.exporters]
-            self.outlet.run.claim(self._about | {"destinations": destinations})
+        if not self.runner.run.is_claimed:
+            destinations = [each.destination.storable() for each in self.runner.exporters]
+            self.runner.run.claim(self._about | {"destinations": destinations})
 
     def _guarded(self, step: Callable[[], None]) -> None:
         try:
@@ -123,7 +125,7 @@ class Recorder:
     def _ingest_until_stopped(self) -> None:
         next_round = 0.0
         while not self._stopping.is_set():
-            is_waiting = self.outlet.writer.is_behind or self._ingest.is_holding
+            is_waiting = self.runner.writer.is_behind or self._ingest.is_holding
             self.queue.arrived.wait(0.25 if is_waiting else 1)  # even when idle, to notice a deleted store
             self._stopping.wait(max(_GATHER_SECONDS, next_round - time.monotonic()))
             next_round = time.monotonic() + _INGEST_ROUND_SECONDS
@@ -140,7 +142,7 @@ class Recorder:
 
     def _empty_queue(self) -> None:
         self._claim_run()
-        lacks_time = len(self.queue) > _TOO_MANY_TO_STORE and self.outlet.deadline < math.inf
+        lacks_time = len(self.queue) > _TOO_MANY_TO_STORE and self.runner.deadline < math.inf
         empty = self._ingest.spool_queue if lacks_time else self._ingest.drain
         empty(self._clock, lambda: time.monotonic() > self._storing_deadline)
 
@@ -149,42 +151,42 @@ class Recorder:
             if len(self.queue) > FEW_CAPTURES:  # only what is stored is safe, so ingest gets the interpreter
                 self._stopping.wait(_GATHER_SECONDS)
                 continue
-            is_busy = bool(self._backlog)
+            is_busy = bool(self._export_queue)
             self._guarded(self._deliver_a_slice)
             self._guarded(self._tidy)
-            if not (self.outlet.recovery.has_work or self._backlog or self._delivery.is_reading):
+            if not (self.runner.recovery.has_work or self._export_queue or self._delivery.is_reading):
                 self._stopping.wait(_DELIVERY_ROUND_SECONDS if is_busy else 0)
-                self._backlog.arrived.wait(0.1 if self._delivery.has_work else 1)
-            self._backlog.arrived.clear()
+                self._export_queue.arrived.wait(0.1 if self._delivery.has_work else 1)
+            self._export_queue.arrived.clear()
         self._ingesting.join()
         if dropped := self.queue.captures:
             self.health.count("captures dropped", "relay was told to stop before it had stored them", dropped)
-        elif self.outlet.run.notes.get("unplaced"):
-            self._guarded(self._drain_backlog)
+        elif self.runner.run.notes.get("unplaced"):
+            self._guarded(self._drain_export_queue)
         else:
             self._guarded(self._close_sessions)
-        self._guarded(self.outlet.finish if self._has_closed_all else self.outlet.hand_over)
+        self._guarded(self.runner.finish if self._has_closed_all else self.runner.hand_over)
 
     def _deliver_a_slice(self) -> None:
-        for item in self._backlog.take(_SLICE_SECONDS):
+        for item in self._export_queue.take(_SLICE_SECONDS):
             self._delivery.take(item)
             if self._delivery.has_many_to_export:
                 break
             self._give_way()
         self._delivery.advance(pause=self._give_way)
         self._evict_idle()
-        self.outlet.run.note(uncounted=self._undelivered if self._undelivered > FEW_CAPTURES else 0)
+        self.runner.run.note(uncounted=self._undelivered if self._undelivered > FEW_CAPTURES else 0)
 
     @property
     def _undelivered(self) -> int:
-        return len(self._backlog) + self._delivery.unread
+        return len(self._export_queue) + self._delivery.unread
 
     def _give_way(self) -> None:
         """Two busy threads would hand the interpreter to and fro at every query, which slows both."""
         self._ingest_rests.wait(_SLICE_SECONDS)
 
-    def _drain_backlog(self) -> None:
-        while self._undelivered and not (self.outlet.is_overdue and self._undelivered > FEW_CAPTURES):
+    def _drain_export_queue(self) -> None:
+        while self._undelivered and not (self.runner.is_overdue and self._undelivered > FEW_CAPTURES):
             self._deliver_a_slice()
 
     def _evict_idle(self) -> None:
@@ -192,18 +194,18 @@ class Recorder:
             self.queue.submit(close)
 
     def _tidy(self) -> None:
-        self.outlet.recover_a_little()
-        self.outlet.save_problems()
+        self.runner.recover_a_little()
+        self.runner.save_problems()
 
     def _close_sessions(self) -> None:
         """Ingest's thread has ended, so this one does its work too."""
-        self._drain_backlog()
+        self._drain_export_queue()
         sessions = [] if self._undelivered else self._delivery.open_sessions()
         for start in range(0, len(sessions), FEW_CAPTURES):
-            if self.outlet.is_overdue and len(sessions) - start > FEW_CAPTURES:
+            if self.runner.is_overdue and len(sessions) - start > FEW_CAPTURES:
                 return
             for session in sessions[start : start + FEW_CAPTURES]:
                 self.queue.submit(RawClose(self._clock(), session, "shutdown"))
             self._ingest.drain(self._clock)
-            self._drain_backlog()
+            self._drain_export_queue()
         self._has_closed_all = not self._undelivered

@@ -63,9 +63,9 @@ class Recovery:
             if (yield from self._recover_run(Run(self._writer.path, name))):
                 self._dead_runs = [each for each in self._dead_runs or () if each != name]
         self.is_settling = False
-        owed = self._writer.read(cursors.owed) or {}
-        for done, (session, stored) in enumerate(owed.items()):
-            self.remaining = len(owed) - done
+        pending = self._writer.read(cursors.pending_destinations) or {}
+        for done, (session, stored) in enumerate(pending.items()):
+            self.remaining = len(pending) - done
             exporters = [each for each in map(self._exporter_for, stored) if each and not each.is_down]
             if exporters:
                 self._delivery.adopt(session, exporters)

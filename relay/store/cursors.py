@@ -1,4 +1,4 @@
-"""Each destination's cursor in each session, and what it is still owed."""
+"""Each destination's cursor in each session, and how much is still pending for it."""
 
 from relay.model.destination import Destination
 from relay.model.trace import Cursor
@@ -10,7 +10,7 @@ _SAVE = """
     INSERT OR REPLACE INTO cursors SELECT id, :destination, :settings, :pending, min(captures, :captures), :last_event
     FROM sessions WHERE id = :session
 """
-_OWE = """
+_MARK_PENDING = """
     INSERT INTO cursors (session, destination, settings, pending) VALUES (:session, :destination, :settings, :pending)
     ON CONFLICT (session, destination) DO UPDATE SET pending = max(pending, :pending)
 """
@@ -26,9 +26,9 @@ def save(database: Database, session: str, destination: Destination, reached: Cu
     database.execute(_SAVE, _row(session, destination.storable(), pending) | reached._asdict())
 
 
-def owe(database: Database, session: str, destination: Json) -> None:
+def mark_pending(database: Database, session: str, destination: Json) -> None:
     """Note that something may be pending. `destination` is as `Destination.storable` gives it."""
-    database.execute(_OWE, _row(session, destination, 1))
+    database.execute(_MARK_PENDING, _row(session, destination, 1))
 
 
 def _row(session: str, stored: Json, pending: int) -> Json:
@@ -36,7 +36,7 @@ def _row(session: str, stored: Json, pending: int) -> Json:
     return {"session": session, "destination": key, "settings": dumps(stored).decode(), "pending": pending}
 
 
-def owed(database: Database) -> dict[str, list[Json]]:
+def pending_destinations(database: Database) -> dict[str, list[Json]]:
     """Return the destinations that are behind, by session."""
     by_session: dict[str, list[Json]] = {}
     for session, settings in database.execute("SELECT session, settings FROM cursors WHERE pending > 0"):
@@ -45,5 +45,5 @@ def owed(database: Database) -> dict[str, list[Json]]:
 
 
 def pending(database: Database) -> dict[str, int]:
-    """Return how many items each destination is still owed."""
+    """Return how many items are pending for each destination."""
     return dict(database.execute("SELECT destination, sum(pending) FROM cursors WHERE pending > 0 GROUP BY 1"))

@@ -200,5 +200,5 @@ def close_sessions(database: Database, run: Run, limit: int) -> list[bool]:
         close = CloseCapture(at=stored.updated_at, reason=reason, attribution=Attribution(session))
         ownership.release(database, session, run.name, captures.append(database, [close], None)[0] + 1)
         for destination in run.destinations():
-            cursors.owe(database, session, destination)
+            cursors.mark_pending(database, session, destination)
     return were_cut_short

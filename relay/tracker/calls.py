@@ -20,9 +20,8 @@ from relay.model.observations import (
     Decoded,
 )
 from relay.model.spans import Segment
-from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import CallSpans, PendingCall
-from relay.tracker.spans import Conversation, Prunable, Spans
+from relay.tracker.spans import Conversation, Prunable, SpanKey, Spans
 from relay.util.jsonio import Json
 
 _NO_REPORT = "no hook reported how this call ended"

@@ -7,8 +7,7 @@ from relay.model.messages import Message, Request, after_last_reply, merged
 from relay.model.observations import COMPACTION, Decoded
 from relay.model.spans import Compaction, Input, ModelCall, SideTask, Span, Task, ToolCall, Turn
 from relay.tracker.history import as_injected, by_author
-from relay.tracker.ids import SpanKey
-from relay.tracker.spans import AdapterOf, Conversation, Spans
+from relay.tracker.spans import AdapterOf, Conversation, SpanKey, Spans
 from relay.tracker.tools import Tools
 
 

@@ -8,8 +8,7 @@ from relay.model.money import Pricing
 from relay.model.observations import CallAnnounced, CallLogged, Decoded
 from relay.model.spans import Input, ModelCall
 from relay.tracker.conversations import Conversations
-from relay.tracker.ids import SpanKey
-from relay.tracker.spans import Conversation, Prunable, Spans
+from relay.tracker.spans import Conversation, Prunable, SpanKey, Spans
 
 Pricer = Callable[[ModelCall], Pricing]
 

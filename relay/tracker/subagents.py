@@ -10,8 +10,7 @@ from relay.model.messages import Message, text_message
 from relay.model.observations import CallBegan, CallLogged, Decoded, Observation, SubagentSeen
 from relay.model.spans import Span, Subagent, ToolCall
 from relay.spec.adapter import Spawn
-from relay.tracker.ids import SpanKey
-from relay.tracker.spans import AdapterOf, Conversation, Pending, Prunable, Spans
+from relay.tracker.spans import AdapterOf, Conversation, Pending, Prunable, SpanKey, Spans
 from relay.tracker.tools import Tools
 
 

@@ -7,8 +7,7 @@ from relay.model.messages import Message, Reply, Request, ToolRequest, text_mess
 from relay.model.observations import Decoded, PersonAsked, ToolEnded, ToolStarted
 from relay.model.spans import ModelCall, Span, ToolCall
 from relay.model.trace import ForgottenError
-from relay.tracker.ids import SpanKey
-from relay.tracker.spans import AdapterOf, Conversation, Spans
+from relay.tracker.spans import AdapterOf, Conversation, SpanKey, Spans
 
 _UNSEEN = "tool call that was not seen"
 

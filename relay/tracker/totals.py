@@ -15,9 +15,8 @@ from relay.model.owner import Owner
 from relay.model.spans import AgentTotal, Correction, Input, ModelCall
 from relay.model.trace import ForgottenError, Totals
 from relay.model.usage import Usage
-from relay.tracker.ids import SpanKey
 from relay.tracker.pending_calls import Pricer
-from relay.tracker.spans import Conversation, Spans
+from relay.tracker.spans import Conversation, SpanKey, Spans
 from relay.util.jsonio import Json, present
 
 # Roughly what each kind of token costs, against a fresh one. They only ever split a figure among calls.

@@ -31,9 +31,8 @@ from relay.spec.adapter import Adapter, Adapters
 from relay.spec.agent import PROGRAM
 from relay.tracker.calls import Calls, LoggedCalls
 from relay.tracker.conversations import Conversations
-from relay.tracker.ids import Ids, SpanKey
 from relay.tracker.pending_calls import CallSpans, Pricer
-from relay.tracker.spans import Conversation, Prunable, Spans
+from relay.tracker.spans import Conversation, Ids, Prunable, SpanKey, Spans
 from relay.tracker.subagents import Subagents
 from relay.tracker.tools import Tools
 from relay.tracker.totals import AgentTotals

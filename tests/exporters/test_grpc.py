@@ -101,5 +101,5 @@ def test_a_wait_is_kept_at_exit_too(world):
         send_to(world, url, ', transport = "grpc"')
         with Rig() as rig:
             rig.call([user("Hi")], "Hello")
-            eventually(lambda: rig.recorder.outlet.exporters[0].is_down)
+            eventually(lambda: rig.recorder.runner.exporters[0].is_down)
     assert (len(calls), "3600 s" in cause_of(rig)) == (1, True)

@@ -91,9 +91,9 @@ def test_a_trajectory_that_exit_has_no_time_for_is_written_by_the_next_start(wor
         slow.setattr("relay.recorder.export_runner._ALWAYS_READ", 0)
         with Rig(first.tick()) as rig:
             rig.call([user("Two")], "Yes", session="s")
-            rig.recorder.outlet.deadline = 0
-    assert [key.split()[0] for key in rig.recorder.outlet.undelivered] == ["atif"]
-    assert not rig.recorder.outlet.is_unfinished  # The summary's counts are whole.
+            rig.recorder.runner.deadline = 0
+    assert [key.split()[0] for key in rig.recorder.runner.undelivered] == ["atif"]
+    assert not rig.recorder.runner.is_unfinished  # The summary's counts are whole.
     assert_stream_is_whole(world)
     run(after=rig)
     assert_whole(world, ["One", "Two"])
@@ -111,10 +111,10 @@ def test_a_request_that_continues_a_forgotten_reply_gets_its_history(world, back
     with Rig(rig.tick()) as rig:
         call(rig, "Three", "resp_3", previous_response_id="resp_2")
         eventually(lambda: rig.recorder.tally.totals.model_calls == 1)
-        assert rig.recorder.outlet.delivery.sessions["s"].trace.pruned_captures > 0
+        assert rig.recorder.runner.delivery.sessions["s"].trace.pruned_captures > 0
         call(rig, "Four", "resp_4", previous_response_id="resp_1")
         eventually(lambda: rig.recorder.tally.totals.model_calls == 2)
-        last = rig.recorder.outlet.delivery.sessions["s"].trace.calls[-1]
+        last = rig.recorder.runner.delivery.sessions["s"].trace.calls[-1]
     assert [message.text for message in last.request.history] == ["One", "Yes", "Four"]
     assert_whole(world, ["One", "Two", "Three", "Four"], backend)
     assert spans_received(backend) == 8
@@ -166,7 +166,7 @@ def test_a_checkpoint_from_other_privacy_settings_is_not_used(world, monkeypatch
     with Rig(first.tick()) as rig:
         rig.call([user("Two")], "Yes", session="s")
         eventually(lambda: rig.recorder.tally.totals.model_calls == 1)
-        trace = rig.recorder.outlet.delivery.sessions["s"].trace
+        trace = rig.recorder.runner.delivery.sessions["s"].trace
         assert trace.pruned_captures == 0
         assert change not in ("pattern", "credential") or trace.title == f"Open with {MASK}"
     ((data,),) = in_store(world, "SELECT data FROM checkpoints")

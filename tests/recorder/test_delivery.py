@@ -76,6 +76,6 @@ def test_crowded_sessions_leave_memory_and_are_still_closed_and_exported(world, 
         for session in "abcde":
             rig.call([user(session)], "Yes", session=session)
         eventually(lambda: rig.recorder.tally.totals.model_calls == 5)
-        eventually(lambda: list(rig.recorder.outlet.delivery.sessions) == ["d", "e"])
+        eventually(lambda: list(rig.recorder.runner.delivery.sessions) == ["d", "e"])
     assert_whole(world, list("abcde"))
     assert {trace.end_reason for trace in traces().values()} == {"shutdown"}

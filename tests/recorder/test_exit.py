@@ -39,7 +39,7 @@ def handed_over():
     """With no time at all."""
     rig = batch()
     rig.recorder._stopping.set()  # so that delivery does nothing before the stop
-    rig.recorder.outlet.deadline = 0
+    rig.recorder.runner.deadline = 0
     rig.recorder.start()
     rig.recorder.stop(patience=0)
     return rig
@@ -48,7 +48,7 @@ def handed_over():
 @pytest.mark.parametrize("next_start", ["recover", "daemon"])
 def test_what_exit_has_no_time_for_is_stored_and_the_next_start_exports_it_once(world, backend, next_start):
     world.export_everything(backend)
-    assert handed_over().recorder.outlet.is_unfinished
+    assert handed_over().recorder.runner.is_unfinished
     assert not world.out.exists()
     if next_start == "recover":
         said = world.run("recover").stderr
@@ -80,7 +80,7 @@ def test_a_long_queue_is_spooled_masked_and_placed_by_the_next_start(world, monk
     rig.end(slow, "At last")
     rig.end(beside, "Also")
     rig.recorder._stopping.set()
-    rig.recorder.outlet.deadline = time.monotonic() + 600
+    rig.recorder.runner.deadline = time.monotonic() + 600
     with rig:
         pass
     spooled = b"".join(path.read_bytes() for path in world.data.glob("runs/*.spool"))
@@ -102,7 +102,7 @@ def test_sessions_with_unended_work_are_closed_first(monkeypatch):
         rig.call([user("Look")], completion(assistant(None, "t")), session="evicted")
         for name in "bcd":
             rig.call([user("Done")], "Yes", session=name)
-        delivery = rig.recorder.outlet.delivery
+        delivery = rig.recorder.runner.delivery
         eventually(lambda: list(delivery.sessions) == ["c", "d"])
         assert delivery.open_sessions()[0] == "evicted"
 

@@ -106,7 +106,7 @@ def test_a_destination_of_an_unknown_kind_is_named_and_stays_owed(world):
     with Rig() as rig:
         rig.call([user("Hi")], "Hello", session="s")
     with contextlib.closing(Database(world.store)) as database:
-        cursors.owe(database, "s", Destination("diary", "somewhere").storable())
+        cursors.mark_pending(database, "s", Destination("diary", "somewhere").storable())
         with Rig() as rig:
             pass
         assert 'no destination of the kind "diary"' in rig.problems["diary somewhere"]["cause"]
@@ -119,7 +119,7 @@ def test_a_session_resumed_while_its_backlog_is_on_its_way_sends_nothing_twice(w
     with Rig() as rig:
         rig.call([user("One")], "Yes", session="s")
     with Rig(rig.tick()) as rig:
-        eventually(lambda: "s" in rig.recorder.outlet.delivery.sessions and rig.problems)
+        eventually(lambda: "s" in rig.recorder.runner.delivery.sessions and rig.problems)
         rig.call([user("Two")], "Yes", session="s")
         eventually(lambda: rig.recorder.tally.totals.model_calls)
         backend.status = 200
@@ -132,7 +132,7 @@ def test_a_session_evicted_while_its_spans_are_on_their_way_is_not_owed_them_aga
     backend.status = 503
     with Rig() as rig:
         rig.call([user("One")], "Yes", session="s")
-        eventually(lambda: rig.problems and not rig.recorder.outlet.delivery.sessions)
+        eventually(lambda: rig.problems and not rig.recorder.runner.delivery.sessions)
         backend.status = 200
         eventually(lambda: backend.traces)
     with Rig():

@@ -29,4 +29,4 @@ def cause_of(rig):
 
 
 def pending(rig):
-    return sum(rig.recorder.outlet.undelivered.values())
+    return sum(rig.recorder.runner.undelivered.values())

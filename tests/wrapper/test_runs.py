@@ -14,7 +14,7 @@ def runs():
     with Rig(first.tick(60)) as second:
         second.call([user("Three")], completion("Yes", prompt=3), session="late")
         second.call([user("Four")], completion("Yes", prompt=4000), session="resumed")
-    return first.recorder.outlet.run.name, second.recorder.outlet.run.name
+    return first.recorder.runner.run.name, second.recorder.runner.run.name
 
 
 def test_sessions_are_listed_under_each_run_that_they_were_active_in(world, runs):

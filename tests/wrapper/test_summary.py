@@ -43,7 +43,7 @@ def test_only_streams_that_did_not_ask_for_usage_and_got_none_are_blamed_on_the_
             _, body = chat(user("Hi"), stream=True, stream_options=options)
             rig.call(body, f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode())
         rig.call(body | {"stream_options": {}}, {"error": "busy"}, status=429)
-    summary.report(rig.recorder.outlet)
+    summary.report(rig.recorder.runner)
     (line,) = [each for each in caplog.messages if "did not ask" in each]
     assert (line.startswith("2 streams"), "stream_options.include_usage" in line) == (True, True)
 

@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING
 
-from relay.recorder.export_runner import Outlet
+from relay.recorder.export_runner import ExportRunner
 from relay.store.location import store_path
 from relay.wrapper.render.costs import caveats, total_cost
 from relay.wrapper.render.terminal import Progress, plural, tokens
@@ -31,8 +31,8 @@ _UNASKED_USAGE = (
 )
 
 
-def report(outlet: Outlet, if_silent: str = "", if_no_call: str = "") -> None:
-    tally, totals = outlet.delivery.tally, outlet.delivery.tally.totals
+def report(runner: ExportRunner, if_silent: str = "", if_no_call: str = "") -> None:
+    tally, totals = runner.delivery.tally, runner.delivery.tally.totals
     if tally.sessions:
         kinds = [
             f"{number} {kind}"
@@ -46,7 +46,7 @@ def report(outlet: Outlet, if_silent: str = "", if_no_call: str = "") -> None:
         ]
         if tally.subagents:
             counts.append(plural(tally.subagents, "subagent"))
-        log.info("%s %s", "counted so far:" if outlet.is_unfinished else "recorded", ", ".join(counts))
+        log.info("%s %s", "counted so far:" if runner.is_unfinished else "recorded", ", ".join(counts))
         if tally.masked_values:
             log.info("masked %s", plural(tally.masked_values, "value"))
         if totals.prompt_tokens is not None or totals.unpriced_calls:
@@ -63,29 +63,29 @@ def report(outlet: Outlet, if_silent: str = "", if_no_call: str = "") -> None:
             log.info("%s", line)
         for option, number in tally.unasked_usage.items():
             log.warning(_UNASKED_USAGE, plural(number, "stream"), option)
-        _report_outputs(outlet)
-    if outlet.is_unfinished:
+        _report_outputs(runner)
+    if runner.is_unfinished:
         log.warning(_UNFINISHED)
-    elif silence := _silence(outlet, if_silent, if_no_call):
+    elif silence := _silence(runner, if_silent, if_no_call):
         log.warning("%s", silence)
-    if interrupted := outlet.recovery.interrupted:
+    if interrupted := runner.recovery.interrupted:
         log.info("closed %s that a killed run had left open", plural(interrupted, "session"))
-    for kind, problem in outlet.health.problems().items():
+    for kind, problem in runner.health.problems().items():
         times = f"{problem['count']:,}" if kind.startswith("captures") else plural(problem["count"], "time")
         state = "still failing" if problem["ongoing"] else times
         log.warning("%s (%s): %s", kind, state, problem["cause"])
-    for exporter in outlet.exporters:
-        if pending := outlet.undelivered.get(exporter.destination.key):
+    for exporter in runner.exporters:
+        if pending := runner.undelivered.get(exporter.destination.key):
             where = exporter.destination.where
             log.warning("%s %s pending for %s; a later run of relay will deliver them.", pending, exporter.unit, where)
 
 
-def _silence(outlet: Outlet, if_silent: str, if_no_call: str) -> str:
+def _silence(runner: ExportRunner, if_silent: str, if_no_call: str) -> str:
     """Explain why a wrapped run has no model call to show.
 
     Where traffic did come, the launcher's guess would mislead.
     """
-    tally, health = outlet.delivery.tally, outlet.health
+    tally, health = runner.delivery.tally, runner.health
     if tally.totals.model_calls or not (if_silent or if_no_call):
         return ""
     if any(kind.startswith(_TRAFFIC_PROBLEMS) for kind in health.problems()):
@@ -104,17 +104,17 @@ def _silence(outlet: Outlet, if_silent: str, if_no_call: str) -> str:
     return ""
 
 
-def _report_outputs(outlet: Outlet) -> None:
-    for exporter in outlet.exporters:
+def _report_outputs(runner: ExportRunner) -> None:
+    for exporter in runner.exporters:
         destination, files = exporter.destination, list(exporter.outputs)
-        if exporter.is_remote and destination.key not in outlet.undelivered:
+        if exporter.is_remote and destination.key not in runner.undelivered:
             log.info("%-13s %s", destination.kind, destination.where)
         for place in files if len(files) <= _LISTED_FILES else [destination.where]:
             log.info("%-13s %s", destination.kind, place)
     log.info("%-13s %s", "store", store_path())
-    tally = outlet.delivery.tally
+    tally = runner.delivery.tally
     if tally.has_several_sessions:
-        log.info("%-13s relay sessions --run %s", "to list them", outlet.run.name)
+        log.info("%-13s relay sessions --run %s", "to list them", runner.run.name)
     log.info("%-13s relay show %s", "the largest" if tally.has_several_sessions else "to see it", tally.main_session)
 
 

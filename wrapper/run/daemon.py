@@ -87,4 +87,4 @@ def _stop_recording(recorder: "Recorder") -> None:
     from relay.wrapper.render import summary
 
     summary.stop_with_progress(recorder)
-    summary.report(recorder.outlet)
+    summary.report(recorder.runner)

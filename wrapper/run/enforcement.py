@@ -31,7 +31,7 @@ class Enforcement:
         self, policy: Policy, settings: Settings, launched: Launched, recorder: Recorder, playback: "Playback | None"
     ) -> None:
         self._run, store, prices = (
-            recorder.outlet.run,
+            recorder.runner.run,
             store_path(),
             Prices(settings.prices, of_folder=settings.prices_for),
         )

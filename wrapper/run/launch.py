@@ -293,7 +293,7 @@ class WrappedRun:
         if_no_call = cause_of_silence(proxy_run) if proxy_run else ""
         if gateway.enforcer and gateway.enforcer.outcome.refusals:
             if_no_call = "the first was stopped."
-        summary.report(gateway.recorder.outlet, self._plan.if_silent, if_no_call)
+        summary.report(gateway.recorder.runner, self._plan.if_silent, if_no_call)
         if proxy_run and not proxy_run.requests and calls:
             log.warning("only hooks saw the model calls: %s", cause_of_silence(proxy_run))
         elif proxy_run and proxy_run.tunnelled and calls:

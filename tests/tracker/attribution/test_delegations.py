@@ -228,7 +228,7 @@ def test_children_that_were_spooled_at_exit_still_find_their_calls(monkeypatch, 
     rig.call([*asked, result("call0", "One."), result("call1", "Two.")], "Done.")
     rig.call([user(TASK)], "Too late.")
     rig.recorder._stopping.set()  # so that nothing more is placed before the stop
-    rig.recorder.outlet.deadline = time.monotonic() + 600
+    rig.recorder.runner.deadline = time.monotonic() + 600
     with rig:
         pass
     assert "captures spooled" in rig.problems
