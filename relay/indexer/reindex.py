@@ -8,7 +8,6 @@ from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
 from relay.store import facts, ownership, search_index
 from relay.store.blobs import DamagedError
-from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.facts import Stale, Versions
 from relay.store.sessions import Filter
@@ -57,6 +56,7 @@ def _work_on(
     from relay.indexer.format_1 import upgrade_stored
     from relay.indexer.indexer import Indexer
     from relay.indexer.rebuild import Rebuild
+    from relay.store.captures import pages_of
 
     needs_rebuild = stale.is_outdated or stale.is_behind
     if stale.needs_prices and not needs_rebuild:

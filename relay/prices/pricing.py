@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from relay.model.money import Charge, Pricing
-from relay.model.spans import ModelCall
 from relay.model.times import moment
 from relay.model.usage import Bill, Usage
 from relay.prices.hosting import is_local, is_self_hosted, names_one_model
@@ -14,6 +14,9 @@ from relay.prices.plain import Wanted, is_plain, plain_charge
 from relay.prices.rate_cache import Cards
 from relay.prices.source import price_stamp
 from relay.prices.terms import Terms, terms_of
+
+if TYPE_CHECKING:
+    from relay.model.spans import ModelCall
 
 Rates = Mapping[str, float]  # dollars a million tokens
 _THE_USERS_TO_PRICE = ("catalogue", "agent", "unpriced", "self-hosted")
@@ -49,7 +52,7 @@ class Prices:
     def _cards(self) -> Cards:
         return Cards(self.stamp, saves=self._saves_cards)
 
-    def of_call(self, call: ModelCall) -> Pricing:
+    def of_call(self, call: "ModelCall") -> Pricing:
         earlier = call.completes.pricing.listed if call.completes else ()
         taken_back = [replace(each, calls=-each.calls) for each in earlier if each.basis == "uncounted"]
         listed = (*self.listed(terms_of(call)), *taken_back)

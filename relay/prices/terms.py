@@ -1,11 +1,13 @@
 """All that a call's price depends on. It is stored, so that new prices need no captures."""
 
 from dataclasses import fields
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from relay.model.spans import ModelCall
 from relay.model.usage import NO_USAGE, Bill, Usage
 from relay.util.jsonio import Json, as_text, loads
+
+if TYPE_CHECKING:
+    from relay.model.spans import ModelCall
 
 _COUNTS = {each.name: getattr(NO_USAGE, each.name) for each in fields(Usage)}
 
@@ -47,7 +49,7 @@ def _counts(usage: Usage) -> Json:
     return {name: value for name, default in _COUNTS.items() if (value := getattr(usage, name)) != default}
 
 
-def terms_of(call: ModelCall) -> Terms:
+def terms_of(call: "ModelCall") -> Terms:
     request, reply = call.request, call.reply
     is_handed_over = any(block.kind == "fallback" for block in reply.message.extras.blocks)
     return Terms(

@@ -8,7 +8,6 @@ from relay.prices.pricing import Prices
 from relay.query.listing import resolve
 from relay.spec.registry import Registry
 from relay.store import sessions
-from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
 from relay.util.errors import RelayError
@@ -47,6 +46,7 @@ class Reader:
     def trace(self, session: str, stop: int | None = None) -> "Trace":
         """Rebuild a session from its captures, or from those before `stop`. Only export and replay need so much."""
         from relay.indexer.rebuild import Rebuild
+        from relay.store.captures import pages_of
 
         rebuild = Rebuild(session, self.registry, self.prices.in_folder(self.session(session).summary.folder).of_call)
         rebuild.catch_up(pages_of(self.database, session), stop)

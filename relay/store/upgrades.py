@@ -1,13 +1,15 @@
 """The sessions of format 1 that wait for their upgrade, which `relay.indexer.format_1` works out."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from relay.model.trace import Cursor
 from relay.store import facts
 from relay.store.blobs import decompress
 from relay.store.database import Database
 from relay.util.compression import zstd
 from relay.util.jsonio import dumps_exact, loads
+
+if TYPE_CHECKING:
+    from relay.model.trace import Cursor
 
 # Format 2 may have got further with the same destination.
 _ADVANCE = """
@@ -26,7 +28,7 @@ class Outdated(NamedTuple):
 class Upgrade(NamedTuple):
     old: Outdated
     kept_ids: dict[int, dict[str, str]]  # by the position of each capture of format 1
-    cursors: dict[str, Cursor]  # by destination
+    cursors: dict[str, "Cursor"]  # by destination
 
 
 def note_outdated(database: Database, session: str, captures: int) -> None:
