@@ -5,7 +5,7 @@ import json
 import pytest
 
 from relay.config.load import load
-from relay.wrapper import exporting
+from relay.wrapper import exports as exporting
 from relay.wrapper.registry import REGISTRY
 from support.checks import assert_coherent, converted, said, tool_results
 from support.grading import Exports, grade_session, grade_stream

@@ -115,7 +115,7 @@ def plan(invocation: Invocation) -> Plan:
                 undo.enter_context(_hooked(config, style, commands, approve=bool(strangers)))
             except OSError as error:
                 cause = f"cannot add hooks to {config.path}: {error.strerror}."
-                if invocation.policy.manner or invocation.replay:
+                if invocation.policy.failure_mode or invocation.replay:
                     raise RelayError(f"the policy cannot hold: {cause} Check its permissions.") from None
                 result.notices.append(f"{cause} Only routed traffic is recorded.")
 
@@ -150,7 +150,7 @@ def _apply_policy(
     if not policy:
         return
     result.hooks += f"middleware: {MIDDLEWARE_STATES[has_middleware]}\n"
-    result.environment |= {"NEMO_RELAY_GATE": policy.manner} if policy.manner else {}
+    result.environment |= {"NEMO_RELAY_GATE": policy.failure_mode} if policy.failure_mode else {}
 
 
 def _provider(invocation: Invocation, config: HermesConfig) -> str:
@@ -180,7 +180,7 @@ def _check_codex_runtime(invocation: Invocation, configs: list[HermesConfig], re
         mend = "Remove that setting, or use relay codex."
         if invocation.replay:
             raise RelayError(f"the replay cannot hold: {cause}. {mend}")
-        if invocation.policy.manner:
+        if invocation.policy.failure_mode:
             raise RelayError(f"the policy cannot hold: {cause}. {mend}")
         result.notices.append(f"{cause}. Hermes reports none of them, nor their tokens or the turn's answer. {mend}")
 

@@ -104,7 +104,7 @@ class _Message:
 
 class Forwarder:
     def __init__(self, url: str) -> None:
-        self._manner = os.environ.get("NEMO_RELAY_GATE")  # of failing, under a policy. Each reply says it anew.
+        self._failure_mode = os.environ.get("NEMO_RELAY_GATE")  # Each reply says it anew.
         self._url = urlsplit(url)
         self._port = re.compile(rf":{self._url.port}(?!\d)")
         self._connection = http.client.HTTPConnection(self._url.netloc, timeout=5)
@@ -117,7 +117,7 @@ class Forwarder:
 
     @property
     def has_policy(self) -> bool:
-        return bool(self._manner)
+        return bool(self._failure_mode)
 
     def observe(self, event: str, /, **fields: Any) -> None:
         self._send(event, fields)
@@ -140,21 +140,21 @@ class Forwarder:
     def _ask_once(self, event: str, fields: dict[str, Any]) -> dict[str, Any] | None:
         message = self._send(event, fields)
         sending = self._queued_bytes / _SLOWEST_BYTES_A_SECOND
-        if self._manner is None:
+        if self._failure_mode is None:
             self.flush(sending)
-            self._manner = self._manner or ""
-        if message and self._manner:
+            self._failure_mode = self._failure_mode or ""
+        if message and self._failure_mode:
             with self._changed:
                 self._changed.wait_for(lambda: message.is_done, _PATIENCE_FOR_A_DECISION + sending)
         if message and message.reply is not None:
             return message.reply
-        return None if self._manner == "closed" else {}
+        return None if self._failure_mode == "closed" else {}
 
     def _send(self, event: str, fields: dict[str, Any]) -> _Message | None:
         try:
             message = _Message(_payload(event, fields))
             with self._changed:
-                if self._queued_bytes > (_MAX_QUEUED_BYTES if self._manner == "" else _MAX_QUEUED_UNDER_A_POLICY):
+                if self._queued_bytes > (_MAX_QUEUED_BYTES if self._failure_mode == "" else _MAX_QUEUED_UNDER_A_POLICY):
                     raise MemoryError
                 self._queue.append(message)
                 self._queued_bytes += len(message.body)
@@ -220,8 +220,8 @@ class Forwarder:
             response = self._connection.getresponse()
             reply = response.read()
             if response.status == 200:
-                self._manner = response.getheader("x-nemo-relay-gate", "")
-                message.reply = dict(json.loads(reply)) if self._manner else {}
+                self._failure_mode = response.getheader("x-nemo-relay-gate", "")
+                message.reply = dict(json.loads(reply)) if self._failure_mode else {}
         except Exception:
             self._connection.close()
             return False

@@ -45,8 +45,8 @@ def plan(invocation: Invocation) -> Plan:
     result.can_deny_tools = not result.hook_obstacle
     result.own_client = ""  # only the plugin is given relay's URL
     options: Json = {"gateway": invocation.gateway_url}
-    if invocation.policy.tool_rules and invocation.policy.manner:
-        options["rules"] = invocation.policy.manner
+    if invocation.policy.tool_rules and invocation.policy.failure_mode:
+        options["rules"] = invocation.policy.failure_mode
     if invocation.route == BASE_URL:
         options["routes"] = {}
         for endpoint in endpoints:

@@ -192,11 +192,11 @@ class Gateway:
             self._queue.health.count("hooks lost", cause := "the agent could not reach the gateway", number)
             self._queue.submit(loss_of(hook, cause, number))
         # A plugin waits for our replies only if they may matter.
-        manner = self._enforcer.manner if self._enforcer else ""
+        failure_mode = self._enforcer.failure_mode if self._enforcer else ""
         return web.Response(
             body=dumps(reply),
             content_type="application/json",
-            headers={_FAILURE_MODE_HEADER: manner} if manner else None,
+            headers={_FAILURE_MODE_HEADER: failure_mode} if failure_mode else None,
         )
 
     def _record(self, hook: RawHook) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from relay.apis.caching import is_known_to_cache, shortest_cached
+from relay.apis.prompt_cache import is_known_to_cache, shortest_cached
 from relay.model.facts import CACHE_MISS, FindingRow
 from relay.model.messages import Message, ToolSchema
 from relay.model.observations import LOG

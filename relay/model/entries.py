@@ -1,4 +1,4 @@
-"""What an agent's own log tells, in terms that belong to no agent.
+"""Describes what an agent's own log tells, in terms that belong to no agent.
 
 An entry is stored in a capture, so no field may be renamed, and a new one needs a default. Content goes in `text`,
 `arguments`, `request` and `reply` alone: `metadata_only` keeps every other field as it is.
@@ -21,7 +21,7 @@ class Entry:
 
     @property
     def order(self) -> int:
-        """Its place among other files' entries, and among hooks."""
+        """Return the time that orders the entry among other files' entries, and among hooks."""
         return self.at
 
 
@@ -34,7 +34,7 @@ class Prompt(Entry):
 
 @dataclass(kw_only=True, slots=True)
 class TurnEnd(Entry):
-    """Of a turn, or of a subagent's work. Its text is the answer."""
+    """The end of a turn, or of a subagent's work. Its text is the answer."""
 
     kind = "ending"
     error: str = ""
@@ -62,7 +62,7 @@ class Call(Entry):
 
     @property
     def order(self) -> int:
-        """Its tools may start before its reply has ended."""
+        """Order a call by its first output, since its tools may start before its reply has ended."""
         return self.first_output_at or self.started
 
 
@@ -90,7 +90,7 @@ class SubagentStart(Entry):
 
 @dataclass(kw_only=True, slots=True)
 class Compacted(Entry):
-    """Its text is the summary."""
+    """A compaction of the history. Its text is the summary."""
 
     kind = "compaction"
 

@@ -1,4 +1,4 @@
-"""What is said to a model and by it, in terms that belong to no provider."""
+"""Describes what is said to a model and by it, in terms that belong to no provider."""
 
 import hashlib
 import re
@@ -46,7 +46,7 @@ class ToolRequest:
 
     @property
     def signature(self) -> str:
-        """Recognises it when a client has given it another id."""
+        """Return a text that recognises the tool call when a client has given it another id."""
         return digest(self.name, _with_sorted_keys(self.arguments)).hex()
 
 
@@ -73,7 +73,7 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Extras:
-    """What few messages have."""
+    """The parts that few messages have."""
 
     citations: tuple[Citation, ...] = ()
     blocks: tuple[Block, ...] = ()
@@ -101,7 +101,10 @@ NO_EXTRAS = Extras()
 
 @dataclass(slots=True)
 class Message:
-    """Never changed once made. `key` ignores what providers ignore: cache markers, and string versus list content."""
+    """A message, which never changes.
+
+    `key` ignores what providers do: cache markers, and string versus list content.
+    """
 
     role: Role
     texts: tuple[str, ...] = ()
@@ -129,12 +132,12 @@ class Message:
 
     @property
     def weight(self) -> int:
-        """Its size, as far as that tells its tokens."""
+        """Return the message's size, as far as that tells its tokens."""
         return self.size + sum(_BYTES_A_PICTURE - len(item.data) for item in self.media)
 
     @property
     def captioned(self) -> str:
-        """An answer holds nothing but what the model said or drew."""
+        """Return the text with a caption for each other part. An answer has only what the model said or drew."""
         labels = [] if self.role == "assistant" else [f"[{block.kind}]" for block in self.extras.blocks]
         return "\n".join(filter(None, [self.text, *(item.caption for item in self.media), *labels]))
 
@@ -182,7 +185,7 @@ class ToolSchema:
 
 @dataclass(frozen=True, slots=True)
 class Caching:
-    """How an API's prompt cache behaves."""
+    """Says how an API's prompt cache behaves."""
 
     keyed_parameters: tuple[str, ...] = ()  # a change in any of these loses the cache
     counts_writes: bool = False  # a reply says all that was written to it
@@ -216,7 +219,7 @@ class Request:
 
     @property
     def is_partial(self) -> bool:
-        """Whether the provider holds the rest of its history."""
+        """Tell whether the provider holds the rest of the history."""
         return bool(self.previous_response or self.conversation)
 
 
@@ -247,7 +250,7 @@ class Reply:
 
     @property
     def own_usage(self) -> Usage:
-        """Of the conversation itself."""
+        """Return the usage of the conversation itself, without the other passes that the call was billed for."""
         return self.answering_usage or self.usage
 
     def itemise(self, bills: list[Bill]) -> None:
@@ -257,7 +260,7 @@ class Reply:
 
     @property
     def fingerprint(self) -> bytes:
-        """Recognises this reply when a hook reports it or a later request quotes it."""
+        """Return a hash that recognises this reply when a hook reports it or a later request quotes it."""
         return fingerprint_of(self.message)
 
 
@@ -266,7 +269,7 @@ def fingerprint_of(message: Message) -> bytes:
 
 
 def signature_of(message: Message) -> bytes | None:
-    """Like `fingerprint_of`, but it outlasts a change of the tools' ids. None if the message asks for no tool."""
+    """Hash as `fingerprint_of` does, but without the tools' ids. Return None if the message asks for no tool."""
     signatures = [tool.signature for tool in message.tool_requests if not tool.run_by_provider]
     return digest(signatures) if signatures else None
 

@@ -1,4 +1,4 @@
-"""What a capture tells us, in terms that belong to no agent."""
+"""Describes what a capture tells us, in terms that belong to no agent."""
 
 from dataclasses import dataclass, field, replace
 
@@ -25,14 +25,14 @@ class SessionStarted:
 
 @dataclass(slots=True)
 class SessionEnded:
-    """The agent's word. Subagents and side calls may go on."""
+    """The agent says that its session has ended. Subagents and side calls may go on."""
 
     reason: str = ""
 
 
 @dataclass(slots=True)
 class RecordingStopped:
-    """Our word: nothing more will come for what is open."""
+    """relay itself says that nothing more will come for what is open."""
 
     reason: str
 
@@ -163,7 +163,7 @@ class ToolEnded:
 
 @dataclass(slots=True)
 class PersonAsked:
-    """Whether a tool may run. With no id or name, it is the latest."""
+    """A person is asked whether a tool may run. With no id or name, the tool is the latest."""
 
     request: ToolRequest
     has_answered: bool = False
@@ -286,13 +286,13 @@ class Decoded:
 
     @property
     def run(self) -> RunInfo:
-        """A response, a close and a gap do not say which run they came through."""
+        """Return the capture's run. A response, a close and a gap do not say which run they came through."""
         capture = self.capture
         return capture.gateway if isinstance(capture, HookCapture | LogCapture | RequestCapture) else NO_RUN
 
     @property
     def client(self) -> bytes:
-        """Empty unless it is a request that has not been to disk."""
+        """Return the key of the client, which only a request that has not been to disk has."""
         return self.capture.client if isinstance(self.capture, RequestCapture) else b""
 
     @property
@@ -313,11 +313,11 @@ class Decoded:
         return isinstance(self.capture, HookCapture) and self.capture.is_beside_log
 
     def as_of(self, at: int) -> "Decoded":
-        """For the start of something that one capture tells of from start to end."""
+        """Return a copy at an earlier time, for the start of something that one capture tells of from start to end."""
         return replace(self, capture=replace(self.capture, at=at))
 
     def without_payload(self) -> "Decoded":
-        """For keeping: once a hook has been read, its payload is dead weight."""
+        """Return a copy for keeping, since a hook's payload is dead weight once it has been read."""
         if not isinstance(self.capture, HookCapture):
             return self
         return replace(self, capture=replace(self.capture, payload={}))

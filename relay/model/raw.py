@@ -1,4 +1,4 @@
-"""What a producer hands to ingest: just as it was seen, secrets and all."""
+"""Describes what a producer hands to the recorder, just as it was seen, secrets and all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class RawHook:
 
 @dataclass(slots=True)
 class RawEntry:
-    """From an agent's own log."""
+    """An entry from an agent's own log."""
 
     agent: str
     session: str

@@ -100,7 +100,7 @@ class Enforcer:
         """`agent` is the one that the run wraps, if any."""
         self.policy = policy
         self.playback = playback
-        self.manner = "closed" if playback else policy.manner
+        self.failure_mode = "closed" if playback else policy.failure_mode
         self.outcome = PolicyOutcome()
         self.latest_session = ""
         self._registry = registry

@@ -94,7 +94,7 @@ class HookJudge:
         match observation:
             case seen.ToolStarted():
                 self._tool_started(context, observation.request, observation.folder or context.origin.project)
-            case seen.Noted(name=seen.HANDED_OVER) if self._policy.manner:
+            case seen.Noted(name=seen.HANDED_OVER) if self._policy.failure_mode:
                 context.stop(self._stops.stop(CANNOT_HOLD, _HANDED_OVER))
             case _ if not self._policy.may_stop:
                 pass

@@ -211,7 +211,7 @@ class Policy:
         return bool(self.limits or self.max_repeats)
 
     @property
-    def manner(self) -> str:
+    def failure_mode(self) -> str:
         """Return how a hook that gets no reply is to fail: "open", "closed", or "" if no reply matters."""
         if self.only_observes or not (self.may_stop or self.tool_rules):
             return ""
@@ -220,7 +220,7 @@ class Policy:
     @property
     def guards_tools(self) -> bool:
         """Tell whether a tool may run only once relay has allowed it."""
-        return bool(self.tool_rules) and self.manner == "closed"
+        return bool(self.tool_rules) and self.failure_mode == "closed"
 
     def has_limit_on(self, *measures: str) -> bool:
         return any(limit.measure in measures for limit in self.limits)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relay.apis.caching import marked
+from relay.apis.prompt_cache import marked
 from support.clouds import as_json
 from support.rig import claude_reply
 from support.upstreams import RawServer

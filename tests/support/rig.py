@@ -12,7 +12,7 @@ from relay.model.spans import ToolCall
 from relay.recorder.recorder import Launched
 from relay.wrapper.reading import open_reader
 from relay.wrapper.registry import REGISTRY
-from relay.wrapper.run.wiring import recorder_for
+from relay.wrapper.run.runtime import recorder_for
 from support.playback import RECORDED_ORIGIN, api_of, hook_payload, timeline
 
 PORT = 4040

@@ -68,7 +68,7 @@ def replay(source: str, words: tuple[str, ...], **options: Any) -> None:
     if words:
         recorded = REGISTRY.agents_by_name.get(recording.trace.agent)
         is_its_own = recorded and (words[0].startswith("-") or replayer.agent_in(words[:3], recorded))
-        given = replayer.Command(*split_command(recorded.name if recorded and is_its_own else None, list(words)))
+        given = replayer.AgentCommand(*split_command(recorded.name if recorded and is_its_own else None, list(words)))
     exit_like(replayer.replay(recording, given, settings, wishes))
 
 

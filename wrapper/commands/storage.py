@@ -51,7 +51,7 @@ def export(
     Today's masking settings apply, whatever they were when a session was recorded.
     """
     from relay.store.sessions import newest_first
-    from relay.wrapper import exporting
+    from relay.wrapper import exports
 
     output = Path(place) if place else None
     names_a_folder = place is not None and (place.endswith("/") or os.path.isdir(place))
@@ -59,7 +59,7 @@ def export(
         raise RelayError("give --output or --endpoint, not both.")
     if bool(names) == is_any_given(chosen):
         raise click.UsageError("give either sessions or filters, such as: last, or --since 7d")
-    spec = REGISTRY.formats[kind] if kind else exporting.format_for(output)
+    spec = REGISTRY.formats[kind] if kind else exports.format_for(output)
     store, settings = reader(*(names if spec.reads_facts else ()), needs_totals=not names), settings_for(quiet=True)
     if metadata_only:
         settings = replace(settings, privacy=replace(settings.privacy, metadata_only=True))
@@ -69,13 +69,13 @@ def export(
     output = None if str(output) == "-" else output
     if endpoint:
         for session in sessions:
-            terminal.say(f"sent {exporting.send(spec, store, settings, session, endpoint)}.")
+            terminal.say(f"sent {exports.send(spec, store, settings, session, endpoint)}.")
     elif not spec.holds_many and (len(names) != 1 or names_a_folder):
-        exporting.write_each(spec, store, settings, sessions, output)
+        exports.write_each(spec, store, settings, sessions, output)
     elif names_a_folder:
         raise RelayError(f"{place} is a folder, and {spec.name} is one file. Name a file.")
     else:
-        exporting.write(spec, store, settings, sessions, output)
+        exports.write(spec, store, settings, sessions, output)
 
 
 @click.command()

@@ -29,8 +29,8 @@ def policy_lines(policy: Policy) -> Iterator[str]:
         yield "add cache markers to requests that have none"
     if policy and policy.only_observes:
         yield "observe only: nothing is stopped, denied or rewritten"
-    elif policy.manner:
-        yield f"if relay cannot decide, it fails {policy.manner}"
+    elif policy.failure_mode:
+        yield f"if relay cannot decide, it fails {policy.failure_mode}"
 
 
 def tell(decision: Decision) -> None:

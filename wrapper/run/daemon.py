@@ -15,7 +15,7 @@ from relay.recorder.ingest_queue import IngestQueue
 from relay.util.errors import RelayError
 from relay.wrapper.render import policy
 from relay.wrapper.run.preflight import checked_upstreams
-from relay.wrapper.run.serving import raise_file_limit, serving
+from relay.wrapper.run.server import raise_file_limit, serving
 
 if TYPE_CHECKING:
     from relay.recorder.recorder import Recorder
@@ -72,11 +72,11 @@ def _start_recording(settings: Settings, queue: IngestQueue, port: int) -> "tupl
     """Start the recorder, and any enforcer. With no policy, the gateway already serves while this loads."""
     from relay.model.captures import RunInfo
     from relay.recorder.recorder import Launched
-    from relay.wrapper.run import wiring
+    from relay.wrapper.run import runtime
 
     launched = Launched(RunInfo(port=port))
-    recorder = wiring.recorder_for(settings, launched, queue=queue)
-    if enforcement := wiring.enforcement_for(settings.daemon_policy, settings, launched, recorder):
+    recorder = runtime.recorder_for(settings, launched, queue=queue)
+    if enforcement := runtime.enforcement_for(settings.daemon_policy, settings, launched, recorder):
         enforcement.enforcer.outcome.on_first = policy.tell
         log.info("policy: %s", "; ".join(policy.policy_lines(settings.daemon_policy)))
     recorder.start()

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from relay.gateway.proxy_run import ProxyRun
     from relay.policy.replay.playback import Playback
     from relay.wrapper.run.clients import Clients
-    from relay.wrapper.run.wiring import BackgroundGateway
+    from relay.wrapper.run.runtime import BackgroundGateway
 
 
 _NAMED_HOSTS = 8
@@ -232,8 +232,8 @@ class WrappedRun:
         from relay.model.captures import RunInfo
         from relay.recorder.log_follower import Following
         from relay.recorder.recorder import Launched
-        from relay.wrapper.run.serving import raise_file_limit
-        from relay.wrapper.run.wiring import BackgroundGateway
+        from relay.wrapper.run.runtime import BackgroundGateway
+        from relay.wrapper.run.server import raise_file_limit
 
         raise_file_limit()
         launch, plan, agent = self._launch, self._plan, self._launch.agent

@@ -19,8 +19,8 @@ from relay.model.trace import FORKED_AT, REPLAY_OF
 from relay.net.addresses import host_and_port
 from relay.net.outbound import BASE_URL, PROXY
 from relay.policy.replay import EXIT_CODE
-from relay.policy.replay.forking import Fork, fork_of
-from relay.policy.replay.matching import Difference
+from relay.policy.replay.fork import Fork, fork_of
+from relay.policy.replay.matcher import Difference
 from relay.policy.replay.places import Places, folder_swaps
 from relay.policy.replay.playback import Playback
 from relay.policy.replay.recording import Recording, check, recording_of
@@ -42,7 +42,7 @@ from relay.wrapper.run import backup
 from relay.wrapper.run.launch import Launch
 
 
-class Command(NamedTuple):
+class AgentCommand(NamedTuple):
     agent: AgentSpec | None
     command: list[str]
     arguments: list[str]
@@ -85,7 +85,7 @@ def read_recording(name: str, settings: Settings) -> Recording:
     return recording
 
 
-def replay(recording: Recording, given: Command | None, settings: Settings, options: ReplayOptions) -> int:
+def replay(recording: Recording, given: AgentCommand | None, settings: Settings, options: ReplayOptions) -> int:
     if recording.trace.replay_of:
         raise RelayError(
             f"that session is itself a replay. Replay its source: relay replay {recording.trace.replay_of}"
@@ -104,7 +104,7 @@ def replay(recording: Recording, given: Command | None, settings: Settings, opti
             places.note_id(recording.trace.id, str(uuid.uuid4()))
         playback = Playback(recording, places, REGISTRY, agent, fork, skips_tools=skips_tools)
 
-        def launch_of(command: Command) -> Launch:
+        def launch_of(command: AgentCommand) -> Launch:
             moved = command if given else _moved(command, places)
             return _routed(_launch(moved, recording, settings, playback, options), recording, options)
 
@@ -134,7 +134,7 @@ def _reach(recording: Recording, options: ReplayOptions) -> list[Path]:
     return list(dict.fromkeys(Path(folder).resolve() for folder in folders))
 
 
-def _recorded_commands(recording: Recording) -> list[Command]:
+def _recorded_commands(recording: Recording) -> list[AgentCommand]:
     agent = REGISTRY.agents_by_name.get(recording.trace.agent)
     example = f"{agent.command} ARGUMENTS" if agent else "python app.py"
     mend = f"Give the command after --, as in: relay replay SESSION -- {example}"
@@ -143,7 +143,8 @@ def _recorded_commands(recording: Recording) -> list[Command]:
     if any(MASK in word for run in recording.launches for word in (*run.command, *run.arguments)):
         raise RelayError(f"the recorded command line held a secret, which was masked. {mend}")
     return [
-        Command(agent_in(run.command, agent), [*run.command], [*run.arguments], run.run) for run in recording.launches
+        AgentCommand(agent_in(run.command, agent), [*run.command], [*run.arguments], run.run)
+        for run in recording.launches
     ]
 
 
@@ -153,7 +154,7 @@ def agent_in(command: Sequence[str], recorded: AgentSpec | None) -> AgentSpec | 
     return recorded if recorded and (not words or any(recorded.command in word for word in words)) else None
 
 
-def _moved(command: Command, places: Places) -> Command:
+def _moved(command: AgentCommand, places: Places) -> AgentCommand:
     """Move a command to the new folder. An installed program that is lacking there is run where it was."""
     words, arguments = (list(map(places.moved, each)) for each in (command.command, command.arguments))
     if words and not shutil.which(words[0]) and _is_installed(Path(command.command[0])):
@@ -200,7 +201,7 @@ def _plain(path: str) -> str:
 
 
 def _launch(
-    command: Command, recording: Recording, settings: Settings, playback: Playback, options: ReplayOptions
+    command: AgentCommand, recording: Recording, settings: Settings, playback: Playback, options: ReplayOptions
 ) -> Launch:
     if playback.replay.is_offline:  # nothing is spent, and nothing is to stand in the recording's way
         policy = replace(settings.policy, limits=(), max_repeats=None, adds_cache_markers=False)

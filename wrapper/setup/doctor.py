@@ -81,7 +81,7 @@ def _answers_as_gateway(url: str) -> bool:
 def check_round_trip(settings: Settings) -> Check:
     """Send a hook by the command that an agent would run, to a gateway with a store of its own."""
     from relay.recorder.recorder import Launched
-    from relay.wrapper.run.wiring import BackgroundGateway
+    from relay.wrapper.run.runtime import BackgroundGateway
 
     agent = next(each for each in REGISTRY.agents if each.sample_hook)
     command = agent.lasting_forwarder() or [*relay_command(), "hook-forward", agent.command]

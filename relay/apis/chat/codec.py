@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from relay.apis.base import BaseCodec
-from relay.apis.caching import diagnosis_of, marked, openai_seconds
 from relay.apis.content import Content, has_refusal, read_role
 from relay.apis.fields import (
     COMMON,
@@ -25,6 +24,7 @@ from relay.apis.fields import (
     schema_fields,
     update_known,
 )
+from relay.apis.prompt_cache import diagnosis_of, marked, openai_seconds
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
 from relay.model.usage import Usage

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from relay.apis.base import BaseCodec
-from relay.apis.caching import diagnosis_of, marked, marked_seconds
 from relay.apis.content import Content, read_role, tool_result
 from relay.apis.fields import (
     COMMON,
@@ -21,6 +20,7 @@ from relay.apis.fields import (
     schema_fields,
     update_known,
 )
+from relay.apis.prompt_cache import diagnosis_of, marked, marked_seconds
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
 from relay.model.usage import Bill, Usage, with_tokens_of

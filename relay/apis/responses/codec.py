@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from relay.apis.base import BaseCodec
-from relay.apis.caching import diagnosis_of, openai_seconds
 from relay.apis.chat.codec import read_usage, with_timings
 from relay.apis.content import Content, has_refusal, read_role, tool_result
 from relay.apis.fields import (
@@ -22,6 +21,7 @@ from relay.apis.fields import (
     schema_fields,
     update_known,
 )
+from relay.apis.prompt_cache import diagnosis_of, openai_seconds
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once

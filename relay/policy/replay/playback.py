@@ -16,9 +16,9 @@ from relay.model.entries import Call
 from relay.model.messages import Request, ToolRequest
 from relay.model.raw import RawHook, RawRequest
 from relay.model.spans import Compaction, DecisionMark, ToolCall
-from relay.policy.replay.forking import Fork, PlayedHistories, change_model
-from relay.policy.replay.matching import Cue, Difference, Matcher, drift_of_results, is_same
-from relay.policy.replay.pacing import Pacer
+from relay.policy.replay.fork import Fork, PlayedHistories, change_model
+from relay.policy.replay.matcher import Cue, Difference, Matcher, drift_of_results, is_same
+from relay.policy.replay.pacer import Pacer
 from relay.policy.replay.places import Places
 from relay.policy.replay.recording import RecordedCall, Recording
 from relay.policy.traffic import lowered, request_in

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from relay.policy.replay.matching import is_same
+from relay.policy.replay.matcher import is_same
 from relay.policy.replay.places import Places, folder_swaps
 
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from relay.model.raw import RawRequest
-from relay.policy.replay import pacing
+from relay.policy.replay import pacer
 from relay.policy.replay.places import Places
 from relay.policy.replay.playback import Playback
 from relay.policy.replay.recording import recording_of
@@ -25,7 +25,7 @@ def request_of(store, session, number):
 
 @pytest.mark.parametrize("name", SESSIONS)
 def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch):
-    monkeypatch.setattr(pacing, "_LONGEST_BREATH", 0)
+    monkeypatch.setattr(pacer, "_LONGEST_BREATH", 0)
     with Rig(project="/srv/shop") as rig:
         rig.play(rows_of(name), "both")
     with reader() as store:

@@ -21,7 +21,7 @@ from relay.util.clock import Clock, now
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import summary
 from relay.wrapper.render.terminal import Progress
-from relay.wrapper.run.serving import serving
+from relay.wrapper.run.server import serving
 
 if TYPE_CHECKING:
     from relay.gateway.proxy_run import ProxyRun
