@@ -48,14 +48,16 @@ def test_rm_and_prune_work_with_little_room_and_say_what_they_did(world, large_s
     if made_by == "format 1":
         with contextlib.closing(sqlite3.connect(world.store)) as store:
             store.executescript("PRAGMA auto_vacuum = NONE; VACUUM")
-    rm, prune, sessions = on_a_small_disk(world, 700, "rm -y s7", "prune -y --older-than 0d --json", "sessions --json")
+    rm, prune, sessions = on_a_small_disk(
+        world, 700, "rm -y s7 --json", "prune -y --older-than 0d --json", "sessions --json"
+    )
     assert rm[0] == "0"
-    assert "deleted 1 session" in rm[2]
+    assert json.loads(rm[1])["deleted"] == ["s7"]
     if made_by == "format 1":  # its file cannot shrink, so dropping the search index makes no room
         assert "no room to compact" in rm[2]
     done = json.loads(prune[1])
     assert (prune[0], len(done["deleted"]), done["not_deleted"], sessions[1]) == ("0", 29, [], "[]")
-    assert done["bytes_freed"] > large_store / 2
+    assert json.loads(rm[1])["bytes_freed"] + done["bytes_freed"] > large_store / 2
 
 
 @pytest.mark.parametrize("free_kib", [0, 48])

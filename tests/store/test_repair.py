@@ -185,6 +185,13 @@ def test_a_shared_text_outlives_the_removal_of_one_session_after_its_uses_were_l
     assert prompts() == {session: texts for session, texts in said.items() if session != "s0"}
 
 
+def test_rm_repairs_the_store_before_it_deletes(world, store):
+    overwrite(store, pages_of(store, "captures", "leaf")[-2:-1])
+    said = world.run("rm", "s0", "--yes").stderr
+    assert "deleted 1 session" in said
+    assert "a copy may remain in " + str(next(world.data.glob("relay.db.corrupt-*"))) in said
+
+
 def test_the_log_of_a_killed_writer_is_salvaged_too(world, store, provider):
     before = stored_captures(world)
     roots = [page for (page,) in query(store, "SELECT rootpage FROM sqlite_master WHERE name LIKE '%tags'")]

@@ -152,9 +152,13 @@ def prune(before: int, yes: bool, as_json: bool) -> None:
 
 
 def _remove(rows: "list[SessionRow]", *, yes: bool, as_json: bool) -> None:
+    from relay.store.problems import check_integrity
     from relay.store.removal import remove
     from relay.wrapper.reading import open_store
 
+    database = open_store()
+    if rows:
+        check_integrity(database)  # damage that is met halfway would have the command start again after deleting
     what = terminal.plural(len(rows), "session")
     if rows and not yes:
         for row in rows[:10]:
@@ -165,7 +169,7 @@ def _remove(rows: "list[SessionRow]", *, yes: bool, as_json: bool) -> None:
             is_sure = False
         if not is_sure:
             raise RelayError("nothing was deleted. Answer y, or pass --yes.")
-    done = remove(open_store(), [row.id for row in rows])
+    done = remove(database, [row.id for row in rows])
     if as_json:
         terminal.print_json(done._asdict())
     elif rows:
