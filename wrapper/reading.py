@@ -106,6 +106,15 @@ def repair_after(error: sqlite3.Error) -> None:
         terminal.warn(outcome)
 
 
+def reopen_after(error: sqlite3.Error) -> Database:
+    """Return the repaired and indexed store, for a command that goes on reading after it has met damage."""
+    repair_after(error)
+    database = open_store(to_write=False)
+    catch_up(database)
+    database.forbid_writes()
+    return database
+
+
 def _work_undone(database: Database) -> Iterator[str]:
     if runs := ownership.dead_runs(database):
         yield f"{terminal.plural(len(runs), 'unfinished run')} could not be recovered"

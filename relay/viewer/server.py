@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 import sqlite3
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
@@ -11,14 +12,17 @@ from aiohttp import web
 from relay.net.addresses import url_of
 from relay.net.guard import TOKEN_HEADER, Guard, matches
 from relay.query.reader import Reader
+from relay.store.database import Database
 from relay.util.errors import RelayError
 from relay.util.jsonio import dumps
 from relay.viewer.page import page, policy
-from relay.viewer.queries import Answerer, Queries
+from relay.viewer.queries import Answerer, Queries, Query
 
 
 class Viewer:
-    def __init__(self, reader: Reader, listener: socket.socket) -> None:
+    def __init__(self, reader: Reader, listener: socket.socket, reopen: Callable[[sqlite3.Error], Database]) -> None:
+        """`reopen` gives a sound store after the error, or raises if it cannot."""
+        self._reader, self._reopen = reader, reopen
         self._listener = listener
         self._token = secrets.token_urlsafe(24)
         self.url = f"{url_of(listener)}/?token={self._token}"
@@ -30,6 +34,14 @@ class Viewer:
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", self._handle)
         web.run_app(app, sock=self._listener, print=None, access_log=None, shutdown_timeout=0.5)
+
+    def _ask(self, answerer: Answerer, query: Query) -> object:
+        try:
+            self._reader.database.check_current()
+            return answerer(query)
+        except sqlite3.Error as error:
+            self._reader.database = self._reopen(error)
+        return answerer(query)
 
     async def _handle(self, request: web.Request) -> web.Response:
         status, content_type, body = await self._answer(request)
@@ -53,7 +65,7 @@ class Viewer:
             return 404, "text/plain", b"There is no such page."
         answerer = self._routes[request.method, request.path]
         try:
-            found = await asyncio.get_running_loop().run_in_executor(self._thread, answerer, request.query)
+            found = await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, answerer, request.query)
         except (RelayError, KeyError, ValueError, OverflowError, sqlite3.Error) as error:
             return 404 if isinstance(error, RelayError) else 400, "text/plain", str(error).encode(errors="replace")
         return 200, "application/json", dumps(found)

@@ -1,12 +1,14 @@
 """A damaged store keeps all that can still be read, and says what it lost."""
 
 import contextlib
+import json
 import lzma
 import random
 import signal
 import sqlite3
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
@@ -271,6 +273,23 @@ def test_a_budget_repairs_the_store_and_still_counts_what_was_spent(world, provi
     world.user_config(f"policy.day.max_calls = 3\n{DIME}")
     with world.gateway(provider.url) as gateway:
         assert statuses(gateway, 2) == [200, 400]
+
+
+@pytest.mark.slow
+def test_the_page_repairs_damage_and_follows_anothers_repair(world, store):
+    overwrite(store, pages_of(store, "words_data"))
+    page = world.spawn("ui", "--no-open", stdout=subprocess.PIPE, text=True)
+    with page.stdout:
+        url = page.stdout.readline().strip()
+
+    def asked(question):
+        with urllib.request.urlopen(url.replace("/?", f"/api/{question}&limit=99&")) as answer:
+            return json.load(answer)
+
+    assert len(asked("search?text=quokka")) == 48
+    repaired(store)
+    world.run("rm", "s0", "--yes")
+    assert asked("sessions?text=")["total"] == 11
 
 
 def test_a_connection_to_the_replaced_file_cannot_write(store):

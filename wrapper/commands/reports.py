@@ -284,10 +284,11 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
 
     from relay.net.addresses import listen
     from relay.viewer.server import Viewer
+    from relay.wrapper.reading import reopen_after
 
     store = reader(needs_totals=True, needs_search=True)
     fragment = f"#/{quote(store.resolve(session), safe='')}" if session else ""
-    viewer = Viewer(store, listen(f"127.0.0.1:{port}"))
+    viewer = Viewer(store, listen(f"127.0.0.1:{port}"), reopen_after)
     click.echo(viewer.url + fragment)
     terminal.say("serving the page at that address; Ctrl-C stops it.")
     if open_browser and terminal.can_ask():
