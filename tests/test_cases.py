@@ -5,7 +5,7 @@ import json
 import pytest
 
 from relay.config.load import load
-from relay.wrapper import exports as exporting
+from relay.wrapper.exports import write
 from relay.wrapper.registry import REGISTRY
 from support.checks import assert_coherent, converted, said, tool_results
 from support.grading import Exports, grade_session, grade_stream
@@ -39,7 +39,7 @@ def assert_rebuilds_equally(world, live):
         for trajectory in live.trajectories:
             trace = store.trace(trajectory["session_id"])
             for kind, name in (("atif", "again.json"), ("atof", "again.jsonl"), ("openinference", "again.pb")):
-                exporting.write(REGISTRY.formats[kind], store, load(REGISTRY), [trace.id], world.root / name)
+                write(REGISTRY.formats[kind], store, load(REGISTRY), [trace.id], world.root / name)
             assert json.loads((world.root / "again.json").read_bytes()) == trajectory
             assert (world.root / "again.jsonl").read_bytes() == next(world.out.glob(f"atof/*{trace.id}*")).read_bytes()
             spans.append((world.root / "again.pb").read_bytes())
