@@ -64,7 +64,7 @@ class Writer:
         return self._pending_bytes > self._max_bytes
 
     def stores_replaced(self) -> int:
-        """Return how often the store has been deleted, replaced or set aside under this run."""
+        """Return how often the store has been deleted, replaced or repaired under this run."""
         with self._lock:
             if self._close_if_replaced():
                 self.flush()  # or the captures that wait would be taken for ones that the new store has lost
