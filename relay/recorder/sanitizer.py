@@ -91,6 +91,9 @@ class Sanitizer:
         return self.part(value)
 
     def part(self, value: Any) -> Any:
+        """Clean a value that may come again, or a list of such objects."""
+        if isinstance(value, list) and set(map(type, value)) == {Shared}:  # a history, nearly all cleaned before
+            return [item.cache.get(self._epoch) or self._once(item) for item in value]
         if isinstance(value, list) and all(isinstance(item, dict) for item in value):
             return [self._once(item) for item in value]
         return self._once(value) if isinstance(value, str | dict | list) else value
