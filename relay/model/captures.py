@@ -106,6 +106,7 @@ class HookCapture(Capture):
     headers: dict[str, str]
     gateway: RunInfo
     is_beside_log: bool = False  # the log that it names is being followed
+    cut: str = ""  # why the payload is not whole
     decisions: Sequence[Json] = ()
 
 

@@ -237,7 +237,7 @@ class CaptureReader:
 
 
 def _mark_incomplete(capture: Capture) -> None:
-    if isinstance(capture, Traffic):
+    if isinstance(capture, Traffic | HookCapture):
         capture.cut = _PARTLY_DAMAGED
     elif isinstance(capture, LogCapture) and isinstance(capture.entry, Call):
         capture.entry.incomplete = _PARTLY_DAMAGED

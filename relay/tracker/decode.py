@@ -125,6 +125,7 @@ def _hook(capture: HookCapture, registry: Registry) -> Decoded:
     for observation in observations:
         if isinstance(observation, CallAnnounced):
             observation.vendor = registry.vendor_at(observation.upstream)
+            observation.request.incomplete = capture.cut or observation.request.incomplete
     if _was_stopped(capture):
         observations = [each for each in observations if not isinstance(each, CallAnnounced)]
     _add_identifiers(origin, capture.headers, [payload, *(obj(payload.get(name)) for name in adapter.nested_fields)])

@@ -14,7 +14,7 @@ from relay.store.database import Database
 from relay.util.compression import zstd
 from relay.util.jsonio import loads
 from support.logs import imported
-from support.rig import Rig, only_trace, reader, traces
+from support.rig import Rig, announce_call, assistant, only_trace, reader, report_call, traces, user
 
 CALLS = 40
 
@@ -30,6 +30,13 @@ def converse(session="s"):
 
 def lengths(trace):
     return [len(call.request.history) for call in trace.calls]
+
+
+def spoil(world, harm, part):
+    """Harm the first blob that holds these bytes."""
+    with contextlib.closing(Database(world.store)) as database:
+        blobs = database.execute("SELECT id, data FROM blobs ORDER BY id").fetchall()
+        database.execute(f"{harm} WHERE id = ?", [next(blob for blob, data in blobs if part in zstd.decompress(data))])
 
 
 WHOLE = list(range(1, 2 * CALLS, 2))
@@ -69,13 +76,34 @@ def test_a_damaged_request_costs_no_later_one(world):
 @pytest.mark.parametrize(("part", "first_marked"), [(b"Question 3", 3), (b"\\u0000l", 18), (b'"port"', 0)])
 def test_a_lost_blob_costs_no_call_and_marks_those_that_held_it(world, harm, part, first_marked):
     converse()
-    with contextlib.closing(Database(world.store)) as database:
-        blobs = database.execute("SELECT id, data FROM blobs ORDER BY id").fetchall()
-        database.execute(f"{harm} WHERE id = ?", [next(blob for blob, data in blobs if part in zstd.decompress(data))])
+    spoil(world, harm, part)
     calls = only_trace().calls
     assert [call.reply.message.text for call in calls] == [f"Answer {number}" for number in range(CALLS)]
     assert all("damaged" in call.request.incomplete for call in calls[first_marked:])
     assert calls[-1].request.history[-1].text == f"Question {CALLS - 1}"
+
+
+def test_a_call_that_only_hooks_saw_is_marked_too(world):
+    with Rig() as rig:
+        announce_call(rig, "s", [user("Old"), assistant("Yes"), user("New")], base_url="https://elsewhere.test")
+        report_call(rig, "s", assistant("Done"))
+    spoil(world, "DELETE FROM blobs", b'"content":"Old"')
+    (call,) = only_trace().calls
+    assert "damaged" in call.request.incomplete
+
+
+def test_salvage_keeps_the_calls_of_a_session_that_has_lost_a_chunk(world):
+    converse()
+    spoil(world, "UPDATE blobs SET data = x'00'", b"\\u0000l")
+    with contextlib.closing(Database(world.store)) as database:
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        page = database.value("SELECT rootpage FROM sqlite_master WHERE name = 'uses'")
+        size = database.value("PRAGMA page_size")
+    with world.store.open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"\xff" * size)
+    assert "repairing the store" in world.run("recover").stderr
+    assert lengths(only_trace())[-1] == WHOLE[-1] - 32
 
 
 def test_removal_keeps_the_chunks_that_another_session_uses_and_no_others(world):
