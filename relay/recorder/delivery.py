@@ -88,10 +88,13 @@ class Delivery:
     def take(self, item: Decoded | Bookmark) -> None:
         session = item.session if isinstance(item, Bookmark) else item.attribution.session
         is_close = isinstance(item, Decoded) and isinstance(item.capture, CloseCapture)
-        if session in self._adopted:  # resumed here, so it gets our destinations from now on
-            self._evict(self.sessions[session])
-        if not (is_close or session in self.sessions):
+        if not is_close and (session not in self.sessions or session in self._adopted):
             self.tally.sessions += 1
+        if session in self._adopted:  # It is resumed here, so it gets our destinations from now on.
+            if set(self.sessions[session].exporters) <= set(self.exporters):
+                self._end_adoption(session)  # What has been rebuilt so far is kept.
+            else:
+                self._evict(self.sessions[session])
         self._taken.add(session)
         self._pick_up(session, self.exporters).take(item)
 
@@ -101,6 +104,10 @@ class Delivery:
         if not is_in_hand and self._writer.attempt(ownership.take_for_delivery, session, self._run):
             self._adopted.add(session)
             self._pick_up(session, exporters).expect_all_stored()
+
+    def _end_adoption(self, session: str) -> None:
+        self._adopted.remove(session)
+        self._writer.write(ownership.end_delivery, session, self._run)
 
     def _pick_up(self, session: str, exporters: list[Exporter]) -> LiveSession:
         # A new feed would send again what the old one has on its way.
@@ -238,8 +245,7 @@ class Delivery:
         if not live.tracker.is_open:
             self._writer.write(ownership.release, session, self._run, live.trace.captures)
         if session in self._adopted:
-            self._adopted.remove(session)
-            self._writer.write(ownership.end_delivery, session, self._run)
+            self._end_adoption(session)
         del self.sessions[session]
         self._behind.pop(session, None)
         if was_in_transit or live.is_in_transit:

@@ -99,6 +99,26 @@ def test_a_trajectory_that_exit_has_no_time_for_is_written_by_the_next_start(wor
     assert_whole(world, ["One", "Two"])
 
 
+def test_a_session_resumed_while_it_is_rebuilt_for_a_pending_export_is_not_read_again(world, monkeypatch, read):
+    def read_one_capture_only(rebuild, stop):
+        return rebuild.trace.captures > 0 or read_page(rebuild, 1)
+
+    world.export_everything()
+    first = run("One")
+    in_store(world, "UPDATE cursors SET pending = 1 WHERE destination LIKE 'atif %'")
+    read_page = live_session._StoredRebuild.read_page
+    monkeypatch.setattr(live_session._StoredRebuild, "read_page", read_one_capture_only)
+    with Rig(first.tick()) as rig:
+        eventually(lambda: read == [0])
+        rig.call([user("Two")], "Yes", session="s")
+        eventually(lambda: rig.recorder.tally.totals.model_calls == 1)
+        monkeypatch.setattr(live_session._StoredRebuild, "read_page", read_page)
+    assert read == sorted(set(read))
+    assert rig.recorder.tally.sessions == 1
+    assert rig.recorder.runner.undelivered == {}
+    assert_whole(world, ["One", "Two"])
+
+
 def test_a_request_that_continues_a_forgotten_reply_gets_its_history(world, backend):
     def call(rig, text, reply_id, **more):
         body = {"model": "gpt-4o", "input": [user(text)]} | more
