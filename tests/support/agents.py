@@ -15,7 +15,6 @@ from relay.spec.launch import Invocation
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.setup.demo.provider import Answer
 from support.checks import assert_coherent, spans_of
-from support.fork_server import RARE_COLLECTIONS
 from support.grading import well_formed
 from support.world import ENVS, write
 
@@ -98,8 +97,7 @@ def link_program(world, path):
 def install_hermes(world, base_url, mode="chat", **more):
     link_program(world, ENVS / "hermes/bin/hermes")
     world.env["HERMES_DISABLE_LAZY_INSTALLS"] = "1"
-    if world.is_warm:  # each of these saves a fifth of Hermes's start
-        world.env |= RARE_COLLECTIONS
+    if world.is_warm:  # the probe runs pip, which is a fifth of Hermes's start
         more["agent"] = {"environment_probe": False} | more.get("agent", {})
     access = {"base_url": base_url + "/v1" * (mode != "messages"), "api_key": "sk-fake"}
     model = {"provider": "custom", "default": "mock-model", "context_length": 200_000}

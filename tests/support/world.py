@@ -59,7 +59,7 @@ def snapshot(folder):
 
 class World:
     def __init__(self, root, is_warm=False):
-        """A warm world shortens the start of relay and of Hermes. Benchmarks need a cold one."""
+        """A warm world shortens the start of relay and of other Python programs. Benchmarks need a cold one."""
         self.is_warm = is_warm
         self.root, self.home, self.project, self.bin = root, root / "home", root / "project", root / "bin"
         for folder in (self.home, self.project, self.bin):
@@ -71,6 +71,8 @@ class World:
         self.out = self.project / "out"
         self.env = {"HOME": str(self.home), "PATH": f"{self.bin}:/usr/bin:/bin", "LANG": "C.UTF-8", "TERM": "xterm"}
         self.env |= {"NEMO_RELAY_OPENAI_BASE_URL": NOWHERE, "NEMO_RELAY_ANTHROPIC_BASE_URL": NOWHERE}
+        if is_warm:
+            self.env |= fork_server.RARE_COLLECTIONS
         self.relay = RELAY
         self.processes = []
 
