@@ -48,9 +48,9 @@ def rates(world):
 
 
 def shown(world):
-    """The cost, and whether the lists were loaded for it."""
-    done = world.run("show", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    return json.loads(done.stdout)["cost_usd"], "genai_prices" in done.stderr
+    """Return the cost in an export, which prices each call anew, and whether the lists were loaded for it."""
+    done = world.run("export", "s", "--format", "atif", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    return json.loads(done.stdout)["final_metrics"]["total_cost_usd"], "genai_prices" in done.stderr
 
 
 def test_models_that_were_recorded_once_are_priced_without_the_lists(world, rates):
@@ -59,7 +59,7 @@ def test_models_that_were_recorded_once_are_priced_without_the_lists(world, rate
 
 
 @pytest.mark.parametrize("damage", [("3", "x"), ("[[", "["), ("prices-", "older-"), ('"0001-01-01"', "7")])
-def test_damaged_or_outdated_rates_are_looked_up_again_and_a_report_leaves_them_alone(world, rates, damage):
+def test_damaged_or_outdated_rates_are_looked_up_again_and_an_export_leaves_them_alone(world, rates, damage):
     write(rates, rates.read_text().replace(*damage))
     before = rates.read_bytes()
     assert (shown(world), rates.read_bytes()) == ((pytest.approx(0.3), True), before)
