@@ -118,3 +118,4 @@ def test_the_demo(world, provider):
         [config],
     )
     assert len(json.loads(next(world.data.glob("demo/*.json")).read_text())["subagent_trajectories"]) >= 2
+    assert world.json("usage") == []
