@@ -126,12 +126,17 @@ async function route() {
   await freshen();
   await app.screen.view.reveal?.(where);
   if (place) restore(app.screen.element, place);
-  enqueue(loadRest);
+  queueNextPart();
 }
 
-/** Each part is a task of its own, so that the reader never waits for more than one. */
-async function loadRest() {
+/** Only one part is ever in the queue, so that the reader never waits for more. */
+function queueNextPart() {
+  app.nextPart ??= enqueue(loadNextPart);
+}
+
+async function loadNextPart() {
   const {session} = app;
+  app.nextPart = null;
   if (!session?.isPartial) return explain();
   try {
     await session.loadMore();
@@ -139,7 +144,7 @@ async function loadRest() {
     return showGone(session.id, error);
   }
   await freshen();
-  enqueue(loadRest);
+  queueNextPart();
 }
 
 function restore(element, place) {
@@ -169,7 +174,7 @@ async function poll() {
   if (!app.screen) return route();
   if (!app.session) return freshen();
   const session = app.session;
-  if (session.isPartial) return loadRest();  // in case a part was refused
+  if (session.isPartial) return queueNextPart();  // in case a part was refused
   try {
     const hasChanged = await session.update();
     if (session.wasReplaced) return await route();

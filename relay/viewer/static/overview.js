@@ -55,8 +55,7 @@ function savingsOf(found) {
   if (!found.savings.length) return h(".faint", "Nothing stands out: no unused schemas, large results, recurring cache misses or loops.");
   const dearest = dearestOf(found.savings);
   return [
-    h(".faint", "Estimates, which overlap: a loop also carries its schemas.",
-      found.sessions_read < found.sessions && ` They are of the ${found.sessions_read} costliest of ${count(found.sessions)} sessions.`),
+    h(".faint", "Estimates, which overlap: a loop also carries its schemas."),
     shortened("", found.savings, 5, "saving", (shown) => shown.map((each) => savingCard(each, dearest))),
   ];
 }
