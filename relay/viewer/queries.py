@@ -1,4 +1,4 @@
-"""What the page may ask."""
+"""Answers the page's requests."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -56,7 +56,7 @@ class Queries:
         return {}
 
     def _id(self, query: Query) -> str:
-        """The page's own links hold whole ids, but a person may shorten one."""
+        """Return the session's id. The page's own links hold whole ids, but a person may shorten one."""
         name = query["id"]
         return self._reader.resolve(name) if self._reader.database.number_of(name) is None else name
 
