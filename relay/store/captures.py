@@ -201,7 +201,6 @@ class CaptureReader:
     """
 
     def __init__(self, session: str) -> None:
-        self.damaged = 0  # how many of the captures so far were lost, wholly or in part
         self._session = session
         self._unpackers: dict[Database, Unpacker] = {}  # a store may be replaced between two pages
 
@@ -227,11 +226,9 @@ class CaptureReader:
         try:
             capture = capture_from(kind, at, unpacker.document(document))
         except (DamagedError, ValueError, LookupError, TypeError, AttributeError):
-            self.damaged += 1
             attribution = Attribution(self._session)
             return GapCapture(at=at, attribution=attribution, number=1, what="capture", cause=_DAMAGED)
         if unpacker.losses > losses:
-            self.damaged += 1
             _mark_incomplete(capture)
         return capture
 
