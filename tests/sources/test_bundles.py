@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +63,8 @@ def test_every_report_and_export_is_equal_there(world, teammate):
     path = exported(world, *sessions)
     assert "would import 3 sessions" in teammate.run("import", path, "--dry-run").stderr
     assert teammate.json("import", path)["new"] == 3
-    commands = [["sessions", "--json"], ["usage", "--by", "run", "--json"], ["search", "notes", "--json"]]
+    assert teammate.json("usage") == []  # it is not the teammate's spend
+    commands = [["sessions", "--json"], ["search", "notes", "--json"]]
     for session in sessions:
         commands += [["show", session], ["show", session, "--call", "2", "--json"], ["explain", session, "--json"]]
         commands += [["export", session, "--format", name] for name, spec in REGISTRY.formats.items() if spec.is_text]
@@ -70,7 +72,8 @@ def test_every_report_and_export_is_equal_there(world, teammate):
         code = None if "chat" in command else 0  # a session may have no whole conversation
         own = world.run(*command, code=code)
         assert own.returncode == 0 or "no conversation is whole" in own.stderr, command
-        assert teammate.run(*command, code=own.returncode).stdout == own.stdout, command
+        theirs = teammate.run(*command, code=own.returncode).stdout
+        assert re.sub(r'\s*"own_spend": ?false,', "", theirs) == own.stdout, command
     assert teammate.json("import", path)["unchanged"] == 3
     assert world.json("import", exported(teammate, *sessions))["unchanged"] == 3
 
