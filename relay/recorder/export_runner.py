@@ -72,7 +72,7 @@ class ExportRunner:
 
     def _goes_on_recovering(self) -> bool:
         recovery = self.recovery
-        is_needed = recovery.remaining <= _ALWAYS_FINISHED or (self.needs_whole_store and recovery.is_settling)
+        is_needed = recovery.remaining <= _ALWAYS_FINISHED or (self.needs_whole_store and recovery.is_storing)
         return recovery.has_work and (is_needed or not self.is_overdue)
 
     def _goes_on_reading(self) -> bool:

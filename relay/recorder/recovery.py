@@ -32,7 +32,7 @@ class Recovery:
     def __init__(self, writer: Writer, delivery: Delivery, registry: Registry, health: Health) -> None:
         self.exporters = {exporter.destination.key: exporter for exporter in delivery.exporters}
         self.interrupted = 0
-        self.is_settling = True  # so the store itself may still lack something
+        self.is_storing = True  # so the store itself may still lack something
         self.remaining = 0  # sessions, roughly: a spooled call counts as one
         self._writer = writer
         self._delivery = delivery
@@ -62,7 +62,7 @@ class Recovery:
         for name in list(self._dead_runs or ()):
             if (yield from self._recover_run(Run(self._writer.path, name))):
                 self._dead_runs = [each for each in self._dead_runs or () if each != name]
-        self.is_settling = False
+        self.is_storing = False
         pending = self._writer.read(cursors.pending_destinations) or {}
         for done, (session, stored) in enumerate(pending.items()):
             self.remaining = len(pending) - done

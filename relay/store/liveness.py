@@ -1,7 +1,6 @@
 """Tells live relay processes from dead ones. Each locks a file named for its run, and keeps notes beside it."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from relay.util.jsonio import Json, parse_object
@@ -35,13 +34,13 @@ def live_runs(store: Path) -> list[Json]:
 
 
 def live_runs_by_name(store: Path) -> dict[str, Json]:
-    return {run: notes for run, notes in _the_living(store) if "port" in notes}
+    return {run: notes for run, notes in _notes_by_live_run(store).items() if "port" in notes}
 
 
 def older_runs(store: Path, version: int) -> list[str]:
     """Describe each live run that expects an earlier format of the store, so that the user can find its process."""
     described = []
-    for run, notes in sorted(_the_living(store)):
+    for run, notes in sorted(_notes_by_live_run(store).items()):
         if notes and notes.get("format", 1) < version:  # a run that is just starting has no notes yet
             pid = run.partition("-")[2].partition("-")[0]
             facts = {"pid": pid, "port": notes.get("port"), "agent": notes.get("agent")}
@@ -50,21 +49,17 @@ def older_runs(store: Path, version: int) -> list[str]:
 
 
 def sessions_being_recovered(store: Path) -> int:
-    return sum(notes.get("recovering", 0) for notes in _notes_of_the_living(store))
+    return sum(notes.get("recovering", 0) for notes in _notes_by_live_run(store).values())
 
 
-def is_any_being_settled(store: Path) -> bool:
+def is_recovering_a_run(store: Path) -> bool:
     """Return whether a run that has ended is locked, which only a process that is recovering it does."""
-    return any(notes.get("has_ended") for notes in _notes_of_the_living(store))
+    return any(notes.get("has_ended") for notes in _notes_by_live_run(store).values())
 
 
 def captures_being_counted(store: Path) -> int:
-    return sum(notes.get("queued", 0) + notes.get("uncounted", 0) for notes in _notes_of_the_living(store))
+    return sum(notes.get("queued", 0) + notes.get("uncounted", 0) for notes in _notes_by_live_run(store).values())
 
 
-def _notes_of_the_living(store: Path) -> Iterator[Json]:
-    return (notes for _, notes in _the_living(store))
-
-
-def _the_living(store: Path) -> Iterator[tuple[str, Json]]:
-    return ((run, notes_of(store, run)) for run in runs_with_files(store) if is_alive(store, run))
+def _notes_by_live_run(store: Path) -> dict[str, Json]:
+    return {run: notes_of(store, run) for run in runs_with_files(store) if is_alive(store, run)}

@@ -215,7 +215,7 @@ def recover() -> None:
     database.check_current()  # recovery may have met damage, and repaired the store
     if ownership.dead_runs(database):
         raise RelayError("the store could not take what an earlier run left. Run relay doctor.")
-    if liveness.sessions_being_recovered(database.path) or liveness.is_any_being_settled(database.path):
+    if liveness.sessions_being_recovered(database.path) or liveness.is_recovering_a_run(database.path):
         raise RelayError("another relay is already finishing these exports. Try again when it is done.")
     problems.check_integrity(database)
     reading.catch_up(database)
