@@ -19,7 +19,6 @@ from relay.prices.pricing import Prices
 from relay.query.listing import resolve
 from relay.query.reader import Reader
 from relay.store import facts, liveness, ownership, sessions, upgrades
-from relay.store.blobs import DamagedError
 from relay.store.database import Database, open_for_reading
 from relay.store.location import (
     ReplacedError,
@@ -97,7 +96,7 @@ def repair_after(error: sqlite3.Error) -> None:
     path = store_path()
     if isinstance(error, ReplacedError):
         return
-    if not (is_corruption(error) or isinstance(error, DamagedError)):
+    if not is_corruption(error):
         raise error
     if not is_writable(path):
         raise RelayError(f"{path} is damaged, and read-only here. Where it can be written, run: relay recover")

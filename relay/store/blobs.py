@@ -31,11 +31,14 @@ _LONG_TEXT = 200
 _CHUNK = 32
 _LEFT_LOOSE = 4  # an agent moves its cache markers among the last few messages, which changes them
 _OBJECT_WEIGHT = 500
+_WITH_CHECKSUM: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}  # SQLite keeps none
 _digest_of = attrgetter("digest")
 
 
 class DamagedError(sqlite3.DatabaseError):
-    """One stored value cannot be read, though the store as a whole can."""
+    """One stored value cannot be read. A caller that cannot go on without it has the store repaired."""
+
+    sqlite_errorcode = sqlite3.SQLITE_CORRUPT
 
 
 class BasePacker(ABC):
@@ -87,7 +90,7 @@ class Packer(BasePacker):
     def __init__(self, connection: sqlite3.Connection) -> None:
         super().__init__()
         self._connection = connection
-        self._compressor = zstd.ZstdCompressor()
+        self._compressor = zstd.ZstdCompressor(options=_WITH_CHECKSUM)
         self._chunks: Lru[tuple[int, tuple[bytes, ...]], int] = Lru(2048)
         self._parents: Lru[tuple[int, bytes], _Parent] = Lru(100_000)  # by their session and their first object
 
@@ -223,6 +226,14 @@ def blobs_by_level(packed: Any) -> Iterator[list[int]]:
             else:
                 level += item.values()
         yield blobs
+
+
+def is_intact(digest: bytes, data: bytes) -> bool:
+    """Check a blob against its digest, since the values that releases stored have no checksum."""
+    try:
+        return hashlib.sha256(decompress(data)).digest().startswith(digest)
+    except (DamagedError, TypeError):
+        return False
 
 
 def decompress(data: bytes) -> bytes:

@@ -1,11 +1,12 @@
 """What doctor reports about a store: what runs lost or could not do, and what they left unfinished."""
 
 import contextlib
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
 from relay.store import cursors, ownership, schema, sessions
-from relay.store.blobs import DamagedError, decompress
+from relay.store.blobs import decompress, is_intact
 from relay.store.database import Database
 from relay.store.location import CorruptionError
 from relay.store.sessions import Filter
@@ -39,11 +40,17 @@ def check_integrity(database: Database) -> None:
     """Read all of the store, and raise an error for which `is_corruption` holds if any of it is damaged."""
     if (verdict := database.value("PRAGMA integrity_check(1)")) != "ok":
         raise CorruptionError(verdict.splitlines()[-1])
+    if not all(starmap(is_intact, database.execute("SELECT digest, data FROM blobs"))):
+        raise CorruptionError("a stored text has changed")
     try:
-        for (value,) in database.execute("SELECT data FROM blobs UNION ALL SELECT document FROM captures"):
-            loads(decompress(value))
-    except (DamagedError, ValueError, TypeError) as error:
-        raise CorruptionError("a stored value cannot be read") from error
+        for (document,) in database.execute("SELECT document FROM captures"):
+            loads(decompress(document))
+    except ValueError as error:
+        raise CorruptionError("a capture cannot be read") from error
+    if schema.version_of(database.connection) == schema.VERSION:
+        for (document,) in database.execute("SELECT document FROM contents"):
+            decompress(document)
+        sessions.newest_first(database, Filter())
     with database.transaction():  # FTS5 takes its commands as inserts, though this one writes nothing
         for table in database.column("SELECT name FROM sqlite_master WHERE sql LIKE '%USING fts5%'"):
             database.execute(f"INSERT INTO {table} ({table}) VALUES ('integrity-check')")

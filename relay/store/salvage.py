@@ -5,8 +5,8 @@ cursors stay valid.
 """
 
 import contextlib
-import hashlib
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -14,7 +14,7 @@ from typing import Any
 
 from relay.model.captures import Attribution, GapCapture
 from relay.store import schema
-from relay.store.blobs import DamagedError, blobs_by_level, decompress
+from relay.store.blobs import DamagedError, blobs_by_level, decompress, is_intact
 from relay.store.captures import document_of
 from relay.store.database import Database
 from relay.store.pages import Pages, Record
@@ -103,7 +103,8 @@ def salvage(pages: Pages, target: Database) -> Losses:
         for table in (table for table in damaged if table.name in KEPT_TABLES):
             fitting = filter(table.row, _records(pages, strays))
             _copy((each for each in fitting if not any(other.row(each) for other in derived)), table, target)
-        _drop_damaged_blobs(target)
+        target.connection.create_function("is_intact", 2, is_intact)
+        target.execute("DELETE FROM blobs WHERE NOT is_intact(digest, data)")
         for number in target.column("SELECT number FROM sessions UNION SELECT session FROM captures"):
             _mend_session(target, number, losses)
         target.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM uses)")
@@ -150,31 +151,20 @@ def _copy(records: Iterable[Record | None], table: _Table, target: Database) -> 
     return is_whole
 
 
-def _drop_damaged_blobs(target: Database) -> None:
-    """Damage at the end of a long value leaves its row readable, so each blob is checked against its digest."""
-
-    def is_intact(digest: bytes, data: bytes) -> bool:
-        with contextlib.suppress(DamagedError):
-            return hashlib.sha256(decompress(data)).digest().startswith(digest)
-        return False
-
-    target.connection.create_function("is_intact", 2, is_intact)
-    target.execute("DELETE FROM blobs WHERE NOT is_intact(digest, data)")
-
-
 def _mend_session(target: Database, number: int, losses: Losses) -> None:
-    """Note which blobs the session uses, make its row if that is lost, and put a gap in each of its holes."""
+    """Note which blobs the session uses, mend its row from its captures, and put a gap in each of its holes."""
     times: dict[int, int] = {}  # of its readable captures, by position
-    placement: Json = {}
+    named = Counter[tuple[str, str]]()  # how many of them name each session and agent
     blobs: set[int] = set()
     for position, at, document in _readable_captures(target, number):
         times[position] = at
-        placement = placement or document["placement"]
+        named[document["placement"].get("session"), document["placement"].get("agent", "")] += 1
         _follow_references(target, document, blobs)
-    if times and not target.value("SELECT 1 FROM sessions WHERE number = ?", number):
-        row = number, placement.get("session"), placement.get("agent", ""), min(times.values()), max(times.values())
+    for (session, agent), _ in named.most_common(1):
+        row = number, session, agent, min(times.values()), max(times.values())
         insert = "INSERT OR IGNORE INTO sessions (number, id, agent, started_at, updated_at) VALUES (?, ?, ?, ?, ?)"
         target.execute(insert, row)
+        target.execute("UPDATE OR IGNORE sessions SET id = ? WHERE number = ?", (session, number))
     query = "SELECT id, agent, started_at, captures FROM sessions WHERE number = ?"
     if (stored := target.execute(query, (number,)).fetchone()) is None:
         losses.captures += target.execute("DELETE FROM captures WHERE session = ?", (number,)).rowcount

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from relay.model.facts import Summary
 from relay.store.database import Database
+from relay.store.location import CorruptionError
 from relay.util.jsonio import clean, loads
 
 _SESSIONS = "sessions LEFT JOIN summaries ON summaries.session = number"
@@ -80,7 +81,10 @@ def _summary(row: tuple[Any, ...]) -> Summary:
     if row[0] is None:  # It has not been indexed yet.
         return Summary()
     summary = Summary(*row)
-    return summary._replace(**{name: loads(getattr(summary, name)) for name in _AS_JSON})
+    try:
+        return summary._replace(**{name: loads(getattr(summary, name)) for name in _AS_JSON})
+    except (ValueError, TypeError) as error:
+        raise CorruptionError("a session's totals cannot be read") from error
 
 
 def total(database: Database, chosen: Filter) -> int:

@@ -14,6 +14,7 @@ import pytest
 
 from relay.store import facts, problems, removal, salvage, tags
 from relay.store import repair as repairs
+from relay.store.blobs import DamagedError, decompress
 from relay.store.database import Database
 from relay.store.location import inode_of, is_corruption, repair_marker
 from relay.store.repair import repair
@@ -166,6 +167,57 @@ def test_lost_sessions_are_made_again_from_their_captures(store):
     overwrite(store, pages_of(store, "sessions"))
     assert "nothing was lost" in repaired(store)
     assert (kept_rows(store), prompts()) == (before, said)
+
+
+def change_a_letter(store, table, column, letters):
+    """Change one bit of a value, and leave every page well formed."""
+    (value,) = next(row for row in query(store, f"SELECT CAST({column} AS BLOB) FROM {table}") if letters in row[0])
+    changed = value.replace(letters, bytes([letters[0] ^ 1]) + letters[1:], 1)
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as connection:
+        kind = connection.execute(f"SELECT typeof({column}) FROM {table}").fetchone()[0]
+        update = f"UPDATE {table} SET {column} = CAST(? AS {kind}) WHERE CAST({column} AS BLOB) = ?"
+        connection.execute(update, (changed, value))
+
+
+@pytest.mark.parametrize(
+    ("place", "outcome"),
+    [
+        (("blobs", "data", b"quokka"), "Lost: 1 stored text"),
+        (("contents", "document", b"\x28\xb5"), "nothing was lost"),
+        (("summaries", "runs", b"["), "nothing was lost"),
+    ],
+)
+def test_one_changed_letter_is_found_and_repaired(world, store, place, outcome):
+    change_a_letter(store, *place)
+    with pytest.raises(sqlite3.Error) as found:
+        problems.inspect(store, 0)
+    assert is_corruption(found.value)
+    assert outcome in world.run("recover").stderr
+
+
+def test_a_capture_with_any_bit_changed_is_never_read_as_another(store):
+    (document,) = query(store, "SELECT document FROM captures")[0]
+    for bit in range(8 * len(document)):
+        changed = (int.from_bytes(document) ^ 1 << bit).to_bytes(len(document))
+        with contextlib.suppress(DamagedError):
+            assert decompress(changed) == decompress(document)
+
+
+def test_a_run_that_meets_a_damaged_content_has_it_repaired_and_stores_its_captures(store):
+    damage = "UPDATE contents SET document = x'00'; UPDATE summaries SET tracker_version = 0, indexed = 0"
+    with contextlib.closing(sqlite3.connect(store)) as connection:
+        connection.executescript(damage)
+    with Rig() as rig:
+        rig.call([user("More")], "Yes", session="s0")
+    assert "captures spooled" not in rig.problems
+    assert "nothing was lost" in rig.problems["corrupt store"]["cause"]
+
+
+def test_a_changed_id_is_put_right_from_the_sessions_captures(store):
+    said = prompts()
+    change_a_letter(store, "sessions", "id", b"s7")
+    assert "nothing was lost" in repaired(store)
+    assert prompts() == said
 
 
 def test_every_table_is_either_salvaged_or_made_again(store):
