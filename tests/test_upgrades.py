@@ -23,11 +23,13 @@ import sys
 import pytest
 
 from relay.indexer import format_1, indexer, reindex
+from relay.model.destination import Destination
 from relay.model.spans import AgentTotal, Mark, ModelCall, Span, Task, ToolCall
+from relay.model.trace import Cursor
 from relay.prices import catalogue
 from relay.query.listing import session_rows
 from relay.query.search import search
-from relay.store import schema
+from relay.store import cursors, schema
 from relay.store.database import Database
 from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
@@ -411,7 +413,8 @@ def test_a_migration_is_undone_if_an_older_relay_starts_during_it(world, monkeyp
     assert run_sql(world, "PRAGMA user_version") == [(4,)]
 
 
-def test_a_run_spools_once_a_later_relay_has_migrated_its_store(world):
+def test_a_run_spools_once_a_later_relay_has_migrated_its_store_and_nothing_is_sent_twice(world, backend):
+    export_everywhere(world, backend)
     with Rig() as rig:
         rig.converse([0], "whole")
         eventually(lambda: world.store.exists() and traces() and traces()["whole"].calls[0].ended)
@@ -420,7 +423,23 @@ def test_a_run_spools_once_a_later_relay_has_migrated_its_store(world):
     assert "newer version" in rig.problems["store"]["cause"]
     assert run_sql(world, "SELECT count(*) FROM captures") == [(2,)]
     run_sql(world, f"PRAGMA user_version = {schema.VERSION}")
+    sent = spans_received(backend), len(posted_events(backend))
+    assert len(calls_in(posted_events(backend))) == 2
+    world.run("recover")
     assert listed_calls("whole") == 2
+    assert (spans_received(backend), len(posted_events(backend))) == sent
+
+
+def test_a_dead_runs_cursor_skips_nothing_that_another_run_has_added(world):
+    with Rig() as rig:
+        rig.converse([0], "whole")
+    trace, destination = only_trace(), Destination("atof-http", "http://backend.test")
+    row = cursors.row_of(trace, destination, Cursor(trace.captures), 0)
+    with Rig() as rig:
+        rig.converse([1], "whole")
+    with contextlib.closing(Database(world.store)) as database:
+        cursors.restore(database, row)
+        assert cursors.cursor(database, "whole", destination.key) == Cursor()
 
 
 def test_doctor_leaves_a_store_of_format_1_as_it_is(world):

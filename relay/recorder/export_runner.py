@@ -124,6 +124,8 @@ class ExportRunner:
             except OSError as error:
                 self.health.count("captures not stored", str(error), len(unwritten))
                 self.run.note(unstored=count_by_session(unwritten))
+        if not is_stored:
+            self.run.keep_cursors(self.writer.unwritten_cursors())
         ours = {exporter.destination.key for exporter in self.exporters}
         pending = self.writer.read(cursors.pending) or {}
         self.undelivered = {key: number for key, number in pending.items() if key in ours}

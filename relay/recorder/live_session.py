@@ -325,7 +325,7 @@ class LiveSession:
             pending = max(pending, 1)
         if self._saved.get(exporter) != (reached, pending):
             self._saved[exporter] = reached, pending
-            self._writer.write(cursors.save, self.trace.id, exporter.destination, reached, pending)
+            self._writer.write(cursors.save, cursors.row_of(self.trace, exporter.destination, reached, pending))
 
     def close(self) -> None:
         """Save the cursors, and a checkpoint if it is worth one. The session is of no use afterwards."""

@@ -97,7 +97,7 @@ class Recovery:
                 yield True
             if stored is None:
                 return False
-        return True
+        return bool((yield from self._persist(partial(runs.store_cursors, run=run))))
 
     def _store_spooled(self, run: Run, spool: Path, database: Database) -> int:
         """Store the spool's next groups, and return how many. All that this needs is in the store, so it may stop."""

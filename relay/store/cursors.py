@@ -1,7 +1,8 @@
 """Each destination's cursor in each session, and how much is still pending for it."""
 
 from relay.model.destination import Destination
-from relay.model.trace import Cursor
+from relay.model.trace import Cursor, Trace
+from relay.store import sessions
 from relay.store.database import Database
 from relay.util.jsonio import Json, dumps, loads
 
@@ -22,8 +23,18 @@ def cursor(database: Database, session: str, destination: str) -> Cursor:
     return Cursor(*row) if row else Cursor()
 
 
-def save(database: Database, session: str, destination: Destination, reached: Cursor, pending: int) -> None:
-    database.execute(_SAVE, _row(session, destination.storable(), pending) | reached._asdict())
+def row_of(trace: Trace, destination: Destination, reached: Cursor, pending: int) -> Json:
+    return _row(trace.id, destination.storable(), pending) | reached._asdict() | {"seen": trace.captures}
+
+
+def save(database: Database, row: Json) -> None:
+    database.execute(_SAVE, row)
+
+
+def restore(database: Database, row: Json) -> None:
+    """Save a dead run's cursor, unless the session has other captures than that run saw. It might skip those."""
+    if sessions.captures_in(database, row["session"]) == row["seen"]:
+        save(database, row)
 
 
 def mark_pending(database: Database, session: str, destination: Json) -> None:

@@ -1,7 +1,8 @@
 """A run's own files, and how a later process stores what a dead run left in them.
 
-They are a lock, notes and a spool. The spool holds masked captures that had not reached the store, with or without an
-attribution. Each of its lines is a list of captures that must be stored together, such as a request and its response.
+They are a lock, notes, a spool, and the cursors that the store could not take. The spool holds masked captures that had
+not reached the store, with or without an attribution. Each of its lines is a list of captures that must be stored
+together, such as a request and its response.
 """
 
 import contextlib
@@ -38,6 +39,7 @@ class Run:
         self.name = name = name or f"{int(time.time())}-{os.getpid()}-{os.urandom(3).hex()}"
         self._store, self._folder = store, runs_folder(store)
         self._notes_path = self._folder / f"{name}.notes"
+        self.cursors_path = self._folder / f"{name}.cursors"
         self.lock_path = self._folder / f"{name}.lock"
         # Releases kept the captures that had no attribution in a second file.
         self._spool_path, self._old_spool_path = (self._folder / f"{name}.{each}" for each in ("spool", "unplaced"))
@@ -89,7 +91,7 @@ class Run:
 
     @property
     def files(self) -> list[Path]:
-        return [self._spool_path, self._old_spool_path, self._notes_path, self.lock_path]
+        return [self._spool_path, self._old_spool_path, self.cursors_path, self._notes_path, self.lock_path]
 
     def spool(self, attributed: list[Capture], queued: list[list[Capture]] | None = None) -> None:
         """Write the spool anew. The groups that were `queued` at exit stay in it from then on, after the others."""
@@ -100,6 +102,11 @@ class Run:
             self._spool_path.unlink(missing_ok=True)
         self._queued = queued
         self.note(unplaced=len(queued))
+
+    def keep_cursors(self, rows: list[Json]) -> None:
+        """Leave cursors for recovery. If the disk has no room for them, it sends those events again."""
+        with contextlib.suppress(OSError):
+            write_atomically(self.cursors_path, [dumps_exact(rows)])
 
     def spools(self) -> list[Path]:
         return [path for path in (self._spool_path, self._old_spool_path) if path.exists()]
@@ -158,6 +165,14 @@ def append_for(database: Database, run: Run, batch: list[Capture]) -> None:
     resumed = {session for session in named if ownership.is_recorded_by_another(database, session, run.name)}
     captures.append(database, [each for each in batch if each.attribution.session in resumed], None)
     captures.append(database, [each for each in batch if each.attribution.session not in resumed], run.name)
+
+
+def store_cursors(database: Database, run: Run) -> bool:
+    """Store the cursors that a dead run left, once its spool is stored."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        for row in loads(run.cursors_path.read_bytes()):
+            cursors.restore(database, row)
+    return True
 
 
 def count_by_session(unstored: list[Capture]) -> dict[str, int]:

@@ -7,19 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, TypeVarTuple
 
 from relay.model.captures import Attribution, Capture, GapCapture
-from relay.store import captures, sessions
+from relay.store import captures, cursors, sessions
 from relay.store.database import Database
 from relay.store.location import ReplacedError, advice_for, inode_of, is_corruption
 from relay.store.repair import BackgroundRepair
 from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.health import Health
+from relay.util.jsonio import Json
 
 T = TypeVar("T")
 P = ParamSpec("P")
+Ts = TypeVarTuple("Ts")
 _FAULTS = (sqlite3.Error, OSError, RelayError)
 _REFUSALS = (ValueError, OverflowError, RecursionError, sqlite3.DataError, sqlite3.IntegrityError)  # for good
 _NO_ROOM = "the store was out of reach for too long"
@@ -34,7 +36,9 @@ class _Append(NamedTuple):
     run: str
 
 
-_Change = Callable[[Database], object]
+class _Change(NamedTuple):
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
 
 
 class Writer:
@@ -75,6 +79,11 @@ class Writer:
             batches = [write.batch for write in self._pending if isinstance(write, _Append)]
             return [capture for batch in batches for capture in batch] + self._gaps()
 
+    def unwritten_cursors(self) -> list[Json]:
+        with self._lock:
+            changes = [write for write in self._pending if isinstance(write, _Change)]
+            return [change.arguments[0] for change in changes if change.function is cursors.save]
+
     def _gaps(self) -> list[Capture]:
         cause = "the store could not take them"
         return [
@@ -100,13 +109,13 @@ class Writer:
             if taken:
                 self._pending.append(_Append(taken, run))
 
-    def write(self, change: Callable[Concatenate[Database, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
+    def write(self, change: Callable[[Database, *Ts], object], *args: *Ts) -> None:
         """Queue any other change for the next transaction."""
         with self._lock:
             if self.is_full:
                 self._health.count("bookkeeping not stored", _NO_ROOM)
             else:
-                self._pending.append(lambda database: change(database, *args, **kwargs))
+                self._pending.append(_Change(change, args))
                 self._pending_bytes += _CHANGE_WEIGHT
 
     def read(self, query: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -197,7 +206,7 @@ class Writer:
     def _change(self, database: Database, change: _Change) -> None:
         try:
             with database.savepoint():
-                change(database)
+                change.function(database, *change.arguments)
         except _REFUSALS as error:
             self._health.count("bookkeeping not stored", repr(error))
 
