@@ -37,8 +37,7 @@ def create(connection: sqlite3.Connection) -> None:
     )
     connection.execute("CREATE TABLE contents (key INTEGER PRIMARY KEY, document BLOB NOT NULL)")
     connection.execute(
-        """CREATE VIRTUAL TABLE words USING fts5 (
-            text, content='', detail=none, columnsize=0, tokenize='unicode61 remove_diacritics 0')"""
+        "CREATE VIRTUAL TABLE words USING fts5 (text, content='', detail=none, columnsize=0, tokenize=ascii)"
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from relay.store.blobs import Unpacker
 from relay.store.database import Database
-from relay.util.jsonio import Json, clean
+from relay.util.jsonio import Json
 from relay.util.text import readable
 
 # Raise this when `passages_of` or `_indexable` changes. The index is then made anew from the contents.
@@ -18,6 +18,8 @@ _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f"
     "\U00020000-\U0003134f]"
 )
+# The index's tokenizer splits words only at ASCII, so that it cannot disagree with a search about the rest.
+_OTHER_SEPARATORS = re.compile(r"[^\x00-\x7f\w]")
 
 
 class Passage(NamedTuple):
@@ -54,7 +56,7 @@ def passages_of(content: Json) -> list[tuple[str, str]]:
 def _indexable(text: str) -> str:
     """Make each character of an unspaced script a word, so that any run of them can be found."""
     folded = text.casefold()
-    return folded if folded.isascii() else _UNSPACED.sub(r" \g<0> ", clean(folded))
+    return folded if folded.isascii() else _UNSPACED.sub(r" \g<0> ", _OTHER_SEPARATORS.sub(" ", folded))
 
 
 def _words_of(content: Json) -> str:
@@ -134,7 +136,6 @@ def merge(database: Database) -> None:
 
 def candidates(database: Database, terms: list[str]) -> Iterator[Passage]:
     """Yield the passages that may hold every term, the newest first. Nothing in a term is query syntax."""
-    # Each word is quoted. In ASCII, letters and digits are all that the index's tokenizer keeps.
     words = dict.fromkeys(re.findall(r"[^\W_]+", _indexable(" ".join(terms))))
     match = " ".join(f'"{word}"*' for word in words)
     starts = [re.compile(rf"(?<![^\W_]){word}") for word in words]

@@ -64,6 +64,22 @@ def test_json_escapes_hide_no_word(word, wrappings):
     assert f"first line {word} is" in hit.snippet
 
 
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [
+        ("to İstanbul", "İstanbul"),
+        ("nai\u0308ve", "nai\u0308ve"),
+        ("🤖Generated", "generated"),
+        ("a\u19b0b", "a\u19b0b"),
+    ],
+)
+def test_the_index_and_a_search_agree_on_where_words_start(text, word):
+    with Rig() as rig:
+        rig.call([user(text)], "Done")
+    with reader() as store:
+        assert [hit.snippet for hit in search(store.database, word, 10)] == [text]
+
+
 def test_hits_come_in_the_order_of_their_times_whenever_they_were_stored(world):
     for name, days in (("yesterday", 1), ("today", 0), ("long ago", 300)):
         with Rig(at=DECEMBER_2026 - days * 86400 * 10**6) as rig:
