@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * 19
-_LARGEST_COUNT = 1 << 48  # sums of counts must fit SQLite's and OTLP's 64 bits
+_LARGEST_COUNT = 1 << 42  # A time in milliseconds fits, and so does a sum of two million counts in SQL's 64 bits.
 
 
 def loads(data: bytes | str) -> Any:
