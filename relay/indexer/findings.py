@@ -1,6 +1,6 @@
 """Finds what went wrong in a session, and what stands out, one case at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from relay.model.messages import Message
 from relay.model.spans import DecisionMark, ModelCall, Span, ToolCall
 from relay.store import facts as stored
 from relay.store.database import Database
+from relay.store.facts import Outcome
 from relay.util.jsonio import as_text
 from relay.util.text import brief, described_tool
 
@@ -76,19 +77,44 @@ def _source_of(message: Message, call: ModelCall, tools: Mapping[str, KnownTool]
     return "text from the harness" if message.injected else _SOURCES[message.role], call.index
 
 
-def loops_in(database: Database, session: int, conversation: str) -> Iterator[Row]:
-    """Find the stretches of stored tool calls in which one agent went round, and got the same from them each time."""
-    tools = stored.tool_outcomes(database, session, conversation)
-    outcomes = [outcome for _, outcome, _ in tools]
-    taken: set[int] = set()
+def update_loops(database: Database, session: int, conversation: str, changed: int) -> None:
+    """Find a conversation's loops again, now that its stored tool calls have changed from the span `changed` on."""
+    tools, first = _latest_tools(stored.tool_outcomes(database, session, conversation), changed)
+    rows: list[Row] = []
+    for length, steps in _loops(tools):
+        spans = [each.span for each in steps]
+        rows.append(_loop(database, session, spans[:length], len(spans)))
+        asking_again = {each.asked_by for each in steps} - {each.asked_by for each in steps[:length]}
+        rows += (RepeatRow(span, spans[0], conversation) for span in (*spans, *asking_again) if span is not None)
+    stored.clear_loops(database, session, conversation, first)
+    stored.save(database, session, rows)
+
+
+def _latest_tools(newest_first: Iterable[Outcome], changed: int) -> tuple[list[Outcome], int]:
+    """Return the tool calls since a point that no loop crosses, in order, and the span at that point.
+
+    Going no further back keeps the work of an update the same however long the session is.
+    """
+    tools: list[Outcome] = []
+    for tool in newest_first:
+        tools.append(tool)
+        later, earlier = tools[-2 * _LONGEST_ROUND : -_LONGEST_ROUND], tools[-_LONGEST_ROUND:]
+        is_unchanged = len(later) == _LONGEST_ROUND and later[0].span < changed
+        if is_unchanged and {each.outcome for each in later}.isdisjoint(each.outcome for each in earlier):
+            del tools[-_LONGEST_ROUND:]
+            return tools[::-1], tools[-1].span
+    return tools[::-1], 0
+
+
+def _loops(tools: list[Outcome]) -> Iterator[tuple[int, list[Outcome]]]:
+    """Yield each stretch in which the same few tool calls gave the same results, with the length of one round."""
+    outcomes: list[object] = [each.outcome for each in tools]
     for length in range(1, _LONGEST_ROUND + 1):
         for places in _repeating(outcomes, length):
-            if len(places) >= _FEWEST_ROUNDS * length and taken.isdisjoint(places):
-                taken.update(places)
-                spans, askers = [tools[place][0] for place in places], [tools[place][2] for place in places]
-                yield _loop(database, session, spans[:length], len(spans))
-                asking_again = {each for each in askers if each is not None}.difference(askers[:length])
-                yield from (RepeatRow(conversation, span, spans[0]) for span in (*spans, *asking_again))
+            if len(places) >= _FEWEST_ROUNDS * length:
+                yield length, tools[places.start : places.stop]
+                for place in places:
+                    outcomes[place] = object()  # It equals nothing, so it is in no second loop.
 
 
 def _repeating(items: Sequence[object], length: int) -> Iterator[range]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from relay.indexer.cache_misses import cache_miss
 from relay.indexer.context import Context, Conversation
-from relay.indexer.findings import KnownTool, context_jump, findings_in, loops_in
+from relay.indexer.findings import KnownTool, context_jump, findings_in, update_loops
 from relay.indexer.rows import content_of, rows_of
 from relay.model.facts import Row, ShareRow, Summary, ToolCallRow
 from relay.model.spans import AgentTotal, Compaction, Mark, ModelCall, Segment, SideTask, Span, ToolCall
@@ -69,9 +69,9 @@ class Update:
         )
         facts.save(database, number, self.rows, self.summary.indexed)
         facts.save_contents(database, number, self.contents, versions._replace(spans=stored.spans))
-        for conversation in {row.conversation for row in self.rows if isinstance(row, ToolCallRow)}:
-            facts.clear_loops(database, number, conversation)
-            facts.save(database, number, list(loops_in(database, number, conversation)))
+        tools = sorted((row for row in self.rows if isinstance(row, ToolCallRow)), reverse=True)
+        for conversation, earliest in {each.conversation: each.span for each in tools}.items():
+            update_loops(database, number, conversation, earliest)
         facts.save_summary(database, number, versions, self.summary, self.agent, self.project)
 
 

@@ -201,9 +201,9 @@ class FindingRow(NamedTuple):
 class RepeatRow(NamedTuple):
     """A tool call in a loop, or a model call that asked for the loop's tools again."""
 
-    conversation: str
     span: int
     loop: int  # its first tool call
+    conversation: str
 
 
 Row = (

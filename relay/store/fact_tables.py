@@ -17,7 +17,7 @@ TABLES: dict[type[Row], tuple[str, str]] = {
     facts.ContextRow: ("context", "number"),
     facts.ShareRow: ("shares", "basis, category, name"),
     facts.FindingRow: ("finding_facts", "span, kind"),
-    facts.RepeatRow: ("repeats", "conversation, span, loop"),
+    facts.RepeatRow: ("repeats", "span, loop"),
 }
 _TYPES = {int: "INTEGER", int | None: "INTEGER", bool: "INTEGER", float: "REAL", float | None: "REAL"}
 ROW_TABLES = (*(name for name, _ in TABLES.values()), "session_runs")

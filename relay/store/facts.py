@@ -1,7 +1,7 @@
 """Writes the fact tables, which can always be made again. `relay.model.facts` describes their rows."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -87,11 +87,12 @@ def clear_spans(database: Database, session: int, spans: Collection[int]) -> Non
         database.connection.executemany(f"DELETE FROM {rows} session = ? AND span = ?", keys)
 
 
-def clear_loops(database: Database, session: int, conversation: str) -> None:
-    repeats = "repeats WHERE session = ?1 AND conversation = ?2"
+def clear_loops(database: Database, session: int, conversation: str, first: int) -> None:
+    """Delete a conversation's loops that start at the span `first` or later."""
+    repeats = "repeats WHERE session = ?1 AND conversation = ?2 AND loop >= ?3"
     loops = f"session = ?1 AND kind = '{facts.LOOP}' AND span IN (SELECT loop FROM {repeats})"
-    database.execute(f"DELETE FROM finding_facts WHERE {loops}", (session, conversation))
-    database.execute(f"DELETE FROM {repeats}", (session, conversation))
+    database.execute(f"DELETE FROM finding_facts WHERE {loops}", (session, conversation, first))
+    database.execute(f"DELETE FROM {repeats}", (session, conversation, first))
 
 
 def clear(database: Database, session: int, kept_contents: Collection[int] = ()) -> None:
@@ -101,11 +102,17 @@ def clear(database: Database, session: int, kept_contents: Collection[int] = ())
         database.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
 
 
-def tool_outcomes(database: Database, session: int, conversation: str) -> list[tuple[int, int, int | None]]:
-    """Return each finished tool call of a conversation, in order, with its outcome and the call that asked for it."""
+class Outcome(NamedTuple):
+    span: int
+    outcome: int
+    asked_by: int | None
+
+
+def tool_outcomes(database: Database, session: int, conversation: str) -> Iterator[Outcome]:
+    """Yield each finished tool call of a conversation, the newest first."""
     query = """SELECT span, outcome, asked_by FROM tool_facts
-        WHERE session = ? AND conversation = ? AND outcome IS NOT NULL ORDER BY span"""
-    return database.execute(query, (session, conversation)).fetchall()
+        WHERE session = ? AND conversation = ? AND outcome IS NOT NULL ORDER BY span DESC"""
+    return map(Outcome._make, database.execute(query, (session, conversation)))
 
 
 def tool_call(database: Database, session: int, span: int) -> tuple[facts.ToolCallRow, int]:

@@ -103,7 +103,7 @@ def findings(database: Database, chosen: Filter, *kinds: str) -> Iterator[Stored
         JOIN spans ON (spans.session, spans.span) = (found.session, shown_span)
         WHERE found.session IN ({selection}) AND found.kind IN ({", ".join("?" * len(kinds))})
             AND (found.kind != '{facts.FAILED_TOOL}'
-                OR found.span NOT IN (SELECT span FROM repeats WHERE session = found.session))
+                OR NOT EXISTS (SELECT 1 FROM repeats WHERE session = found.session AND span = found.span))
         ORDER BY found.session, found.span"""
     for session, *row, span_id, step in database.execute(query, [*values, *kinds]):
         yield StoredFinding(session, FindingRow(*row), span_id, step)

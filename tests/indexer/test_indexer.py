@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from relay.indexer import indexer, reindex
+from relay.indexer import findings, indexer, reindex
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import Rebuild
 from relay.prices import catalogue, pricing
@@ -13,6 +13,7 @@ from relay.prices.pricing import Prices
 from relay.store import fact_tables, search_index, sessions
 from relay.store.captures import pages_of
 from relay.store.database import Database
+from relay.store.facts import Outcome
 from relay.store.sessions import Filter
 from relay.wrapper.registry import REGISTRY
 from support.checks import all_rows
@@ -95,6 +96,23 @@ def test_findings_do_not_depend_on_the_split_either(store, seed):
     kinds = set(store.column("SELECT kind FROM finding_facts"))
     assert kinds == {"loop", "failed tool", "failed call", "cache miss", "context jump", "slow step"}
     check_that_the_split_does_not_matter(store, seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_loops_that_come_and_go_do_not_depend_on_the_split(store, seed):
+    chance = random.Random(seed)
+    with Rig() as rig:
+        agent = Working(rig).prompt("Go")
+        for _ in range(12):
+            for command in chance.choices("abcdefghijkl", k=chance.randint(1, 4)) * chance.randint(1, 4):
+                agent.run(command)
+    assert store.value("SELECT count(*) FROM finding_facts WHERE kind = 'loop'") > 1
+    check_that_the_split_does_not_matter(store, seed)
+
+
+def test_an_update_searches_only_the_latest_tool_calls_for_loops():
+    tools = [Outcome(span, span, None) for span in range(1000)]
+    assert findings._latest_tools(reversed(tools), 990) == (tools[986:], 986)
 
 
 def forbid(monkeypatch, owner, name):

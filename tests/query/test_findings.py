@@ -81,6 +81,17 @@ def test_a_round_of_several_tools_is_a_loop_and_unlike_failures_stay_apart(world
     ]
 
 
+def test_a_loop_is_found_though_it_shares_a_step_with_a_shorter_one(world):
+    with Rig() as rig:
+        agent = Working(rig).prompt("Go")
+        for command in "aa" + "ab" * 6:
+            agent.run(command)
+    assert [summary for _, summary, _ in findings(world)] == [
+        "Bash (b), then Bash (a) ran 5 times in a row, with the same result",
+        "Bash (a) ran 3 times in a row, with the same result",
+    ]
+
+
 def test_a_refused_permission_within_a_subagent_is_still_a_wait(world):
     def ask(child):
         tool = child.start("Bash", {"command": "rm a"})
