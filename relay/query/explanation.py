@@ -71,7 +71,7 @@ class Explanation:
 
 def explanation_of(reader: Reader, session: StoredSession) -> Explanation:
     database, prices = reader.database, reader.prices.in_folder(session.summary.folder)
-    stored = charges.of_cache_misses(database, Filter(session=session.id), only_own=False)
+    stored = charges.of_cache_misses(database, Filter(session=session.id), only_spent=False)
     misses = [cache_miss(each, prices) for each in stored]
     return Explanation(
         session=session.id,
@@ -112,7 +112,7 @@ def _findings(reader: Reader, session: StoredSession) -> list[Finding]:
     for each in spans.findings(reader.database, chosen, *_KINDS):
         found[each.row.kind].append(each)
     repeats: defaultdict[int, Sums] = defaultdict(Sums)
-    for _, loop, charge in charges.of_loops(reader.database, chosen, only_own=False):
+    for _, loop, charge in charges.of_loops(reader.database, chosen, only_spent=False):
         repeats[loop].add_charge(prices.overlaid(charge))
     loops = sorted(found[facts.LOOP], key=lambda each: -loads(each.row.details)["steps"])
     return [

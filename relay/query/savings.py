@@ -1,8 +1,9 @@
 """What could have been saved over many sessions, the most dollars first."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import groupby
 
 from relay.model import facts
 from relay.model.money import Sums
@@ -73,6 +74,16 @@ class _Case:
     is_recurring: bool = True
 
 
+@dataclass(slots=True)
+class _Carried:
+    """What it cost to send a tool's schema or result, call after call."""
+
+    stay: spans.Stay  # its first
+    calls: int = 0
+    tokens: float = 0
+    dollars: float = 0
+
+
 def savings_of(reader: Reader, chosen: Filter) -> Savings:
     total = listing.usage_rows(reader.database, reader.prices, "agent", chosen)[1]
     cases = _Cases(reader, chosen)
@@ -93,35 +104,40 @@ class _Cases:
     def _prices_of(self, session: int) -> Prices:
         return self._prices.in_folder(self._sessions[session].summary.folder)
 
-    def _evidence(self, session: int, span_id: str, summary: str, tokens: int, dollars: float | None) -> Evidence:
+    def _evidence(self, session: int, span_id: str, summary: str, tokens: float, dollars: float | None) -> Evidence:
         stored = self._sessions[session]
-        return Evidence(stored.id, stored.summary.title, span_id, summary, tokens, dollars or 0)
+        return Evidence(stored.id, stored.summary.title, span_id, summary, round(tokens), dollars or 0)
 
-    def _carried(self, kind: str) -> Iterator[tuple[charges.Carried, Sums]]:
-        """Yield each schema or result of a session once, with the sums of all its stays."""
-        sums: defaultdict[object, Sums] = defaultdict(Sums)
-        calls, parts = Counter[object](), {}
-        for each in charges.of_context(self._database, self._chosen, kind):
-            if each.session in self._sessions:  # Else it began a moment ago.
-                parts[key := (each.session, each.name, each.span)] = each
-                calls[key] += each.calls
-                sums[key].add_charge(self._prices_of(each.session).overlaid(each.charge))
-        return ((part._replace(calls=calls[key]), sums[key]) for key, part in parts.items())
+    def _carried(self, kind: str) -> Iterator[tuple[int, list[_Carried]]]:
+        """Yield each session's schemas or results, each with the sums of all its stays."""
+        sums: defaultdict[spans.Stretch, Sums] = defaultdict(Sums)
+        for stretch, charge in charges.of_stretches(self._database, self._chosen, kind):
+            if stretch[0] in self._sessions:  # Else it began a moment ago.
+                sums[stretch].add_charge(self._prices_of(stretch[0]).overlaid(charge))
+        for session, stays in groupby(spans.stays(self._database, self._chosen, kind), lambda each: each.stretch[0]):
+            parts: dict[tuple[str, int], _Carried] = {}
+            for stay in stays:
+                if whole := sums.get(stay.stretch):
+                    part = parts.setdefault((stay.name, stay.span), _Carried(stay))
+                    part.calls += whole.model_calls
+                    part.tokens += whole.tokens * stay.share
+                    part.dollars += (whole.cost_usd or 0) * stay.share
+            yield session, list(parts.values())
 
     def large_results(self) -> Iterator[_Case]:
-        for result, sums in self._carried(facts.RESULTS):
-            if result.calls >= _MANY_CALLS and (size := sums.tokens / result.calls) >= _LARGE_RESULT:
-                span_id, subject = spans.tool_call(self._database, result.session, result.span or 0)
-                summary = (
-                    f"{described_tool(result.name, subject)} gave {size:,.0f} tokens, sent in {result.calls:,} calls"
-                )
-                evidence = self._evidence(result.session, span_id, summary, sums.tokens, sums.cost_usd)
-                title = f"Large results of {result.name} were carried for many calls"
-                yield _Case(_RESULT, result.name, title, _ADVICE[_RESULT], evidence)
+        for session, results in self._carried(facts.RESULTS):
+            for result in results:
+                name, calls = result.stay.name, result.calls
+                if calls >= _MANY_CALLS and (size := result.tokens / calls) >= _LARGE_RESULT:
+                    span_id, subject = spans.tool_call(self._database, session, result.stay.span)
+                    summary = f"{described_tool(name, subject)} gave {size:,.0f} tokens, sent in {calls:,} calls"
+                    evidence = self._evidence(session, span_id, summary, result.tokens, result.dollars)
+                    title = f"Large results of {name} were carried for many calls"
+                    yield _Case(_RESULT, name, title, _ADVICE[_RESULT], evidence)
 
     def cache_misses(self) -> Iterator[_Case]:
         by_session: defaultdict[int, dict[int, CacheMiss]] = defaultdict(dict)
-        for stored in charges.of_cache_misses(self._database, self._chosen, only_own=True):
+        for stored in charges.of_cache_misses(self._database, self._chosen, only_spent=True):
             if stored.session in self._sessions:
                 miss = cache_miss(stored, self._prices_of(stored.session))
                 by_session[stored.session][miss.call] = miss
@@ -137,8 +153,8 @@ class _Cases:
 
     def loops(self) -> Iterator[_Case]:
         repeats: defaultdict[tuple[int, int], Sums] = defaultdict(Sums)
-        for session, loop, charge in charges.of_loops(self._database, self._chosen, only_own=True):
-            if session in self._sessions and charge.basis != "replayed":
+        for session, loop, charge in charges.of_loops(self._database, self._chosen, only_spent=True):
+            if session in self._sessions:
                 repeats[session, loop].add_charge(self._prices_of(session).overlaid(charge))
         for session, row, span_id, _ in spans.findings(self._database, self._chosen, facts.LOOP):
             if sums := repeats.get((session, row.span)):
@@ -149,22 +165,21 @@ class _Cases:
         """Yield a case for each session and server. A tool that any of the sessions called is in use."""
         called = spans.tools_called(self._database, self._chosen)
         used_servers = {server for server, _ in called}
-        unused: defaultdict[tuple[int, str | None], list[Evidence]] = defaultdict(list)
-        for schema, sums in self._carried(facts.SCHEMAS):
-            if (schema.server, schema.tool) not in called:
-                evidence = self._evidence(schema.session, "", schema.name, sums.tokens, sums.cost_usd)
-                unused[schema.session, None if schema.server in used_servers else schema.server].append(evidence)
-        for (_, server), schemas in unused.items():
-            kind = _SERVER if server else _SCHEMA
-            title = f"The MCP server {server} was never called" if server else "Tools were sent and never called"
-            yield _Case(kind, server or "", title, _ADVICE[kind], _together(schemas))
+        for session, schemas in self._carried(facts.SCHEMAS):
+            unused: defaultdict[str | None, list[_Carried]] = defaultdict(list)
+            for schema in schemas:
+                if ((server := schema.stay.server), schema.stay.tool) not in called:
+                    unused[None if server in used_servers else server].append(schema)
+            for server, alike in unused.items():
+                kind = _SERVER if server else _SCHEMA
+                title = f"The MCP server {server} was never called" if server else "Tools were sent and never called"
+                yield _Case(kind, server or "", title, _ADVICE[kind], self._together(session, alike))
 
-
-def _together(schemas: list[Evidence]) -> Evidence:
-    names = list(dict.fromkeys(each.summary for each in sorted(schemas, key=lambda each: -each.tokens)))
-    summary = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-    tokens, dollars = sum(each.tokens for each in schemas), sum(each.cost_usd for each in schemas)
-    return replace(schemas[0], summary=summary, tokens=tokens, cost_usd=dollars)
+    def _together(self, session: int, schemas: list[_Carried]) -> Evidence:
+        names = [each.stay.name for each in sorted(schemas, key=lambda each: -each.tokens)]
+        summary = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+        tokens, dollars = sum(each.tokens for each in schemas), sum(each.dollars for each in schemas)
+        return self._evidence(session, "", summary, tokens, dollars)
 
 
 def _merged(cases: list[_Case]) -> Iterator[Saving]:

@@ -1,6 +1,8 @@
 """Sums of tokens and list prices over many sessions. The user's own prices are laid over them afterwards."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from relay.model import facts
@@ -8,13 +10,14 @@ from relay.model.money import Charge
 from relay.model.usage import Usage
 from relay.store.database import Database
 from relay.store.sessions import Filter
+from relay.store.spans import STRETCH, Stretch
 
 QUARTER_HOUR = 900_000_000  # Every time zone's midnight falls on one.
 # Lines on the same terms may be summed.
 _TERMS = "charges.model, requested_model, basis, factor, missing"
 _SUMS = """sum(calls), sum(charges.prompt_tokens), sum(charges.completion_tokens), sum(charges.cached_tokens),
     sum(charges.cache_write_tokens), sum(long_write_tokens), sum(cost_usd)"""
-_COUNTS = "charges.is_own AND charges.at >= ? AND charges.at < ?"
+_SPENT = "charges.is_own AND basis != 'replayed'"
 
 
 class Spend(NamedTuple):
@@ -34,6 +37,12 @@ def _charge(row: Sequence[Any]) -> Charge:
     model, requested, basis, factor, missing, calls, prompt, completion, read, written, written_long, dollars = row
     usage = Usage(prompt, completion, read, written, cache_write_1h=written_long)
     return Charge(model, basis, usage, dollars, calls, requested, factor, tuple(missing.splitlines()))
+
+
+def _within(chosen: Filter) -> tuple[str, list[object]]:
+    """Return the condition that a charge is of the chosen period and run. A session may have others too."""
+    condition = "charges.at >= ? AND charges.at < ? AND charges.run = coalesce(?, charges.run)"
+    return condition, [chosen.period.start, chosen.period.stop, chosen.run]
 
 
 def of_sessions(
@@ -61,15 +70,15 @@ def of_spans(database: Database, session: int, first: int, last: int) -> Iterato
         yield span, agent_cost, _charge(row)
 
 
-def of_loops(database: Database, chosen: Filter, *, only_own: bool) -> Iterator[tuple[int, int, Charge]]:
+def of_loops(database: Database, chosen: Filter, *, only_spent: bool) -> Iterator[tuple[int, int, Charge]]:
     """Yield the sums of the calls that asked for a loop's tools again, with the session and the loop."""
-    selection, values = chosen.selection()
+    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
     sums = _SUMS.replace("sum(cost_usd)", "sum(coalesce(cost_usd, CASE line WHEN 0 THEN agent_cost END))")
     query = f"""SELECT session, loop, {_TERMS}, {sums}
         FROM repeats JOIN charges USING (session, span) JOIN call_facts USING (session, span)
-        WHERE session IN ({selection}) AND (charges.is_own OR NOT ?) AND at >= ? AND at < ?
+        WHERE session IN ({selection}) AND {within} AND {_SPENT if only_spent else "TRUE"}
         GROUP BY session, loop, {_TERMS}"""
-    for session, loop, *row in database.execute(query, [*values, only_own, chosen.period.start, chosen.period.stop]):
+    for session, loop, *row in database.execute(query, values + bounds):
         yield session, loop, _charge(row)
 
 
@@ -80,83 +89,71 @@ class Miss(NamedTuple):
     charge: Charge  # what it cost beyond a hit
 
 
-def of_cache_misses(database: Database, chosen: Filter, *, only_own: bool) -> Iterator[Miss]:
+def of_cache_misses(database: Database, chosen: Filter, *, only_spent: bool) -> Iterator[Miss]:
     """Yield the misses in order. One with a `subject` counts only if the session has seen one of those models cache."""
-    selection, values = chosen.selection()
-    query = f"""SELECT session, id, details, charges.model, requested_model, factor, tokens,
+    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
+    query = f"""SELECT session, subject, id, details, charges.model, requested_model, factor, tokens,
             coalesce(cache_write_tokens, 0), long_write_tokens, fresh_rate, read_rate, write_rate
         FROM finding_facts AS miss JOIN spans USING (session, span) JOIN charges USING (session, span)
         WHERE session IN ({selection}) AND miss.kind = '{facts.CACHE_MISS}' AND line = 0
-            AND (is_own OR NOT ?) AND miss.at >= ? AND miss.at < ?
-            AND (subject = '' OR EXISTS (
-                SELECT 1 FROM call_facts AS other WHERE other.session = miss.session
-                AND (cached_tokens > 0 OR cache_write_tokens > 0) AND instr(subject, ' ' || other.model || ' ')))
+            AND {within} AND {_SPENT if only_spent else "TRUE"}
         ORDER BY session, span"""
-    for row in database.execute(query, [*values, only_own, chosen.period.start, chosen.period.stop]):
-        session, span_id, details, model, requested, factor, lost, all_written, long, fresh, read, write = row
+    caching_models = cache(partial(_caching_models, database))
+    for session, subject, span_id, details, *row in database.execute(query, values + bounds):
+        if subject and not any(f" {each} " in subject for each in caching_models(session)):
+            continue
+        model, requested, factor, lost, all_written, long, fresh, read, write = row
         written = min(lost, all_written)
         usage = Usage(0, 0, -lost, written, cache_write_1h=min(written, long))
         dollars = None if fresh == read else (lost - written) * fresh + written * write - lost * read
         yield Miss(session, span_id, details, Charge(model, "catalogue", usage, dollars, 0, requested, factor))
 
 
-class Carried(NamedTuple):
-    """What it cost to send a part of a conversation, call after call."""
-
-    session: int
-    name: str
-    server: str | None
-    tool: str
-    span: int | None
-    calls: int
-    charge: Charge
+def _caching_models(database: Database, session: int) -> list[str]:
+    query = "SELECT DISTINCT model FROM call_facts WHERE session = ? AND (cached_tokens > 0 OR cache_write_tokens > 0)"
+    return database.column(query, session)
 
 
-def of_context(database: Database, chosen: Filter, kind: str) -> Iterator[Carried]:
-    """Yield the sums for each stay of a tool's schema, or of a large result.
-
-    The schemas of one request share one stretch of it, so each stretch is summed once, for one byte of it.
-    """
-    selection, values = chosen.selection()
-    stretch = "session, conversation, first_place, last_place, start, extent"
+def of_stretches(database: Database, chosen: Filter, kind: str) -> Iterator[tuple[Stretch, Charge]]:
+    """Yield what it cost to send each large result, or each set of tool schemas, call after call."""
+    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
     start = "start + history_start" if kind == facts.RESULTS else "start"
-    query = f"""WITH stays AS (
-            SELECT session, conversation, first_place, coalesce(last_place, 1 << 62) AS last_place, start, extent,
-                name, server, tool, span, weight
+    # SQLite keeps the order of a CROSS JOIN. By itself it would go through every charge for each stretch.
+    query = f"""WITH stretches AS (
+            SELECT DISTINCT {STRETCH}, last_place, extent
             FROM context WHERE kind = '{kind}' AND session IN ({selection})
         ), sent AS (
-            SELECT stretch.*, charges.model, requested_model, factor, tokens_a_byte AS tokens,
+            SELECT stretches.*, charges.model, requested_model, factor, extent * tokens_a_byte AS tokens,
                 fresh_rate, read_rate, write_rate,
-                max(0, min(1, (coalesce(call.cached_tokens, 0) / tokens_a_byte - ({start})) / extent)) AS cached,
-                min(1, 1.0 * coalesce(call.cache_write_tokens, 0)
-                    / max(1, call.prompt_tokens - coalesce(call.cached_tokens, 0))) AS written,
-                min(1, 1.0 * long_write_tokens / max(1, coalesce(call.cache_write_tokens, 0))) AS long
-            FROM (SELECT DISTINCT {stretch} FROM stays) AS stretch
-            CROSS JOIN requests ON (requests.session, requests.conversation) = (stretch.session, stretch.conversation)
-                AND place BETWEEN first_place AND last_place
-            CROSS JOIN charges ON (charges.session, charges.span, line) = (requests.session, requests.span, 0)
-            CROSS JOIN call_facts AS call ON (call.session, call.span) = (requests.session, requests.span)
-            WHERE tokens_a_byte > 0 AND {_COUNTS}
-        ), sums AS (
-            SELECT {stretch}, model, requested_model, factor, count(*) AS calls, sum(tokens) AS tokens,
-                sum(tokens * cached) AS read, sum(tokens * (1 - cached) * written) AS written,
-                sum(tokens * (1 - cached) * written * long) AS long,
-                sum(tokens * (cached * read_rate + (1 - cached) * (written * write_rate + (1 - written) * fresh_rate)))
-                    AS dollars
-            FROM sent GROUP BY {stretch}, model, requested_model, factor
+                {_share(f"call.cached_tokens / tokens_a_byte - ({start})", "extent")} AS cached,
+                {_share("call.cache_write_tokens", "call.prompt_tokens - coalesce(call.cached_tokens, 0)")} AS written,
+                {_share("long_write_tokens", "call.cache_write_tokens")} AS long
+            FROM stretches CROSS JOIN requests CROSS JOIN charges CROSS JOIN call_facts AS call
+            WHERE (requests.session, requests.conversation) = (stretches.session, stretches.conversation)
+                AND place BETWEEN first_place AND coalesce(last_place, {sys.maxsize})
+                AND (charges.session, charges.span, line) = (requests.session, requests.span, 0)
+                AND (call.session, call.span) = (requests.session, requests.span)
+                AND tokens_a_byte > 0 AND {within} AND {_SPENT}
         )
-        SELECT session, name, server, tool, span, calls, model, requested_model, factor, weight * dollars,
-            weight * tokens, weight * read, weight * written, weight * long
-        FROM sums JOIN stays USING ({stretch})"""
-    for row in database.execute(query, [*values, chosen.period.start, chosen.period.stop]):
-        model, requested, factor, dollars, *tokens = row[6:]
+        SELECT {STRETCH}, count(*), model, requested_model, factor,
+            sum(tokens * (cached * read_rate + (1 - cached) * (written * write_rate + (1 - written) * fresh_rate))),
+            sum(tokens), sum(tokens * cached), sum(tokens * (1 - cached) * written),
+            sum(tokens * (1 - cached) * written * long)
+        FROM sent GROUP BY {STRETCH}, model, requested_model, factor"""
+    for row in database.execute(query, values + bounds):
+        calls, model, requested, factor, dollars, *tokens = row[4:]
         prompt, read, written, long = map(round, tokens)
         usage = Usage(prompt, 0, read, written, cache_write_1h=long)
-        yield Carried._make((*row[:6], Charge(model, "catalogue", usage, dollars, 0, requested, factor)))
+        yield row[:4], Charge(model, "catalogue", usage, dollars, calls, requested, factor)
+
+
+def _share(part: str, whole: str) -> str:
+    """Return SQL for a ratio that is held between 0 and 1, and is 0 if the part is unknown."""
+    return f"CASE WHEN {part} > 0 THEN CASE WHEN {part} < {whole} THEN 1.0 * ({part}) / ({whole}) ELSE 1 END ELSE 0 END"
 
 
 def calls_of_others(database: Database, chosen: Filter) -> int:
     """Count the calls that are not the user's own spend."""
-    selection, values = chosen.selection()
-    query = f"SELECT sum(calls) FROM charges WHERE session IN ({selection}) AND NOT is_own AND at >= ? AND at < ?"
-    return database.value(query, *values, chosen.period.start, chosen.period.stop) or 0
+    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
+    query = f"SELECT sum(calls) FROM charges WHERE session IN ({selection}) AND NOT is_own AND {within}"
+    return database.value(query, *values, *bounds) or 0

@@ -12,6 +12,9 @@ from relay.store.sessions import Filter
 from relay.util.jsonio import Json
 
 EVERY_SPAN = range(1 << 32)
+# A stretch is the bytes that a large result, or a whole set of schemas, takes up in a run of requests.
+STRETCH = "session, conversation, first_place, start"
+Stretch = tuple[int, str, int, int]
 
 
 class StoredSpan(NamedTuple):
@@ -80,6 +83,25 @@ def tools_called(database: Database, chosen: Filter) -> dict[tuple[str | None, s
     selection, values = chosen.selection()
     query = f"SELECT server, tool, count(*) FROM tool_facts WHERE session IN ({selection}) GROUP BY server, tool"
     return {(server, tool): calls for server, tool, calls in database.execute(query, values)}
+
+
+class Stay(NamedTuple):
+    """A tool's schema or result within a stretch."""
+
+    stretch: Stretch
+    name: str
+    server: str | None
+    tool: str
+    span: int  # of the tool call that gave the result
+    share: float  # of the stretch
+
+
+def stays(database: Database, chosen: Filter, kind: str) -> Iterator[Stay]:
+    """Yield the stays of one kind, session by session."""
+    selection, values = chosen.selection()
+    query = f"""SELECT {STRETCH}, name, server, tool, span, 1.0 * weight / extent FROM context
+        WHERE kind = ? AND session IN ({selection}) ORDER BY session, number"""
+    return (Stay(row[:4], *row[4:]) for row in database.execute(query, [kind, *values]))
 
 
 def tool_call(database: Database, session: int, span: int) -> tuple[str, str]:

@@ -64,6 +64,22 @@ def test_a_period_counts_only_its_own_calls(world):
         assert savings(world, option, "2026-12-18")["unused schemas"]["tokens"] == pytest.approx(calls * 1000, rel=0.1)
 
 
+def test_a_run_counts_only_its_own_calls_of_a_resumed_session(world):
+    agent = Working(None, tools=["Bash", schema("Idle", 4000)])
+    with Rig() as agent.rig:
+        agent.prompt("Go").run("cat dump", "x" * 200_000)
+        for minute in range(5):
+            agent.system += f"It is 10:0{minute}."
+            agent.run("make", "No rule", fails=True)
+        agent.answer()
+    with Rig(at=agent.rig.at) as agent.rig:
+        agent.prompt("Thanks").answer()
+    assert len(savings(world)) == 4
+    found = savings(world, "--run", "last")
+    assert list(found) == ["unused schemas"]
+    assert found["unused schemas"]["tokens"] == pytest.approx(1000, rel=0.1)
+
+
 def test_the_tables_tell_servers_apart_count_subagents_and_leave_out_deferred_schemas(world):
     tools = ["Bash", "mcp__a__search", "mcp__b__search", schema("mcp__c__later", 40_000, defer_loading=True)]
     with Rig() as rig:
@@ -85,7 +101,8 @@ def test_savings_cover_every_session_however_many_there_are(world):
     found = savings(world)
     assert list(found) == ["loops"]
     assert found["loops"]["sessions"] == 110
-    assert found["loops"]["cost_usd"] == pytest.approx(110 * world.json("explain", "s7")["findings"][0]["cost_usd"])
+    of_one = world.json("explain", "s7")["findings"][0]["cost_usd"]
+    assert found["loops"]["cost_usd"] == pytest.approx(110 * of_one, rel=0.005)  # Later tool ids are longer.
 
 
 def test_the_users_own_prices_count_in_every_saving(world):
