@@ -49,12 +49,17 @@ class Filter:
         if self.project is not None:
             folder, name = clean(os.path.realpath(os.path.expanduser(self.project))), clean(f"/{self.project}")
             used.append(("(instr(project || '/', ?) = 1 OR substr(project, -?) = ?)", [f"{folder}/", len(name), name]))
-        return " AND ".join(["1", *(clause for clause, _ in used)]), [value for _, values in used for value in values]
+        return " AND ".join(["TRUE", *(clause for clause, _ in used)]), [
+            value for _, values in used for value in values
+        ]
 
     def selection(self, limit: int | None = None) -> tuple[str, list[object]]:
         """Return a query for the sessions' numbers, the most recently active first."""
         where, values = self.sql()
-        return f"SELECT number FROM {_SESSIONS} WHERE {where} ORDER BY updated_at DESC LIMIT ?", [*values, limit or -1]
+        return f"SELECT number FROM {_SESSIONS} WHERE {where} ORDER BY updated_at DESC LIMIT ?", [
+            *values,
+            limit or sys.maxsize,
+        ]
 
 
 class StoredSession(NamedTuple):
@@ -70,10 +75,10 @@ class StoredSession(NamedTuple):
 
 def newest_first(database: Database, chosen: Filter, limit: int | None = None) -> list[StoredSession]:
     where, values = chosen.sql()
-    columns = ", ".join((*StoredSession._fields[:-1], *Summary._fields))
+    columns = ", ".join((*StoredSession._fields[:-1], *(f"summaries.{name}" for name in Summary._fields)))
     query = f"SELECT {columns} FROM {_SESSIONS} WHERE {where} ORDER BY updated_at DESC LIMIT ?"
     own = len(StoredSession._fields) - 1
-    rows = database.execute(query, [*values, limit or -1])
+    rows = database.execute(query, [*values, limit or sys.maxsize])
     return [StoredSession._make((*row[:own], _summary(row[own:]))) for row in rows]
 
 
