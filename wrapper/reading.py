@@ -52,12 +52,13 @@ def open_reader(
     database = open_store(to_write=False)
     if not (database.is_read_only or database.is_temporary):
         recover_dead_runs(database, settings)
-    _say_what_others_have_in_hand(database.path)
+    is_far_behind = _say_what_others_have_in_hand(database.path)
     if needs_totals:
         catch_up(database, for_search=needs_search)
+        if not is_far_behind:
+            await_live_runs(database, ownership.in_use(database))
     for name in named:
-        with contextlib.suppress(RelayError):  # The reader says so in full.
-            _catch_up_with(database, resolve(database, name))
+        catch_up_with(database, name)
     upgrade_old_sessions(database)
     database.forbid_writes()
     return reader_of(database, settings)
@@ -155,11 +156,13 @@ def recover(database: Database, settings: Settings, patience: float) -> "ExportR
     return runner
 
 
-def _say_what_others_have_in_hand(store: Path) -> None:
+def _say_what_others_have_in_hand(store: Path) -> bool:
+    """Warn of other processes' unfinished work. Return whether a running relay is too far behind to wait for."""
     if left := liveness.sessions_being_recovered(store):
         terminal.warn(f"recovery is unfinished: another relay has {terminal.plural(left, 'session')} to go.")
     if (captures := liveness.captures_being_counted(store)) > _SILENT_CAPTURES:
         terminal.warn(f"a running relay has yet to count {captures:,} captures, so totals are behind.")
+    return captures > _SILENT_CAPTURES
 
 
 def catch_up(database: Database, chosen: Filter | None = None, *, for_search: bool = True) -> int:
@@ -181,16 +184,25 @@ def catch_up(database: Database, chosen: Filter | None = None, *, for_search: bo
     return len(stale)
 
 
-def _catch_up_with(database: Database, session: str) -> None:
-    """Index one session. A run that is recording it does that itself, a moment after it has stored each capture."""
+def catch_up_with(database: Database, name: str) -> None:
+    """Bring up to date the rows of the session that a person means."""
+    try:
+        session = resolve(database, name)
+    except RelayError:  # The reader says so in full.
+        return
     catch_up(database, Filter(session=session), for_search=False)
-    number, stored = database.number_of(session), sessions.captures_in(database, session)
+    await_live_runs(database, {session} & ownership.in_use(database))
+
+
+def await_live_runs(database: Database, recorded: Iterable[str]) -> None:
+    """Wait until these sessions have the rows of what is stored by now. Their runs write them a moment later."""
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    while facts.versions_of(database, number).indexed < stored and session in ownership.in_use(database):
-        if time.monotonic() > deadline:
-            terminal.warn("a running relay has yet to index this session's latest steps, so they are left out.")
-            return
-        time.sleep(0.05)
+    for session, stored in [(each, sessions.captures_in(database, each)) for each in recorded]:
+        while facts.versions_of(database, database.number_of(session)).indexed < stored:
+            if time.monotonic() > deadline:
+                terminal.warn(f"a running relay has yet to index the latest steps of {session}, so they are left out.")
+                return
+            time.sleep(0.05)
 
 
 def upgrade_old_sessions(database: Database) -> None:

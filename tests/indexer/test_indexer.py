@@ -2,25 +2,31 @@
 
 import contextlib
 import random
+import threading
+from types import SimpleNamespace
 
 import pytest
 
+from relay.config.load import load
 from relay.indexer import findings, indexer, reindex
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import Rebuild
 from relay.prices import catalogue, pricing
 from relay.prices.pricing import Prices
+from relay.recorder.live_session import LiveSession
 from relay.store import fact_tables, search_index, sessions
 from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.facts import Outcome
 from relay.store.sessions import Filter
+from relay.wrapper import reading
 from relay.wrapper.registry import REGISTRY
 from support.checks import all_rows
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
 from support.working import Working
+from support.world import eventually
 
 
 @pytest.fixture
@@ -160,6 +166,27 @@ def test_an_upgrade_indexes_the_newest_first_and_goes_on_where_it_was_stopped(st
     assert [each.session for each in reindex.stale_sessions(store)] == ["middle", "old"]
     with reader() as opened:
         assert reindex.stale_sessions(opened.database) == []
+
+
+def test_status_indexes_the_session_that_it_is_asked_about(world, store):
+    work_with_every_finding()
+    before = world.json("status", "s")
+    fact_tables.create(store.connection)
+    assert world.json("status", "s") == before
+
+
+@pytest.mark.parametrize("wanted", [{"needs_totals": True}, {"named": ["s"]}])
+def test_a_report_waits_for_a_live_run_to_index_what_it_has_stored(store, monkeypatch, wanted):
+    may_index, index = threading.Event(), LiveSession._index
+    monkeypatch.setattr(reading, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: may_index.set()))
+    with Rig() as rig:
+        rig.converse([0])
+        eventually(lambda: indexed_up_to(store, "s") == 2)
+        monkeypatch.setattr(LiveSession, "_index", lambda live: may_index.wait(30) and index(live))
+        rig.converse([1])
+        eventually(lambda: sessions.captures_in(store, "s") == 4)
+        reading.open_reader(load(REGISTRY), **wanted).database.close()
+        assert indexed_up_to(store, "s") == 4
 
 
 @pytest.mark.parametrize(

@@ -37,9 +37,14 @@ def status(session: str | None, as_json: bool) -> None:
     """
     from relay.net.addresses import loopback_port
     from relay.query.status import status_of
-    from relay.wrapper.reading import open_store, reader_of
+    from relay.store.ownership import in_use
+    from relay.wrapper.reading import await_live_runs, catch_up_with, open_store, reader_of
 
     with contextlib.closing(open_store(to_write=False)) as database:  # a status line cannot wait for recovery
+        if session:
+            catch_up_with(database, session)
+        else:
+            await_live_runs(database, in_use(database))
         reader = reader_of(database, settings_for(quiet=True))
         found = status_of(reader, session, loopback_port(os.environ.get("NEMO_RELAY_GATEWAY_URL", "")))
     if as_json:
