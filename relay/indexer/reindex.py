@@ -1,7 +1,9 @@
 """Brings stored rows up to date, after an upgrade, a change of prices, or a run that died before it wrote them."""
 
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 
 from relay.model.facts import ChargeRow
 from relay.prices.pricing import Prices
@@ -24,7 +26,7 @@ def stale_sessions(database: Database, chosen: Filter | None = None, *, for_sear
     stale = facts.stale_sessions(database, current, *(chosen or Filter()).sql())
     in_use = ownership.in_use(database) if any(each.is_behind for each in stale) else set()
     stale = [each._replace(is_behind=each.is_behind and each.session not in in_use) for each in stale]
-    return [each for each in stale if any((*each[1:4], each.needs_search and for_search))]
+    return [each for each in stale if each.needs_rows or each.needs_prices or (each.needs_search and for_search)]
 
 
 def reindex(database: Database, registry: Registry, sessions: Iterable[Stale]) -> Iterator[str]:
@@ -49,6 +51,25 @@ def reindex(database: Database, registry: Registry, sessions: Iterable[Stale]) -
     _write(database, writes)
 
 
+def reindex_in_steps(path: Path, registry: Registry) -> Generator[object, None, None]:
+    """Do the same work in short steps and bounded memory, for a run that has a moment to spare.
+
+    A report in an agent's sandbox cannot write, so it sees only the sessions that something else has indexed.
+    """
+    with contextlib.closing(Database(path, patience=2)) as database:
+        for session in [each.session for each in stale_sessions(database)]:
+            from relay.indexer.format_1 import upgrade_stored
+            from relay.indexer.session import SessionIndex
+
+            if session in ownership.in_use(database):
+                continue
+            alone = Filter(session=session)  # Another process may have done it by now.
+            if any(each.needs_rows for each in stale_sessions(database, alone)):
+                upgrade_stored(database, registry, session)
+                yield from SessionIndex(database, session, registry, Prices({}), writes=True).read_stored()
+            yield list(reindex(database, registry, stale_sessions(database, alone)))
+
+
 def _work_on(
     database: Database, registry: Registry, prices: Prices, stale: Stale, number: int
 ) -> Iterator[tuple[_Write, int, list[str]]]:
@@ -58,7 +79,7 @@ def _work_on(
     from relay.indexer.rebuild import Rebuild
     from relay.store.captures import pages_of
 
-    needs_rebuild = stale.is_outdated or stale.is_behind
+    needs_rebuild = stale.needs_rows
     if stale.needs_prices and not needs_rebuild:
         if (charges := _repriced(database, prices, number)) is None:
             needs_rebuild = True

@@ -81,9 +81,8 @@ class StoredSpend:
 
     def _spent(self, database: Database, chosen: Filter) -> Spent:
         spent = Spent()
-        # After an upgrade these sessions have no rows yet, and a limit must not take that for no spend.
-        outdated = [each for each in stale_sessions(database, chosen) if each.is_outdated]
-        list(reindex(database, self._registry, outdated))
+        # After an upgrade or a kill some calls have no rows yet, and a limit must not take that for no spend.
+        list(reindex(database, self._registry, [each for each in stale_sessions(database, chosen) if each.needs_rows]))
         for row in charges.of_sessions(database, chosen, period=chosen.period):
             if row.was_spent and row.run != self._run:
                 spent.by_run[row.run].update(amount_of([charge := self.priced(row.charge, row.folder)]))

@@ -3,16 +3,20 @@
 Each has a thread, so that neither a slow export nor a long rebuild keeps a capture from the disk.
 """
 
+import contextlib
 import logging
 import math
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from relay.config.settings import Settings
+from relay.indexer.reindex import reindex_in_steps
 from relay.model.captures import RunInfo
 from relay.model.raw import RawClose
 from relay.recorder.capturer import capturer_for
@@ -24,6 +28,7 @@ from relay.recorder.log_follower import Following, LogFollower
 from relay.spec.registry import Registry
 from relay.store import schema
 from relay.util.clock import Clock, now
+from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 
 log = logging.getLogger("relay")
@@ -73,6 +78,7 @@ class Recorder:
         self._ingest = LiveIngest(
             queue, capturer, registry, runner.writer, runner.run, self._export_queue.add, follower
         )
+        self._reindexing = reindex_in_steps(store, registry)
         self._has_closed_all = False
         self._stopping = threading.Event()
         self._ingest_rests = threading.Event()
@@ -156,8 +162,10 @@ class Recorder:
             self._guarded(self._tidy)
             if not (self.runner.recovery.has_work or self._export_queue or self._delivery.is_reading):
                 self._stopping.wait(_DELIVERY_ROUND_SECONDS if is_busy else 0)
-                self._export_queue.arrived.wait(0.1 if self._delivery.has_work else 1)
+                if not self._export_queue.arrived.wait(rest := 0.1 if self._delivery.has_work else 1):
+                    self._guarded(partial(self._reindex_for, rest))
             self._export_queue.arrived.clear()
+        self._reindexing.close()
         self._ingesting.join()
         if dropped := self.queue.captures:
             self.health.count("captures dropped", "relay was told to stop before it had stored them", dropped)
@@ -166,6 +174,15 @@ class Recorder:
         else:
             self._guarded(self._close_sessions)
         self._guarded(self.runner.finish if self._has_closed_all else self.runner.hand_over)
+
+    def _reindex_for(self, seconds: float) -> None:
+        """Bring earlier sessions' rows up to date, until this run has work of its own."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(sqlite3.Error, OSError, RelayError):  # The next report does the rest, or says why not.
+            for _ in self._reindexing:
+                self._give_way()
+                if self._export_queue.arrived.is_set() or time.monotonic() > deadline:
+                    return
 
     def _deliver_a_slice(self) -> None:
         for item in self._export_queue.take(_SLICE_SECONDS):

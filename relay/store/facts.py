@@ -151,13 +151,17 @@ class Stale(NamedTuple):
     needs_prices: bool
     needs_search: bool
 
+    @property
+    def needs_rows(self) -> bool:
+        return self.is_outdated or self.is_behind
+
 
 def stale_sessions(database: Database, current: Versions, where: str, values: Sequence[object]) -> list[Stale]:
     """Return the sessions whose rows need some work, the newest first."""
-    query = f"""SELECT * FROM (
-        SELECT id, tracker_version IS NOT ? AS a, indexed IS NOT captures AS b, prices_version IS NOT ? AS c,
-            search_version IS NOT ? OR EXISTS (SELECT 1 FROM summaries WHERE search_version NOT IN (0, ?)) AS d
-        FROM sessions LEFT JOIN summaries ON session = number WHERE {where} ORDER BY updated_at DESC
-    ) WHERE a OR b OR c OR d"""
+    has_other_words = "EXISTS (SELECT 1 FROM summaries WHERE search_version NOT IN (0, ?))"
+    query = f"""SELECT id, tracker_version IS NOT ? AS is_outdated, indexed IS NOT captures AS is_behind,
+            prices_version IS NOT ? AS needs_prices, search_version IS NOT ? OR {has_other_words} AS needs_search
+        FROM sessions LEFT JOIN summaries ON session = number
+        WHERE {where} AND (is_outdated OR is_behind OR needs_prices OR needs_search) ORDER BY updated_at DESC"""
     versions = current.tracker, current.prices, current.search, current.search
     return list(map(Stale._make, database.execute(query, [*versions, *values])))

@@ -11,10 +11,11 @@ from relay.config.load import load
 from relay.indexer import findings, indexer, reindex
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import Rebuild
+from relay.policy.stored_spend import StoredSpend
 from relay.prices import catalogue, pricing
 from relay.prices.pricing import Prices
 from relay.recorder.live_session import LiveSession
-from relay.store import fact_tables, search_index, sessions
+from relay.store import fact_tables, facts, search_index, sessions
 from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.facts import Outcome
@@ -166,6 +167,33 @@ def test_an_upgrade_indexes_the_newest_first_and_goes_on_where_it_was_stopped(st
     assert [each.session for each in reindex.stale_sessions(store)] == ["middle", "old"]
     with reader() as opened:
         assert reindex.stale_sessions(opened.database) == []
+
+
+@pytest.mark.parametrize("loss", [lambda store: fact_tables.create(store.connection), facts.invalidate_all])
+def test_an_idle_run_indexes_what_no_report_has(store, monkeypatch, loss):
+    work_with_every_finding()
+    with Rig() as rig:
+        rig.converse(range(3), "other")
+    before = all_rows(store)
+    loss(store)
+    monkeypatch.setattr("relay.indexer.session._PAGE", 7)
+    with Rig():
+        eventually(lambda: not reindex.stale_sessions(store))
+    assert all_rows(store) == before
+
+
+def test_a_budget_counts_a_session_whose_indexing_was_cut_short(store, monkeypatch):
+    with Rig() as rig:
+        rig.converse(range(5))
+    with contextlib.closing(StoredSpend(store.path, "another run", Prices({}), REGISTRY)) as spend:
+        whole = spend.of_session("s")
+        fact_tables.create(store.connection)
+        monkeypatch.setattr("relay.indexer.session._PAGE", 2)
+        with contextlib.closing(reindex.reindex_in_steps(store.path, REGISTRY)) as steps:
+            while not indexed_up_to(store, "s"):
+                next(steps)
+        assert indexed_up_to(store, "s") == 2
+        assert spend.of_session("s") == whole
 
 
 def test_status_indexes_the_session_that_it_is_asked_about(world, store):
