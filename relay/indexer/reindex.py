@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from relay.model.facts import ChargeRow
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
 from relay.store import facts, ownership, search_index
@@ -77,15 +76,16 @@ def _work_on(
     from relay.indexer.format_1 import upgrade_stored
     from relay.indexer.indexer import Indexer
     from relay.indexer.rebuild import Rebuild
+    from relay.indexer.rows import repriced
     from relay.store.captures import pages_of
 
     needs_rebuild = stale.needs_rows
     if stale.needs_prices and not needs_rebuild:
-        if (charges := _repriced(database, prices, number)) is None:
+        indexed = facts.versions_of(database, number).indexed
+        if (charges := repriced(facts.charges_with_terms(database, number), prices)) is None:
             needs_rebuild = True
         else:
-            indexed = facts.versions_of(database, number).indexed
-            yield partial(_save_charges, number=number, indexed=indexed, rows=charges, prices=prices), len(charges), []
+            yield lambda store: facts.save_charges(store, number, indexed, charges, prices.stamp), len(charges), []
     if needs_rebuild:
         upgrade_stored(database, registry, stale.session)
         rebuild = Rebuild(stale.session, registry, prices.of_call)
@@ -94,26 +94,6 @@ def _work_on(
         yield update.apply, len(update.rows), rebuild.faults
     if stale.needs_search:
         yield partial(search_index.index, session=number), facts.versions_of(database, number).spans, []
-
-
-def _repriced(database: Database, prices: Prices, session: int) -> list[ChargeRow] | None:
-    """Return a session's charges at today's prices. None if the agent's own totals have a say, or may now have."""
-    from relay.indexer.rows import charges_of
-    from relay.prices.terms import Terms
-
-    if (calls := facts.calls_to_price(database, session)) is None:
-        return None
-    charges: list[ChargeRow] = []
-    for span, run, is_own, stored in calls:
-        terms = Terms.read(stored)
-        charges += charges_of(span, run, is_own, terms, prices.listed(terms), prices)
-    has_lost_prices = sum(each.basis == "unpriced" for each in charges) > facts.unpriced_lines(database, session)
-    return None if has_lost_prices else charges
-
-
-def _save_charges(database: Database, number: int, indexed: int, rows: list[ChargeRow], prices: Prices) -> None:
-    if facts.versions_of(database, number).indexed == indexed:  # Else a live run has added calls since.
-        facts.replace_charges(database, number, rows, prices.stamp)
 
 
 def _write(database: Database, writes: list[_Write]) -> None:

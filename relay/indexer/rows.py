@@ -1,7 +1,8 @@
 """The rows and the content that follow from one span alone. They are made again whenever it changes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from relay.model import facts
 from relay.model.facts import ChargeRow, Node, Row
@@ -29,6 +30,7 @@ from relay.spec.adapter import Adapter
 from relay.util.jsonio import Json, present
 from relay.util.text import brief
 
+_UNLISTED = ("unpriced", "agent")
 _KINDS = {
     Turn: "turn",
     Subagent: "subagent",
@@ -73,21 +75,21 @@ def rows_of(span: Span, adapter: Adapter, prices: Prices) -> Iterator[Row]:
         case Turn():
             yield facts.TurnRow(span.index, span.number, bool(span.prompt and span.prompt.injected))
         case ModelCall():
-            terms = None if span.ended is None else terms_of(span)
-            yield _call_row(span, terms)
-            if terms:
-                yield from charges_of(span.index, span.run, span.is_own, terms, span.pricing.listed, prices)
+            yield _call_row(span)
+            if span.ended is not None:
+                yield from _bill(span.index, 0, span, span.pricing.listed, prices)
         case ToolCall():
             yield _tool_row(span, adapter)
             for line, edit in enumerate(span.edits if span.result and not span.error else ()):
                 yield facts.FileEditRow(span.index, line, edit.path, edit.moved_to, edit.is_deletion)
         case AgentTotal():
-            lines = [(each, charge) for each in span.corrections for charge in each.pricing.listed]
-            for line, (each, charge) in enumerate(lines):
-                yield _charge_row(span.index, line, each.at, each.run, each.is_own, charge)
+            line = 0
+            for each in span.corrections:
+                yield from _bill(span.index, line, each.call, each.pricing.listed, prices)
+                line += len(each.pricing.listed)
 
 
-def _call_row(call: ModelCall, terms: Terms | None) -> facts.ModelCallRow:
+def _call_row(call: ModelCall) -> facts.ModelCallRow:
     usage = call.reply.own_usage
     return facts.ModelCallRow(
         span=call.index,
@@ -111,23 +113,52 @@ def _call_row(call: ModelCall, terms: Terms | None) -> facts.ModelCallRow:
         agent_cost=call.agent_cost,
         request_capture=call.request_capture,
         reply_capture=call.reply_capture,
-        terms=terms and terms.stored(),
     )
 
 
-def charges_of(
-    span: int, run: str, is_own: bool, terms: Terms, listed: tuple[Charge, ...], prices: Prices
-) -> Iterator[ChargeRow]:
-    for line, charge in enumerate(listed):
-        row = _charge_row(span, line, terms.at, run, is_own, charge)
-        yield row if line else row._replace(**_rates(terms, listed, prices))
+class _Place(NamedTuple):
+    """Where a bill's first line goes, and whose it is."""
+
+    span: int
+    line: int
+    run: str
+    is_own: bool
 
 
-def _charge_row(span: int, line: int, at: int, run: str, is_own: bool, charge: Charge) -> ChargeRow:
-    usage = charge.usage
-    terms = charge.model, charge.requested_model, charge.basis, charge.factor, "\n".join(charge.missing)
-    tokens = usage.prompt, usage.completion, usage.cache_read, usage.cache_write, usage.long_cache_write
-    return ChargeRow(span, line, at, run, is_own, *terms, charge.calls, *tokens, charge.dollars)
+def _bill(span: int, line: int, call: ModelCall, listed: tuple[Charge, ...], prices: Prices) -> Iterator[Row]:
+    terms = terms_of(call)
+    yield facts.TermsRow(span, line, terms.stored())
+    yield from _charges(_Place(span, line, call.run, call.is_own), terms, listed, prices)
+
+
+def _charges(place: _Place, terms: Terms, listed: tuple[Charge, ...], prices: Prices) -> Iterator[ChargeRow]:
+    for line, charge in enumerate(listed, place.line):
+        usage, where = charge.usage, (place.span, line, terms.at, place.run, place.is_own)
+        priced = charge.model, charge.requested_model, charge.basis, charge.factor, "\n".join(charge.missing)
+        tokens = usage.prompt, usage.completion, usage.cache_read, usage.cache_write, usage.long_cache_write
+        row = ChargeRow(*where, *priced, charge.calls, *tokens, charge.dollars)
+        yield row._replace(**_rates(terms, listed, prices)) if line == place.line else row
+
+
+def repriced(stored: list[tuple[ChargeRow, str | None]], prices: Prices) -> list[ChargeRow] | None:
+    """Return a session's charges at today's prices, but for those that stay. None if only the tracker can tell.
+
+    The agent's own figure stands in for a model that has no list price, so gaining or losing one changes the trace.
+    """
+    charges: list[ChargeRow] = []
+    for first, terms in ((row, Terms.read(terms)) for row, terms in stored if terms):
+        listed = prices.listed(terms)
+        was_listed, is_listed = first.basis not in _UNLISTED, listed[0].basis not in _UNLISTED
+        if was_listed != is_listed and (was_listed or terms.agent_cost is not None):
+            return None
+        if is_listed or len(listed) > 1:
+            charges += _charges(_Place(first.span, first.line, first.run, first.is_own), terms, listed, prices)
+    return charges if _further_lines(charges) == _further_lines(row for row, _ in stored) else None
+
+
+def _further_lines(charges: Iterable[ChargeRow]) -> list[tuple[int, int]]:
+    """Return the keys of the lines that follow a bill's first, such as fees. Other prices may add or drop one."""
+    return [(row.span, row.line) for row in charges if not row.calls]
 
 
 def _rates(terms: Terms, listed: tuple[Charge, ...], prices: Prices) -> Json:

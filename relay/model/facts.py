@@ -90,7 +90,6 @@ class ModelCallRow(NamedTuple):
     agent_cost: float | None
     request_capture: int
     reply_capture: int | None
-    terms: str | None  # all that its price depends on, as JSON, once it has ended
 
 
 class RequestRow(NamedTuple):
@@ -126,6 +125,14 @@ class ChargeRow(NamedTuple):
     fresh_rate: float | None = None
     read_rate: float | None = None
     write_rate: float | None = None
+
+
+class TermsRow(NamedTuple):
+    """All that the price of a call depends on, or of a call's part of the agent's own total."""
+
+    span: int
+    line: int  # of its first charge
+    terms: str  # JSON
 
 
 class ToolCallRow(NamedTuple):
@@ -212,6 +219,7 @@ Row = (
     | ModelCallRow
     | RequestRow
     | ChargeRow
+    | TermsRow
     | ToolCallRow
     | FileEditRow
     | ContextRow

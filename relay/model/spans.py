@@ -259,12 +259,10 @@ class DecisionMark(Mark):
 
 
 class Correction(NamedTuple):
-    """To the bill of one call, at that call's time."""
+    """A change to the bill of one call."""
 
-    at: int
-    run: str
+    call: "ModelCall"  # a copy, as it was priced anew
     pricing: Pricing
-    is_own: bool = True
 
 
 @dataclass(eq=False, kw_only=True, slots=True)

@@ -12,6 +12,7 @@ TABLES: dict[type[Row], tuple[str, str]] = {
     facts.ModelCallRow: ("call_facts", "span"),
     facts.RequestRow: ("requests", "conversation, place"),
     facts.ChargeRow: ("charges", "span, line"),
+    facts.TermsRow: ("price_terms", "span, line"),
     facts.ToolCallRow: ("tool_facts", "span"),
     facts.FileEditRow: ("edit_facts", "span, line"),
     facts.ContextRow: ("context", "number"),

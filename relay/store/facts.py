@@ -124,24 +124,18 @@ def tool_call(database: Database, session: int, span: int) -> tuple[facts.ToolCa
     return facts.ToolCallRow(*row), started
 
 
-def calls_to_price(database: Database, session: int) -> list[tuple[int, str, bool, str]] | None:
-    """Return each ended call's span, run, ownership and terms. None if only the tracker can work out their charges."""
-    if database.value("SELECT 1 FROM charges WHERE session = ? AND (calls < 0 OR basis = 'agent')", session):
-        return None
-    if database.value("SELECT 1 FROM spans WHERE session = ? AND kind = 'total'", session):
-        return None
-    query = "SELECT span, run, is_own, terms FROM call_facts WHERE session = ? AND terms IS NOT NULL"
-    return database.execute(query, (session,)).fetchall()
+def charges_with_terms(database: Database, session: int) -> list[tuple[facts.ChargeRow, str | None]]:
+    """Return a session's charges in order. The first line of each bill has the terms on which it was priced."""
+    query = """SELECT charges.*, terms FROM charges LEFT JOIN price_terms USING (session, span, line)
+        WHERE session = ? ORDER BY span, line"""
+    return [(facts.ChargeRow(*row), terms) for _, *row, terms in database.execute(query, (session,))]
 
 
-def unpriced_lines(database: Database, session: int) -> int:
-    return int(database.value("SELECT count(*) FROM charges WHERE session = ? AND basis = 'unpriced'", session))
-
-
-def replace_charges(database: Database, session: int, rows: Iterable[Row], prices_version: str) -> None:
-    database.execute("DELETE FROM charges WHERE session = ?", (session,))
-    save(database, session, rows)
-    database.execute("UPDATE summaries SET prices_version = ? WHERE session = ?", (prices_version, session))
+def save_charges(database: Database, session: int, indexed: int, rows: Iterable[Row], prices_version: str) -> None:
+    """Store charges at new prices, unless a live run has added calls since the session had `indexed` captures."""
+    query = "UPDATE summaries SET prices_version = ? WHERE session = ? AND indexed = ?"
+    if database.execute(query, (prices_version, session, indexed)).rowcount:
+        save(database, session, rows)
 
 
 class Stale(NamedTuple):

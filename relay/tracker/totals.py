@@ -132,10 +132,11 @@ class AgentTotals:
         return [self._correction(call, call, call.agent_cost) for call in calls]
 
     def _correction(self, call: ModelCall, revised: ModelCall, agent_cost: float | None) -> Correction:
-        old, new = call.pricing, self._price(replace(revised, agent_cost=agent_cost))
+        revised = replace(revised, agent_cost=agent_cost)
+        old, new = call.pricing, self._price(revised)
         listed = (*new.listed, *(each.taken_back() for each in old.listed))
         charges = (*new.charges, *(each.taken_back() for each in old.charges))
-        return Correction(call.started, call.run, Pricing(listed, charges), call.is_own)
+        return Correction(revised, Pricing(listed, charges))
 
 
 def _described(total: Total, added: Totals) -> Json:

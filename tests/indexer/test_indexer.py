@@ -140,6 +140,27 @@ def test_new_prices_redo_the_charges_alone(store, monkeypatch):
     assert repriced == rebuilt_rows(store)
 
 
+@pytest.mark.parametrize("change", ["other", "none", "gained"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_new_prices_give_a_log_the_charges_of_a_rebuild_whatever_its_totals(world, store, monkeypatch, release, change):
+    lay_out(world.home, release)
+    find = catalogue.find_listing
+    if change == "gained":
+        monkeypatch.setattr(catalogue, "find_listing", lambda *_: None)
+    imported()
+
+    def find_another(stamp, *names):
+        return None if change == "none" else find(stamp, *names) and find(stamp, "claude-haiku-4-5", "", "")
+
+    monkeypatch.setattr(pricing, "price_stamp", lambda: "newer")
+    monkeypatch.setattr(catalogue, "find_listing", find_another)
+    with monkeypatch.context() as patch:
+        if change == "other":
+            forbid(patch, Rebuild, "feed")
+        catch_up(store)
+    assert all_rows(store) == rebuilt_rows(store)
+
+
 def test_a_new_search_version_redoes_the_index_alone(store, monkeypatch):
     work_with_every_finding()
     before = all_rows(store)
