@@ -74,11 +74,15 @@ class Delivery:
     @property
     def unread_in_all(self) -> int:
         """How many captures all sessions have yet to take, in their whole traces too."""
-        return sum(self.sessions[each].unread + self.sessions[each].unread_by_whole for each in self._behind)
+        return sum(self.sessions[each].unread_in_all for each in self._behind)
+
+    @property
+    def has_unread_own(self) -> bool:
+        return any(self.sessions[each].unread_in_all for each in self._behind if each not in self._adopted)
 
     @property
     def has_unread_adopted(self) -> bool:
-        return any(self.sessions[each].unread or self.sessions[each].unread_by_whole for each in self._adopted)
+        return any(self.sessions[each].unread_in_all for each in self._adopted)
 
     @property
     def has_many_to_export(self) -> bool:
@@ -179,13 +183,7 @@ class Delivery:
                 live.forget_what_was_read()
             is_idle = self._is_idle(live)
             may_go = is_idle or self._is_done(live) or self._is_crowded(live, weight)
-            if (
-                not may_go
-                or live.tracker.has_call_in_flight
-                or live.awaits_close
-                or live.unread
-                or live.unread_by_whole
-            ):
+            if not may_go or live.tracker.has_call_in_flight or live.awaits_close or live.unread_in_all:
                 continue
             if is_idle and live.tracker.is_open and live.tracker.may_end_when_idle and self._owns(session):
                 live.awaits_close = True

@@ -38,6 +38,7 @@ class ExportRunner:
         self.recovery = Recovery(self.writer, self.delivery, registry, health)
         self.undelivered: dict[str, int] = {}  # by destination, once it has finished
         self.deadline = math.inf  # for work that a later start can do as well
+        self.users_deadline = math.inf  # for all work, once the user will not wait
         self.needs_whole_store = False  # so the deadline is for exports alone
         self.is_unfinished = False  # it has left work for that start
         self._saved_problems: dict[str, Json] = {}
@@ -52,6 +53,10 @@ class ExportRunner:
     @property
     def is_overdue(self) -> bool:
         return time.monotonic() > self.deadline
+
+    @property
+    def is_cut_short(self) -> bool:
+        return time.monotonic() > self.users_deadline
 
     def finish(self, tell: Callable[[int], None] = lambda _: None) -> None:
         """Give recovery and every exporter a last chance. `tell` hears how many sessions remain."""
@@ -76,9 +81,13 @@ class ExportRunner:
         return recovery.has_work and (is_needed or not self.is_overdue)
 
     def _goes_on_reading(self) -> bool:
-        """Tell whether a rebuild gets more time. The destinations that wait for one stay pending if it does not."""
-        is_reading = self.delivery.is_reading
-        return is_reading and (self.delivery.unread_in_all <= _ALWAYS_READ or not self.is_overdue)
+        """Tell whether the rebuilds get more time. The destinations that wait for one stay pending if they do not.
+
+        This run's own sessions have no deadline but the user's, since a script may read their files at once.
+        """
+        delivery = self.delivery
+        is_needed = delivery.unread_in_all <= _ALWAYS_READ or (delivery.has_unread_own and not self.is_cut_short)
+        return delivery.is_reading and (is_needed or not self.is_overdue)
 
     def hand_over(self) -> None:
         """Leave this run's open sessions to the next start, which finds them as it finds a dead run's."""

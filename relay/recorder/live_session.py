@@ -134,6 +134,10 @@ class LiveSession:
             return 0
         return self.trace.captures - (self._whole.trace.captures if self._whole else 0)
 
+    @property
+    def unread_in_all(self) -> int:
+        return self.unread + self.unread_by_whole
+
     def forget_what_was_read(self) -> None:
         """Free the messages that serve only to read the next captures faster."""
         for rebuild, unread in ((self._rebuild, self.unread), (self._whole, self.unread_by_whole)):
@@ -224,8 +228,7 @@ class LiveSession:
 
     @property
     def is_behind(self) -> bool:
-        is_reading = self.unread or self.unread_by_whole
-        return bool(is_reading) or any(
+        return self.unread_in_all > 0 or any(
             feed.wants_more_time or not self._is_current(exporter) for exporter, feed in self._feeds.items()
         )
 

@@ -83,7 +83,6 @@ class Recorder:
         self._stopping = threading.Event()
         self._ingest_rests = threading.Event()
         self._ingest_rests.set()
-        self._storing_deadline = math.inf  # only the user sets one, since what is not stored is lost
         self._ingesting = threading.Thread(target=self._ingest_until_stopped, name="ingest", daemon=True)
         self._delivering = threading.Thread(target=self._deliver_until_stopped, name="delivery", daemon=True)
 
@@ -94,7 +93,7 @@ class Recorder:
         self._delivering.start()
 
     def stop(self, patience: float = EXIT_SECONDS, tell: Callable[[int], None] = lambda _: None) -> None:
-        """Stores every capture, then closes and exports for as long as `patience` allows.
+        """Store every capture, then close and export for as long as `patience` allows. Rebuilds are finished.
 
         Call once nothing more will be submitted. `tell` hears how many captures remain to be stored.
         """
@@ -108,8 +107,9 @@ class Recorder:
 
     def hurry(self) -> None:
         """Cut `stop` short, since the user will not wait. A signal's handler may call this."""
-        self._storing_deadline = min(self._storing_deadline, time.monotonic() + _HURRY_SECONDS)
-        self.runner.deadline = min(self.runner.deadline, self._storing_deadline)
+        runner = self.runner
+        runner.users_deadline = min(runner.users_deadline, time.monotonic() + _HURRY_SECONDS)
+        runner.deadline = min(runner.deadline, runner.users_deadline)
 
     def _progress(self) -> Json:
         recorded = asdict(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls}
@@ -150,7 +150,7 @@ class Recorder:
         self._claim_run()
         lacks_time = len(self.queue) > _TOO_MANY_TO_STORE and self.runner.deadline < math.inf
         empty = self._ingest.spool_queue if lacks_time else self._ingest.drain
-        empty(self._clock, lambda: time.monotonic() > self._storing_deadline)
+        empty(self._clock, lambda: self.runner.is_cut_short)
 
     def _deliver_until_stopped(self) -> None:
         while not self._stopping.is_set():
@@ -203,8 +203,14 @@ class Recorder:
         self._ingest_rests.wait(_SLICE_SECONDS)
 
     def _drain_export_queue(self) -> None:
-        while self._undelivered and not (self.runner.is_overdue and self._undelivered > FEW_CAPTURES):
+        while self._undelivered and not self._leaves_rest_for_later:
             self._deliver_a_slice()
+
+    @property
+    def _leaves_rest_for_later(self) -> bool:
+        """Tell whether exit gives up on delivery. Only the user makes it give up on a resumed session's rebuild."""
+        left = self._undelivered if self.runner.is_cut_short else len(self._export_queue)
+        return self.runner.is_overdue and left > FEW_CAPTURES
 
     def _evict_idle(self) -> None:
         for close in self._delivery.evict_idle():

@@ -4,11 +4,12 @@ import contextlib
 import os
 import pickle
 import sqlite3
+import time
 
 import pytest
 
 from relay.model.messages import MASK
-from relay.recorder import checkpoints, live_session
+from relay.recorder import checkpoints, delivery, live_session
 from relay.store.database import Database
 from relay.util.compression import zstd
 from support.checks import all_rows, assert_whole, spans_received
@@ -83,7 +84,34 @@ def test_a_long_rebuild_holds_up_no_other_export(world, monkeypatch):
     assert_stream_is_whole(world)
 
 
-def test_a_trajectory_that_exit_has_no_time_for_is_written_by_the_next_start(world, monkeypatch):
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_exit_finishes_a_resumed_sessions_exports_however_late_it_is(world, monkeypatch, has_checkpoint):
+    def read_only_at_exit(rebuild, stop):
+        if not rig.recorder.runner.is_overdue:
+            return True
+        time.sleep(delivery._READING_SECONDS)  # so each slice reads one capture
+        return read_page(rebuild, min(stop, rebuild.trace.captures + 1))
+
+    world.export_everything()
+    first = run("One", "Two", "Three")
+    if not has_checkpoint:
+        in_store(world, "DELETE FROM checkpoints")
+    read_page = live_session._StoredRebuild.read_page
+    monkeypatch.setattr(live_session._StoredRebuild, "read_page", read_only_at_exit)
+    monkeypatch.setattr("relay.recorder.export_runner._ALWAYS_READ", 0)
+    monkeypatch.setattr("relay.recorder.recorder.FEW_CAPTURES", 2)
+    with Rig(first.tick()) as rig:
+        rig.call([user("Four")], "Yes", session="s")
+        eventually(lambda: rig.recorder.tally.sessions)
+        rig.recorder.runner.deadline = 0
+    assert rig.recorder.runner.undelivered == {}
+    assert not rig.recorder.runner.is_unfinished
+    (path,) = (world.out / "atif").glob("*.json")
+    assert "Four" in path.read_text()
+    assert_whole(world, ["One", "Two", "Three", "Four"])
+
+
+def test_a_trajectory_that_the_user_will_not_wait_for_is_written_by_the_next_start(world, monkeypatch):
     world.export_everything()
     first = run("One")
     with monkeypatch.context() as slow:
@@ -91,7 +119,7 @@ def test_a_trajectory_that_exit_has_no_time_for_is_written_by_the_next_start(wor
         slow.setattr("relay.recorder.export_runner._ALWAYS_READ", 0)
         with Rig(first.tick()) as rig:
             rig.call([user("Two")], "Yes", session="s")
-            rig.recorder.runner.deadline = 0
+            rig.recorder.hurry()
     assert [key.split()[0] for key in rig.recorder.runner.undelivered] == ["atif"]
     assert not rig.recorder.runner.is_unfinished  # The summary's counts are whole.
     assert_stream_is_whole(world)

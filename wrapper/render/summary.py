@@ -123,6 +123,6 @@ def stop_with_progress(recorder: "Recorder") -> None:
 
     def tell(unstored: int) -> None:
         storing = f"still storing {plural(unstored, 'capture')}; Ctrl-C drops them."
-        progress.say(storing if unstored else "everything is stored; finishing an export.")
+        progress.say(storing if unstored else "everything is stored; finishing an export. Ctrl-C leaves it for later.")
 
     recorder.stop(tell=tell)
