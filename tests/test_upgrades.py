@@ -442,6 +442,24 @@ def test_a_dead_runs_cursor_skips_nothing_that_another_run_has_added(world):
         assert cursors.cursor(database, "whole", destination.key) == Cursor()
 
 
+@pytest.mark.parametrize("name", ["format-1-exported", "format-4"])
+def test_a_store_that_a_release_set_aside_is_imported_as_it_was(world, name):
+    def state():
+        return world.json("sessions"), world.json("usage"), stored_ids(), run_sql(world, "SELECT * FROM cursors")
+
+    restore(world, name)
+    damaged = bytes(100) + world.store.read_bytes()[100:]
+    before = state()
+    for path in world.data.glob("relay.db*"):
+        path.unlink()
+    aside = write(world.data / "relay.db.corrupt-20261201-000000-7", damaged)
+    log = write(aside.with_name(f"{aside.name}-wal"), b"")
+    assert world.json("import", str(aside), str(log))["new"] == len(before[0]) > 0
+    assert state() == before
+    assert world.json("import", str(aside))["unchanged"] == len(before[0])
+    assert aside.read_bytes() == damaged
+
+
 def test_doctor_leaves_a_store_of_format_1_as_it_is(world):
     restore(world, "format-1-exported")
     assert "10 for atof-http" in world.run("doctor", code=None).stdout

@@ -16,7 +16,7 @@ from relay.recorder.capturer import Capturer, capturer_for
 from relay.recorder.remasker import remasker_for
 from relay.sources.bundles import SUFFIX
 from relay.sources.bundles.importer import BundleImporter
-from relay.sources.bundles.reader import is_bundle, opened
+from relay.sources.bundles.reader import is_bundle, opened, salvaged
 from relay.sources.logs import discovery
 from relay.sources.logs.discovery import FoundLog
 from relay.sources.logs.importer import LogImporter
@@ -25,7 +25,7 @@ from relay.spec.agent import AgentSpec
 from relay.spec.logs import Skipped
 from relay.store import cursors, sessions
 from relay.store.database import Database
-from relay.store.location import store_path
+from relay.store.location import damaged_copies, store_path
 from relay.store.sessions import Filter
 from relay.util.clock import now
 from relay.util.errors import RelayError
@@ -77,7 +77,7 @@ class Import:
     def run(self, *, exports: bool) -> Result:
         paths = [path for name in self._wanted.names if name and (path := Path(name).expanduser()).exists()]
         ids = [name for name in self._wanted.names if Path(name).expanduser() not in paths or not name]
-        named_bundles = list(filter(is_bundle, paths))
+        named_bundles = [path for path in paths if _is_damaged_copy(path) or is_bundle(path)]
         logs = self._logs([path for path in paths if path not in named_bundles], ids)
         bundles = [
             *named_bundles,
@@ -154,9 +154,12 @@ class Import:
 
     def _take_bundle(self, database: Database, path: Path, *, is_named: bool) -> None:
         remasker = remasker_for(store_path(), self._settings.privacy, REGISTRY, writes=self._writes)
-        importer = BundleImporter(database, REGISTRY, remasker, self._result.outcome, writes=self._writes)
+        outcome, is_own = self._result.outcome, _is_damaged_copy(path)
+        if is_own and path.name.endswith(("-wal", "-shm", "-journal")):  # a pattern names a store's side files too
+            return
+        importer = BundleImporter(database, REGISTRY, remasker, outcome, writes=self._writes, is_own_store=is_own)
         try:
-            with opened(path, REGISTRY) as bundle:
+            with salvaged(path, REGISTRY, terminal.warn) if is_own else opened(path, REGISTRY) as bundle:
                 chosen = sessions.newest_first(bundle, self._wanted.stored)
                 for done, session in enumerate(reversed(chosen)):
                     self._say_progress(done, len(chosen))
@@ -176,6 +179,10 @@ class Import:
                     cursors.mark_pending(database, session, destination.storable())
         if not self._result.is_stopped:
             reading.recover(database, self._settings, math.inf)
+
+
+def _is_damaged_copy(path: Path) -> bool:
+    return any(map(path.samefile, damaged_copies(store_path())))
 
 
 def as_json(result: Result) -> Json:

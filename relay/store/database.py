@@ -42,7 +42,9 @@ class Database:
         self._use(sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False), migrates)
 
     @classmethod
-    def temporary(cls, path: Path = Path(os.devnull), original: sqlite3.Connection | None = None) -> "Database":
+    def temporary(
+        cls, path: Path = Path(os.devnull), original: sqlite3.Connection | None = None, *, migrates: bool = True
+    ) -> "Database":
         """Make a store that has no name on the disk, so that not even a killed process leaves it behind.
 
         It starts empty, or as a copy of `original`, and stands in for the store at `path`.
@@ -52,7 +54,7 @@ class Database:
         connection = _connect_unnamed()
         if original:
             original.backup(connection)
-        database._use(connection, migrates=True)
+        database._use(connection, migrates)
         return database
 
     def _use(self, connection: sqlite3.Connection, migrates: bool) -> None:

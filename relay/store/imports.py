@@ -21,6 +21,16 @@ def save_state(database: Database, session: str, state: LogState) -> None:
     database.execute("INSERT OR REPLACE INTO logs VALUES (?, ?, ?)", (digest(session), *state))
 
 
+def copy_tags_and_cursors(source: Database, target: Database, session: str) -> None:
+    """Copy what a store knows of a session beside its captures. A cursor that the target has is the newer one."""
+    tags = source.column("SELECT tag FROM tags WHERE session = ?", source.number_of(session))
+    cursors = source.execute("SELECT * FROM cursors WHERE session = ?", (session,))
+    if number := target.number_of(session):
+        with target.transaction():
+            target.connection.executemany("INSERT OR IGNORE INTO tags VALUES (?, ?)", [(number, tag) for tag in tags])
+            target.connection.executemany("INSERT OR IGNORE INTO cursors VALUES (?, ?, ?, ?, ?, ?)", cursors)
+
+
 def note_entries(database: Database, entries: Iterable[tuple[str, str, int]]) -> None:
     """Note log entries as taken. Each is given as its agent, its key and its session's number."""
     rows = ((digest(agent, key), session) for agent, key, session in entries)

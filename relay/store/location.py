@@ -66,6 +66,11 @@ def store_path() -> Path:
     return data_folder() / "relay.db"
 
 
+def damaged_copies(path: Path) -> list[Path]:
+    """Return the damaged stores that were set aside from this one, with their side files."""
+    return sorted(path.parent.glob(f"{path.name}.corrupt-*"))
+
+
 def side_file(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from relay.store import facts, imports, problems, search_index
 from relay.store.database import Database
-from relay.store.location import side_file
+from relay.store.location import damaged_copies, side_file
 from relay.util.clock import now
 from relay.util.jsonio import loads
 
@@ -48,7 +48,7 @@ def remove(database: Database, sessions: list[str]) -> Removal:
     deleted = [session for session in sessions if database.number_of(session) is None]
     copies = {place for session in deleted for place in exported_to[session]}
     if deleted:
-        copies.update(map(str, database.path.parent.glob(f"{database.path.name}.corrupt-*")))
+        copies.update(map(str, damaged_copies(database.path)))
     return Removal(deleted, left, max(0, before - _size_on_disk(database)), is_erased, sorted(copies))
 
 

@@ -58,17 +58,11 @@ def repair(path: Path, inode: int | None, before_waiting: Callable[[], None] = l
 def _build(path: Path, new: Path) -> Json:
     _await_last_writer(path)
     _move(new, None)
-    log = b""
-    with contextlib.suppress(FileNotFoundError):
-        log = side_file(path, "-wal").read_bytes()
-    with path.open("rb", buffering=0) as file, contextlib.closing(Database(new, migrates=False)) as target:
-        pages = Pages(file, log)
-        check_version(path, pages.user_version)
-        losses = salvage(pages, target)
-        target.migrate()
+    with contextlib.closing(Database(new, migrates=False)) as target:
+        lost = salvage_into(target, path)
         message = f"repaired {path}: {plural(target.value('SELECT count(*) FROM sessions'), 'session')} kept"
         kept_as = ""
-        if lost := _describe(losses):
+        if lost:
             kept_as = f"{path.name}.corrupt-{time.strftime('%Y%m%d-%H%M%S')}-{inode_of(path)}"
             message += f". Lost: {lost}. The damaged file is kept beside it as {kept_as}."
             problems.save(target, kept_as, now(), problems.Problem("data lost to damage", 1, message))
@@ -76,6 +70,19 @@ def _build(path: Path, new: Path) -> Json:
             message += ", and nothing was lost."
         target.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # unlike closing, this raises if the disk is full
     return {"message": message, "kept_as": kept_as}
+
+
+def salvage_into(target: Database, damaged: Path) -> str:
+    """Fill an empty store from a damaged one, which is only read. Return what was lost, if anything."""
+    log = b""
+    with contextlib.suppress(FileNotFoundError):
+        log = side_file(damaged, "-wal").read_bytes()
+    with damaged.open("rb", buffering=0) as file:
+        pages = Pages(file, log)
+        check_version(damaged, pages.user_version)
+        losses = salvage(pages, target)
+    target.migrate()
+    return _describe(losses)
 
 
 def _await_last_writer(path: Path) -> None:

@@ -22,7 +22,8 @@ def import_(
     """Import past sessions from agents' logs, or from a bundle.
 
     With no PATH, relay looks where each agent keeps its logs. It never changes them. PATH is a log, a folder of logs,
-    a bundle (a .relay file from relay export), or the id of a logged session. Importing again adds only what is new.
+    a bundle (a .relay file from relay export), a relay.db.corrupt-… file beside the store, or the id of a logged
+    session. Importing again adds only what is new.
     """
     from relay.wrapper import imports
 

@@ -22,8 +22,16 @@ from relay.util.jsonio import as_text
 
 class BundleImporter:
     def __init__(
-        self, database: Database, registry: Registry, remasker: Remasker, outcome: ImportOutcome, *, writes: bool
+        self,
+        database: Database,
+        registry: Registry,
+        remasker: Remasker,
+        outcome: ImportOutcome,
+        *,
+        writes: bool,
+        is_own_store: bool,
     ) -> None:
+        """With `is_own_store`, the sessions come from a damaged copy of this store, so they keep their owners."""
         self._database = database
         self._registry = registry
         self._remasker = remasker
@@ -32,6 +40,7 @@ class BundleImporter:
         user, host, home = local_account()
         self._here = remasker.run(RunInfo(user=user, host=host, home=home))
         self._judged_run = lru_cache(maxsize=64)(self._judge_run)
+        self._is_own_store = is_own_store
 
     def take(self, bundle: Database, bundled: StoredSession, path: Path, *, is_named: bool) -> None:
         database, outcome = self._database, self._outcome
@@ -52,9 +61,10 @@ class BundleImporter:
                 outcome.model_calls += _calls_in(bundle, bundled.id) - _calls_in(database, session)
             if has_grown and self._writes:
                 self._append(session, theirs)
+                imports.copy_tags_and_cursors(bundle, database, session)
 
     def _judged(self, capture: Capture) -> Capture:
-        if isinstance(capture, HookCapture | LogCapture | RequestCapture):
+        if isinstance(capture, HookCapture | LogCapture | RequestCapture) and not self._is_own_store:
             capture.gateway = self._judged_run(capture.gateway)
         return capture
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from relay.store import captures
 from relay.store.blobs import Unpacker
 from relay.store.captures import capture_from
 from relay.store.database import Database
+from relay.store.repair import salvage_into
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps_exact, loads, parse_object
@@ -47,6 +48,16 @@ def opened(path: Path, registry: Registry) -> Iterator[Database]:
             list(reindex(database, registry, stale_sessions(database)))
         except _BAD_DATA as error:
             raise RelayError(f"{path} holds a session that cannot be read: {error}. {_ASK_AGAIN}") from None
+        yield database
+
+
+@contextlib.contextmanager
+def salvaged(path: Path, registry: Registry, on_loss: Callable[[str], None]) -> Iterator[Database]:
+    """Open what is left of a damaged store as if it were a bundle."""
+    with contextlib.closing(Database.temporary(migrates=False)) as database:
+        if lost := salvage_into(database, path):
+            on_loss(f"{path} has lost {lost}.")
+        list(reindex(database, registry, stale_sessions(database, for_search=False)))
         yield database
 
 
