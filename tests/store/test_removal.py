@@ -9,8 +9,11 @@ import sys
 
 import pytest
 
-from relay.store import removal
+from relay.indexer.reindex import reindex, stale_sessions
+from relay.recorder import live_session
+from relay.store import facts, removal
 from relay.store.database import Database
+from relay.wrapper.registry import REGISTRY
 from support.rig import Rig, traces, user
 from support.world import write
 
@@ -42,6 +45,35 @@ removal.remove(database.Database(pathlib.Path(sys.argv[1])), ["gone"])"""
     world.run(*command.split(), code=code)
     assert not holds_the_text(world)
     assert "deleted text not erased" not in world.run("doctor", code=None).stdout
+
+
+def test_no_table_keeps_a_row_of_a_removed_session(world, monkeypatch):
+    def filled_tables():
+        with contextlib.closing(Database(world.store)) as database:
+            database.execute("CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, words, row)")
+            names = database.column("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'")
+            return {name for name in (*names, "terms") if database.value(f"SELECT 1 FROM {name}")}
+
+    monkeypatch.setattr(live_session, "_WORTH_A_CHECKPOINT", 1)
+    record(world)
+    world.run("tag", "gone", "secret")
+    assert world.json("search", "zebraquokka")
+    assert filled_tables() >= {"contents", "terms", "summaries", "checkpoints", "cursors", "tags"}
+    world.run("rm", "-y", "gone", "kept")
+    assert filled_tables() == {"logs", "sqlite_sequence"}
+
+
+def test_rows_that_were_made_before_a_removal_are_not_written_after_it(world):
+    def then_remove(stale):
+        yield from stale
+        world.run("rm", "-y", "gone")
+
+    record(world)
+    with contextlib.closing(Database(world.store)) as database:
+        facts.invalidate_all(database)
+        list(reindex(database, REGISTRY, then_remove(stale_sessions(database))))
+        assert database.column("SELECT session FROM summaries") == [database.number_of("kept")]
+    assert not holds_the_text(world)
 
 
 def test_text_that_a_reader_keeps_in_the_file_is_not_called_erased(world):
