@@ -13,6 +13,7 @@ from relay.store.blobs import Packer
 from relay.store.location import (
     ReplacedError,
     check_version,
+    has_room_for_copies,
     inode_of,
     is_writable,
     network_disk_of,
@@ -83,9 +84,12 @@ class Database:
                 self.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that space comes back without a second copy
             if not network_disk_of(self.path):  # WAL needs memory that all its users share
                 self.execute("PRAGMA journal_mode = WAL")
+            # What is dropped is zeroed too, unless the disk lacks room for that. Nothing can be pruned before this.
+            self.execute(f"PRAGMA secure_delete = {'ON' if has_room_for_copies(self.path, 1) else 'FAST'}")
             with self.transaction():
                 schema.migrate(self.connection, up_to)
                 check_version(self.path, version)  # an older relay may have started in the meantime
+            self.execute("PRAGMA secure_delete = FAST")
 
     def check_current(self) -> None:
         """Raise CorruptionError if a repair is replacing this file, or has done so. A write to it would be lost."""

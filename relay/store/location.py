@@ -75,6 +75,14 @@ def side_file(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 
 
+def size_on_disk(path: Path) -> int:
+    return sum(each.stat().st_size for each in (path, side_file(path, "-wal")) if each.exists())
+
+
+def has_room_for_copies(path: Path, copies: int) -> bool:
+    return not path.is_file() or shutil.disk_usage(path.parent).free > copies * size_on_disk(path)
+
+
 def is_writable(path: Path) -> bool:
     """Return whether this process may write the store and its folder, or make them. A full disk counts as writable."""
     if path.exists() and not os.access(path, os.W_OK):

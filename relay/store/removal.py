@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from relay.store import facts, imports, problems, search_index
 from relay.store.database import Database
-from relay.store.location import damaged_copies, side_file
+from relay.store.location import damaged_copies, has_room_for_copies, size_on_disk
 from relay.util.clock import now
 from relay.util.jsonio import loads
 
@@ -34,7 +34,7 @@ class Removal(NamedTuple):
 
 def remove(database: Database, sessions: list[str]) -> Removal:
     """Delete each session whole or not at all, and erase what this or an earlier removal has deleted."""
-    before = _size_on_disk(database)
+    before = size_on_disk(database.path)
     exported_to = {session: _destinations_of(database, session) for session in sessions}
     database.execute("PRAGMA secure_delete = FAST")  # to zero every freed page would take as much room again
     batches = (sessions[start : start + _SESSIONS_AT_ONCE] for start in range(0, len(sessions), _SESSIONS_AT_ONCE))
@@ -49,7 +49,7 @@ def remove(database: Database, sessions: list[str]) -> Removal:
     copies = {place for session in deleted for place in exported_to[session]}
     if deleted:
         copies.update(map(str, damaged_copies(database.path)))
-    return Removal(deleted, left, max(0, before - _size_on_disk(database)), is_erased, sorted(copies))
+    return Removal(deleted, left, max(0, before - size_on_disk(database.path)), is_erased, sorted(copies))
 
 
 def erase_deleted(database: Database) -> bool:
@@ -76,10 +76,6 @@ def _destinations_of(database: Database, session: str) -> list[str]:
     return [place for place in places if "://" in place or os.path.exists(place)]
 
 
-def _size_on_disk(database: Database) -> int:
-    return sum(each.stat().st_size for each in (database.path, side_file(database.path, "-wal")) if each.exists())
-
-
 def _drop_search_index(database: Database) -> bool:
     """Make room on a full disk. To forget words, the index would first grow by as much as it holds of them."""
     return _fits(database, partial(facts.drop_search_index, database))
@@ -103,11 +99,11 @@ def _fits(database: Database, change: Callable[[], object]) -> bool:
 @contextlib.contextmanager
 def _room_for_the_checkpoint(database: Database) -> Iterator[None]:
     """Reserve disk for the store to grow by. A log that cannot be copied back would leave the disk full for good."""
-    free = shutil.disk_usage(database.path.parent).free
-    if free > 4 * _size_on_disk(database):
+    if has_room_for_copies(database.path, 4):
         yield
         return
-    growth, usual_limit = min(free // 4, _MOST_GROWTH), database.value("PRAGMA max_page_count")
+    growth = min(shutil.disk_usage(database.path.parent).free // 4, _MOST_GROWTH)
+    usual_limit = database.value("PRAGMA max_page_count")
     pages = database.value("PRAGMA page_count") + growth // database.value("PRAGMA page_size")
     database.execute(f"PRAGMA max_page_count = {pages}")
     try:

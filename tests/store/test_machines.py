@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import lzma
 import random
 import sqlite3
 import subprocess
@@ -11,13 +12,15 @@ import pytest
 from relay.store import location
 from relay.store.database import Database
 from relay.util.errors import RelayError
+from support.playback import FIXTURES
 from support.rig import Rig, only_trace, user
+from support.world import write
 
 OWN_MOUNTS = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
 
 
 def on_a_small_disk(world, free_kib, *commands):
-    """Runs each on a copy of the store, and returns its exit code, stdout and stderr."""
+    """Runs each on a copy of the store, and returns its exit code, stdout and stderr. `N.files` has the store."""
     (world.project / "disk").mkdir()
     if subprocess.run(["sh", "-c", '"$@" "mount -t tmpfs none disk"', "sh", *OWN_MOUNTS], env=world.env).returncode:
         pytest.skip("this system gives no mount namespace")
@@ -27,6 +30,7 @@ def on_a_small_disk(world, free_kib, *commands):
     """
     for number, command in enumerate(commands):
         script += f"{world.relay} {command} >{number}.out 2>{number}.err; echo $? >{number}.code\n"
+        script += f"cat disk/relay.db* >{number}.files\n"
     subprocess.run([*OWN_MOUNTS, script], env=world.env, cwd=world.project, check=True)
     return [
         [(world.project / f"{number}.{part}").read_text().strip() for part in ("code", "out", "err")]
@@ -48,16 +52,48 @@ def test_rm_and_prune_work_with_little_room_and_say_what_they_did(world, large_s
     if made_by == "format 1":
         with contextlib.closing(sqlite3.connect(world.store)) as store:
             store.executescript("PRAGMA auto_vacuum = NONE; VACUUM")
+    with contextlib.closing(Database(world.store)) as database:
+        largest = "SELECT data FROM blobs JOIN uses ON blob = id WHERE session = ? ORDER BY length(data) DESC"
+        text = database.value(largest, database.number_of("s7"))
+
+    def holds_the_text(path):
+        data = path.read_bytes()
+        return any(text[start : start + 20] in data for start in range(100, len(text) - 20, 1000))
+
+    assert holds_the_text(world.store)
     rm, prune, sessions = on_a_small_disk(
         world, 700, "rm -y s7 --json", "prune -y --older-than 0d --json", "sessions --json"
     )
     assert rm[0] == "0"
     assert json.loads(rm[1])["deleted"] == ["s7"]
-    if made_by == "format 1":  # its file cannot shrink, so dropping the search index makes no room
-        assert "no room to compact" in rm[2]
+    is_compacted = made_by == "this version"  # a file of format 1 cannot shrink, so nothing makes room there
+    assert json.loads(rm[1])["is_compacted"] == ("no room to compact" not in rm[2]) == is_compacted
+    assert not (is_compacted and holds_the_text(world.project / "0.files"))
+    assert not holds_the_text(world.project / "1.files")
     done = json.loads(prune[1])
     assert (prune[0], len(done["deleted"]), done["not_deleted"], sessions[1]) == ("0", 29, [], "[]")
     assert json.loads(rm[1])["bytes_freed"] + done["bytes_freed"] > large_store / 2
+
+
+@pytest.fixture
+def old_store(world):
+    """A store of the second release, with a search index of two megabytes."""
+    write(world.store, lzma.decompress((FIXTURES / "stores/format-4.db.xz").read_bytes()))
+    words = " ".join(random.Random(number).randbytes(40).hex() for number in range(25_000))
+    with contextlib.closing(sqlite3.connect(world.store, isolation_level=None)) as store:
+        store.execute("INSERT INTO words (rowid, text) VALUES (1000000, ?)", (f"{words} zebraquokka",))
+        return store.execute("SELECT count(*) FROM sessions").fetchone()[0]
+
+
+def test_a_migration_leaves_none_of_the_old_search_index(world, old_store):
+    assert b"ebraquokka" in world.store.read_bytes()
+    Database(world.store).close()
+    assert b"ebraquokka" not in world.store.read_bytes()
+
+
+def test_a_migration_needs_less_room_than_it_frees(world, old_store):
+    ((code, listed, _),) = on_a_small_disk(world, 1024, "sessions --json")
+    assert (code, len(json.loads(listed))) == ("0", old_store)
 
 
 @pytest.mark.parametrize("free_kib", [0, 48])
