@@ -101,7 +101,7 @@ class Packer(BasePacker):
         self._parents.clear()
 
     def document(self, session: int, value: Any) -> bytes:
-        return self._compress(dumps_exact(self.pack(session, value)))
+        return self.compress(dumps_exact(self.pack(session, value)))
 
     def blob(self, session: int, packed: Any) -> int:
         data = dumps_exact(packed)
@@ -111,7 +111,7 @@ class Packer(BasePacker):
         execute = self._connection.execute
         row = execute("SELECT id FROM blobs WHERE digest = ?", (digest,)).fetchone()
         if row is None:
-            row = (execute("INSERT INTO blobs (digest, data) VALUES (?, ?)", (digest, self._compress(data))).lastrowid,)
+            row = (execute("INSERT INTO blobs (digest, data) VALUES (?, ?)", (digest, self.compress(data))).lastrowid,)
         execute("INSERT OR IGNORE INTO uses VALUES (?, ?)", (session, row[0]))
         return self._blobs.put((session, digest), row[0])
 
@@ -120,10 +120,10 @@ class Packer(BasePacker):
 
         It gets a random digest, since the numbers in it mean something else to this packer.
         """
-        row = blob, os.urandom(20), self._compress(dumps_exact(packed))
+        row = blob, os.urandom(20), self.compress(dumps_exact(packed))
         self._connection.execute("INSERT INTO blobs VALUES (?, ?, ?)", row)
 
-    def _compress(self, data: bytes) -> bytes:
+    def compress(self, data: bytes) -> bytes:
         return self._compressor.compress(data, zstd.ZstdCompressor.FLUSH_FRAME)
 
     def _blobs_of(self, session: int, items: list[Shared]) -> list[int]:

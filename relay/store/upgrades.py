@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from relay.store import facts
 from relay.store.blobs import decompress
 from relay.store.database import Database
-from relay.util.compression import zstd
 from relay.util.jsonio import dumps_exact, loads
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ def save(database: Database, upgrade: Upgrade) -> bool:
         _upgrade_capture(database, number, position, kept_ids)
     for destination, cursor in upgrade.cursors.items():
         database.execute(_ADVANCE, {"session": session, "destination": destination} | cursor._asdict())
-    facts.invalidate(database, database.number_of(session))
+    facts.invalidate(database, number)
     database.execute("DELETE FROM outdated WHERE session = ?", (session,))
     return True
 
@@ -70,6 +69,5 @@ def _upgrade_capture(database: Database, session: int | None, position: int, kep
     document["placement"].setdefault("kept_ids", kept_ids)
     if kind == "response":
         document["data"]["is_final"] = True
-    database.execute(
-        f"UPDATE captures SET document = ? {where}", (zstd.compress(dumps_exact(document)), session, position)
-    )
+    upgraded = database.packer.compress(dumps_exact(document))
+    database.execute(f"UPDATE captures SET document = ? {where}", (upgraded, session, position))
