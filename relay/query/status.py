@@ -18,7 +18,7 @@ class Status:
 
 def status_of(reader: Reader, name: str | None, port: int | None) -> Status:
     """Of the named session, or of the run that listens on `port`, or else of the live one that was last active."""
-    database, runs = reader.database, liveness.live_runs_by_name(reader.database.path)
+    database, runs = reader.database, liveness.live_runs(reader.database.path)
     at_port = [run for run, notes in runs.items() if notes["port"] == port]
     ids = [reader.resolve(name)] if name else [ownership.latest_of(database, run) for run in at_port or runs]
     rows = [row for each in ids if each for row in session_rows(database, reader.prices, Filter(session=each))]

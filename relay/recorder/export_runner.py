@@ -144,7 +144,7 @@ class ExportRunner:
 
 def _destinations(store: Path, settings: Settings) -> list[Destination]:
     """Return this run's destinations. One that another run is filling is marked, so that it is not emptied."""
-    in_use = {(each["kind"], each["where"]) for run in live_runs(store) for each in run["destinations"]}
+    in_use = {(each["kind"], each["where"]) for run in live_runs(store).values() for each in run["destinations"]}
     return [each.inherited() if (each.kind, each.where) in in_use else each for each in settings.destinations]
 
 

@@ -28,12 +28,8 @@ def runs_with_files(store: Path) -> list[str]:
     return [path.stem for path in runs_folder(store).glob("*.lock")]
 
 
-def live_runs(store: Path) -> list[Json]:
-    """Return the `port` and `destinations` of each relay process that is recording to this store."""
-    return list(live_runs_by_name(store).values())
-
-
-def live_runs_by_name(store: Path) -> dict[str, Json]:
+def live_runs(store: Path) -> dict[str, Json]:
+    """Return the notes of each run that is recording to this store, by its name."""
     return {run: notes for run, notes in _notes_by_live_run(store).items() if "port" in notes}
 
 

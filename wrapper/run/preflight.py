@@ -17,7 +17,7 @@ STORE_VARIABLE = "NEMO_RELAY_OUTER_STORE"  # tells a relay inside a wrapped run 
 
 def relay_ports() -> frozenset[int]:
     """Return the ports of the other relays that record to our store."""
-    return frozenset([*(run["port"] for run in live_runs(store_path())), *_outer_ports()])
+    return frozenset([*(run["port"] for run in live_runs(store_path()).values()), *_outer_ports()])
 
 
 def outer_proxy() -> str:
