@@ -6,4 +6,4 @@ def test_an_outage_counts_once_and_shows_its_latest_cause(caplog):
     health.fail("backend", "connection refused")
     health.fail("backend", "HTTP 401")
     assert health.problems() == {"backend": {"count": 1, "cause": "HTTP 401", "ongoing": True}}
-    assert len(caplog.traces) == 1
+    assert len(caplog.records) == 1
