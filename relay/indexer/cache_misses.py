@@ -49,12 +49,12 @@ def _cached(call: ModelCall) -> int:
 
 
 def _would_have_cached(call: ModelCall, cause: _Cause) -> bool:
-    """For a model whose every cache count is 0. Servers with no cache say that too, and hooks say it for "not said"."""
+    """Tell whether counts of 0 show a miss. Servers with no cache give them too, and so do hooks for "not said"."""
     return call.has_providers_counts and is_known_to_cache(call.model) and cause.cause not in ("unknown", "idle")
 
 
 def _lost(before: ModelCall, call: ModelCall, *, has_evidence: bool) -> int:
-    """With no change to point at, only tokens that were surely in the cache count as lost."""
+    """Count the tokens lost. With no change to point at, only those that were surely in the cache count."""
     earlier, usage, cached = before.reply.own_usage, call.reply.own_usage, _cached(before)
     if usage.cache_read is None or usage.prompt is None or earlier.prompt is None:
         return 0
@@ -113,7 +113,7 @@ def _tool_change(old: Sequence[ToolSchema], new: Sequence[ToolSchema]) -> _Cause
 def _message_change(
     cause: str, noun: str, old: Sequence[Message], new: Sequence[Message], ignored: set[bytes], *, whole: bool = False
 ) -> _Cause | None:
-    """History may grow at its end. The system prompt is `whole`: everything after it depends on all of it."""
+    """Find the first change. A history may grow at its end, but the system prompt must stay `whole`."""
     for number, (was, now) in enumerate(zip_longest(old, new), 1):
         if was is None and not whole:
             break

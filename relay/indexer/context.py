@@ -163,7 +163,7 @@ def _key_of(message: Message, tools: Mapping[str, KnownTool]) -> _Key:
 
 
 def _newly_loaded(call: ModelCall, tools: tuple[ToolSchema, ...]) -> list[str]:
-    """A deferred tool is loaded by a search's result, which names it in a block, or shows that it was by a call."""
+    """Return the deferred tools that a search's result has just named, or that the reply calls."""
     if not (deferred := [tool.name for tool in tools if tool.is_deferred]):
         return []
     new = (*call.input.earlier, *call.input.messages)

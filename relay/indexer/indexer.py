@@ -115,7 +115,7 @@ class Indexer:
         self._events_read = self._revisions_read = 0
 
     def _note_refusal(self) -> None:
-        """The store lacks the rows that an update went on from. Any thread may say so."""
+        """Note that the store lacks the rows that an update went on from. Any thread may call this."""
         self._was_refused = True
 
     def update(self) -> Update:

@@ -31,7 +31,7 @@ class Listing(NamedTuple):
 
 
 def conditions_of(model: types.ModelInfo) -> list[types.StartDateConstraint | types.TimeOfDateConstraint]:
-    """The days and times of day at which its standard price changes."""
+    """Return the days and times of day at which its standard price changes."""
     return [each.constraint for each in model.prices if each.constraint] if isinstance(model.prices, list) else []
 
 
@@ -40,7 +40,7 @@ def start_dates(model: types.ModelInfo) -> list[date]:
 
 
 def parse_prices(data: bytes | str) -> data_snapshot.DataSnapshot:
-    """Raises ValueError. genai-prices' only public reader fetches the data itself, so this uses what that one calls."""
+    """Parse price data, or raise ValueError. genai-prices' public reader would fetch it, so this uses a private one."""
     payload = loads(data)
     own_units, providers = (
         (payload.get("units"), payload.get("providers")) if isinstance(payload, dict) else ({}, payload)
@@ -56,7 +56,7 @@ def parse_prices(data: bytes | str) -> data_snapshot.DataSnapshot:
 
 @functools.lru_cache(maxsize=1)
 def price_lists(stamp: str) -> list[PriceList]:
-    """The newer first. A model that it lacks is looked for in the other."""
+    """Return the lists, the newer first. A model that one lacks is looked for in the other."""
     data_snapshot.set_custom_snapshot(None)
     installed, update = PriceList(data_snapshot.get_snapshot(), None), kept_update()
     if update is None:
@@ -71,7 +71,7 @@ def price_lists(stamp: str) -> list[PriceList]:
 
 
 def has_lists_of(stamp: str) -> bool:
-    """Not if an update is unreadable, or came or went between the stamp and the loading."""
+    """Tell whether the loaded lists are the stamp's. An update may be unreadable, or have come or gone since."""
     update = next((each.update for each in price_lists(stamp) if each.update), None)
     return stamp_with(update) == stamp
 
@@ -86,7 +86,7 @@ def find_listing(stamp: str, model: str, seller: str = "", upstream: str = "") -
 
 
 def _ways(model: str, seller: str, upstream: str) -> Iterator[tuple[str, str | None, str | None]]:
-    """Whoever sold the call comes before whoever made the model."""
+    """Yield the ways to look a model up. Whoever sold the call comes before whoever made the model."""
     if upstream:
         yield model, None, upstream
     if seller:

@@ -26,13 +26,13 @@ def is_self_hosted(terms: Terms, model: str) -> bool:
 
 
 def names_one_model(name: str) -> bool:
-    """Unlike an alias, or a reseller's name, whose reply may name a priced model or report its cost."""
+    """Tell a model's own name from an alias or a reseller's, whose reply may name a priced model or give its cost."""
     return "/" not in name and bool(_CLOSED.match(name.lower()) or _OPEN_FILE.search(name.lower()))
 
 
 @lru_cache(maxsize=64)
 def is_local(url: str) -> bool:
-    """On this machine, or on a private network."""
+    """Tell whether the URL is on this machine, or on a private network."""
     host, _ = host_and_port(url) or ("", 0)
     try:
         return not ipaddress.ip_address(host).is_global

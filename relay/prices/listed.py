@@ -13,7 +13,7 @@ from relay.model.money import Charge
 from relay.model.usage import Usage
 from relay.prices import catalogue
 from relay.prices.catalogue import Listing
-from relay.prices.plain import ANYWHERE, PLAIN_RATES, STANDARD_TIERS, Card, PlainRates, Steps, Wanted
+from relay.prices.plain import ANYWHERE, PLAIN_RATES, STANDARD_TIERS, ListedRates, PlainRates, Steps, Wanted
 
 _FEES = {"web_searches": "web searches", "storage_searches": "file searches"}
 _HALF_PRICE_TIERS = ("flex", "batch")
@@ -48,13 +48,13 @@ def listing_for(stamp: str, wanted: Wanted) -> Listing | None:
     return next(filter(None, found), None)
 
 
-def card_for(stamp: str, wanted: Wanted) -> Card:
+def rates_for(stamp: str, wanted: Wanted) -> ListedRates:
     listing = listing_for(stamp, wanted)
-    return Card(listing is not None, plain_periods(listing, wanted.region) if listing else [])
+    return ListedRates(listing is not None, plain_periods(listing, wanted.region) if listing else [])
 
 
 def plain_periods(listing: Listing, region: str) -> list[tuple[date, PlainRates]]:
-    """Empty if the price of a plain call ever depends on more than its counts and its day."""
+    """Return the rates from each day on, or none if a plain call's price ever depends on more than counts and day."""
     starts = catalogue.start_dates(listing.model)
     if len(starts) < len(catalogue.conditions_of(listing.model)):
         return []
@@ -75,7 +75,7 @@ def _steps(rate: Decimal | TieredPrices) -> Steps:
 
 
 def list_charges(line: Charge, listing: Listing | None, region: str, at: datetime) -> Iterator[Charge]:
-    """`line` is for the tokens, and unpriced so far."""
+    """Price an unpriced line of tokens, and add a line for any fees."""
     usage = line.usage
     terms = _terms(listing, usage, region, at) if listing else Terms(ModelPrice(), ModelPrice())
     if listing is None:
@@ -131,7 +131,7 @@ def _variants(usage: Usage) -> Iterator[tuple[str, str, str]]:
 
 
 def _token_price(listing: Listing, rates: ModelPrice, usage: Usage) -> TokenPrice:
-    """Raises ValueError if the counts contradict each other."""
+    """Price the counts, or raise ValueError if they contradict each other."""
     counts, missing = _counts(usage), []
     for direction in ("input", "output"):
         # Google lists an audio rate only where it differs. Elsewhere audio costs many times what text does.

@@ -26,7 +26,7 @@ class Wanted(NamedTuple):
     region: str
 
 
-class Card(NamedTuple):
+class ListedRates(NamedTuple):
     """What the lists say of one model, as far as plain calls go."""
 
     is_listed: bool
@@ -39,12 +39,12 @@ def is_plain(usage: Usage) -> bool:
     return has_standard_terms and usage.region in ANYWHERE and not has_extras
 
 
-def plain_charge(line: Charge, card: Card, day: date) -> Charge | None:
-    """`line` is unpriced so far, and its usage is plain. None if the card cannot tell its price."""
-    if not card.is_listed:
+def plain_charge(line: Charge, listed: ListedRates, day: date) -> Charge | None:
+    """Price an unpriced line whose usage is plain. Return None if these rates are not enough."""
+    if not listed.is_listed:
         return line
     usage = line.usage
-    rates = next((rates for start, rates in reversed(card.periods) if start <= day), None)
+    rates = next((rates for start, rates in reversed(listed.periods) if start <= day), None)
     if rates is None or (usage.cache_write_1h and "cache_write_1h_mtok" not in rates):
         return None
     prompt = usage.prompt or 0

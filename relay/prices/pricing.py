@@ -11,7 +11,7 @@ from relay.model.times import moment
 from relay.model.usage import Bill, Usage
 from relay.prices.hosting import is_local, is_self_hosted, names_one_model
 from relay.prices.plain import Wanted, is_plain, plain_charge
-from relay.prices.rate_cache import Cards
+from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
 from relay.prices.terms import Terms, terms_of
 
@@ -29,19 +29,19 @@ class Prices:
         self,
         configured: Mapping[str, Rates],
         *,
-        saves_cards: bool = False,
+        saves_rates: bool = False,
         of_folder: Callable[[str], Mapping[str, Rates]] | None = None,
     ) -> None:
-        """`saves_cards` is for what records. `of_folder` gives the prices for sessions that ran in a folder."""
+        """`saves_rates` lets it write the rate cache. `of_folder` gives the prices of a folder's sessions."""
         self._configured = configured
-        self._saves_cards = saves_cards
+        self._saves_rates = saves_rates
         self._of_folder = of_folder
         self._folders: dict[str, Prices] = {}
 
     def in_folder(self, folder: str) -> "Prices":
         if self._of_folder and folder not in self._folders:
             rates = self._of_folder(folder)
-            self._folders[folder] = self if rates == self._configured else Prices(rates, saves_cards=self._saves_cards)
+            self._folders[folder] = self if rates == self._configured else Prices(rates, saves_rates=self._saves_rates)
         return self._folders.get(folder, self)
 
     @cached_property
@@ -49,8 +49,8 @@ class Prices:
         return price_stamp()
 
     @cached_property
-    def _cards(self) -> Cards:
-        return Cards(self.stamp, saves=self._saves_cards)
+    def _rate_cache(self) -> RateCache:
+        return RateCache(self.stamp, saves=self._saves_rates)
 
     def of_call(self, call: "ModelCall") -> Pricing:
         earlier = call.completes.pricing.listed if call.completes else ()
@@ -90,7 +90,7 @@ class Prices:
         return self._configured.get(model) or next(matching, None)
 
     def surely_lack(self, model: str) -> bool:
-        """Before any call to it."""
+        """Tell whether a model is sure to have no price, before any call to it."""
         if self.configured_rates(model) or not names_one_model(model):
             return False
         from relay.prices.catalogue import find_listing
@@ -98,7 +98,7 @@ class Prices:
         return find_listing(self.stamp, model, "", "") is None
 
     def _charges(self, terms: Terms, bill: Bill) -> Iterator[Charge]:
-        """The line for its tokens, and one for whatever else it is billed for."""
+        """Yield the line for a bill's tokens, and one for whatever else it is billed for."""
         requested = "" if bill.model else terms.requested_model
         line = Charge(bill.model or terms.model, "uncounted", bill.usage, requested_model=requested)
         if (usage := _billable(_with_lifetime(bill.usage, terms))) is None:
@@ -112,7 +112,7 @@ class Prices:
 
     def _at_list_prices(self, terms: Terms, line: Charge) -> list[Charge]:
         wanted, at = _wanted_by(terms, line), moment(terms.at)
-        if is_plain(line.usage) and (priced := plain_charge(line, self._cards.of(wanted), at.date())):
+        if is_plain(line.usage) and (priced := plain_charge(line, self._rate_cache.of(wanted), at.date())):
             return [priced]
         from relay.prices.listed import list_charges, listing_for
 
@@ -134,7 +134,7 @@ def _with_lifetime(usage: Usage, terms: Terms) -> Usage:
 
 
 def _billable(usage: Usage) -> Usage | None:
-    """None if the counts are missing, or contradict themselves."""
+    """Return the counts to bill, or None if they are missing or contradict themselves."""
     if usage.prompt is None or usage.completion is None:
         return None
     written = usage.cache_write or 0

@@ -25,7 +25,7 @@ def update_path() -> Path:
 
 
 def package_version() -> str:
-    """From the name of its metadata's folder: importing it, or importlib.metadata, would slow every report."""
+    """Read genai-prices' version from a folder's name. Importing it, or importlib.metadata, would slow every report."""
     spec = importlib.util.find_spec("genai_prices")
     packages = Path(spec.origin if spec and spec.origin else "").parent.parent
     return next((path.stem.partition("-")[2] for path in packages.glob("genai_prices-*.dist-info")), "")
@@ -40,7 +40,7 @@ def kept_update() -> Update | None:
 
 
 def price_stamp() -> str:
-    """Changes whenever the list prices may have."""
+    """Return a text that changes whenever the list prices may have."""
     return stamp_with(kept_update())
 
 

@@ -23,7 +23,7 @@ _LARGEST = 32 << 20  # about twenty times what genai-prices holds
 
 
 def update_prices(origin: str | None) -> int:
-    """Returns how many models the data has. On any fault, the prices in force stay."""
+    """Keep new price data, and return how many models it has. On any fault, the prices in force stay."""
     origin = origin or DEFAULT_UPDATE_URL
     is_url = origin.lower().startswith(("http://", "https://"))
     name = without_credentials(origin) if is_url else str(Path(origin).expanduser().absolute())
@@ -74,7 +74,7 @@ def _within_limit(data: bytes) -> bytes:
 
 
 def _checked_models(snapshot: data_snapshot.DataSnapshot) -> int:
-    """genai-prices checks a model's rates and patterns only when it first uses them."""
+    """Use every model once, since only then does genai-prices check its rates and patterns."""
     models = [model for provider in snapshot.providers for model in provider.models]
     if not models:
         raise ValueError("it lists no model")

@@ -38,6 +38,6 @@ class Choice:
 
 
 def _project(given: str) -> str:
-    """A folder stands for its repository. A bare name may be any project's."""
+    """Return a folder's repository. A bare name is kept, since it may be any project's."""
     is_a_path = "/" in given or given.startswith((".", "~"))
     return (repository_root(os.path.abspath(os.path.expanduser(given))) if is_a_path else "") or given

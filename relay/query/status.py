@@ -17,7 +17,7 @@ class Status:
 
 
 def status_of(reader: Reader, name: str | None, port: int | None) -> Status:
-    """Of the named session, or of the run that listens on `port`, or else of the live one that was last active."""
+    """Describe the named session, or that of the run on `port`, or else the live one that was last active."""
     database, runs = reader.database, liveness.live_runs(reader.database.path)
     at_port = [run for run, notes in runs.items() if notes["port"] == port]
     ids = [reader.resolve(name)] if name else [ownership.latest_of(database, run) for run in at_port or runs]
@@ -28,7 +28,7 @@ def status_of(reader: Reader, name: str | None, port: int | None) -> Status:
 
 
 def _for_session(budget: Json, row: SessionRow | None) -> Json:
-    """A run notes the figures of its latest session, which may be another."""
+    """Put in this session's own figure. A run notes that of its latest session, which may be another."""
     if row is None or budget["scope"] != SESSION:
         return budget
     return budget | {"used": {COST: row.cost_usd or 0, TOKENS: row.tokens, CALLS: row.model_calls}[budget["measure"]]}

@@ -51,7 +51,7 @@ class Delivery:
         self._run = run
         self._writer = writer
         self._registry = registry
-        prices = Prices(settings.prices, saves_cards=True, of_folder=settings.prices_for)
+        prices = Prices(settings.prices, saves_rates=True, of_folder=settings.prices_for)
         checkpoints = Checkpoints(writer, registry, settings, prices)
         self._services = Services(writer, registry, prices, health, self.tally, checkpoints, self._remask_for)
         self._privacy = settings.privacy

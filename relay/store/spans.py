@@ -57,7 +57,7 @@ def count_calls(database: Database, session: int) -> int:
 
 
 def calls_without_cache_counts(database: Database, session: int) -> int:
-    """A hook says 0 for "not said", so its counts are believed only if some call of the session has any."""
+    """Count those calls. A hook says 0 for "not said", so it is believed only if some call has a count above 0."""
     answered = "FROM call_facts WHERE session = ?1 AND is_answered"
     has_some = f"EXISTS (SELECT 1 {answered} AND (cached_tokens > 0 OR cache_write_tokens > 0))"
     query = f"SELECT count(*) {answered} AND (cached_tokens IS NULL OR NOT (has_providers_counts OR {has_some}))"

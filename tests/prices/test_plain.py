@@ -8,7 +8,7 @@ from relay.model.money import Charge
 from relay.model.usage import Usage
 from relay.prices.catalogue import Listing, price_lists
 from relay.prices.listed import list_charges, plain_periods
-from relay.prices.plain import Card, is_plain, plain_charge
+from relay.prices.plain import ListedRates, is_plain, plain_charge
 from relay.prices.source import price_stamp
 from support.rig import Rig, claude_reply
 from support.world import write
@@ -26,14 +26,14 @@ def test_it_is_the_librarys_price_for_every_model():
     for provider in source.snapshot.providers:
         for model in provider.models:
             listing, region = Listing(provider, model, source), chance.choice(["", "us-east5"])
-            card = Card(True, plain_periods(listing, region))
+            listed = ListedRates(True, plain_periods(listing, region))
             for most in (50, 300_000):
                 line = Charge(model.id, "unpriced", some_usage(chance, most))
                 at = datetime(
                     chance.choice([2025, 2026, 2027]), chance.randint(1, 12), 1, chance.randrange(24), tzinfo=UTC
                 )
                 assert is_plain(line.usage)
-                if ours := plain_charge(line, card, at.date()):
+                if ours := plain_charge(line, listed, at.date()):
                     assert [ours] == list(list_charges(line, listing, region, at))
                     compared += 1
     assert compared > 1000

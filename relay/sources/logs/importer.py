@@ -34,7 +34,7 @@ class LogImporter:
         self._registry = registry
         self._capturer = capturer
         self._now = now
-        self._prices = Prices({}, saves_cards=True)
+        self._prices = Prices({}, saves_rates=True)
         self._taken: set[str] = set()  # the keys of the entries that were taken, which the store may not have yet
         self._recorded_live: list[str] = []  # those of them that need no capture, but that another log may copy
         self._of_originals: set[str] = set()
