@@ -87,17 +87,20 @@ def _by_cost(sums: Sums) -> tuple[float, int]:
     return -(sums.cost_usd or 0), -(sums.prompt_tokens or 0)
 
 
+def state_of(database: Database, stored: StoredSession) -> str:
+    """Return whether a session is live, has ended or was interrupted."""
+    if stored.summary.ended is None and is_alive(database.path, stored.run):
+        return "live"
+    return "interrupted" if stored.summary.ended in (None, "interrupted") else "ended"
+
+
 def _described(database: Database, stored: StoredSession, its_tags: list[str]) -> SessionRow:
     summary = stored.summary
-    if summary.ended is None and is_alive(database.path, stored.run):
-        status = "live"
-    else:
-        status = "interrupted" if summary.ended in (None, "interrupted") else "ended"
     return SessionRow(
         id=stored.id,
         agent=stored.agent,
         project=stored.project,
-        status=status,
+        status=state_of(database, stored),
         started_at=timestamp(stored.started_at),
         updated_at=timestamp(stored.updated_at),
         run=summary.runs[-1] if summary.runs else "",

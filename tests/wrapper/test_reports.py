@@ -1,3 +1,4 @@
+import signal
 import sqlite3
 import subprocess
 
@@ -99,6 +100,16 @@ def test_follow_tails_a_live_session_until_it_ends(world, provider):
         gateway.chat("First", "s")
         gateway.hook(hermes_hook("on_session_finalize"))
         assert "answer: You said: First" in tail.communicate(timeout=60)[0]
+
+
+def test_follow_says_so_when_the_run_is_killed(world, provider):
+    gateway = world.gateway(provider.url)
+    gateway.chat("First", "s")
+    eventually(lambda: world.json("sessions"))
+    tail = world.spawn("show", "s", "--follow", stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert "turn 1" in tail.stdout.readline()
+    gateway.stop(signal.SIGKILL)
+    assert "its relay has stopped" in tail.communicate(timeout=60)[1]
 
 
 def test_recorded_text_cannot_command_the_terminal(world):

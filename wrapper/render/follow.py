@@ -8,9 +8,8 @@ import click
 
 from relay.model.facts import Node, SpanRow
 from relay.query import outline
-from relay.query.listing import session_rows
+from relay.query.listing import state_of
 from relay.query.reader import Reader
-from relay.store.sessions import Filter
 from relay.util.jsonio import as_text
 from relay.wrapper.render import terminal
 from relay.wrapper.render.tree import node_lines
@@ -22,10 +21,8 @@ def follow_session(reader: Reader, session: str, width: int, *, as_json: bool) -
     indents: dict[int | None, str] = {None: ""}  # of each span's children
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            rows, stored = (
-                session_rows(reader.database, reader.prices, Filter(session=session)),
-                reader.session(session),
-            )
+            stored = reader.session(session)
+            is_live = state_of(reader.database, stored) == "live"
             changed, revision = outline.rows_and_nodes(reader, stored, after=revision), stored.summary.indexed
             for row, _ in changed:
                 indents[row.span] = indents.get(row.parent, "") + "  " * (row.kind != "call")
@@ -34,8 +31,9 @@ def follow_session(reader: Reader, session: str, width: int, *, as_json: bool) -
                 if (span, is_end) not in shown:
                     shown.add((span, is_end))
                     _show(node, indents.get(row.parent, ""), width, as_json=as_json)
-            if not any(row.status == "live" for row in rows):
-                terminal.say("the session has ended.")
+            if not is_live:
+                cut_short = "its relay has stopped, and the latest steps may be missing. To see them, run: relay show"
+                terminal.say("the session has ended." if stored.summary.ended else f"{cut_short} {session}")
                 return
             time.sleep(0.25)
 
