@@ -11,6 +11,7 @@ from relay.model.spans import DecisionMark, ModelCall, Span, ToolCall
 from relay.store import facts as stored
 from relay.store.database import Database
 from relay.store.facts import Outcome
+from relay.store.spans import tool_call
 from relay.util.jsonio import as_text
 from relay.util.text import brief, described_tool
 
@@ -126,7 +127,7 @@ def _repeating(items: Sequence[object], length: int) -> Iterator[range]:
 
 
 def _loop(database: Database, session: int, first_round: list[int], steps: int) -> FindingRow:
-    tools, starts = zip(*(stored.tool_call(database, session, span) for span in first_round), strict=True)
+    tools, _, starts = zip(*(tool_call(database, session, span) for span in first_round), strict=True)
     rounds = steps // len(tools)
     summary = (
         f"{', then '.join(described_tool(each.name, each.subject) for each in tools)} ran {rounds:,} times in a row"

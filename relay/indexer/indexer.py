@@ -17,7 +17,7 @@ from relay.model.spans import AgentTotal, Compaction, Mark, ModelCall, Segment, 
 from relay.model.trace import Event, ForgottenError, Trace
 from relay.prices.pricing import Prices
 from relay.spec.adapter import Adapter, Adapters
-from relay.store import facts, sessions
+from relay.store import facts, search_index, sessions
 from relay.store.database import Database
 from relay.store.facts import Versions
 from relay.store.search_index import SEARCH_VERSION
@@ -52,7 +52,7 @@ class Update:
         if (number := database.number_of(self.session)) is None:
             return
         stored = facts.versions_of(database, number)
-        indexed = stored.indexed if stored.tracker == TRACKER_VERSION else 0
+        indexed = indexed_up_to(database, self.session)
         if self.summary.indexed < indexed <= sessions.captures_in(database, self.session):
             return  # Another process has got further.
         if self.since > indexed:
@@ -63,12 +63,11 @@ class Update:
         else:
             facts.clear(database, number, kept_contents=self.contents)
         has_words = stored.search == SEARCH_VERSION or not stored.spans
-        has_other_prices = self.since and stored.prices != self.prices_version
-        versions = Versions(
-            TRACKER_VERSION, "" if has_other_prices else self.prices_version, SEARCH_VERSION * has_words
-        )
+        prices = "" if self.since and stored.prices != self.prices_version else self.prices_version  # "" is a mixture.
+        versions = Versions(TRACKER_VERSION, prices, SEARCH_VERSION if has_words else 0)
         facts.save(database, number, self.rows, self.summary.indexed)
-        facts.save_contents(database, number, self.contents, versions._replace(spans=stored.spans))
+        for span, content in self.contents.items():
+            search_index.save(database, number, span, content, versions.search, may_exist=span < stored.spans)
         tools = sorted((row for row in self.rows if isinstance(row, ToolCallRow)), reverse=True)
         for conversation, earliest in {each.conversation: each.span for each in tools}.items():
             update_loops(database, number, conversation, earliest)

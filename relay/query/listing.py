@@ -1,7 +1,9 @@
 """Sessions and spend, over any number of them."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 
 from relay.model.facts import Summary
 from relay.model.money import Charge, Sums
@@ -148,30 +150,25 @@ def _summed(group: str, rows: list[Spend], stored: dict[int, StoredSession], pri
 
 def resolve(database: Database, name: str) -> str:
     """Return the id of the session that a person means by an id, a unique prefix of one, or `last`."""
-    name = clean(name)
-    if name == "last":
-        found = [each.id for each in sessions.newest_first(database, Filter(), 1)]
-    else:
-        found = sessions.starting_with(database, name, 6) if name else []
-    if len(found) == 1 or name in found:
-        return found[0]
-    if found:
-        raise RelayError(f'"{name}" starts several sessions ({", ".join(found[:5])}). Give more of the id.')
-    if name == "last":
+    if name != "last":
+        return _meant(clean(name), partial(sessions.starting_with, database, limit=6), "session", "relay sessions")
+    if not (latest := sessions.newest_first(database, Filter(), 1)):
         raise RelayError(NOTHING_RECORDED)
-    raise RelayError(f'no session\'s id starts with "{name}". List them with: relay sessions')
+    return latest[0].id
 
 
 def resolve_run(database: Database, name: str) -> str:
     """Return the id of the run that a person means, as `resolve` does for a session."""
-    name = clean(name)
-    if name == "last":
-        if run := sessions.latest_run(database):
-            return run
+    if name != "last":
+        return _meant(clean(name), partial(sessions.runs_starting_with, database), "run", "relay usage --by run")
+    if not (run := sessions.latest_run(database)):
         raise RelayError("no run has been recorded yet. Record one with relay run, or try relay demo.")
-    found = sessions.runs_starting_with(database, name) if name else []
-    if len(found) == 1 or name in found:
-        return found[0]
-    if found:
-        raise RelayError(f'"{name}" starts several runs ({", ".join(found[:5])}). Give more of the id.')
-    raise RelayError(f'no run\'s id starts with "{name}". List them with: relay usage --by run')
+    return run
+
+
+def _meant(prefix: str, starting_with: Callable[[str], list[str]], noun: str, command: str) -> str:
+    if not (found := starting_with(prefix) if prefix else []):
+        raise RelayError(f'no {noun}\'s id starts with "{prefix}". List them with: {command}')
+    if len(found) > 1 and prefix not in found:
+        raise RelayError(f'"{prefix}" starts several {noun}s ({", ".join(found[:5])}). Give more of the id.')
+    return found[0]

@@ -129,8 +129,8 @@ class _Cases:
             for result in results:
                 name, calls = result.stay.name, result.calls
                 if calls >= _MANY_CALLS and (size := result.tokens / calls) >= _LARGE_RESULT:
-                    span_id, subject = spans.tool_call(self._database, session, result.stay.span)
-                    summary = f"{described_tool(name, subject)} gave {size:,.0f} tokens, sent in {calls:,} calls"
+                    tool, span_id, _ = spans.tool_call(self._database, session, result.stay.span)
+                    summary = f"{described_tool(name, tool.subject)} gave {size:,.0f} tokens, sent in {calls:,} calls"
                     evidence = self._evidence(session, span_id, summary, result.tokens, result.dollars)
                     title = f"Large results of {name} were carried for many calls"
                     yield _Case(_RESULT, name, title, _ADVICE[_RESULT], evidence)

@@ -10,7 +10,7 @@ from relay.model.facts import Row, Summary
 from relay.store import search_index
 from relay.store.database import Database
 from relay.store.fact_tables import ROW_TABLES, TABLES
-from relay.util.jsonio import Json, clean, dumps
+from relay.util.jsonio import clean, dumps
 
 _TOLD_ONCE = f"('{facts.CACHE_MISS}', '{facts.CONTEXT_JUMP}', '{facts.LOOP}')"  # they are not of their span alone
 
@@ -75,11 +75,6 @@ def _statement(table: str, columns: int) -> str:
     return f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * columns)})"
 
 
-def save_contents(database: Database, session: int, contents: dict[int, Json], stored: Versions) -> None:
-    for span, content in contents.items():
-        search_index.save(database, session, span, content, stored.search, may_exist=span < stored.spans)
-
-
 def clear_spans(database: Database, session: int, spans: Collection[int]) -> None:
     """Delete the rows that these spans may no longer have once they are written again."""
     keys = [(session, span) for span in spans]
@@ -113,15 +108,6 @@ def tool_outcomes(database: Database, session: int, conversation: str) -> Iterat
     query = """SELECT span, outcome, asked_by FROM tool_facts
         WHERE session = ? AND conversation = ? AND outcome IS NOT NULL ORDER BY span DESC"""
     return map(Outcome._make, database.execute(query, (session, conversation)))
-
-
-def tool_call(database: Database, session: int, span: int) -> tuple[facts.ToolCallRow, int]:
-    """Return a tool call's row, and when it started."""
-    query = (
-        "SELECT tool_facts.*, started FROM tool_facts JOIN spans USING (session, span) WHERE session = ? AND span = ?"
-    )
-    _, *row, started = database.execute(query, (session, span)).fetchone()
-    return facts.ToolCallRow(*row), started
 
 
 def charges_with_terms(database: Database, session: int) -> list[tuple[facts.ChargeRow, str | None]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from relay.model import facts
-from relay.model.facts import FindingRow, ModelCallRow, ShareRow, SpanRow
+from relay.model.facts import FindingRow, ModelCallRow, ShareRow, SpanRow, ToolCallRow
 from relay.store.blobs import Unpacker
 from relay.store.database import Database
 from relay.store.search_index import key_of
@@ -104,11 +104,12 @@ def stays(database: Database, chosen: Filter, kind: str) -> Iterator[Stay]:
     return (Stay(row[:4], *row[4:]) for row in database.execute(query, [kind, *values]))
 
 
-def tool_call(database: Database, session: int, span: int) -> tuple[str, str]:
-    """Return a tool call's id and subject."""
-    query = "SELECT id, subject FROM tool_facts JOIN spans USING (session, span) WHERE session = ? AND span = ?"
-    span_id, subject = database.execute(query, (session, span)).fetchone()
-    return span_id, subject
+def tool_call(database: Database, session: int, span: int) -> tuple[ToolCallRow, str, int]:
+    """Return a tool call's row, its id and when it started."""
+    query = """SELECT tool_facts.*, id, started FROM tool_facts JOIN spans USING (session, span)
+        WHERE session = ? AND span = ?"""
+    _, *row, span_id, started = database.execute(query, (session, span)).fetchone()
+    return ToolCallRow(*row), span_id, started
 
 
 class StoredFinding(NamedTuple):
