@@ -17,6 +17,7 @@ from relay.store.sessions import Filter, StoredSession
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, clean
 
+_COSTLIEST = 6  # sessions in an overview
 NOTHING_RECORDED = "no session has been recorded yet. Record one with a command from relay --help, or try relay demo."
 
 
@@ -124,6 +125,23 @@ def usage_rows(database: Database, prices: Prices, by: str, chosen: Filter) -> t
     if by not in ("day", "run"):  # a run's id begins with the time of its start
         listed.sort(key=_by_cost)
     return listed, _summed("total", rows, stored, prices)
+
+
+@dataclass
+class Overview:
+    """What a period cost, and where."""
+
+    total: UsageRow
+    days: list[UsageRow]
+    projects: list[UsageRow]
+    models: list[UsageRow]
+    dearest: list[SessionRow]
+
+
+def overview_of(database: Database, prices: Prices, chosen: Filter) -> Overview:
+    days, total = usage_rows(database, prices, "day", chosen)
+    projects, models = (usage_rows(database, prices, by, chosen)[0] for by in ("project", "model"))
+    return Overview(total, days, projects, models, costliest_rows(database, prices, chosen, _COSTLIEST))
 
 
 def with_losses(database: Database, chosen: Filter) -> list[StoredSession]:

@@ -7,9 +7,7 @@ from dataclasses import replace
 from relay.query import listing, outline, requests
 from relay.query.diff import Diff, diff_of
 from relay.query.explanation import explanation_of
-from relay.query.filters import Choice
-from relay.query.overview import overview_of
-from relay.query.reader import Reader
+from relay.query.reader import Choice, Reader
 from relay.query.savings import savings_of
 from relay.query.search import search
 from relay.store import sessions, spans, tags
@@ -38,7 +36,7 @@ class Queries:
         self.reading: dict[str, Answerer] = {
             "/api/sessions": self._sessions,
             "/api/choices": self._choices,
-            "/api/overview": lambda query: overview_of(reader, _filter(reader, query)),
+            "/api/overview": lambda query: listing.overview_of(reader.database, reader.prices, _filter(reader, query)),
             "/api/savings": lambda query: savings_of(reader, _filter(reader, query)),
             "/api/search": lambda query: search(reader.database, query["text"], int(query["limit"])),
             "/api/session": self._session,

@@ -55,7 +55,7 @@ def is_any_given(chosen: dict[str, Any]) -> bool:
 
 
 def filter_of(store: "Reader", chosen: dict[str, Any]) -> "Filter":
-    from relay.query.filters import Choice
+    from relay.query.reader import Choice
 
     found = Choice(**chosen).as_filter(store)
     if chosen["run"] == "last" and sys.stderr.isatty():
