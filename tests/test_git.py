@@ -20,13 +20,18 @@ SHOP = "git.test/team/shop"
         "ssh://git@git.test:2222/team/shop.git",
         "git@git.test:team/shop.git",
         "git.test:/team/shop",
+        "hg::https://ada:hunter2@git.test/team/shop",
+        "gcrypt::git@git.test:team/shop.git",
     ],
 )
 def test_every_form_of_a_remote_has_one_name_with_no_login(url):
     assert repository_named_by(url) == SHOP
 
 
-@pytest.mark.parametrize("url", ["", "/srv/shop.git", "../shop", "file:///srv/shop", "C:\\shop", "https://a:b@host"])
+@pytest.mark.parametrize(
+    "url",
+    ["", "/srv/shop.git", "../shop", "file:///srv/shop", "file:///home/ada@corp/shop", "C:\\shop", "https://a:b@host"],
+)
 def test_a_folder_or_a_bare_host_is_no_remote(url):
     assert repository_named_by(url) == ""
 

@@ -10,7 +10,8 @@ from relay.util.jsonio import Json
 _PATIENCE_SECONDS = 0.5  # the agent's start waits for it
 _MOST_LOCAL_CLONES = 4  # two folders may be each other's remote
 _REMOTE = re.compile(r'^\s*\[remote "(.*)"\](?:(?!^\s*\[)[\s\S])*?^\s*url\s*=\s*"?([^"#;\r\n]+)', re.MULTILINE)
-_URL = re.compile(r"[\w+.-]+://(?:.*@)?([^/:?#]+|\[[\w:]+\])(?::\d*)?/([^?#]+)")
+_HELPER = re.compile(r"^([\w+.-]+::)+")  # as in hg::https://host/path
+_URL = re.compile(r"[\w+.-]+://(?!/)(?:.*@)?([^/:?#]+|\[[\w:]+\])(?::\d*)?/([^?#]+)")
 _SCP_ADDRESS = re.compile(r"(?:[^/]*@)?([^/:@]{2,}):(?!//)([^?#]+)")
 _NO_HEAD_FILE = ".invalid"  # the branch in HEAD where references are kept in a reftable
 
@@ -68,7 +69,8 @@ def repository_at(root: str) -> str:
 
 def repository_named_by(url: str) -> str:
     """Return a remote as `host/path`, which is the same over HTTPS and SSH and holds no login; "" for a folder."""
-    if not (found := _URL.match(url.strip()) or _SCP_ADDRESS.match(url.strip())):
+    url = _HELPER.sub("", url.strip())
+    if not (found := _URL.match(url) or _SCP_ADDRESS.match(url)):
         return ""
     host, path = found.groups()
     return f"{host}/{path.strip('/')}".lower().removesuffix(".git")
