@@ -127,6 +127,19 @@ def test_a_session_that_goes_to_a_colleague_and_back_has_each_ones_calls(world, 
     assert (only_trace().user, own_calls()) == ("ada", [True, False])
 
 
+def test_a_new_hostname_leaves_ones_sessions_ones_own(world, become, monkeypatch):
+    become("ada")
+    monkeypatch.setattr(socket, "gethostname", lambda: "at-home")
+    ask("First")
+    earlier = bundled(world, "earlier")
+    monkeypatch.setattr(socket, "gethostname", lambda: "at-work")
+    ask("Second", minute=1)
+    assert imported(earlier).outcome.conflicting == []
+    world.run("rebuild")
+    assert own_calls() == [True, True]
+    assert sum(row["model_calls"] for row in world.json("usage")) == 2
+
+
 def test_the_demos_calls_are_nobodys_spend(world, monkeypatch):
     monkeypatch.setenv(DEMO_VARIABLE, "1")
     ask("Hi")
