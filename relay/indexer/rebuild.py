@@ -14,6 +14,7 @@ from relay.tracker.tracker import Tracker
 
 log = logging.getLogger("relay")
 PAGE = 50
+MOST_WEIGHT = 16 << 20  # bytes of trace, past which one that nothing exports is pruned. Few sessions reach it.
 _FAULTS_KEPT = 20
 _NO_END = 1 << 62
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from relay.indexer.indexer import Indexer, indexed_up_to
-from relay.indexer.rebuild import Rebuild
+from relay.indexer.rebuild import MOST_WEIGHT, Rebuild
 from relay.model.captures import Capture
 from relay.model.spans import ModelCall
 from relay.model.trace import ForgottenError, Trace
@@ -13,7 +13,6 @@ from relay.store import captures
 from relay.store.database import Database
 
 _PAGE = 200
-_MOST_WEIGHT = 16 << 20  # bytes of trace, which few sessions reach
 
 
 class SessionIndex:
@@ -97,6 +96,6 @@ class SessionIndex:
             update.apply(self._database)
 
     def _prune_if_large(self) -> None:
-        if self._prunes and self._rebuild.tracker.weight > _MOST_WEIGHT:
+        if self._prunes and self._rebuild.tracker.weight > MOST_WEIGHT:
             self._indexer.prune()
             self._rebuild.tracker.prune()

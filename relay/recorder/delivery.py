@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from relay.config.settings import MIB, Settings
+from relay.indexer.rebuild import Pages
 from relay.model.captures import CloseCapture
 from relay.model.observations import Decoded
 from relay.model.raw import RawClose
@@ -123,8 +124,8 @@ class Delivery:
         self._behind[session] = None
         return live
 
-    def _remask_for(self, session: str) -> Remask:
-        return self._remasker.for_session(session)
+    def _remask_for(self, session: str, pages: Pages) -> Remask:
+        return self._remasker.for_session(session, pages)
 
     @cached_property
     def _remasker(self) -> "Remasker":

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from relay.indexer.indexer import Indexer, indexed_up_to
-from relay.indexer.rebuild import PAGE, Rebuild
+from relay.indexer.rebuild import PAGE, Pages, Rebuild
 from relay.model.captures import Capture, CloseCapture
 from relay.model.observations import Decoded
 from relay.model.trace import Cursor, ForgottenError, Trace
@@ -45,7 +45,7 @@ class Services(NamedTuple):
     health: Health
     tally: Tally
     checkpoints: Checkpoints
-    remask_for: Callable[[str], Remask]
+    remask_for: Callable[[str, Pages], Remask]
 
 
 class _StoredRebuild(Rebuild):
@@ -56,7 +56,7 @@ class _StoredRebuild(Rebuild):
         super().__init__(session, services.registry, lambda call: prices.in_folder(self.trace.folder).of_call(call))
         self.reader = CaptureReader(session)
         self._writer = services.writer
-        self._remask = services.remask_for(session) if is_remasked else None
+        self._remask = services.remask_for(session, self.page) if is_remasked else None
 
     def page(self, start: int, stop: int) -> list[Capture] | None:
         """Return None if the store cannot be read just now."""

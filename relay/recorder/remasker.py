@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from relay.config.settings import Privacy
-from relay.indexer.rebuild import Rebuild
+from relay.indexer.rebuild import MOST_WEIGHT, Pages, Rebuild
 from relay.masking.known_secrets import credentials_in
 from relay.model.captures import (
     Attribution,
@@ -23,6 +23,7 @@ from relay.model.captures import (
     Traffic,
 )
 from relay.model.spans import Subagent, ToolCall
+from relay.model.trace import Event, ForgottenError
 from relay.prices.pricing import Prices
 from relay.recorder.redaction import Redactor, salt_of
 from relay.spec.registry import Registry
@@ -32,7 +33,31 @@ from relay.store.database import Database
 from relay.util.lru import Lru
 
 log = logging.getLogger("relay")
-_PAGE = 50
+
+
+class _Unmasked:
+    """Owns a session's trace as it is stored, and prunes it whenever it has grown large."""
+
+    def __init__(self, new_rebuild: Callable[[], Rebuild], pages: Pages) -> None:
+        self._new_rebuild = new_rebuild
+        self._pages = pages
+        self._rebuild = new_rebuild()
+        self._prunes = True
+
+    def events_of(self, capture: Capture) -> list[Event]:
+        if self._prunes and self._rebuild.tracker.weight > MOST_WEIGHT:
+            self._rebuild.tracker.prune()
+        try:
+            return self._feed(capture)
+        except ForgottenError:  # All is kept from now on, so that no session is read more than twice.
+            self._rebuild, self._prunes = self._new_rebuild(), False
+            self._rebuild.catch_up(self._pages, capture.position)
+            return self._feed(capture)
+
+    def _feed(self, capture: Capture) -> list[Event]:
+        before = len(self._rebuild.trace.events)
+        self._rebuild.feed(capture)
+        return self._rebuild.trace.events[before:]
 
 
 class Remasker:
@@ -53,25 +78,25 @@ class Remasker:
     def run(self, run: RunInfo) -> RunInfo:
         return self._redactor.run(run)
 
-    def for_session(self, session: str) -> Callable[[Capture], Capture]:
+    def for_session(self, session: str, pages: Pages) -> Callable[[Capture], Capture]:
         """Return a function that masks this session's captures, given in their order."""
         if not self._omits:
             return self._remask
-        return partial(self._remask_with_findings, Rebuild(session, self._registry, self._prices.of_call))
+        new_rebuild = partial(Rebuild, session, self._registry, self._prices.of_call)
+        return partial(self._remask_with_findings, _Unmasked(new_rebuild, pages))
 
     def captures_of(self, database: Database, session: str) -> Iterator[Capture]:
-        return map(self.for_session(session), captures.read_all(database, session))
+        remask = self.for_session(session, captures.pages_of(database, session))
+        return map(remask, captures.read_all(database, session))
 
     def copy(self, source: Database, sessions: Sequence[str], target: Database) -> None:
         remasked = (capture for session in sessions for capture in self.captures_of(source, session))
         list(captures.append_in_batches(target, remasked))
 
-    def _remask_with_findings(self, whole: Rebuild, capture: Capture) -> Capture:
+    def _remask_with_findings(self, unmasked: _Unmasked, capture: Capture) -> Capture:
         """Mask a capture, but first note what only its content tells: failures, and which call began a subagent."""
-        before = len(whole.trace.events)
-        whole.feed(capture)
         failed, spawners = [], {}
-        for event in whole.trace.events[before:]:
+        for event in unmasked.events_of(capture):
             match event.span:
                 case ToolCall() as tool if event.is_end and tool.error:
                     failed.append(self._sanitizer.id(tool.request.id))

@@ -14,7 +14,7 @@ from relay.store.database import Database
 from relay.wrapper.registry import REGISTRY
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
-from support.rig import Rig, calling, completion, reader, result, user
+from support.rig import Rig, calling, completion, output_text, reader, response, result, user
 
 SOURCES = [(name, mode) for name, truth in SESSIONS.items() for mode in truth["modes"]]
 SOURCES += [(release, "log") for release in RELEASES]
@@ -102,6 +102,38 @@ def test_a_pattern_that_fits_ids_doubles_no_call_or_subagent(world, name, mode, 
                     assert again.database.column("SELECT id FROM sessions") == [masked]
 
 
+@pytest.mark.parametrize("name", ["hermes-delegate-interactive", "codex-nested", CLAUDE])
+def test_metadata_only_finds_the_same_in_a_pruned_trace(world, monkeypatch, name):
+    def omitted(store, session):
+        with remasked(store, session, Privacy(metadata_only=True)) as bare:
+            return documents(bare.database, session)
+
+    store_session(world, name, SESSIONS[name]["modes"][0] if name in SESSIONS else "log")
+    with reader() as store:
+        whole = {session: omitted(store, session) for session in store.database.column("SELECT id FROM sessions")}
+        monkeypatch.setattr("relay.recorder.remasker.MOST_WEIGHT", 0)
+        assert {session: omitted(store, session) for session in whole} == whole
+
+
+def test_metadata_only_prunes_and_reads_again_only_for_what_was_forgotten(monkeypatch):
+    monkeypatch.setattr("relay.recorder.remasker.MOST_WEIGHT", 0)
+    with Rig() as rig:
+        for number, previous in enumerate([None, "resp_0", "resp_1", "resp_0"]):
+            body = {"model": "gpt-4o", "input": [user(f"Step {number}")], "previous_response_id": previous}
+            rig.call(body, response([output_text("Yes")], id=f"resp_{number}"), api="responses", session="s")
+    with reader() as store:
+        pages, read_again = pages_of(store.database, "s"), []
+
+        def noted_pages(start, stop):
+            read_again.append((start, stop))
+            return pages(start, stop)
+
+        remask = Remasker(Privacy(metadata_only=True), REGISTRY, b"").for_session("s", noted_pages)
+        kinds = [remask(capture).kind for capture in pages(0, 8)]
+    assert kinds == ["request", "response"] * 4
+    assert read_again == [(0, 6)]
+
+
 def test_a_pattern_leaves_a_stand_in_whole():
     stand_in = "[omitted 12345 characters 0123456789ab]"
     assert Masker([r"\d{4,}"]).mask(f"1234 {stand_in} 5678") == f"[masked] {stand_in} [masked]"
@@ -109,7 +141,7 @@ def test_a_pattern_leaves_a_stand_in_whole():
 
 def test_a_capture_that_cannot_be_masked_is_left_out_and_marked():
     capture = RequestCapture(at=1, exchange="e", api="later", headers={}, body={"words": "plum"}, gateway=RunInfo())
-    gap = Remasker(Privacy(metadata_only=True), REGISTRY, b"").for_session("s")(capture)
+    gap = Remasker(Privacy(metadata_only=True), REGISTRY, b"").for_session("s", lambda *_: [])(capture)
     assert (gap.kind, gap.number, "plum" in repr(gap)) == ("gap", 1, False)
 
 
