@@ -228,9 +228,13 @@ class LiveSession:
 
     @property
     def is_behind(self) -> bool:
-        return self.unread_in_all > 0 or any(
-            feed.wants_more_time or not self._is_current(exporter) for exporter, feed in self._feeds.items()
-        )
+        return self.unread_in_all > 0 or any(map(self._has_work_for, self._feeds))
+
+    def _has_work_for(self, exporter: Exporter) -> bool:
+        """Go by a backend's saved cursor too, since its thread may have delivered the rest since that was saved."""
+        _, pending = self._saved.get(exporter, (None, 0))
+        is_unsaved = exporter.is_remote and pending > 0
+        return is_unsaved or self._feeds[exporter].wants_more_time or not self._is_current(exporter)
 
     @property
     def is_in_transit(self) -> bool:

@@ -69,6 +69,21 @@ def test_a_trajectory_is_whole_after_a_resume(world, backend):
     assert_whole(world, ["One", "Two", "Three"], backend)
 
 
+def test_a_delivery_just_after_a_cursor_was_saved_is_saved_too(world, backend, monkeypatch):
+    def save_and_await_backend(live, **options):
+        save_cursors(live, **options)
+        eventually(lambda: not live.is_in_transit)
+
+    save_cursors = live_session.LiveSession.save_cursors
+    monkeypatch.setattr(live_session.LiveSession, "save_cursors", save_and_await_backend)
+    world.export_everything(backend)
+    with Rig() as rig:
+        rig.call([user("One")], "Yes", session="s")
+        eventually(lambda: spans_received(backend))
+        # Else a kill would have the next start send those spans again.
+        eventually(lambda: in_store(world, "SELECT pending FROM cursors WHERE destination LIKE 'open%'") == [(0,)])
+
+
 def test_a_long_rebuild_holds_up_no_other_export(world, monkeypatch):
     world.export_everything()
     first = run("One", "Two")
