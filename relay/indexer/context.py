@@ -109,7 +109,7 @@ class Context:
                 stay = self._stay(conversation, RESULTS, tool.name, result.weight, adapter)
                 conversation.result_stays.append(stay._replace(span=tool.span, start=start))
                 rows.append(conversation.result_stays[-1])
-        rows += [*ended, RequestRow(conversation.name, conversation.requests, call.index, scale, history_start)]
+        rows += [*ended, _request_row(conversation, call, scale, history_start)]
         conversation.requests += 1
         return rows, weights
 
@@ -150,6 +150,14 @@ class Context:
         self.stays += 1
         part = kind, name, *tool_identity(name, adapter)
         return ContextRow(self.stays, conversation.name, *part, None, weight, 0, weight, conversation.requests)
+
+
+def _request_row(conversation: Conversation, call: ModelCall, tokens_a_byte: float, history_start: int) -> RequestRow:
+    usage = call.reply.own_usage
+    read = usage.cache_read or 0
+    written = min(1, (usage.cache_write or 0) / max(1, (usage.prompt or 0) - read))
+    place = conversation.name, conversation.requests, call.index
+    return RequestRow(*place, tokens_a_byte, history_start, read / (tokens_a_byte or 1), written)
 
 
 def _ended(conversation: Conversation, stays: list[ContextRow]) -> list[ContextRow]:

@@ -100,6 +100,8 @@ class RequestRow(NamedTuple):
     span: int
     tokens_a_byte: float
     history_start: int  # in bytes
+    cached_bytes: float  # from its start
+    written: float  # the share of the rest that was written to the cache
 
 
 class ChargeRow(NamedTuple):

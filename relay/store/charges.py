@@ -123,16 +123,14 @@ def of_stretches(database: Database, chosen: Filter, kind: str) -> Iterator[tupl
             SELECT DISTINCT {STRETCH}, last_place, extent
             FROM context WHERE kind = '{kind}' AND session IN ({selection})
         ), sent AS (
-            SELECT stretches.*, charges.model, requested_model, factor, extent * tokens_a_byte AS tokens,
-                fresh_rate, read_rate, write_rate,
-                {_share(f"call.cached_tokens / tokens_a_byte - ({start})", "extent")} AS cached,
-                {_share("call.cache_write_tokens", "call.prompt_tokens - coalesce(call.cached_tokens, 0)")} AS written,
-                {_share("long_write_tokens", "call.cache_write_tokens")} AS long
-            FROM stretches CROSS JOIN requests CROSS JOIN charges CROSS JOIN call_facts AS call
+            SELECT stretches.*, model, requested_model, factor, extent * tokens_a_byte AS tokens,
+                fresh_rate, read_rate, write_rate, written,
+                {_share(f"cached_bytes - ({start})", "extent")} AS cached,
+                {_share("long_write_tokens", "cache_write_tokens")} AS long
+            FROM stretches CROSS JOIN requests CROSS JOIN charges
             WHERE (requests.session, requests.conversation) = (stretches.session, stretches.conversation)
                 AND place BETWEEN first_place AND coalesce(last_place, {sys.maxsize})
                 AND (charges.session, charges.span, line) = (requests.session, requests.span, 0)
-                AND (call.session, call.span) = (requests.session, requests.span)
                 AND tokens_a_byte > 0 AND {within} AND {_SPENT}
         )
         SELECT {STRETCH}, count(*), model, requested_model, factor,
