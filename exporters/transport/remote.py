@@ -183,6 +183,10 @@ class RemoteFeed(Feed, Generic[T]):
     def pending(self) -> int:
         return sum(map(self._remote.counts, self.trace.events[self.delivered :]))
 
+    def skip_to(self, delivered: int) -> None:
+        if not self.is_in_transit:  # else an arrival would set `delivered` back
+            self.delivered = self._already_sent = max(self.delivered, delivered)
+
     def advance(self, *, final: bool) -> None:
         events = self.trace.events
         while self._rendered < len(events) and self._remote.has_room:

@@ -293,6 +293,8 @@ class LiveSession:
                 if exporter in self._feeds and self._feeds[exporter].is_in_transit:
                     return
                 self._feeds[exporter] = self._new_feed(exporter, trace)
+            elif exporter.is_remote and trace.read_back and self._rebuild.is_as_stored:  # Runs may take turns with it.
+                self._feeds[exporter].skip_to(self._stored_cursor(exporter).delivered_of(trace))
             self._feeds[exporter].advance(final=final)
         except ForgottenError:
             raise
@@ -307,13 +309,16 @@ class LiveSession:
         if former := self._feeds.get(exporter):
             cursor = Cursor.after(former.trace, former.delivered)
         else:
-            cursor = self._writer.read(cursors.cursor, trace.id, key) or Cursor()
+            cursor = self._stored_cursor(exporter)
         if cursor.captures < trace.pruned_captures:
             raise ForgottenError(f"what {key} has yet to get")
         feed = exporter.feed_for(trace, cursor.delivered_of(trace))
         if self._checkpoint and trace is self.trace:
             feed.restore(self._checkpoint.feeds.get(key))
         return feed
+
+    def _stored_cursor(self, exporter: Exporter) -> Cursor:
+        return self._writer.read(cursors.cursor, self.trace.id, exporter.destination.key) or Cursor()
 
     def save_cursors(self, *, final: bool = False) -> None:
         """Save each backend's cursor. A file tells for itself how far it got, so its cursor waits for `final`."""

@@ -22,6 +22,9 @@ class Feed(ABC):
     def advance(self, *, final: bool) -> None:
         """Deliver what is due; with `final`, hold nothing back. May raise, and will be called again."""
 
+    def skip_to(self, delivered: int) -> None:  # noqa: B027
+        """Pass over events that another process has delivered."""
+
     def state(self) -> Any:
         """Return what a checkpoint must keep of this feed, as built-in values and spans. Nothing is pending."""
         return None

@@ -2,10 +2,10 @@
 
 import pytest
 
-from support.checks import assert_whole, said
+from support.checks import assert_whole, said, spans_received
 from support.grading import grade_session, well_formed
 from support.playback import SESSIONS, rows_of, timeline
-from support.rig import Rig, hermes_hook, traces, user
+from support.rig import Rig, hermes_hook, reader, traces, user
 from support.world import eventually
 
 
@@ -31,13 +31,19 @@ def test_a_resume_days_later_through_another_process_grows_the_same_files(world,
     assert second.recorder.tally.turns == 1
 
 
-def test_two_live_processes_can_take_turns_with_one_session(world):
-    world.export_everything()
+def test_two_live_processes_can_take_turns_with_one_session(world, backend):
+    def delivered_captures():
+        with reader() as store:
+            return store.database.value("SELECT captures FROM cursors WHERE destination LIKE 'open%' AND NOT pending")
+
+    world.export_everything(backend)
     with Rig() as daemon, Rig() as wrapper:
         for number, rig in enumerate((daemon, wrapper, daemon)):
             rig.tick(number)
             rig.call([user(f"Question {number}")], f"Answer {number}", session="s")
             eventually(lambda number=number: len(said(world.exports().trajectories[0], "agent")) == number + 1)
+            eventually(lambda number=number: delivered_captures() == 2 * (number + 1))
+    assert spans_received(backend) == 6
     assert said(world.exports().trajectories[0], "user") == ["Question 0", "Question 1", "Question 2"]
     assert list(well_formed(world.exports())) == []
     assert world.json("sessions")[0]["model_calls"] == 3
