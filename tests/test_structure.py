@@ -14,7 +14,7 @@ NEUTRAL = ("tracker", "indexer", "recorder", "masking", "gateway", "query", "sto
 # relay's own output and headers, which happen to be spelled like somebody's field.
 OUR_OWN = (
     r"(session|subagent|request|previous_response|response)_id|finish_reason|tool_calls"
-    r"|(prompt|completion)_tokens|x-nemo-relay-.*|user-agent|content-type"
+    r"|(prompt|completion|cache_write)_tokens|x-nemo-relay-.*|user-agent|content-type"
 )
 PURE = (
     "re.",
