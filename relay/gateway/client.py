@@ -17,8 +17,7 @@ from yarl import URL
 
 from relay.gateway.upstreams import Route
 from relay.net.addresses import authority_of, host_and_port, loopback_port, without_credentials
-from relay.net.outbound import Network, Upstream
-from relay.spec.launch import INNER_USER
+from relay.net.outbound import INNER_USER, Network, Upstream
 
 _BUFFER_BYTES = 1 << 20
 

@@ -18,7 +18,7 @@ from relay.gateway.proxy_run import ProxyRun
 from relay.gateway.upstreams import Route, Upstreams
 from relay.net.addresses import authority_of, host_and_port, is_among, origin_of
 from relay.net.guard import matches
-from relay.spec.launch import INNER_USER, USER
+from relay.net.outbound import INNER_USER, USER
 from relay.util.errors import RelayError
 from relay.util.health import Health
 

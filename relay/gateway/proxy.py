@@ -19,7 +19,6 @@ from relay.gateway.upstreams import Route, Upstreams
 from relay.model.raw import RawRequest, RawResponse
 from relay.net.addresses import without_credentials
 from relay.recorder.ingest_queue import IngestQueue
-from relay.spec.adapter import LocalResponse
 from relay.spec.api import Provider
 from relay.util.clock import now
 from relay.util.errors import RelayError
@@ -28,6 +27,7 @@ from relay.util.jsonio import dumps
 
 if TYPE_CHECKING:
     from relay.policy.enforcer import Enforcer
+    from relay.spec.adapter import LocalResponse
 
 
 _NAMED_PATHS = 20
@@ -184,7 +184,7 @@ class Proxy:
             elif is_ours and route.may_be_billed:
                 self._health.failed_posts += 1
 
-    async def _play(self, answer: LocalResponse, copy: RawResponse) -> web.Response:
+    async def _play(self, answer: "LocalResponse", copy: RawResponse) -> web.Response:
         copy.is_replayed = True
         if answer.turn:
             await answer.turn()

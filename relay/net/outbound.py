@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _CERTIFICATE_FILE = re.compile(r".*\.(?:pem|crt|\d)")
 
 BASE_URL, PROXY, OFF = ROUTES = ("base-url", "proxy", "off")  # how an agent's traffic comes to the gateway
+USER = "relay"  # in the proxy's login
+INNER_USER = "inner-relay"  # under which another relay sends what it records to the same store itself
 PROXY_VARIABLES = ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")
 BYPASS_VARIABLES = ("NO_PROXY", "no_proxy")
 CA_VARIABLES = (

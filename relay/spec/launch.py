@@ -24,8 +24,6 @@ from relay.spec.policy import NO_POLICY, Policy
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 
-USER = "relay"  # in the proxy's login
-INNER_USER = "inner-relay"  # under which another relay sends what it records to the same store itself
 _ADDS_TO_THE_ROOTS = "NODE_EXTRA_CA_CERTS"
 _FALLS_BACK_ON = {
     "REQUESTS_CA_BUNDLE": ("CURL_CA_BUNDLE",),

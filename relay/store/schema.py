@@ -4,10 +4,15 @@ import contextlib
 import sqlite3
 from collections.abc import Callable
 
-from relay.store import fact_tables
 from relay.util.jsonio import dumps, loads
 
 Step = str | Callable[[sqlite3.Connection], None]  # an SQL statement, or a function that runs some
+
+
+def _create_fact_tables(connection: sqlite3.Connection) -> None:
+    from relay.store import fact_tables  # A launch imports this module before the agent starts.
+
+    fact_tables.create(connection)
 
 
 def _list_outdated_sessions(connection: sqlite3.Connection) -> None:
@@ -123,7 +128,7 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         "CREATE INDEX sessions_by_run ON sessions (run) WHERE run IS NOT NULL",
         "DROP TABLE spend",
         "DROP TABLE passages",
-        fact_tables.create,
+        _create_fact_tables,
     ),
 ]
 VERSION = len(MIGRATIONS)

@@ -7,17 +7,19 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, TypeVarTuple
 
 from relay.model.captures import Attribution, Capture, GapCapture
 from relay.store import captures, cursors, sessions
 from relay.store.database import Database
 from relay.store.location import ReplacedError, advice_for, inode_of, is_corruption
-from relay.store.repair import BackgroundRepair
 from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.health import Health
 from relay.util.jsonio import Json
+
+if TYPE_CHECKING:
+    from relay.store.repair import BackgroundRepair
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -54,7 +56,6 @@ class Writer:
         self._pending_bytes = 0
         self._unstored = Counter[str]()  # the captures that it had to give up, by session
         self._stores_replaced = 0
-        self._repair = BackgroundRepair(path, health)
         self._awaits_repair = False
         self._failing_since: float | None = None
         self._failed_at = 0.0
@@ -232,6 +233,12 @@ class Writer:
     @cached_property
     def _advice(self) -> str:
         return advice_for(self.path)
+
+    @cached_property
+    def _repair(self) -> "BackgroundRepair":
+        from relay.store.repair import BackgroundRepair
+
+        return BackgroundRepair(self.path, self._health)
 
     def _has_repaired(self, error: Exception) -> bool:
         """If the error shows damage, have the store repaired. Return whether it is worth trying again at once."""

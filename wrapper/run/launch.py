@@ -22,10 +22,10 @@ from relay.config.settings import Settings
 from relay.gateway.upstreams import KeyCheck, Upstreams
 from relay.net.addresses import is_loopback, listen, url_of
 from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE
-from relay.net.outbound import PROXY, Network
+from relay.net.outbound import PROXY, USER, Network
 from relay.spec.agent import AgentSpec
 from relay.spec.api import Provider
-from relay.spec.launch import USER, Invocation, Plan, Proxying, ProxyOffer
+from relay.spec.launch import Invocation, Plan, Proxying, ProxyOffer
 from relay.spec.policy import COST, RUN
 from relay.store.location import store_path
 from relay.util.clock import now

@@ -6,8 +6,7 @@ import sys
 
 from relay.gateway.upstreams import Upstreams
 from relay.net.addresses import loopback_port
-from relay.net.outbound import Upstream
-from relay.spec.launch import USER
+from relay.net.outbound import USER, Upstream
 from relay.store.liveness import live_runs
 from relay.store.location import refuse_unusable, store_path
 from relay.wrapper.registry import REGISTRY
