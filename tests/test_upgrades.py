@@ -27,8 +27,8 @@ from relay.model.destination import Destination
 from relay.model.spans import AgentTotal, Mark, ModelCall, Span, Task, ToolCall
 from relay.model.trace import Cursor
 from relay.prices import catalogue
-from relay.query.listing import session_rows
 from relay.query.search import search
+from relay.query.totals import session_rows
 from relay.store import cursors, schema
 from relay.store.database import Database
 from relay.store.sessions import Filter
@@ -121,7 +121,7 @@ def calls_in(lines):
 
 def listed_calls(session):
     with reader() as store:
-        return session_rows(store.database, store.prices, Filter(session=session))[0].model_calls
+        return session_rows(store, Filter(session=session))[0].model_calls
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])

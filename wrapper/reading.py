@@ -16,8 +16,7 @@ import click
 from relay.config.settings import Settings
 from relay.indexer.reindex import reindex, stale_sessions
 from relay.prices.pricing import Prices
-from relay.query.listing import resolve
-from relay.query.reader import Reader
+from relay.query.reader import Reader, resolve
 from relay.store import facts, liveness, ownership, sessions, upgrades
 from relay.store.database import Database, open_for_reading
 from relay.store.location import (

@@ -22,7 +22,7 @@ _Write = Callable[[Database], None]
 def stale_sessions(database: Database, chosen: Filter | None = None, *, for_search: bool = True) -> list[Stale]:
     """Return the sessions that need some work, the newest first. A live run indexes its own new captures."""
     current = Versions(TRACKER_VERSION, Prices({}).stamp, search_index.SEARCH_VERSION)
-    stale = facts.stale_sessions(database, current, *(chosen or Filter()).sql())
+    stale = facts.stale_sessions(database, current, chosen or Filter())
     in_use = ownership.in_use(database) if any(each.is_behind for each in stale) else set()
     stale = [each._replace(is_behind=each.is_behind and each.session not in in_use) for each in stale]
     return [each for each in stale if each.needs_rows or each.needs_prices or (each.needs_search and for_search)]

@@ -83,8 +83,8 @@ class StoredSpend:
         spent = Spent()
         # After an upgrade or a kill some calls have no rows yet, and a limit must not take that for no spend.
         list(reindex(database, self._registry, [each for each in stale_sessions(database, chosen) if each.needs_rows]))
-        for row in charges.of_sessions(database, chosen, period=chosen.period):
-            if row.was_spent and row.run != self._run:
+        for row in charges.of_sessions(database, chosen, only_spent=True):
+            if row.run != self._run:
                 spent.by_run[row.run].update(amount_of([charge := self.priced(row.charge, row.folder)]))
                 # A row with no counts may be of a call that failed. Only the enforcer that saw it can tell.
                 if charge.is_unpriced and charge.basis != "uncounted" and charge.weight > 0:

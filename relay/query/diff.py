@@ -140,20 +140,20 @@ def _gists(session: StoredSession, steps: list[Step], adapter: Adapter) -> list[
 
 def _side(reader: Reader, session: StoredSession, turns: list[Node]) -> Side:
     header = outline.header(reader, session)
-    totals, updated = header.totals, datetime.fromisoformat(header.updated_at)
+    updated = datetime.fromisoformat(header.updated_at)
     going_on = (updated - datetime.fromisoformat(turn.started_at) for turn in turns if turn.seconds is None)
     return Side(
         id=header.id,
         title=header.title,
         model=header.model,
         turns=header.turns,
-        model_calls=totals.model_calls,
+        model_calls=header.model_calls,
         tool_calls=header.tool_calls,
-        failures=totals.failed_calls + header.failed_tool_calls,
-        prompt_tokens=totals.prompt_tokens,
-        completion_tokens=totals.completion_tokens,
-        cost_usd=totals.cost_usd,
-        cost_is_floor=totals.cost_is_floor,
+        failures=header.failed_calls + header.failed_tool_calls,
+        prompt_tokens=header.prompt_tokens,
+        completion_tokens=header.completion_tokens,
+        cost_usd=header.cost_usd,
+        cost_is_floor=header.cost_is_floor,
         seconds=sum(turn.seconds or 0 for turn in turns) + sum(each.total_seconds() for each in going_on),
         files=header.files,
     )

@@ -2,71 +2,38 @@
 
 import posixpath
 from collections import defaultdict
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 
-from relay.model.facts import Node, SpanRow, Summary
+from relay.model.facts import Node, SpanRow
 from relay.model.money import Charge, Pricing, Sums
 from relay.model.times import timestamp
-from relay.model.trace import Totals
 from relay.query.reader import Reader
+from relay.query.totals import Description
 from relay.store import charges, spans
 from relay.store.sessions import Filter, StoredSession
 from relay.store.spans import EVERY_SPAN, StoredSpan
 from relay.util.jsonio import Json, present
 
 
-@dataclass
-class Header:
-    id: str
-    agent: str
+@dataclass(kw_only=True)
+class Header(Sums, Description):
     version: str
-    model: str
-    project: str
-    repository: str
-    branch: str
-    user: str
-    host: str
-    name: str
-    run: str
-    runs: list[str]
-    title: str
-    started_at: str
-    updated_at: str
     ended: str | None
-    turns: int
-    tool_calls: int
-    failed_tool_calls: int
-    subagents: int
-    lost_captures: int
     masked_values: int
     git: Json
     files: list[str]
-    totals: Totals
     metadata: Json
 
     def as_json(self) -> Json:
-        own = vars(self).copy()
-        totals, metadata = own.pop("totals"), own.pop("metadata")
-        return own | asdict(totals) | {"metadata": metadata}
+        return asdict(self)
 
 
 def header(reader: Reader, session: StoredSession) -> Header:
-    summary, prices = session.summary, reader.prices.in_folder(session.summary.folder)
-    totals = Totals(failed_calls=summary.failed_calls, side_calls=summary.side_calls)
-    totals.note_unseen(summary.unseen_calls)
+    started, updated = timestamp(session.summary.started), timestamp(session.summary.updated)
+    found = Header.of(session, started_at=started, updated_at=updated, files=_changed_files(reader, session))
     for spend in charges.of_sessions(reader.database, Filter(session=session.id)):
-        totals.add_charge(prices.overlaid(spend.charge))
-    return Header(
-        id=session.id,
-        agent=session.agent,
-        project=session.project,
-        run=summary.runs[-1] if summary.runs else "",
-        started_at=timestamp(summary.started),
-        updated_at=timestamp(summary.updated),
-        files=_changed_files(reader, session),
-        totals=totals,
-        **{each.name: getattr(summary, each.name) for each in fields(Header) if each.name in Summary._fields},
-    )
+        found.add_charge(reader.prices.in_folder(spend.folder).overlaid(spend.charge))
+    return found
 
 
 def _changed_files(reader: Reader, session: StoredSession) -> list[str]:
@@ -88,9 +55,8 @@ def rows_and_nodes(
         return []
     prices, bills = reader.prices.in_folder(session.summary.folder), defaultdict[int, list[Charge]](list)
     agent_costs: dict[int, float | None] = {}
-    for span, agent_cost, charge in charges.of_spans(
-        reader.database, session.number, stored[0].row.span, stored[-1].row.span
-    ):
+    first, last = stored[0].row.span, stored[-1].row.span
+    for span, agent_cost, charge in charges.of_spans(reader.database, session.number, first, last):
         bills[span].append(prices.overlaid(charge))
         agent_costs[span] = agent_cost
     return [(each.row, _node(each, bills[each.row.span], agent_costs.get(each.row.span))) for each in stored]

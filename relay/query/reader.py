@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from relay.prices.pricing import Prices
-from relay.query.listing import resolve, resolve_run
 from relay.spec.registry import Registry
 from relay.store import sessions
 from relay.store.database import Database
@@ -18,6 +17,8 @@ from relay.util.jsonio import clean
 
 if TYPE_CHECKING:
     from relay.model.trace import Trace
+
+NOTHING_RECORDED = "no session has been recorded yet. Record one with a command from relay --help, or try relay demo."
 
 
 class Reader:
@@ -34,9 +35,9 @@ class Reader:
 
     def session(self, session: str) -> StoredSession:
         """Return the session with exactly this id."""
-        if not (found := sessions.newest_first(self.database, Filter(session=session))):
+        if not (found := sessions.find(self.database, session)):
             raise RelayError(f"session {session} is not in the store. List them with: relay sessions")
-        return found[0]
+        return found
 
     def indexed(self, session: str) -> StoredSession:
         """Return a session that has rows to show."""
@@ -72,29 +73,17 @@ class Reader:
         found = "1 past session" if number == 1 else f"{number:,} past sessions"
         return f"Your agents' own logs hold {found}, which you can bring in with: relay import"
 
-
-@dataclass
-class Choice:
-    agent: str | None = None
-    project: str | None = None
-    since: int | None = None
-    until: int | None = None
-    run: str | None = None
-    tag: str | None = None
-    failed: bool = False
-
-    def as_filter(self, reader: Reader) -> Filter:
-        spec = reader.registry.agents_by_name.get(self.agent or "")
-        if self.project == "":
+    def resolve_filter(self, typed: Filter) -> Filter:
+        """Return a filter that a person gave, with each name as the store has it."""
+        spec = self.registry.agents_by_name.get(typed.agent or "")
+        if typed.project == "":
             raise RelayError("--project is empty. Give a folder, such as ., or a folder's name.")
-        return Filter(
-            agent=spec.name if spec else self.agent and clean(self.agent),
-            project=self.project and _project(self.project),
-            since=self.since,
-            until=self.until,
-            run=None if self.run is None else resolve_run(reader.database, self.run),
-            tag=None if self.tag is None else spelled(self.tag),
-            has_failures=self.failed,
+        return replace(
+            typed,
+            agent=spec.name if spec else typed.agent and clean(typed.agent),
+            project=typed.project and _project(typed.project),
+            run=None if typed.run is None else _resolve_run(self.database, typed.run),
+            tag=None if typed.tag is None else spelled(typed.tag),
         )
 
 
@@ -104,3 +93,29 @@ def _project(given: str) -> str:
 
     is_a_path = "/" in given or given.startswith((".", "~"))
     return (repository_root(os.path.abspath(os.path.expanduser(given))) if is_a_path else "") or given
+
+
+def resolve(database: Database, name: str) -> str:
+    """Return the id of the session that a person means by an id, a unique prefix of one, or `last`."""
+    if name != "last":
+        return _meant(clean(name), partial(sessions.starting_with, database), "session", "relay sessions")
+    if not (latest := sessions.newest_first(database, Filter(), 1)):
+        raise RelayError(NOTHING_RECORDED)
+    return latest[0].id
+
+
+def _resolve_run(database: Database, name: str) -> str:
+    """Return the id of the run that a person means, as `resolve` does for a session."""
+    if name != "last":
+        return _meant(clean(name), partial(sessions.runs_starting_with, database), "run", "relay usage --by run")
+    if not (run := sessions.latest_run(database)):
+        raise RelayError("no run has been recorded yet. Record one with relay run, or try relay demo.")
+    return run
+
+
+def _meant(prefix: str, starting_with: Callable[[str], list[str]], noun: str, command: str) -> str:
+    if not (found := starting_with(prefix) if prefix else []):
+        raise RelayError(f'no {noun}\'s id starts with "{prefix}". List them with: {command}')
+    if len(found) > 1 and prefix not in found:
+        raise RelayError(f'"{prefix}" starts several {noun}s ({", ".join(found[:5])}). Give more of the id.')
+    return found[0]

@@ -1,6 +1,6 @@
 """What could have been saved over many sessions, the most dollars first."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -8,11 +8,11 @@ from itertools import groupby
 from relay.model import facts
 from relay.model.money import Sums
 from relay.prices.pricing import Prices
-from relay.query import listing
 from relay.query.explanation import CacheMiss, by_cause, cache_miss, kind_of
 from relay.query.reader import Reader
-from relay.store import charges, sessions, spans
-from relay.store.sessions import Filter
+from relay.query.totals import OwnSpend, UsageRow
+from relay.store import charges, spans
+from relay.store.sessions import Filter, StoredSession
 from relay.util.text import described_tool
 
 _LARGE_RESULT, _MANY_CALLS = 2000, 5  # tokens, and the calls that carried it
@@ -58,20 +58,10 @@ class Saving:
 
 @dataclass
 class Savings:
-    total: listing.UsageRow
+    total: UsageRow
     sessions: int
     sessions_read: int  # all of them
     savings: list[Saving]
-
-
-@dataclass
-class _Case:
-    kind: str
-    subject: str  # cases of one kind and subject are one saving
-    summary: str
-    advice: str
-    evidence: Evidence
-    is_recurring: bool = True
 
 
 @dataclass(slots=True)
@@ -85,21 +75,40 @@ class _Carried:
 
 
 def savings_of(reader: Reader, chosen: Filter) -> Savings:
-    total = listing.usage_rows(reader.database, reader.prices, "agent", chosen)[1]
-    cases = _Cases(reader, chosen)
-    found = [*cases.large_results(), *cases.cache_misses(), *cases.loops(), *cases.unused_schemas()]
-    ranked = sorted(_merged(found), key=lambda each: (-(each.cost_usd or 0), -each.tokens))
-    return Savings(total, total.sessions, total.sessions, ranked)
+    spend = OwnSpend(reader, chosen)
+    ranked = sorted(_Finder(reader, chosen, spend.sessions).find(), key=_costliest_first)
+    return Savings(spend.total, spend.total.sessions, spend.total.sessions, ranked)
 
 
-class _Cases:
-    """Finds each kind of case among the user's own calls in a period."""
+def _costliest_first(each: Saving | Evidence) -> tuple[float, int]:
+    return -(each.cost_usd or 0), -each.tokens
 
-    def __init__(self, reader: Reader, chosen: Filter) -> None:
+
+class _Finder:
+    """Finds each kind of case among the user's own calls in a period. Cases of one kind and subject are one saving."""
+
+    def __init__(self, reader: Reader, chosen: Filter, sessions: dict[int, StoredSession]) -> None:
         self._database = reader.database
         self._prices = reader.prices
         self._chosen = chosen
-        self._sessions = {each.number: each for each in sessions.newest_first(reader.database, chosen)}
+        self._sessions = sessions
+        self._savings: dict[tuple[str, str], Saving] = {}
+
+    def find(self) -> Iterator[Saving]:
+        self._find_large_results()
+        self._find_cache_misses()
+        self._find_loops()
+        self._find_unused_schemas()
+        for saving in self._savings.values():
+            cases = sorted(saving.evidence, key=_costliest_first)
+            saving.cost_usd = sum(each.cost_usd for each in cases) or None
+            saving.tokens = sum(each.tokens for each in cases)
+            saving.sessions = len({each.session for each in cases})
+            saving.evidence = cases[:_EVIDENCE]
+            yield saving
+
+    def _add(self, kind: str, subject: str, title: str, advice: str, evidence: Evidence) -> None:
+        self._savings.setdefault((kind, subject), Saving(kind, title, advice)).evidence.append(evidence)
 
     def _prices_of(self, session: int) -> Prices:
         return self._prices.in_folder(self._sessions[session].summary.folder)
@@ -124,7 +133,7 @@ class _Cases:
                     part.dollars += (whole.cost_usd or 0) * stay.share
             yield session, list(parts.values())
 
-    def large_results(self) -> Iterator[_Case]:
+    def _find_large_results(self) -> None:
         for session, results in self._carried(facts.RESULTS):
             for result in results:
                 name, calls = result.stay.name, result.calls
@@ -133,25 +142,27 @@ class _Cases:
                     summary = f"{described_tool(name, tool.subject)} gave {size:,.0f} tokens, sent in {calls:,} calls"
                     evidence = self._evidence(session, span_id, summary, result.tokens, result.dollars)
                     title = f"Large results of {name} were carried for many calls"
-                    yield _Case(_RESULT, name, title, _ADVICE[_RESULT], evidence)
+                    self._add(_RESULT, name, title, _ADVICE[_RESULT], evidence)
 
-    def cache_misses(self) -> Iterator[_Case]:
+    def _find_cache_misses(self) -> None:
+        """Find the causes that recur, within a session or across several."""
         by_session: defaultdict[int, dict[int, CacheMiss]] = defaultdict(dict)
         for stored in charges.of_cache_misses(self._database, self._chosen, only_spent=True):
             if stored.session in self._sessions:
                 miss = cache_miss(stored, self._prices_of(stored.session))
                 by_session[stored.session][miss.call] = miss
+        times = Counter(kind_of(miss) for misses in by_session.values() for miss in misses.values())
         for session, misses in by_session.items():
-            for cause in by_cause(list(misses.values())):
-                if advice := _ADVICE_ON_MISSES.get(cause.cause):
+            for cause in by_cause(misses.values()):
+                if times[kind_of(cause)] > 1 and (advice := _ADVICE_ON_MISSES.get(cause.cause)):
                     first, number = misses[cause.calls[0]], len(cause.calls)
                     summary = f"{number:,} {'miss' if number == 1 else 'misses'} from call {first.call}: {cause.where}"
                     evidence = self._evidence(session, first.scope, summary, cause.tokens_lost, cause.cost_lost_usd)
                     common = {"idle": "a pause outlasted it", "message": "an earlier message changed"}
                     title = f"The cache missed because {common.get(cause.cause, cause.where)}"
-                    yield _Case(_MISS, kind_of(cause), title, advice, evidence, is_recurring=number > 1)
+                    self._add(_MISS, kind_of(cause), title, advice, evidence)
 
-    def loops(self) -> Iterator[_Case]:
+    def _find_loops(self) -> None:
         repeats: defaultdict[tuple[int, int], Sums] = defaultdict(Sums)
         for session, loop, charge in charges.of_loops(self._database, self._chosen, only_spent=True):
             if session in self._sessions:
@@ -159,10 +170,10 @@ class _Cases:
         for session, row, span_id, _ in spans.findings(self._database, self._chosen, facts.LOOP):
             if sums := repeats.get((session, row.span)):
                 evidence = self._evidence(session, span_id, row.summary, sums.tokens, sums.cost_usd)
-                yield _Case(_LOOP, row.subject, f"{row.subject} was called in loops", _ADVICE[_LOOP], evidence)
+                self._add(_LOOP, row.subject, f"{row.subject} was called in loops", _ADVICE[_LOOP], evidence)
 
-    def unused_schemas(self) -> Iterator[_Case]:
-        """Yield a case for each session and server. A tool that any of the sessions called is in use."""
+    def _find_unused_schemas(self) -> None:
+        """Add a case for each session and server. A tool that any of the sessions called is in use."""
         called = spans.tools_called(self._database, self._chosen)
         used_servers = {server for server, _ in called}
         for session, schemas in self._carried(facts.SCHEMAS):
@@ -173,24 +184,10 @@ class _Cases:
             for server, alike in unused.items():
                 kind = _SERVER if server else _SCHEMA
                 title = f"The MCP server {server} was never called" if server else "Tools were sent and never called"
-                yield _Case(kind, server or "", title, _ADVICE[kind], self._together(session, alike))
+                self._add(kind, server or "", title, _ADVICE[kind], self._together(session, alike))
 
     def _together(self, session: int, schemas: list[_Carried]) -> Evidence:
         names = [each.stay.name for each in sorted(schemas, key=lambda each: -each.tokens)]
         summary = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
         tokens, dollars = sum(each.tokens for each in schemas), sum(each.dollars for each in schemas)
         return self._evidence(session, "", summary, tokens, dollars)
-
-
-def _merged(cases: list[_Case]) -> Iterator[Saving]:
-    alike: defaultdict[tuple[str, str], list[_Case]] = defaultdict(list)
-    for case in cases:
-        alike[case.kind, case.subject].append(case)
-    for first, *others in alike.values():
-        if first.is_recurring or others:
-            evidence = sorted((each.evidence for each in (first, *others)), key=lambda e: (-e.cost_usd, -e.tokens))
-            saving = Saving(first.kind, first.summary, first.advice, evidence=evidence[:_EVIDENCE])
-            saving.cost_usd = sum(each.cost_usd for each in evidence) or None
-            saving.tokens = sum(each.tokens for each in evidence)
-            saving.sessions = len({each.session for each in evidence})
-            yield saving

@@ -6,7 +6,6 @@ from relay.model.times import timestamp
 from relay.store import sessions
 from relay.store.database import Database
 from relay.store.search_index import candidates
-from relay.store.sessions import Filter
 from relay.util.jsonio import clean
 
 _BEFORE, _AFTER = 50, 110
@@ -33,7 +32,7 @@ def search(database: Database, text: str, limit: int) -> list[Hit]:
         folded = each.text.casefold()
         if all(term in folded for term in terms):
             snippet = _snippet(each.text, folded, terms)
-            for session in sessions.newest_first(database, Filter(session=each.session)):
+            if session := sessions.find(database, each.session):
                 where = session.id, session.agent, each.step, each.kind, each.span_id
                 hits.append(Hit(*where, timestamp(each.at), snippet, session.summary.title, session.project))
         if len(hits) == limit:

@@ -9,15 +9,18 @@ from relay.model import facts
 from relay.model.money import Charge
 from relay.model.usage import Usage
 from relay.store.database import Database
-from relay.store.sessions import Filter
+from relay.store.sessions import LATEST, Filter
 from relay.store.spans import STRETCH, Stretch
 
 QUARTER_HOUR = 900_000_000  # Every time zone's midnight falls on one.
 # Lines on the same terms may be summed.
 _TERMS = "charges.model, requested_model, basis, factor, missing"
-_SUMS = """sum(calls), sum(charges.prompt_tokens), sum(charges.completion_tokens), sum(charges.cached_tokens),
-    sum(charges.cache_write_tokens), sum(long_write_tokens), sum(cost_usd)"""
-_SPENT = "charges.is_own AND basis != 'replayed'"
+_TOKENS = """sum(calls), sum(charges.prompt_tokens), sum(charges.completion_tokens), sum(charges.cached_tokens),
+    sum(charges.cache_write_tokens), sum(long_write_tokens)"""
+# A chosen session may also have calls outside the filter's period and run.
+_WITHIN = f"""charges.at >= coalesce(:since, 0) AND charges.at < coalesce(:until, {sys.maxsize})
+    AND charges.run = coalesce(:run, charges.run)"""
+_SPENT = f"charges.is_own AND basis != 'replayed' AND {_WITHIN}"
 
 
 class Spend(NamedTuple):
@@ -25,12 +28,7 @@ class Spend(NamedTuple):
     folder: str
     at: int  # of its first call
     run: str
-    is_own: bool
     charge: Charge
-
-    @property
-    def was_spent(self) -> bool:
-        return self.is_own and self.charge.basis != "replayed"
 
 
 def _charge(row: Sequence[Any]) -> Charge:
@@ -39,32 +37,27 @@ def _charge(row: Sequence[Any]) -> Charge:
     return Charge(model, basis, usage, dollars, calls, requested, factor, tuple(missing.splitlines()))
 
 
-def _within(chosen: Filter) -> tuple[str, list[object]]:
-    """Return the condition that a charge is of the chosen period and run. A session may have others too."""
-    condition = "charges.at >= ? AND charges.at < ? AND charges.run = coalesce(?, charges.run)"
-    return condition, [chosen.period.start, chosen.period.stop, chosen.run]
-
-
 def of_sessions(
-    database: Database, chosen: Filter, limit: int | None = None, *, period: range | None = None, by_time: bool = False
+    database: Database, chosen: Filter, limit: int | None = None, *, only_spent: bool = False, by_time: bool = False
 ) -> Iterator[Spend]:
     """Yield the sums for each session and run, and with `by_time` for each quarter of an hour.
 
-    With a `limit`, only the most recently active sessions count.
+    With a `limit`, only the most recently active sessions count. With `only_spent`, here and below, only the calls do
+    that the user paid for in the filter's period and run.
     """
-    selection, values = chosen.selection(limit)
-    period = Filter().period if period is None else period
-    query = f"""SELECT session, folder, min(at), charges.run, is_own, {_TERMS}, {_SUMS}
-        FROM charges JOIN summaries USING (session) WHERE session IN ({selection}) AND at >= ? AND at < ?
-        GROUP BY session, folder, {f"at / {QUARTER_HOUR}," * by_time} charges.run, is_own, {_TERMS}
+    query = f"""SELECT session, folder, min(at), charges.run, {_TERMS}, {_TOKENS}, sum(cost_usd)
+        FROM charges JOIN summaries USING (session)
+        WHERE session IN ({chosen.selection} {LATEST}) AND {_SPENT if only_spent else "TRUE"}
+        GROUP BY session, folder, {f"at / {QUARTER_HOUR}," * by_time} charges.run, {_TERMS}
         ORDER BY session, min(span), min(line)"""
-    for session, folder, at, run, is_own, *row in database.execute(query, [*values, period.start, period.stop]):
-        yield Spend(session, folder, at, run, bool(is_own), _charge(row))
+    for session, folder, at, run, *row in database.execute(query, chosen.parameters(limit)):
+        yield Spend(session, folder, at, run, _charge(row))
 
 
 def of_spans(database: Database, session: int, first: int, last: int) -> Iterator[tuple[int, float | None, Charge]]:
     """Yield each line of a range of spans, with its span and the agent's own figure for that call."""
-    query = f"""SELECT span, agent_cost, {_TERMS}, {_SUMS} FROM charges LEFT JOIN call_facts USING (session, span)
+    query = f"""SELECT span, agent_cost, {_TERMS}, {_TOKENS}, sum(cost_usd)
+        FROM charges LEFT JOIN call_facts USING (session, span)
         WHERE session = ? AND span BETWEEN ? AND ? GROUP BY span, line, agent_cost, {_TERMS} ORDER BY span, line"""
     for span, agent_cost, *row in database.execute(query, (session, first, last)):
         yield span, agent_cost, _charge(row)
@@ -72,13 +65,11 @@ def of_spans(database: Database, session: int, first: int, last: int) -> Iterato
 
 def of_loops(database: Database, chosen: Filter, *, only_spent: bool) -> Iterator[tuple[int, int, Charge]]:
     """Yield the sums of the calls that asked for a loop's tools again, with the session and the loop."""
-    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
-    sums = _SUMS.replace("sum(cost_usd)", "sum(coalesce(cost_usd, CASE line WHEN 0 THEN agent_cost END))")
-    query = f"""SELECT session, loop, {_TERMS}, {sums}
+    query = f"""SELECT session, loop, {_TERMS}, {_TOKENS}, sum(coalesce(cost_usd, CASE line WHEN 0 THEN agent_cost END))
         FROM repeats JOIN charges USING (session, span) JOIN call_facts USING (session, span)
-        WHERE session IN ({selection}) AND {within} AND {_SPENT if only_spent else "TRUE"}
+        WHERE session IN ({chosen.selection}) AND {_SPENT if only_spent else "TRUE"}
         GROUP BY session, loop, {_TERMS}"""
-    for session, loop, *row in database.execute(query, values + bounds):
+    for session, loop, *row in database.execute(query, chosen.parameters()):
         yield session, loop, _charge(row)
 
 
@@ -91,15 +82,14 @@ class Miss(NamedTuple):
 
 def of_cache_misses(database: Database, chosen: Filter, *, only_spent: bool) -> Iterator[Miss]:
     """Yield the misses in order. One with a `subject` counts only if the session has seen one of those models cache."""
-    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
     query = f"""SELECT session, subject, id, details, charges.model, requested_model, factor, tokens,
             coalesce(cache_write_tokens, 0), long_write_tokens, fresh_rate, read_rate, write_rate
         FROM finding_facts AS miss JOIN spans USING (session, span) JOIN charges USING (session, span)
-        WHERE session IN ({selection}) AND miss.kind = '{facts.CACHE_MISS}' AND line = 0
-            AND {within} AND {_SPENT if only_spent else "TRUE"}
+        WHERE session IN ({chosen.selection}) AND miss.kind = '{facts.CACHE_MISS}' AND line = 0
+            AND {_SPENT if only_spent else "TRUE"}
         ORDER BY session, span"""
     caching_models = cache(partial(_caching_models, database))
-    for session, subject, span_id, details, *row in database.execute(query, values + bounds):
+    for session, subject, span_id, details, *row in database.execute(query, chosen.parameters()):
         if subject and not any(f" {each} " in subject for each in caching_models(session)):
             continue
         model, requested, factor, lost, all_written, long, fresh, read, write = row
@@ -116,12 +106,11 @@ def _caching_models(database: Database, session: int) -> list[str]:
 
 def of_stretches(database: Database, chosen: Filter, kind: str) -> Iterator[tuple[Stretch, Charge]]:
     """Yield what it cost to send each large result, or each set of tool schemas, call after call."""
-    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
     start = "start + history_start" if kind == facts.RESULTS else "start"
     # SQLite keeps the order of a CROSS JOIN. By itself it would go through every charge for each stretch.
     query = f"""WITH stretches AS (
             SELECT DISTINCT {STRETCH}, last_place, extent
-            FROM context WHERE kind = '{kind}' AND session IN ({selection})
+            FROM context WHERE kind = '{kind}' AND session IN ({chosen.selection})
         ), sent AS (
             SELECT stretches.*, model, requested_model, factor, extent * tokens_a_byte AS tokens,
                 fresh_rate, read_rate, write_rate, written,
@@ -131,14 +120,14 @@ def of_stretches(database: Database, chosen: Filter, kind: str) -> Iterator[tupl
             WHERE (requests.session, requests.conversation) = (stretches.session, stretches.conversation)
                 AND place BETWEEN first_place AND coalesce(last_place, {sys.maxsize})
                 AND (charges.session, charges.span, line) = (requests.session, requests.span, 0)
-                AND tokens_a_byte > 0 AND {within} AND {_SPENT}
+                AND tokens_a_byte > 0 AND {_SPENT}
         )
         SELECT {STRETCH}, count(*), model, requested_model, factor,
             sum(tokens * (cached * read_rate + (1 - cached) * (written * write_rate + (1 - written) * fresh_rate))),
             sum(tokens), sum(tokens * cached), sum(tokens * (1 - cached) * written),
             sum(tokens * (1 - cached) * written * long)
         FROM sent GROUP BY {STRETCH}, model, requested_model, factor"""
-    for row in database.execute(query, values + bounds):
+    for row in database.execute(query, chosen.parameters()):
         calls, model, requested, factor, dollars, *tokens = row[4:]
         prompt, read, written, long = map(round, tokens)
         usage = Usage(prompt, 0, read, written, cache_write_1h=long)
@@ -152,6 +141,5 @@ def _share(part: str, whole: str) -> str:
 
 def calls_of_others(database: Database, chosen: Filter) -> int:
     """Count the calls that are not the user's own spend."""
-    (selection, values), (within, bounds) = chosen.selection(), _within(chosen)
-    query = f"SELECT sum(calls) FROM charges WHERE session IN ({selection}) AND NOT is_own AND {within}"
-    return database.value(query, *values, *bounds) or 0
+    query = f"SELECT sum(calls) FROM charges WHERE session IN ({chosen.selection}) AND NOT is_own AND {_WITHIN}"
+    return database.execute(query, chosen.parameters()).fetchone()[0] or 0

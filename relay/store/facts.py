@@ -10,6 +10,7 @@ from relay.model.facts import Row, Summary
 from relay.store import search_index
 from relay.store.database import Database
 from relay.store.fact_tables import ROW_TABLES, TABLES
+from relay.store.sessions import Filter
 from relay.util.jsonio import clean, dumps
 
 _TOLD_ONCE = f"('{facts.CACHE_MISS}', '{facts.CONTEXT_JUMP}', '{facts.LOOP}')"  # they are not of their span alone
@@ -136,12 +137,12 @@ class Stale(NamedTuple):
         return self.is_outdated or self.is_behind
 
 
-def stale_sessions(database: Database, current: Versions, where: str, values: Sequence[object]) -> list[Stale]:
+def stale_sessions(database: Database, current: Versions, chosen: Filter) -> list[Stale]:
     """Return the sessions whose rows need some work, the newest first."""
-    has_other_words = "EXISTS (SELECT 1 FROM summaries WHERE search_version NOT IN (0, ?))"
-    query = f"""SELECT id, tracker_version IS NOT ? AS is_outdated, indexed IS NOT captures AS is_behind,
-            prices_version IS NOT ? AS needs_prices, search_version IS NOT ? OR {has_other_words} AS needs_search
+    has_other_words = "EXISTS (SELECT 1 FROM summaries WHERE search_version NOT IN (0, :search))"
+    query = f"""SELECT id, tracker_version IS NOT :tracker AS is_outdated, indexed IS NOT captures AS is_behind,
+            prices_version IS NOT :prices AS needs_prices,
+            search_version IS NOT :search OR {has_other_words} AS needs_search
         FROM sessions LEFT JOIN summaries ON session = number
-        WHERE {where} AND (is_outdated OR is_behind OR needs_prices OR needs_search) ORDER BY updated_at DESC"""
-    versions = current.tracker, current.prices, current.search, current.search
-    return list(map(Stale._make, database.execute(query, [*versions, *values])))
+        WHERE {chosen.where} AND (is_outdated OR is_behind OR needs_prices OR needs_search) ORDER BY updated_at DESC"""
+    return list(map(Stale._make, database.execute(query, chosen.parameters() | current._asdict())))

@@ -8,10 +8,23 @@ from typing import Any, Literal, NamedTuple
 from relay.model.facts import Summary
 from relay.store.database import Database
 from relay.store.location import CorruptionError
-from relay.util.jsonio import clean, loads
+from relay.util.jsonio import Json, clean, loads
 
+LATEST = "ORDER BY updated_at DESC LIMIT :limit"
 _SESSIONS = "sessions LEFT JOIN summaries ON summaries.session = number"
 _AS_JSON = ("git", "metadata", "unseen_calls", "faults", "runs")
+_CONDITIONS = {
+    "agent": "agent = :agent",
+    "project": "(instr(project || '/', :folder || '/') = 1 OR substr(project, -length(:name) - 1) = '/' || :name)",
+    "since": "updated_at >= :since",
+    "before": "updated_at < :before",
+    "until": "started_at < :until",
+    "session": "id = :session",
+    "matching": "instr(lower(id || ' ' || agent || ' ' || project), lower(:matching))",
+    "run": "number IN (SELECT session FROM session_runs WHERE run = :run)",
+    "tag": "number IN (SELECT session FROM tags WHERE tag = :tag)",
+    "failed": "failed_calls + failed_tool_calls > 0",
+}
 
 
 @dataclass(frozen=True)
@@ -25,41 +38,24 @@ class Filter:
     matching: str | None = None  # part of the id, the agent or the project
     run: str | None = None  # any that the session was active in
     tag: str | None = None
-    has_failures: bool = False  # of a model call or a tool call
+    failed: bool = False  # in a model call or a tool call
 
     @property
-    def period(self) -> range:
-        """The times whose calls count."""
-        return range(self.since or 0, sys.maxsize if self.until is None else self.until)
+    def where(self) -> str:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        return " AND ".join(_CONDITIONS[name] for name in given) or "TRUE"
 
-    def sql(self) -> tuple[str, list[object]]:
-        clauses: list[tuple[str, object]] = [
-            ("agent = ?", self.agent),
-            ("updated_at >= ?", self.since),
-            ("updated_at < ?", self.before),
-            ("started_at < ?", self.until),
-            ("id = ?", self.session),
-            ("instr(lower(id || ' ' || agent || ' ' || project), lower(?))", self.matching),
-            ("number IN (SELECT session FROM session_runs WHERE run = ?)", self.run),
-            ("number IN (SELECT session FROM tags WHERE tag = ?)", self.tag),
-        ]
-        used = [(clause, [value]) for clause, value in clauses if value is not None]
-        if self.has_failures:
-            used.append(("failed_calls + failed_tool_calls > 0", []))
+    @property
+    def selection(self) -> str:
+        """A query for the sessions' numbers."""
+        return f"SELECT number FROM {_SESSIONS} WHERE {self.where}"
+
+    def parameters(self, limit: int | None = None, **others: object) -> Json:
+        """Return the named parameters of a query that holds `where`, `selection` or `LATEST`."""
         if self.project is not None:
-            folder, name = clean(os.path.realpath(os.path.expanduser(self.project))), clean(f"/{self.project}")
-            used.append(("(instr(project || '/', ?) = 1 OR substr(project, -?) = ?)", [f"{folder}/", len(name), name]))
-        return " AND ".join(["TRUE", *(clause for clause, _ in used)]), [
-            value for _, values in used for value in values
-        ]
-
-    def selection(self, limit: int | None = None) -> tuple[str, list[object]]:
-        """Return a query for the sessions' numbers, the most recently active first."""
-        where, values = self.sql()
-        return f"SELECT number FROM {_SESSIONS} WHERE {where} ORDER BY updated_at DESC LIMIT ?", [
-            *values,
-            limit or sys.maxsize,
-        ]
+            folder = os.path.realpath(os.path.expanduser(self.project))
+            others |= {"folder": clean(folder), "name": clean(self.project)}
+        return vars(self) | others | {"limit": limit or sys.maxsize}
 
 
 class StoredSession(NamedTuple):
@@ -74,12 +70,15 @@ class StoredSession(NamedTuple):
 
 
 def newest_first(database: Database, chosen: Filter, limit: int | None = None) -> list[StoredSession]:
-    where, values = chosen.sql()
-    columns = ", ".join((*StoredSession._fields[:-1], *(f"summaries.{name}" for name in Summary._fields)))
-    query = f"SELECT {columns} FROM {_SESSIONS} WHERE {where} ORDER BY updated_at DESC LIMIT ?"
-    own = len(StoredSession._fields) - 1
-    rows = database.execute(query, [*values, limit or sys.maxsize])
-    return [StoredSession._make((*row[:own], _summary(row[own:]))) for row in rows]
+    own = StoredSession._fields[:-1]
+    columns = ", ".join((*own, *(f"summaries.{name}" for name in Summary._fields)))
+    query = f"SELECT {columns} FROM {_SESSIONS} WHERE {chosen.where} {LATEST}"
+    rows = database.execute(query, chosen.parameters(limit))
+    return [StoredSession._make((*row[: len(own)], _summary(row[len(own) :]))) for row in rows]
+
+
+def find(database: Database, session: str) -> StoredSession | None:
+    return next(iter(newest_first(database, Filter(session=session))), None)
 
 
 def _summary(row: tuple[Any, ...]) -> Summary:
@@ -93,13 +92,13 @@ def _summary(row: tuple[Any, ...]) -> Summary:
 
 
 def total(database: Database, chosen: Filter) -> int:
-    where, values = chosen.sql()
-    return int(database.value(f"SELECT count(*) FROM {_SESSIONS} WHERE {where}", *values))
+    return int(database.execute(f"SELECT count(*) FROM ({chosen.selection})", chosen.parameters()).fetchone()[0])
 
 
-def starting_with(database: Database, prefix: str, limit: int) -> list[str]:
-    query = "SELECT id FROM sessions WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
-    return database.column(query, prefix, f"{prefix}\U0010ffff", limit)
+def starting_with(database: Database, prefix: str) -> list[str]:
+    """Return the first few ids that start so."""
+    query = "SELECT id FROM sessions WHERE id >= ? AND id < ? ORDER BY id LIMIT 6"
+    return database.column(query, prefix, f"{prefix}\U0010ffff")
 
 
 def runs_starting_with(database: Database, prefix: str) -> list[str]:

@@ -80,9 +80,8 @@ def shares(database: Database, session: int) -> list[ShareRow]:
 
 def tools_called(database: Database, chosen: Filter) -> dict[tuple[str | None, str], int]:
     """Return how often each tool was called, by its server and its name there."""
-    selection, values = chosen.selection()
-    query = f"SELECT server, tool, count(*) FROM tool_facts WHERE session IN ({selection}) GROUP BY server, tool"
-    return {(server, tool): calls for server, tool, calls in database.execute(query, values)}
+    query = f"SELECT server, tool, count(*) FROM tool_facts WHERE session IN ({chosen.selection}) GROUP BY 1, 2"
+    return {(server, tool): calls for server, tool, calls in database.execute(query, chosen.parameters())}
 
 
 class Stay(NamedTuple):
@@ -98,10 +97,9 @@ class Stay(NamedTuple):
 
 def stays(database: Database, chosen: Filter, kind: str) -> Iterator[Stay]:
     """Yield the stays of one kind, session by session."""
-    selection, values = chosen.selection()
     query = f"""SELECT {STRETCH}, name, server, tool, span, 1.0 * weight / extent FROM context
-        WHERE kind = ? AND session IN ({selection}) ORDER BY session, number"""
-    return (Stay(row[:4], *row[4:]) for row in database.execute(query, [kind, *values]))
+        WHERE kind = :kind AND session IN ({chosen.selection}) ORDER BY session, number"""
+    return (Stay(row[:4], *row[4:]) for row in database.execute(query, chosen.parameters(kind=kind)))
 
 
 def tool_call(database: Database, session: int, span: int) -> tuple[ToolCallRow, str, int]:
@@ -121,12 +119,11 @@ class StoredFinding(NamedTuple):
 
 def findings(database: Database, chosen: Filter, *kinds: str) -> Iterator[StoredFinding]:
     """Yield them in order, without the failures of tools that a loop already tells of."""
-    selection, values = chosen.selection()
     query = f"""SELECT found.*, id, step FROM finding_facts AS found
         JOIN spans ON (spans.session, spans.span) = (found.session, shown_span)
-        WHERE found.session IN ({selection}) AND found.kind IN ({", ".join("?" * len(kinds))})
+        WHERE found.session IN ({chosen.selection}) AND found.kind IN ({", ".join(map(repr, kinds))})
             AND (found.kind != '{facts.FAILED_TOOL}'
                 OR NOT EXISTS (SELECT 1 FROM repeats WHERE session = found.session AND span = found.span))
         ORDER BY found.session, found.span"""
-    for session, *row, span_id, step in database.execute(query, [*values, *kinds]):
+    for session, *row, span_id, step in database.execute(query, chosen.parameters()):
         yield StoredFinding(session, FindingRow(*row), span_id, step)

@@ -14,9 +14,9 @@ from relay.model.parts import common_length
 from relay.model.spans import ModelCall
 from relay.model.trace import Trace
 from relay.query import outline
-from relay.query.comparison import Comparisons, ShownPart
 from relay.query.explanation import explanation_of
 from relay.query.reader import Reader
+from relay.query.requests import Comparisons, ShownPart
 from relay.store.sessions import StoredSession
 from relay.util.jsonio import Json, dumps
 

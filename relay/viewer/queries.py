@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from relay.query import listing, outline, requests
+from relay.query import outline, requests, totals
 from relay.query.diff import Diff, diff_of
 from relay.query.explanation import explanation_of
-from relay.query.reader import Choice, Reader
+from relay.query.reader import Reader
 from relay.query.savings import savings_of
 from relay.query.search import search
 from relay.store import sessions, spans, tags
@@ -25,7 +25,8 @@ _WINDOW = 100  # spans, which fill several screens
 def _filter(reader: Reader, query: Query) -> Filter:
     since, until = (int(query[name]) if query.get(name) else None for name in ("since", "until"))
     agent, project, run, tag = (query.get(name) or None for name in ("agent", "project", "run", "tag"))
-    return Choice(agent, project, since, until, run, tag, bool(query.get("failed"))).as_filter(reader)
+    typed = Filter(agent, project, since, until=until, run=run, tag=tag, failed=bool(query.get("failed")))
+    return reader.resolve_filter(typed)
 
 
 class Queries:
@@ -36,7 +37,7 @@ class Queries:
         self.reading: dict[str, Answerer] = {
             "/api/sessions": self._sessions,
             "/api/choices": self._choices,
-            "/api/overview": lambda query: listing.overview_of(reader.database, reader.prices, _filter(reader, query)),
+            "/api/overview": lambda query: totals.overview_of(reader, _filter(reader, query)),
             "/api/savings": lambda query: savings_of(reader, _filter(reader, query)),
             "/api/search": lambda query: search(reader.database, query["text"], int(query["limit"])),
             "/api/session": self._session,
@@ -63,7 +64,7 @@ class Queries:
 
     def _session(self, query: Query) -> Json:
         reader, session = self._reader, self._reader.session(self._id(query))
-        rows = listing.session_rows(reader.database, reader.prices, Filter(session=session.id))
+        rows = totals.session_rows(reader, Filter(session=session.id))
         listed = {"status": row.status, "tags": row.tags} if (row := next(iter(rows), None)) else {}
         if "after" in query:
             return session_view(reader, session, after=int(query["after"])) | listed
@@ -78,9 +79,9 @@ class Queries:
     def _sessions(self, query: Query) -> Json:
         reader = self._reader
         chosen = replace(_filter(reader, query), matching=query.get("text") or None)
-        rows_of = listing.costliest_rows if query.get("sort") == "cost" else listing.session_rows
+        rows_of = totals.costliest_rows if query.get("sort") == "cost" else totals.session_rows
         return {
-            "sessions": rows_of(reader.database, reader.prices, chosen, int(query["limit"])),
+            "sessions": rows_of(reader, chosen, int(query["limit"])),
             "total": sessions.total(reader.database, chosen),
             "stored": sessions.total(reader.database, Filter()),
             "launchers": [f"relay {agent.command}" for agent in reader.registry.agents],

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from relay.query.comparison import Comparisons
 from relay.query.explanation import explanation_of
+from relay.query.requests import Comparisons
 from support.agents import METADATA_ONLY
 from support.rig import Rig, claude_reply, only_trace, output_text, reader, response, user
 

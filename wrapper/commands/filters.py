@@ -55,9 +55,9 @@ def is_any_given(chosen: dict[str, Any]) -> bool:
 
 
 def filter_of(store: "Reader", chosen: dict[str, Any]) -> "Filter":
-    from relay.query.reader import Choice
+    from relay.store.sessions import Filter
 
-    found = Choice(**chosen).as_filter(store)
+    found = store.resolve_filter(Filter(**chosen))
     if chosen["run"] == "last" and sys.stderr.isatty():
         terminal.say(f"the last run that recorded anything is {found.run}.")
     return found

@@ -44,7 +44,7 @@ def prices(model: str | None, origin: str | None, as_json: bool) -> None:
 
 def _update(origin: str | None) -> None:
     from relay.prices.updating import update_prices
-    from relay.query.listing import usage_rows
+    from relay.query.totals import OwnSpend
     from relay.store.sessions import Filter
     from relay.wrapper.reading import open_reader
     from relay.wrapper.render.costs import gap_lines
@@ -52,7 +52,7 @@ def _update(origin: str | None) -> None:
     settings = settings_for(quiet=True)
     terminal.say(f"saved the prices of {plural(update_prices(origin), 'model')}.")
     store = open_reader(settings, needs_totals=True)
-    _, total = usage_rows(store.database, store.prices, "model", Filter())
+    total = OwnSpend(store, Filter()).total
     terminal.say(f"repriced {plural(total.sessions, 'session')}. A running relay may use the old prices until it ends.")
     for line in gap_lines(total.cost_gaps):
         terminal.say(line)
@@ -79,13 +79,14 @@ def _show_one(model: str, *, as_json: bool) -> None:
 
 def _show_recorded(*, as_json: bool) -> None:
     from relay.prices.quotes import Quote, quote, sources
-    from relay.query.listing import usage_rows
+    from relay.query.totals import OwnSpend
     from relay.store.sessions import Filter
     from relay.wrapper.reading import open_reader
     from relay.wrapper.render.costs import gap_lines
 
     store, today = open_reader(settings_for(quiet=True), needs_totals=True), datetime.now(UTC)
-    used, total = usage_rows(store.database, store.prices, "model", Filter())
+    spend = OwnSpend(store, Filter())
+    used, total = spend.grouped("model"), spend.total
     quotes = [Quote(row.group) if row.cost_usd is None else quote(store.prices, row.group, today) for row in used]
     lists = sources(store.prices, today)
     if as_json:

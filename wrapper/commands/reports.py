@@ -16,8 +16,8 @@ from relay.wrapper.render.costs import caveats, total_cost
 from relay.wrapper.render.terminal import one_line, tokens
 
 if TYPE_CHECKING:
-    from relay.query.listing import SessionRow
     from relay.query.reader import Reader
+    from relay.query.totals import SessionRow
     from relay.store.sessions import StoredSession
 
 _USAGE_HEADINGS = (">CALLS", ">TOKENS IN", ">CACHED", ">OUT", ">COST")
@@ -83,18 +83,19 @@ def _width() -> int:
 @json_option
 def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None:
     """List sessions, the most recently active first."""
-    from relay.query import listing
+    from relay.query import totals
+    from relay.query.reader import NOTHING_RECORDED
     from relay.store.sessions import total as total_of
     from relay.wrapper.render.tree import local_time
 
     store = reader(needs_totals=True)
     wanted = filter_of(store, chosen)
-    rows_of = listing.costliest_rows if sort == "cost" else listing.session_rows
-    rows = rows_of(store.database, store.prices, wanted, limit or (None if as_json else 20))
+    rows_of = totals.costliest_rows if sort == "cost" else totals.session_rows
+    rows = rows_of(store, wanted, limit or (None if as_json else 20))
     if as_json:
         terminal.print_json(rows)
     elif not rows:
-        terminal.say(no_match(store, chosen) if is_any_given(chosen) else listing.NOTHING_RECORDED)
+        terminal.say(no_match(store, chosen) if is_any_given(chosen) else NOTHING_RECORDED)
         _offer_import(store)
     else:
         costliest = max(row.cost_usd or 0 for row in rows)
@@ -195,12 +196,13 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
 @json_option
 def usage(by: str, as_json: bool, **chosen: Any) -> None:
     """Sum tokens and cost by day, model, agent, project or run."""
-    from relay.query import listing
+    from relay.query import totals
     from relay.store.charges import calls_of_others
 
     store = reader(needs_totals=True)
     wanted = filter_of(store, chosen)
-    rows, total = listing.usage_rows(store.database, store.prices, by, wanted)
+    spend = totals.OwnSpend(store, wanted, by_time=by == "day")
+    rows, total = spend.grouped(by), spend.total
     if as_json:
         terminal.print_json([row.as_json(by) for row in rows])
     elif not rows:
@@ -217,7 +219,7 @@ def usage(by: str, as_json: bool, **chosen: Any) -> None:
         terminal.say(
             f"left out {terminal.plural(others, 'model call')} that you did not pay for, from bundles or the demo."
         )
-    _say_losses(listing.with_losses(store.database, wanted))
+    _say_losses(spend.with_losses())
 
 
 @click.command()

@@ -11,7 +11,7 @@ from relay.wrapper.render import terminal
 from relay.wrapper.render.costs import total_cost
 
 if TYPE_CHECKING:
-    from relay.query.status import Status
+    from relay.query.totals import Status
     from relay.util.jsonio import Json
 
 _OF_A_SESSION = (
@@ -36,7 +36,7 @@ def status(session: str | None, as_json: bool) -> None:
     status line, the default is that agent's session.
     """
     from relay.net.addresses import loopback_port
-    from relay.query.status import status_of
+    from relay.query.totals import status_of
     from relay.store.ownership import in_use
     from relay.wrapper.reading import await_live_runs, catch_up_with, open_store, reader_of
 

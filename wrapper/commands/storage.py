@@ -16,7 +16,7 @@ from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
 if TYPE_CHECKING:
-    from relay.query.listing import SessionRow
+    from relay.query.totals import SessionRow
 
 _NOT_ERASED = (
     "deleted text is still in the store's file: the disk had no room to compact it, or another program is reading it. "
@@ -110,18 +110,19 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
 
     SESSION is an id, a unique prefix of one, or "last". Exported files stay, and relay says where.
     """
-    from relay.query import listing
+    from relay.query import totals
+    from relay.query.reader import resolve
     from relay.store import ownership, removal
     from relay.store.sessions import Filter
     from relay.wrapper.reading import open_store
 
     store = reader()
     try:
-        chosen = dict.fromkeys(listing.resolve(store.database, name) for name in names)
+        chosen = dict.fromkeys(resolve(store.database, name) for name in names)
     except RelayError:
         removal.erase_deleted(open_store())  # a killed rm may have deleted the session, and left its text
         raise
-    rows = [listing.session_rows(store.database, store.prices, Filter(session=each))[0] for each in chosen]
+    rows = [totals.session_rows(store, Filter(session=each))[0] for each in chosen]
     if held := ownership.in_use(store.database) & chosen.keys():
         raise RelayError(
             f"a running relay still has {held.pop()} open. Stop it, or try again a minute after the session's end."
@@ -141,13 +142,13 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
 @json_option
 def prune(before: int, yes: bool, as_json: bool) -> None:
     """Delete old sessions from the store, and free their space."""
-    from relay.query import listing
+    from relay.query import totals
     from relay.store import ownership
     from relay.store.sessions import Filter
 
     store = reader()
     in_use = ownership.in_use(store.database)
-    rows = listing.session_rows(store.database, store.prices, Filter(before=before))
+    rows = totals.session_rows(store, Filter(before=before))
     _remove([row for row in rows if row.id not in in_use], yes=yes, as_json=as_json)
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from relay.query.explanation import CacheMiss, Explanation, Finding
+from relay.query.explanation import CacheMiss, Explanation, Finding, ToolShare
 from relay.query.savings import Savings
-from relay.query.token_shares import ToolShare
 from relay.wrapper.render.costs import caveats, total_cost
 from relay.wrapper.render.terminal import dollars, faint, inert, one_line, paint, plural, tokens
 from relay.wrapper.render.tree import loss_lines

@@ -8,8 +8,8 @@ import click
 
 from relay.model.facts import Node, SpanRow
 from relay.query import outline
-from relay.query.listing import state_of
 from relay.query.reader import Reader
+from relay.query.totals import state_of
 from relay.util.jsonio import as_text
 from relay.wrapper.render import terminal
 from relay.wrapper.render.tree import node_lines

@@ -5,7 +5,8 @@ from datetime import datetime
 
 from relay.model.decisions import DENY, STOP
 from relay.model.facts import Node
-from relay.model.trace import FORKED_AT, REPLAY_OF, Totals
+from relay.model.money import Sums
+from relay.model.trace import FORKED_AT, REPLAY_OF
 from relay.query.outline import Header
 from relay.util.jsonio import Json, as_text
 from relay.wrapper.render.costs import caveats, cost_text, total_cost
@@ -45,7 +46,7 @@ def _tool_times(node: Node) -> tuple[str, str]:
     return ran, f"waited {duration(waited)} for a person" if waited else ""
 
 
-def _usage(counts: Totals | Node) -> str:
+def _usage(counts: Sums | Node) -> str:
     if counts.prompt_tokens is None:
         return ""
     cached = f" ({tokens(counts.cached_tokens)} cached)" if counts.cached_tokens else ""
@@ -57,16 +58,15 @@ def header_lines(header: Header) -> Iterator[str]:
         f"{header.agent} {header.version}".strip(), local_time(header.started_at), header.project, _git(header.git)
     )
     yield f"{paint(inert(header.id), bold=True)}  {about}"
-    totals = header.totals
     nouns = {
         "turn": header.turns,
-        "model call": totals.model_calls,
+        "model call": header.model_calls,
         "tool call": header.tool_calls,
         "subagent": header.subagents,
     }
     counts = ", ".join(plural(number, noun) for noun, number in nouns.items() if number or noun == "model call")
-    yield " · ".join(filter(None, [counts, _usage(totals), total_cost(totals)]))
-    failures = {"model call": totals.failed_calls, "tool call": header.failed_tool_calls}
+    yield " · ".join(filter(None, [counts, _usage(header), total_cost(header)]))
+    failures = {"model call": header.failed_calls, "tool call": header.failed_tool_calls}
     if failed := " and ".join(plural(number, noun) for noun, number in failures.items() if number):
         yield paint(f"{failed} failed", fg="red")
     if source := header.metadata.get(REPLAY_OF):
@@ -74,7 +74,7 @@ def header_lines(header: Header) -> Iterator[str]:
         yield faint(one_line(f"a replay of {source}{fork}", 200))
     if header.files:
         yield faint(f"changed {plural(len(header.files), 'file')}: {one_line(', '.join(header.files), 300)}")
-    yield from map(faint, caveats([totals]))
+    yield from map(faint, caveats([header]))
     if header.masked_values:
         yield faint(f"{plural(header.masked_values, 'value')} masked")
     yield from loss_lines(header.lost_captures)
@@ -128,7 +128,7 @@ def _title(node: Node, width: int) -> str:
 
 
 def _total(data: Json) -> tuple[str, ...]:
-    counts = Totals(prompt_tokens=data.get("prompt_tokens"), completion_tokens=data.get("completion_tokens"))
+    counts = Sums(prompt_tokens=data.get("prompt_tokens"), completion_tokens=data.get("completion_tokens"))
     return one_line(data.get("model", ""), 60), _usage(counts), cost_text(data.get("cost_usd"))
 
 
