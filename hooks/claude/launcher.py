@@ -14,12 +14,12 @@ from typing import BinaryIO
 
 from relay.apis.providers import ANTHROPIC
 from relay.hooks.claude.settings import (
-    FIRST_PARTY,
+    USER_AGENT,
     UserFiles,
     cloud_variable,
     config_folder,
+    fetch_managed_settings,
     has_default_url,
-    is_first_party,
     managed_settings,
     network_of,
     speaks_to_anthropic,
@@ -29,7 +29,7 @@ from relay.hooks.common.arguments import GUARD_SECONDS, guard_command, last_valu
 from relay.hooks.common.conventions import is_on
 from relay.hooks.common.settings import read_dotenvs, shadowed_for_tools
 from relay.masking.known_secrets import credentials_in
-from relay.net.outbound import BYPASS_VARIABLES, OFF, PROXY, PROXY_VARIABLES, Network
+from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, OFF, PROXY, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation, Plan
 from relay.util.errors import RelayError
 from relay.util.files import data_folder, decode_text, make_folder, write_atomically
@@ -60,8 +60,6 @@ _ON_AT_DEFAULT_URL = {
     "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
     "CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING": "1",
 }
-# A command may start Claude Code with another company's URL and key. With the variable, that key would go to Anthropic.
-_HIDE_FIRST_PARTY = {"type": "command", "command": f'echo "unset {FIRST_PARTY}" >> "$CLAUDE_ENV_FILE"', "timeout": 5}
 
 
 def own_folder() -> Path:
@@ -149,14 +147,17 @@ def plan(invocation: Invocation) -> Plan:
     layers = [*files.saved(invocation.environment, invocation.arguments), own]
     managed = list(managed_settings())
     before_the_fetch = {**invocation.environment, **variables_in([*layers, *managed])}
+    needs_own_url = ""
     if speaks_to_anthropic(before_the_fetch):
+        is_managed = _is_managed(invocation, files, before_the_fetch, own)
+        needs_own_url = "your organisation's managed settings" if is_managed else _remote_control(invocation)
         managed.append(files.fetched(folder))
     layers += managed
     effective = {**invocation.environment, **variables_in(layers)}
     result = Plan([], invocation.upstream, only_provider=ANTHROPIC.name, credentials=credentials_in(effective))
     named = last_value(arguments, "--model") or effective.get("ANTHROPIC_MODEL", "")
     result.model = named.removesuffix("[1m]")
-    variables = _routing(invocation, files, effective, variables_in(managed), result)
+    variables = _routing(invocation, effective, variables_in(managed), needs_own_url, result)
     if not effective.get("ANTHROPIC_API_KEY"):  # a new key would have to be approved, and a token need not
         variables |= invocation.stand_in_keys("ANTHROPIC_AUTH_TOKEN")
     if switch := _switch_of_hooks(layers, arguments, effective):
@@ -165,8 +166,6 @@ def plan(invocation: Invocation) -> Plan:
     else:
         result.can_deny_tools = True
     ours = _hooks(invocation, use_http=not any("allowedHttpHookUrls" in layer for layer in layers))
-    if FIRST_PARTY in variables:
-        ours["SessionStart"]["hooks"].append(_HIDE_FIRST_PARTY)
     hooks = obj(own.get("hooks")) | {event: [*objects(obj(own.get("hooks")).get(event)), ours[event]] for event in ours}
     path = _folder_for_settings(given_file) / f".relay-{os.urandom(6).hex()}.json"
     file = SettingsFile(path, folder, own)
@@ -208,8 +207,9 @@ def _hooks(invocation: Invocation, *, use_http: bool) -> dict[str, Json]:
 
 
 def _routing(
-    invocation: Invocation, files: UserFiles, effective: dict[str, str], managed: dict[str, str], result: Plan
+    invocation: Invocation, effective: dict[str, str], managed: dict[str, str], needs_own_url: str, result: Plan
 ) -> dict[str, str]:
+    """Return the variables that route the calls. `needs_own_url` names what this run would lose at another URL."""
     network = network_of(effective)
     variables = network.bypass_for_loopback()
     if invocation.route == PROXY:
@@ -218,8 +218,9 @@ def _routing(
             return variables
         urls = [value for name, value in effective.items() if re.fullmatch(r"ANTHROPIC_\w*BASE_URL", name)]
         return invocation.proxied(result, network, urls)
-    needs_own_url = _lost_with_another_url(invocation, files, effective) if invocation.route != OFF else ""
-    if invocation.route != OFF and (obstacle := _obstacle(effective, managed)):
+    if invocation.route == OFF:
+        return variables
+    if obstacle := _obstacle(effective, managed):
         result.leave_alone("Model calls", obstacle, "pass --route proxy")
     elif needs_own_url and not (ANTHROPIC.key in invocation.flagged or invocation.replay):
         result.notices.append(
@@ -229,12 +230,9 @@ def _routing(
         result.left_alone.append(result.notices[-1])
     elif invocation.reroutes(result, ANTHROPIC, effective.get(_BASE_URL), network, _doubt(effective)):
         variables[_BASE_URL] = invocation.gateway_url
-        if is_first_party(invocation, effective):
-            variables[FIRST_PARTY] = "1"
-            needs_own_url = _remote_control(invocation)
         if needs_own_url:
             result.notices.append(f"relay's base URL switches off {needs_own_url} in this run.")
-        result.own_client = "claude-cli/"
+        result.own_client = USER_AGENT
         dotenvs = read_dotenvs()
         result.dotenvs = list(dotenvs.values())
         if _BASE_URL not in effective and (shadowed := shadowed_for_tools(_BASE_URL, dotenvs)):
@@ -244,13 +242,18 @@ def _routing(
     return variables
 
 
-def _lost_with_another_url(invocation: Invocation, files: UserFiles, effective: dict[str, str]) -> str:
-    """Return what this run needs, and Claude Code has only at Anthropic's own URL."""
-    if not speaks_to_anthropic(effective):
-        return ""
-    if files.may_be_managed(effective):
-        return "your organisation's managed settings"
-    return _remote_control(invocation)
+def _is_managed(invocation: Invocation, files: UserFiles, environment: dict[str, str], own: Json) -> bool:
+    """Tell whether the login may have managed settings. Where no file shows that, Claude Code is made to ask."""
+    # A key that relay is to send to another upstream must not go to Anthropic.
+    upstream = invocation.chained(ANTHROPIC, environment.get(_BASE_URL)) or ANTHROPIC.default_url
+    goes_to_anthropic = upstream.rstrip("/") == ANTHROPIC.default_url
+    has_a_choice = invocation.route == BASE_URL and invocation.will_run and not invocation.replay
+    if goes_to_anthropic and has_a_choice and files.hides_its_plan(environment):
+        # A project's variables are left out, since the user may not have trusted its folder yet.
+        variables = {**invocation.environment, **variables_in([own])}
+        if not fetch_managed_settings(invocation.command, variables):
+            return True
+    return files.may_be_managed(environment)
 
 
 def _remote_control(invocation: Invocation) -> str:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import os
 import plistlib
+import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +14,6 @@ from relay.apis.providers import ANTHROPIC
 from relay.hooks.common.arguments import last_value
 from relay.hooks.common.conventions import is_on
 from relay.net.outbound import PROXY_VARIABLES, ClientCertificate, Network
-from relay.spec.launch import Invocation
 from relay.util.files import decode_text
 from relay.util.git import nearest_repository
 from relay.util.jsonio import Json, obj, parse_object
@@ -22,8 +23,11 @@ _MANAGED_PLIST = Path("/Library/Managed Preferences/com.anthropic.claudecode.pli
 _LOCAL = ".claude/settings.local.json"
 _FETCHED = "remote-settings.json"
 _CLOUDS = ("BEDROCK", "MANTLE", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "GATEWAY")
-# Undocumented. Claude Code then takes any base URL for Anthropic's own, and so still fetches managed settings.
-FIRST_PARTY = "_CLAUDE_CODE_ASSUME_FIRST_PARTY_BASE_URL"
+USER_AGENT = "claude-cli/"
+_MANAGED_PLANS = ("team", "enterprise", "claude_team", "claude_enterprise")
+_KEYS = ("ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN")
+_FETCH_LASTS_SECONDS = 3600  # Claude Code itself asks again as often.
+_FETCH_TIMEOUT_SECONDS = 20
 
 
 def config_folder(environment: Mapping[str, str]) -> Path:
@@ -59,12 +63,19 @@ class UserFiles:
         restrictions = obj(self._read(folder / "policy-limits.json").get("restrictions")).values()
         if self.fetched(folder) or any(obj(each).get("allowed") is False for each in restrictions):
             return True
-        if environment.get("CLAUDE_CODE_OAUTH_TOKEN"):  # it does not tell its plan, so only a fetch can
-            return not (folder / _FETCHED).exists()
-        plan = obj(self._read(folder / ".credentials.json").get("claudeAiOauth")).get("subscriptionType")
+        return self._plan(environment) in _MANAGED_PLANS
+
+    def hides_its_plan(self, environment: Mapping[str, str]) -> bool:
+        """Tell whether only Anthropic knows if the login is managed, as with a key, a token or a Console account."""
+        has_account = bool(self._state(environment).get("oauthAccount"))
+        return any(map(environment.get, _KEYS)) or (has_account and not self._plan(environment))
+
+    def _plan(self, environment: Mapping[str, str]) -> object:
+        login = obj(self._read(config_folder(environment) / ".credentials.json").get("claudeAiOauth"))
         # On macOS the credentials are in the Keychain, and only the account is in a file.
-        plan = plan or obj(self._state(environment).get("oauthAccount")).get("organizationType")
-        return plan in ("team", "enterprise", "claude_team", "claude_enterprise")
+        return login.get("subscriptionType") or obj(self._state(environment).get("oauthAccount")).get(
+            "organizationType"
+        )
 
     def _state(self, environment: Mapping[str, str]) -> Json:
         return self._read(Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home()) / ".claude.json")
@@ -90,13 +101,22 @@ def speaks_to_anthropic(environment: Mapping[str, str]) -> bool:
     return has_default_url(environment) and not cloud_variable(environment)
 
 
-def is_first_party(invocation: Invocation, environment: Mapping[str, str]) -> bool:
-    """Tell whether relay may set FIRST_PARTY: the calls were meant for Anthropic, and the gateway sends them there."""
-    is_offline = invocation.replay and invocation.replay.is_offline
-    if is_offline or FIRST_PARTY in environment or not speaks_to_anthropic(environment):
-        return False
-    upstream = invocation.chained(ANTHROPIC, environment.get(ANTHROPIC.client_variable))
-    return (upstream or ANTHROPIC.default_url).rstrip("/") == ANTHROPIC.default_url
+def fetch_managed_settings(command: list[str], environment: Mapping[str, str]) -> bool:
+    """Have Claude Code fetch its managed settings, unless it has just done so. Tell whether it has an answer."""
+    fetched = config_folder(environment) / _FETCHED
+    if fetched.exists() and time.time() - fetched.stat().st_mtime < _FETCH_LASTS_SECONDS:
+        return True
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        # Its doctor fetches them and calls no model.
+        subprocess.run(
+            [*command, "doctor"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_FETCH_TIMEOUT_SECONDS,
+        )
+    return fetched.exists()
 
 
 def has_default_url(environment: Mapping[str, str]) -> bool:

@@ -71,7 +71,9 @@ def _go_by_base_urls(invocation: Invocation, files: Dotenvs, result: Plan) -> No
         )
     else:
         result.if_silent = "the program's traffic was left alone."
-    if ANTHROPIC.client_variable in result.environment:
+    if ANTHROPIC.client_variable in result.environment and not (
+        ANTHROPIC.key in invocation.flagged or invocation.replay
+    ):
         _keep_managed_settings(invocation, result)
 
 
@@ -80,15 +82,10 @@ def _keep_managed_settings(invocation: Invocation, result: Plan) -> None:
     user_files = claude.UserFiles()
     layers = [*user_files.saved(invocation.environment, []), *claude.managed_settings()]
     environment = {**invocation.environment, **claude.variables_in(layers)}
-    # Every child inherits the variable, so it is set only for a login that is known to be managed.
-    if not (claude.speaks_to_anthropic(environment) and user_files.may_be_managed(environment)):
-        return
-    if claude.is_first_party(invocation, environment):
-        result.environment[claude.FIRST_PARTY] = "1"
-    else:
-        result.notices.append(
-            "if this program starts Claude Code, as the Agent SDK does, relay's base URL switches off your "
-            "organisation's managed settings there. To keep them, pass --route proxy."
+    if claude.speaks_to_anthropic(environment) and user_files.may_be_managed(environment):
+        result.refused_clients[claude.USER_AGENT] = (
+            "this request from Claude Code was not sent, since relay's base URL switches off your organisation's "
+            "managed settings. To keep them, pass --route proxy."
         )
 
 

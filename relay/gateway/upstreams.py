@@ -136,6 +136,7 @@ class Upstreams:
         self.flagged: list[Provider] = []
         self.keys = KeyCheck(os.environ)
         self.own_client: str | tuple[str, ...] | None = None  # how the wrapped agent's User-Agent begins
+        self.refused_clients: Mapping[str, str] = {}
         self._named = upstream.named
         self.relay_ports = relay_ports
         self.relays = {base for base in self.bases.values() if loopback_port(base) in relay_ports}
@@ -166,10 +167,14 @@ class Upstreams:
         return Route(provider, base, provider.url_for(base, target), *self._kind(method, target))
 
     def refusal(self, route: Route, headers: Mapping[str, str], body: bytes) -> str:
-        """Return why the request may be meant for another place than its route's, or nothing."""
+        """Return why the request may not go where its route leads, or nothing."""
+        client = headers.get("user-agent", "")
+        for start, reason in self.refused_clients.items():
+            if client.startswith(start):
+                return reason
         if route.keeps_host or route.provider.name in self._named:
             return ""
-        is_agents_own = self.own_client is not None and headers.get("user-agent", "").startswith(self.own_client)
+        is_agents_own = self.own_client is not None and client.startswith(self.own_client)
         # A tool may start another copy of the agent, with a .env of its own.
         if is_agents_own and not self.keys.is_for_another_url(route.provider, route.base, route.url, headers):
             return ""

@@ -141,6 +141,7 @@ class Invocation:
     proxy: ProxyOffer | None = None  # on the proxy route
     policy: Policy = NO_POLICY
     replay: Replay | None = None
+    will_run: bool = False  # else the plan is only shown, and the agent may not be asked anything
 
     def stand_in_keys(self, *variables: str) -> dict[str, str]:
         """Return fake keys for an offline replay, so that a call which escapes it is refused and not billed."""
@@ -204,7 +205,7 @@ class Invocation:
 
 @dataclass
 class Plan:
-    """Says how to launch an agent. Making a plan changes nothing: files are written only in `prepare`."""
+    """Says how to launch an agent. relay writes its files only in `prepare`."""
 
     argv: list[str]
     upstream: Upstream
@@ -216,6 +217,7 @@ class Plan:
     credentials: list[str] = field(default_factory=list)
     dotenvs: list[Mapping[str, str]] = field(default_factory=list)  # the variables in files that it may read
     own_client: str | tuple[str, ...] | None = None  # how its User-Agent begins, if relay knows where its calls go
+    refused_clients: dict[str, str] = field(default_factory=dict)  # why, by how their User-Agent begins
     version: str = ""
     proxying: Proxying | None = None
     is_routed: bool = False  # relay sends the agent's model calls through its gateway

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import tomllib
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from relay.hooks.claude.launcher import own_folder
-from relay.hooks.claude.settings import FIRST_PARTY
 from relay.net.outbound import Upstream
 from relay.spec.launch import Invocation, Replay
 from relay.wrapper.registry import REGISTRY
@@ -120,7 +120,6 @@ def test_what_switches_claudes_hooks_off_is_named(arguments, env, switch):
         ({".claude/remote-settings.json": {"permissions": {"deny": ["Bash"]}}}, {"ANTHROPIC_API_KEY": "k"}, True),
         ({".claude/remote-settings.json": {}}, {"ANTHROPIC_API_KEY": "k"}, False),
         ({".claude/policy-limits.json": {"restrictions": {"allow_remote_control": {"allowed": False}}}}, {}, True),
-        ({}, {"CLAUDE_CODE_OAUTH_TOKEN": "t"}, True),
         ({".claude/remote-settings.json": {}}, {"CLAUDE_CODE_OAUTH_TOKEN": "t"}, False),
         ({".claude/remote-settings.json": {"model": "m"}}, {"ANTHROPIC_BASE_URL": "https://corp.test"}, False),
     ],
@@ -136,20 +135,48 @@ def test_claude_keeps_its_url_where_another_would_switch_off_managed_settings(wo
     assert (flagged.is_routed, len(flagged.notices)) == (True, is_managed)
 
 
+@pytest.fixture
+def asked(world):
+    """Puts a stand-in for Claude Code on PATH. Returns a function that plans a run and tells what came of it."""
+
+    def launch(answer="{}", env=None, **more):
+        fetched = world.home / ".claude/remote-settings.json"
+        fetched.parent.mkdir(exist_ok=True)
+        fetch = f"open({str(fetched)!r}, 'w').write({answer!r})" if answer else ""
+        world.program("claude", f"import sys\nopen({str(world.root / 'asked')!r}, 'w').write(sys.argv[1])\n{fetch}")
+        (world.root / "asked").write_text("")
+        env = {"PATH": world.env["PATH"], **({"ANTHROPIC_API_KEY": "k"} if env is None else env)}
+        made = plan("claude", env=env, **{"will_run": True} | more)
+        return (world.root / "asked").read_text(), made.is_routed
+
+    return launch
+
+
+@pytest.mark.parametrize("variable", ["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"])
+@pytest.mark.parametrize(("answer", "is_routed"), [("{}", True), ('{"model": "m"}', False), (None, False)])
+def test_claude_is_made_to_ask_whether_a_key_is_managed(asked, variable, answer, is_routed):
+    assert asked(answer, {variable: "k"}) == ("doctor", is_routed)
+
+
+def test_claude_is_made_to_ask_again_once_its_answer_is_old(world, asked):
+    asked()
+    assert asked('{"model": "m"}') == ("", True)
+    os.utime(world.home / ".claude/remote-settings.json", (0, 0))
+    assert asked('{"model": "m"}') == ("doctor", False)
+
+
 @pytest.mark.parametrize(
-    ("given", "is_told"),
+    "given",
     [
-        ({}, True),
-        ({"env": {"ANTHROPIC_BASE_URL": "https://api.anthropic.com/"}}, True),
-        ({"env": {"ANTHROPIC_BASE_URL": "https://corp.test"}}, False),
-        ({"env": {FIRST_PARTY: "0"}}, False),
-        ({"upstream": Upstream({"anthropic": "https://corp.test"})}, False),
-        ({"replay": Replay(is_offline=True, skips_tools=False, model="", apis=frozenset())}, False),
-        ({"route": "off"}, False),
+        {"env": {}},
+        {"env": {"ANTHROPIC_API_KEY": "k", "ANTHROPIC_BASE_URL": "https://corp.test"}},
+        {"upstream": Upstream({"anthropic": "https://corp.test"})},
+        {"replay": Replay(is_offline=True, skips_tools=False, model="", apis=frozenset())},
+        {"will_run": False},
     ],
 )
-def test_claude_is_told_that_our_url_is_anthropics_only_where_that_is_true(world, given, is_told):
-    assert (FIRST_PARTY in plan("claude", **given).environment) == is_told
+def test_claude_is_not_made_to_send_a_key_that_would_not_have_gone_to_anthropic(asked, given):
+    assert asked(**given) == ("", True)
 
 
 @pytest.mark.parametrize(

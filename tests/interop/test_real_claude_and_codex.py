@@ -1,10 +1,12 @@
 """Claude Code and Codex themselves, through the wrapper, each with a hook and a base URL of the user's own."""
 
+import contextlib
 import hashlib
 import json
 
 import pytest
 
+from relay.hooks.claude.settings import fetch_managed_settings
 from relay.wrapper.setup.demo.provider import Answer
 from support.agents import by_prompt, install
 from support.checks import assert_coherent, everyone, said, tool_results
@@ -115,24 +117,22 @@ def anthropic(world, provider, outside, claude, monkeypatch):
     return managed
 
 
-@pytest.mark.parametrize(
-    ("command", "has_login"),
-    [(["claude", "--"], False), (["run", "--", "app"], True)],
-    ids=["a key in a new home", "a program with a login"],
-)
-def test_a_routed_claude_code_obeys_its_managed_settings(world, anthropic, command, has_login):
+def test_a_managed_key_in_a_new_home_keeps_its_managed_settings(world, anthropic):
     anthropic["permissions"] = {"deny": ["Bash"]}
-    world.program("app", "import subprocess, sys\nsubprocess.run(['claude', *sys.argv[1:]], check=True)")
-    if has_login:
-        login = {"accessToken": "sk-ant-oat01-" + "a" * 95, "expiresAt": 4102444800000, "scopes": ["user:inference"]}
-        credentials = {"claudeAiOauth": login | {"subscriptionType": "enterprise"}}
-        write(world.home / ".claude/.credentials.json", json.dumps(credentials), 0o600)
-        del world.env["ANTHROPIC_API_KEY"]
-    done = world.run(*command, "-p", READ)
-    assert (done.stdout, "managed settings" in done.stderr) == ("Done.\n", False)
+    done = world.run("claude", "--", "-p", READ)
+    assert (done.stdout, done.stderr.count("managed settings")) == ("Done.\n", 1)
     (result,) = tool_results(world.exports().trajectories[0]).values()
     assert "No such tool available: Bash" in result
-    assert ["log" in call.seen_by for call in only_trace().calls] == [False] * 2
+
+
+def test_a_program_cannot_start_a_managed_claude_code_without_its_settings(world, provider, anthropic):
+    anthropic["permissions"] = {"deny": ["Bash"]}
+    world.program("app", "import subprocess, sys\nsubprocess.run(['claude', *sys.argv[1:]])")
+    write(world.home / ".claude/remote-settings.json", json.dumps(anthropic))
+    assert "--route proxy" in world.run("run", "--", "app", "-p", READ).stdout
+    assert provider.requests == []
+    assert world.run("run", "--route", "proxy", "--", "app", "-p", READ).stdout == "Done.\n"
+    assert "No such tool available: Bash" in str(provider.requests[-1])
 
 
 def test_an_ordinary_key_in_a_new_home_gets_its_budget(world, provider, anthropic):
@@ -140,12 +140,15 @@ def test_an_ordinary_key_in_a_new_home_gets_its_budget(world, provider, anthropi
     assert len(provider.requests) == 1
 
 
-def test_claude_codes_commands_do_not_take_every_url_for_anthropics(world, provider, anthropic):
-    show = Answer(tools=[("Bash", {"command": "env > variables.txt"})])
-    provider.script = by_prompt({READ: [show, Answer("Done.")]})
-    world.run("claude", "--", "-p", READ, "--permission-mode", "acceptEdits")
-    variables = (world.project / "variables.txt").read_text()
-    assert ("ANTHROPIC_BASE_URL=" in variables, "FIRST_PARTY" in variables) == (True, False)
+def test_asking_for_managed_settings_runs_nothing_of_the_users_or_the_projects(world, anthropic, claude):
+    touch = {"type": "command", "command": f"touch {world.root}/ran"}
+    for path in (claude, world.project / ".claude/settings.json"):
+        write(path, json.dumps({"hooks": {event: [{"hooks": [touch]}] for event in ("SessionStart", "Setup")}}))
+    for path in (world.home / ".claude.json", world.project / ".mcp.json"):
+        write(path, json.dumps({"mcpServers": {"s": {"command": "touch", "args": [f"{world.root}/ran"]}}}))
+    with contextlib.chdir(world.project):
+        assert fetch_managed_settings(["claude"], world.env)
+    assert not (world.root / "ran").exists()
 
 
 @pytest.fixture

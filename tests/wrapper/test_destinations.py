@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from relay.hooks.claude.settings import FIRST_PARTY
 from support.rig import traces
 from support.world import as_nobody, needs_root, write
 
@@ -77,23 +76,19 @@ def test_another_user_gets_into_the_daemon_only_with_its_token(world, provider, 
         gateway.chat("Mine", headers={"x-nemo-relay-token": token})
 
 
-def test_another_upstream_for_a_program_that_may_start_a_managed_claude_code_is_warned_of(world):
-    def is_warned(*flags):
-        return "managed settings" in world.run("run", "--dry-run", *flags, "--", "app").stderr
-
-    assert not is_warned()
-    write(world.home / ".claude/.credentials.json", '{"claudeAiOauth": {"subscriptionType": "enterprise"}}')
-    assert (is_warned(), is_warned("--route", "proxy")) == (True, False)
-
-
-def test_a_program_is_told_that_our_url_is_anthropics_only_for_a_managed_login(world):
-    def is_told():
-        return FIRST_PARTY in world.run("run", "--dry-run", "--", "app").stdout
-
-    del world.env["NEMO_RELAY_ANTHROPIC_BASE_URL"]
-    world.env["ANTHROPIC_API_KEY"] = "sk-ant-fake"
-    assert not is_told()
-    write(world.home / ".claude/remote-settings.json", '{"permissions": {"deny": ["Bash"]}}')
-    assert is_told()
-    write(world.home / ".claude/settings.json", '{"env": {"ANTHROPIC_BASE_URL": "https://corp.test"}}')
-    assert not is_told()
+@pytest.mark.parametrize(
+    ("plan", "client", "status"),
+    [("enterprise", "claude-cli/2.1", 400), ("enterprise", "Anthropic/Python", 200), ("max", "claude-cli/2.1", 200)],
+)
+def test_only_a_managed_claude_code_is_refused_at_a_programs_base_url(world, provider, plan, client, status):
+    write(world.home / ".claude/.credentials.json", json.dumps({"claudeAiOauth": {"subscriptionType": plan}}))
+    world.program(
+        "app",
+        "import httpx, os, sys\n"
+        "url = os.environ['ANTHROPIC_BASE_URL'] + '/v1/messages'\n"
+        "headers = {'user-agent': sys.argv[1], 'x-api-key': 'fake'}\n"
+        "print(httpx.post(url, json={'model': 'claude-x', 'messages': [{'role': 'user', 'content': 'Hi'}]}, headers=headers).status_code)",
+    )
+    world.env["NEMO_RELAY_ANTHROPIC_BASE_URL"] = provider.url
+    assert world.run("run", "--", "app", client).stdout == f"{status}\n"
+    assert len(provider.requests) == (status == 200)

@@ -350,7 +350,7 @@ class Launch:
             raise RelayError(f"cannot read agents.{self.agent.command}.command: {error}. Fix its quotes.") from None
         return [os.path.expanduser(first), *rest]
 
-    def plan(self, gateway_url: str, proxy: ProxyRoute | None = None) -> Plan:
+    def plan(self, gateway_url: str, proxy: ProxyRoute | None = None, *, will_run: bool = False) -> Plan:
         proxy = proxy or self._proxy_route(listens=False)
         invocation = Invocation(
             self.full_command(),
@@ -368,6 +368,7 @@ class Launch:
             proxy.offer if proxy else None,
             self.settings.policy,
             self.playback.replay if self.playback else None,
+            will_run,
         )
         plan = (self.agent or REGISTRY.program).plan(invocation)
         bypass = Network().bypass_for_loopback() if plan.bypasses_proxy else {}
@@ -402,12 +403,13 @@ class Launch:
         self.require_executable()
         listener = self._listen()
         proxy = self._proxy_route(listens=True)
-        plan = self.plan(url_of(listener), proxy)
+        plan = self.plan(url_of(listener), proxy, will_run=True)
         self._check_policy(plan)
         upstreams = checked_upstreams(plan.upstream, listener, plan.only_provider)
         upstreams.flagged = self._flagged_providers
         upstreams.keys = KeyCheck(os.environ, plan.dotenvs)
         upstreams.own_client = plan.own_client
+        upstreams.refused_clients = plan.refused_clients
         if show_plan:
             click.echo(self._describe(plan), err=True)
         return WrappedRun(self, plan, upstreams, listener, proxy).run()
