@@ -87,7 +87,8 @@ def test_only_a_managed_claude_code_is_refused_at_a_programs_base_url(world, pro
         "import httpx, os, sys\n"
         "url = os.environ['ANTHROPIC_BASE_URL'] + '/v1/messages'\n"
         "headers = {'user-agent': sys.argv[1], 'x-api-key': 'fake'}\n"
-        "print(httpx.post(url, json={'model': 'claude-x', 'messages': [{'role': 'user', 'content': 'Hi'}]}, headers=headers).status_code)",
+        "body = {'model': 'claude-x', 'messages': [{'role': 'user', 'content': 'Hi'}]}\n"
+        "print(httpx.post(url, json=body, headers=headers).status_code)",
     )
     world.env["NEMO_RELAY_ANTHROPIC_BASE_URL"] = provider.url
     assert world.run("run", "--", "app", client).stdout == f"{status}\n"
