@@ -14,8 +14,9 @@ from relay.model.decisions import OWN_WORDS, REWRITE, Decision
 from relay.model.messages import Request
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.model.spans import ModelCall
-from relay.policy.budgets import CANNOT_HOLD, Budgets, Standing, Stops
+from relay.policy.budgets import CANNOT_HOLD, Budgets, Stops
 from relay.policy.hooks import HookContext, HookJudge
+from relay.policy.ledgers import Standing
 from relay.policy.loops import Loops
 from relay.policy.meter import Meter
 from relay.policy.traffic import Caller, Callers, lowered, request_in
@@ -25,20 +26,17 @@ from relay.spec.api import Provider
 from relay.spec.codec import Codec
 from relay.spec.policy import Policy
 from relay.spec.registry import Registry
-from relay.util.clock import now
 from relay.util.health import Health
 from relay.util.jsonio import Json, dumps_exact
 from relay.util.lru import Lru
+from relay.util.text import plural
 
 if TYPE_CHECKING:
     from relay.policy.replay.playback import Playback
 
-
-_SIGNED = "AWS4-"
-
-_MOST_REFUSALS = 100  # by then something makes the agent go on, whatever it is told
-
 log = logging.getLogger("relay")
+_SIGNED = "AWS4-"
+_MOST_REFUSALS = 100  # by then something makes the agent go on, whatever it is told
 _FAIL_CLOSED = "policy.fail_closed"
 _UNDECIDED = "policy not applied"
 _NO_HOOKS = (
@@ -49,18 +47,17 @@ _SENDING_SECONDS = 0.01  # By then a call is on its way, and making its estimate
 _WAIT_SECONDS = 0.05  # A waiting call must poll, since no event tells of room that another process makes.
 
 
-def _add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> Decision | None:
+def _add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> list[Decision]:
     """Add cache markers to a request that has none. One that is signed or compressed is left as it is."""
     headers = lowered(raw.headers)
     if "content-encoding" in headers or headers.get("authorization", "").startswith(_SIGNED):
-        return None
+        return []
     if (marked := codec.with_cache_markers(raw.body)) is None:
-        return None
+        return []
     body, number = marked
     if not only_observes:
         raw.body = dumps_exact(body)
-    markers = "1 cache marker" if number == 1 else f"{number} cache markers"
-    return Decision(REWRITE, "adaptive.acg", f"added {markers}.", only_observes)
+    return [Decision(REWRITE, "adaptive.acg", f"added {plural(number, 'cache marker')}.", only_observes)]
 
 
 @dataclass
@@ -115,11 +112,7 @@ class Enforcer:
         self._callers = Callers(registry, agent, run.project)
         self._stops = Stops(policy, budgets, is_daemon=not run.wraps_a_program)
         self._meter = Meter(
-            registry.codecs,
-            lambda caller: prices.in_folder(self._callers.folder_of(caller)),
-            budgets,
-            self._note_call,
-            now,
+            registry.codecs, lambda caller: prices.in_folder(self._callers.folder_of(caller)), budgets, self._note_call
         )
         self._loops = Loops(policy.max_repeats, registry.adapters.unknown.injected_prefixes)
         self._hooks = HookJudge(policy, self._callers, self._stops, self._meter, self._loops, self._end_agent)
@@ -135,28 +128,33 @@ class Enforcer:
         """
         if self.playback and (played := self.playback.on_request(raw, provider)):
             return played
-        caller, rewrites = Caller(), raw.decisions
+        caller = Caller()
         try:
             caller = self._callers.of_request(raw)._replace(is_recorded_elsewhere=not is_ours)
-            decisions = self._against_missing_hooks(raw, caller)
-            if self.policy.may_stop and not decisions:
-                decisions = await self._judge(raw, caller)
+            # An agent runs a hook for its prompt before any work, unless settings that no launcher sees forbid it.
+            if self.awaits_first_hook and not _is_side_call(self._read(raw), caller):
+                decisions = [self._stops.stop(CANNOT_HOLD, _NO_HOOKS)]
+            else:
+                decisions = await self._judge(raw, caller) if self.policy.may_stop else []
         except Exception as error:
             decisions = self._undecided(_described(error))
-        stop = next((each for each in decisions if each.stops), None)
-        if stop:
+        if stop := next((each for each in decisions if each.stops), None):
             self._meter.release(raw.exchange)
-        raw.decisions = decisions if stop else [*decisions, *self._admit(raw, response, caller)]
-        self.outcome.has_stopped_work |= bool(stop) and self._ends_work(raw, caller)
-        self.outcome.note(raw.decisions)
-        raw.decisions = [*rewrites, *raw.decisions]
+            self.outcome.has_stopped_work |= self._ends_work(raw, caller)
+        else:
+            decisions += self._admit(raw, response, caller)
+        raw.decisions = [*raw.decisions, *decisions]
+        self.outcome.note(decisions)
         return self._answers_of(caller.agent).refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
 
     def on_unread_request(self, raw: RawRequest, provider: Provider, *, is_ours: bool) -> LocalResponse | None:
         """Judge a request that may be billed, in an API that relay cannot read. Return None to let it go."""
         caller = Caller()
         try:
-            caller = self._caller_of_unread(raw)._replace(is_recorded_elsewhere=not is_ours)
+            # `Callers.of_request` would take the request for the model call that a hook has announced.
+            _, origin = self._registry.adapters.read_traffic(lowered(raw.headers), Request())
+            session = origin.session or (self.latest_session if self._agent else "")
+            caller = Caller(origin.agent or self._agent, session, is_recorded_elsewhere=not is_ours)
             decisions = self._judge_unread(raw, caller) if self.policy.may_stop else []
         except Exception as error:
             decisions = self._undecided(_described(error))
@@ -182,7 +180,7 @@ class Enforcer:
             doubt = self._take_doubt() if any(map(_asks_about_a_call, observations)) else ""
         except Exception as error:
             doubt = _described(error)
-        for stop in self._undecided(doubt) if doubt else ():
+        for stop in self._undecided(doubt):
             _fail_closed(context, observations, stop)
         raw.decisions = context.decisions
         self.outcome.has_stopped_work |= any(each.stops for each in raw.decisions)
@@ -219,22 +217,15 @@ class Enforcer:
             self.catch_up()
             has_room = self._meter.reserve_request(caller, raw)
             standings = self._standings_of(caller)
-            stop = self._stops.against(session, standings) or self._barred_model(raw, session)
+            stop = self._stops.against(session, standings)
+            stop = stop or self._stops.against_model(session, lambda: self._read(raw, with_history=False))
             if stop or has_room:
                 break
             await asyncio.sleep(_WAIT_SECONDS)
         stop = stop or self._loop_in(raw, caller)
         if stop and not self._must_pass(raw, caller):
             return [stop]
-        warnings = self._stops.new_warnings(standings)
-        self._keep_to_show(session, warnings)
-        return [*warnings, *(self._undecided(doubt) if (doubt := self._take_doubt()) else ())]
-
-    def _against_missing_hooks(self, raw: RawRequest, caller: Caller) -> list[Decision]:
-        """An agent runs a hook for its prompt before any work, unless settings that no launcher sees forbid it."""
-        if not self.awaits_first_hook or self._is_side_call(raw, caller):
-            return []
-        return [self._stops.stop(CANNOT_HOLD, _NO_HOOKS)]
+        return self._new_warnings(session, standings) + self._undecided(self._take_doubt())
 
     def _judge_unread(self, raw: RawRequest, caller: Caller) -> list[Decision]:
         """Most of what an agent posts besides its model calls is its own bookkeeping, and always passes."""
@@ -252,14 +243,6 @@ class Enforcer:
             return self._budgets.standings(caller.session)
         return [each.before_a_counted_call() for each in self._budgets.standings(caller.session or None)]
 
-    def _caller_of_unread(self, raw: RawRequest) -> Caller:
-        """Return the caller.
-
-        `Callers.of_request` would take the request for the model call that a hook has announced.
-        """
-        _, origin = self._registry.adapters.read_traffic(lowered(raw.headers), Request())
-        return Caller(origin.agent or self._agent, origin.session or (self.latest_session if self._agent else ""))
-
     def _against_unread(self, raw: RawRequest, caller: Caller) -> Decision | None:
         if self._budgets.limits_spend:
             harm = "count what it uses. To let it through, limit only --max-calls"
@@ -274,29 +257,20 @@ class Enforcer:
         candidates = [self._answers_of(caller.agent)] if caller.agent else self._answers.values()
         return any(each.must_pass(raw) for each in candidates)
 
-    def _is_side_call(self, raw: RawRequest, caller: Caller) -> bool:
-        """An agent offers tools in all of its work, unless the provider keeps them. A program need not."""
-        request = request_in(raw, self._registry.codecs[raw.api], with_history=True)
-        return bool(caller.agent) and not (request.tools or request.is_partial)
+    def _read(self, raw: RawRequest, *, with_history: bool = True) -> Request:
+        return request_in(raw, self._registry.codecs[raw.api], with_history=with_history)
 
     def _ends_work(self, raw: RawRequest, caller: Caller) -> bool:
         """An agent goes on without a title, but not without the compaction that it needs."""
-        if not self._is_side_call(raw, caller):
+        if not _is_side_call(request := self._read(raw), caller):
             return True
-        request = request_in(raw, self._registry.codecs[raw.api], with_history=True)
         reading = self._registry.adapters[caller.agent].read_traffic(lowered(raw.headers), request)
         return reading is not None and reading[1].side == seen.COMPACTION
-
-    def _barred_model(self, raw: RawRequest, session: str) -> Decision | None:
-        if not self._stops.bars_models(session):
-            return None
-        return self._stops.against_model(request_in(raw, self._registry.codecs[raw.api], with_history=False), session)
 
     def _loop_in(self, raw: RawRequest, caller: Caller) -> Decision | None:
         if not self._loops.has_suspects:
             return None
-        request = request_in(raw, self._registry.codecs[raw.api], with_history=True)
-        tool = self._loops.loop_in(request, self._registry.adapters[caller.agent])
+        tool = self._loops.loop_in(self._read(raw), self._registry.adapters[caller.agent])
         return self._stops.note_loop(caller.session, tool, is_hooked=False) if tool else None
 
     def _admit(self, raw: RawRequest, response: RawResponse, caller: Caller) -> list[Decision]:
@@ -305,36 +279,36 @@ class Enforcer:
                 self._meter.began(caller, raw, response)
             if self._budgets.limits_spend:
                 asyncio.get_running_loop().call_later(_SENDING_SECONDS, self.catch_up)
-            rewrite = None
             if self.policy.adds_cache_markers and not caller.is_recorded_elsewhere:
-                rewrite = _add_markers(raw, self._registry.codecs[raw.api], only_observes=self.policy.only_observes)
+                return _add_markers(raw, self._registry.codecs[raw.api], only_observes=self.policy.only_observes)
         except Exception as error:
             self._health.count(_UNDECIDED, _described(error))
-            return []
-        return [rewrite] if rewrite else []
+        return []
 
     def _note_call(self, caller: Caller, call: ModelCall) -> None:
         self._stops.note_call(caller.session, call)
         self._loops.note_call(call.request, call.reply, self._registry.adapters[caller.agent])
 
     def _warn(self, context: HookContext) -> None:
-        context.decisions += (new := self._stops.new_warnings(self._stops.standings(context.session)))
-        self._keep_to_show(context.session, new)
+        context.decisions += self._new_warnings(context.session, self._budgets.standings(context.session))
         if (unshown := self._unshown.get(context.session)) and not context.reply:
             text = "relay: " + " ".join(each.reason for each in unshown)
             if notice := context.answers.notice(context.raw.payload, text):
                 context.reply = notice
                 self._unshown.pop(context.session)
 
-    def _keep_to_show(self, session: str, warnings: list[Decision]) -> None:
-        if warnings:
+    def _new_warnings(self, session: str, standings: list[Standing]) -> list[Decision]:
+        if warnings := self._stops.new_warnings(standings):
             self._unshown.put(session, [*(self._unshown.get(session) or ()), *warnings])
+        return warnings
 
     def _take_doubt(self) -> str:
         fault, self._fault = self._fault, ""
-        return fault or next(iter(self._budgets.doubts.values()), "")
+        return fault or self._budgets.doubts.first()
 
     def _undecided(self, cause: str) -> list[Decision]:
+        if not cause:
+            return []
         self._health.count(_UNDECIDED, cause)
         reason = f"it cannot decide: {cause}. Run relay doctor, or set fail_closed = false under [policy]."
         return [self._stops.stop(_FAIL_CLOSED, reason)] if self.policy.fails_closed else []
@@ -345,6 +319,11 @@ class Enforcer:
 
     def _answers_of(self, agent: str) -> Answers:
         return self._answers.get(agent) or Answers()
+
+
+def _is_side_call(request: Request, caller: Caller) -> bool:
+    """An agent offers tools in all of its work, unless the provider keeps them. A program need not."""
+    return bool(caller.agent) and not (request.tools or request.is_partial)
 
 
 def _asks_about_a_call(observation: seen.Observation) -> bool:

@@ -8,7 +8,7 @@ from relay.model import observations as seen
 from relay.model.decisions import DENY, OWN_WORDS, Decision
 from relay.model.messages import Reply, ToolRequest
 from relay.model.raw import RawHook
-from relay.policy.budgets import CANNOT_HOLD, Stops
+from relay.policy.budgets import Stops
 from relay.policy.loops import Loops
 from relay.policy.meter import Meter
 from relay.policy.tool_rules import rule_against
@@ -23,7 +23,7 @@ _UNASKED = (
     "or launch it under relay with --route proxy."
 )
 _HANDED_OVER = (
-    "the policy cannot hold. This turn would go to another program, whose calls and tools relay cannot stop. "
+    "This turn would go to another program, whose calls and tools relay cannot stop. "
     "Switch the agent back to its own runtime."
 )
 _SIDE_CALLS_UNSEEN = "This version of the agent hides its side calls from relay. Launch it with --route proxy."
@@ -95,13 +95,15 @@ class HookJudge:
             case seen.ToolStarted():
                 self._tool_started(context, observation.request, observation.folder or context.origin.project)
             case seen.Noted(name=seen.HANDED_OVER) if self._policy.failure_mode:
-                context.stop(self._stops.stop(CANNOT_HOLD, _HANDED_OVER))
+                context.stop(self._stops.cannot_hold(_HANDED_OVER))
             case _ if not self._policy.may_stop:
                 pass
             case seen.TurnStarted() if observation.side:
                 self._side_tasks.put(context.origin.turn, True)
             case seen.TurnStarted(restated=False):
-                self._turn_started(context, observation)
+                if not (observation.injected or self._callers.is_subagent(context.origin)):
+                    self._loops.note_prompt(context.conversation)
+                    self._stops.note_prompt(context.session)
             case seen.TurnEnded():
                 self._give_up_on_turn(context)
             case seen.ToolEnded():
@@ -115,7 +117,7 @@ class HookJudge:
             case seen.Noted(name=seen.NOT_ROUTED):
                 self._unstoppable(context)
             case seen.Noted(name=seen.LAST_CALL):
-                if stop := self._stops.against(context.session, self._stops.standings(context.session)):
+                if stop := self._stops.against(context.session):
                     context.stop(stop)
             case seen.Noted(name=seen.SIDE_CALLS_UNSEEN) if self._policy.limits:
                 context.decisions.append(self._stops.note_helplessness(context.session, _SIDE_CALLS_UNSEEN))
@@ -125,11 +127,6 @@ class HookJudge:
         if rule := rule_against(tool, self._policy.tool_rules, context.adapter, folder):
             reason = rule.reason or "the user has a rule against this tool call."
             context.deny("policy.deny", tool, reason, observed=self._policy.only_observes)
-
-    def _turn_started(self, context: HookContext, turn: seen.TurnStarted) -> None:
-        if not (turn.injected or self._callers.is_subagent(context.origin)):
-            self._loops.note_prompt(context.conversation)
-            self._stops.note_prompt(context.session)
 
     def _announced(self, context: HookContext, call: seen.CallAnnounced) -> None:
         key, is_asking = (context.session, call.key), call.source == seen.MIDDLEWARE
@@ -154,8 +151,7 @@ class HookJudge:
         # The gateway reserves for a routed call. One that makes other calls would have them wait for itself.
         needs_room = not (call.routed or call.makes_other_calls)
         has_room = not needs_room or self._meter.reserve(key, context.caller, call)
-        stop = self._stops.against(session, self._stops.standings(session))
-        stop = stop or self._stops.against_model(call.request, session)
+        stop = self._stops.against(session) or self._stops.against_model(session, lambda: call.request)
         if stop and (stop.stops or not call.routed):
             context.stop(stop)
         if stop and stop.stops:

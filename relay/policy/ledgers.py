@@ -1,27 +1,34 @@
-"""Shares spend, reservations and uncounted calls between running relays, in files, since the store lags a moment."""
+"""Counts what one run, session or day has used and reserved. Relays share that in files, as the store lags a moment."""
 
 import contextlib
 import os
-import time
+import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from datetime import date
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from relay.model.messages import digest
 from relay.model.money import Charge
 from relay.model.usage import Usage
-from relay.spec.policy import CALLS, COST, TOKENS
+from relay.spec.policy import CALLS, COST, DAEMON, DAY, RUN, SESSION, TOKENS, Limit
+from relay.util.clock import now
+from relay.util.errors import RelayError
 from relay.util.files import make_folder
 from relay.util.jsonio import Json, dumps, label, obj, parse_object, string
-from relay.util.lru import Lru
 
 Amount = Counter[str]
+LONGEST_CALL = 600_000_000  # The providers' SDKs give up after ten minutes.
 _PARTS_OF_A_DOLLAR = 10**9  # whole numbers, so that ten dimes reach a limit of one dollar
 
-LONGEST_CALL = 600_000_000  # The providers' SDKs give up after ten minutes.
-_SECONDS_KEPT = 30 * 86_400  # After that, an idle session's spend is what the store has of it.
+_SUBJECTS = {RUN: "this run has", DAEMON: "this daemon has", SESSION: "this session has", DAY: "today's runs have"}
+_USES = {COST: "cost {}", TOKENS: "used {} tokens", CALLS: "made {} model calls"}
+_WAYS_ON = {
+    RUN: "resume the session in a new run, whose budget --max-{0.measure} sets",
+    DAEMON: "restart the daemon, whose budget --max-{0.measure} sets",
+    SESSION: "start a new session, or raise {0.key} in config.toml and resume",
+    DAY: "wait for tomorrow, or raise {0.key} in config.toml and resume",
+}
 
 
 def one_call() -> Amount:
@@ -39,6 +46,89 @@ def amount_of(charges: Iterable[Charge]) -> Amount:
 
 def used(amount: Amount, measure: str) -> float:
     return amount[measure] / _PARTS_OF_A_DOLLAR if measure == COST else amount[measure]
+
+
+class Standing(NamedTuple):
+    limit: Limit
+    used: float
+    period: str  # the session or the day
+
+    @property
+    def left(self) -> float:
+        return self.limit.most - self.used
+
+    def before_a_counted_call(self) -> "Standing":
+        """Leave out the call that is being judged, which another relay has counted for its day and its session."""
+        is_shared = self.limit.measure == CALLS and self.limit.scope in (DAY, SESSION)
+        return self._replace(used=self.used - 1) if is_shared and self.used else self
+
+    def as_json(self) -> Json:
+        return {"scope": self.limit.scope, "measure": self.limit.measure, "limit": self.limit.most, "used": self.used}
+
+    def __str__(self) -> str:
+        limit = self.limit
+        use = _USES[limit.measure].format(limit.spelled(self.used)).replace("made 1 model calls", "made 1 model call")
+        subject = "the calls that name no session have" if self._is_of_unnamed_calls else _SUBJECTS[limit.scope]
+        return f"{subject} {use}, and the limit is {limit.spelled(limit.most)}."
+
+    @property
+    def way_on(self) -> str:
+        if not self._is_of_unnamed_calls:
+            return _WAYS_ON[self.limit.scope].format(self.limit)
+        return f"send a session's name in the header x-nemo-relay-session-id, or raise {self.limit.key} in config.toml"
+
+    @property
+    def _is_of_unnamed_calls(self) -> bool:
+        return self.limit.scope == SESSION and not self.period
+
+
+class Uncounted(NamedTuple):
+    """A kind of call that could not be counted."""
+
+    cause: str  # with its mend
+    requested_model: str = ""
+    usage_option: str = ""  # see `Request.usage_option`
+    unpriced_model: str = ""  # It is empty if the tokens are missing, and not the price.
+    is_self_hosted: bool = False
+
+    @classmethod
+    def read(cls, row: Json) -> "Uncounted":
+        requested, option, model = map(label, map(row.get, ("requested_model", "usage_option", "unpriced_model")))
+        return cls(string(row.get("cause")), requested, option, model, row.get("is_self_hosted") is True)
+
+    @classmethod
+    def of_unpriced(cls, charge: Charge) -> "Uncounted":
+        (gap,) = charge.gaps
+        cause = f"{gap.model}: {gap.cause}. {gap.mend}"
+        return cls(cause, charge.requested_model, "", charge.model, charge.basis == "self-hosted")
+
+    def as_charge(self) -> Charge:
+        model, requested = self.unpriced_model, self.requested_model
+        return Charge(model, "self-hosted" if self.is_self_hosted else "unpriced", Usage(1, 1), None, 1, requested)
+
+
+@dataclass
+class Spent:
+    """What the store has of other runs."""
+
+    by_run: defaultdict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    unpriced: list[Uncounted] = field(default_factory=list)
+
+
+class Doubts(dict[str, str]):
+    """Holds why a figure may be short, until the step that failed succeeds."""
+
+    @contextlib.contextmanager
+    def noting(self, fault: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error, RelayError) as error:
+            self[fault] = f"{fault}: {error}"
+        else:
+            self.pop(fault, None)
+
+    def first(self) -> str:
+        return next(iter(self.copy().values()), "")  # Another thread may be changing them.
 
 
 class Journal:
@@ -82,92 +172,76 @@ class Journal:
 
 
 class Ledger:
-    """Owns what it has read of the other runs, for one day or session. It raises OSError."""
+    """Owns the figures of one run, session or day. With a `journal`, it shares them with the other runs."""
 
-    def __init__(self, journal: Journal, is_alive: Callable[[str], bool]) -> None:
-        self._journal = journal
-        self._is_alive = is_alive
-        self._by_run: defaultdict[str, Amount] = defaultdict(Amount)
-        self._reserved: dict[str, tuple[int, Amount]] = {}  # by run, with the time at which it said so
+    def __init__(self, limits: list[Limit], period: str, journal: Journal | None, doubts: Doubts) -> None:
+        self.period = period
+        self.journal = journal
+        self.limits_spend = any(limit.measure != CALLS for limit in limits)
+        self.stored: Spent | None = None  # until the store has been read
+        self.reserved = Amount()
+        self._limits = limits
+        self._doubts = doubts
+        self._spent = Amount()
+        self._spent_by_others: defaultdict[str, Amount] = defaultdict(Amount)
+        self._reserved_by_others: dict[str, tuple[int, Amount]] = {}  # with the time at which each said so
 
     def add(self, amount: Amount) -> None:
-        self._journal.append({"used": amount})
+        self._spent.update(amount)
+        if any(amount[limit.measure] for limit in self._limits):
+            self._share({"used": amount})
 
-    def note_reserved(self, total: Amount, at: int) -> None:
-        self._journal.append({"reserved": total, "at": at})
+    def change_reservation(self, former: Amount, amount: Amount) -> None:
+        if self.limits_spend:
+            self.reserved = self.reserved + amount - former
+            self._share({"reserved": self.reserved, "at": now()})
 
-    def by_run(self) -> dict[str, Amount]:
-        """Return what each other run has spent."""
-        for row in self._journal.new_rows():
-            run = label(row.get("run"))
-            self._by_run[run].update(_amount(row.get("used")))
-            if reserved := +_amount(row.get("reserved")):
-                self._reserved[run] = _whole(row.get("at")), reserved
-            elif "reserved" in row:
-                self._reserved.pop(run, None)
-        return self._by_run
+    def standings(self) -> list[Standing]:
+        """The journal is ahead of the store and has estimates, but lacks runs with no such limit. The more counts."""
+        if not self._limits:
+            return []
+        self._read_journal()
+        stored, total = self.stored.by_run if self.stored else {}, self._spent
+        for run in stored.keys() | self._spent_by_others.keys():
+            total = total + (self._spent_by_others[run] | stored.get(run, Amount()))
+        return [Standing(limit, used(total, limit.measure), self.period) for limit in self._limits]
 
-    def reserved(self) -> Amount:
-        """Return what the other runs had reserved when `by_run` last read, so that the two figures agree."""
-        return sum((amount for _, amount in self._reserved.values()), Amount())
+    def standings_on_spend(self) -> list[Standing]:
+        return [each for each in self.standings() if each.limit.measure != CALLS] if self.limits_spend else []
 
-    def drop_stale_reservations(self, at: int) -> None:
+    def has_room(self, besides: Amount) -> bool:
+        """Tell whether the calls in flight leave some of each limit. One that is reached needs no waiting for."""
+        standings = self.standings_on_spend()  # This reads the others' reservations too, so the two figures agree.
+        reserved = sum((amount for _, amount in self._reserved_by_others.values()), self.reserved - besides)
+        return not any(0 < each.left <= used(reserved, each.limit.measure) for each in standings)
+
+    def drop_stale_reservations(self, is_alive: Callable[[str], bool]) -> None:
         """Drop the reservations of runs that were killed or suspended, which will not release them."""
-        for run, (noted_at, _) in list(self._reserved.items()):
-            if at - noted_at > LONGEST_CALL or not self._is_alive(run):
-                del self._reserved[run]
+        for run, (noted_at, _) in list(self._reserved_by_others.items()):
+            if now() - noted_at > LONGEST_CALL or not is_alive(run):
+                del self._reserved_by_others[run]
 
     def close(self) -> None:
         """Close its file, which the next use opens again."""
-        self._journal.close()
+        if self.journal:
+            self.journal.close()
 
+    def _share(self, row: Json) -> None:
+        if self.journal:
+            with self._doubts.noting(f"the {self._limits[0].scope}'s ledger cannot be written"):
+                self.journal.append(row)
 
-class Ledgers:
-    """Owns the folder of ledgers. A daemon has many sessions, so only the latest one's file stays open."""
-
-    def __init__(self, folder: Path, run: str, is_alive: Callable[[str], bool]) -> None:
-        self._folder = folder
-        self._run = run
-        self._is_alive = is_alive
-        self._by_path: Lru[Path, Ledger] = Lru(10_000)
-        self._open: dict[str, tuple[str, Ledger]] = {}  # the latest day and session, by their subfolders
-        self._tidied_on: date | None = None
-
-    def of_day(self, day: date) -> Ledger:
-        return self._turn_to("", str(day))
-
-    def of_session(self, session: str) -> Ledger:
-        """The file outlasts a session's removal, so it bears no session's name."""
-        return self._turn_to("sessions", digest(session).hex())
-
-    def remove_old(self, today: date) -> None:
-        """Delete old ledgers, at most once a day."""
-        if today == self._tidied_on:
+    def _read_journal(self) -> None:
+        if not self.journal:
             return
-        self._tidied_on = today
-        days = sorted(self._folder.glob("*-*.jsonl"))
-        for path in days[:-3]:  # Another process may be in another time zone.
-            with contextlib.suppress(OSError):
-                path.unlink()
-        for path in self._folder.glob("sessions/*.jsonl"):
-            with contextlib.suppress(OSError):
-                if time.time() - path.stat().st_mtime > _SECONDS_KEPT:
-                    path.unlink()
-
-    def close(self) -> None:
-        for _, ledger in self._open.values():
-            ledger.close()
-
-    def _turn_to(self, subfolder: str, name: str) -> Ledger:
-        if subfolder in self._open:
-            open_name, ledger = self._open[subfolder]
-            if open_name == name:
-                return ledger
-            ledger.close()
-        path = self._folder / subfolder / f"{name}.jsonl"
-        ledger = self._by_path.get(path) or self._by_path.put(path, Ledger(Journal(path, self._run), self._is_alive))
-        self._open[subfolder] = name, ledger
-        return ledger
+        with self._doubts.noting(f"the {self._limits[0].scope}'s ledger cannot be read"):
+            for row in self.journal.new_rows():
+                run = label(row.get("run"))
+                self._spent_by_others[run].update(_amount(row.get("used")))
+                if reserved := +_amount(row.get("reserved")):
+                    self._reserved_by_others[run] = _whole(row.get("at")), reserved
+                elif "reserved" in row:
+                    self._reserved_by_others.pop(run, None)
 
 
 def _amount(figures: object) -> Amount:
@@ -177,62 +251,3 @@ def _amount(figures: object) -> Amount:
 def _whole(value: object) -> int:
     """Read a whole number with no upper bound, since times and costs exceed any count of tokens."""
     return value if isinstance(value, int) and value > 0 else 0
-
-
-class Uncounted(NamedTuple):
-    """A kind of call that could not be counted."""
-
-    cause: str  # with its mend
-    requested_model: str = ""
-    usage_option: str = ""  # see `Request.usage_option`
-    unpriced_model: str = ""  # It is empty if the tokens are missing, and not the price.
-    is_self_hosted: bool = False
-
-    @classmethod
-    def of_unpriced(cls, charge: Charge) -> "Uncounted":
-        (gap,) = charge.gaps
-        cause = f"{gap.model}: {gap.cause}. {gap.mend}"
-        return cls(cause, charge.requested_model, "", charge.model, charge.basis == "self-hosted")
-
-    def as_charge(self) -> Charge:
-        model, requested = self.unpriced_model, self.requested_model
-        return Charge(model, "self-hosted" if self.is_self_hosted else "unpriced", Usage(1, 1), None, 1, requested)
-
-
-class UncountedCalls:
-    """Owns what other runs have noted, by day or session. It raises OSError."""
-
-    def __init__(self, path: Path, run: str, priced: Callable[[Charge], Charge]) -> None:
-        """`priced` gives a charge at today's prices."""
-        self._journal = Journal(path, run)
-        self._priced = priced
-        self._by_period: defaultdict[str, list[Uncounted]] = defaultdict(list)
-        self._noted: set[tuple[str, Uncounted]] = set()
-        self._is_lifted: dict[Uncounted, bool] = {}
-
-    def add(self, period: str, calls: Uncounted) -> None:
-        if (period, calls) not in self._noted:
-            self._journal.append({"period": _key(period)} | calls._asdict())
-            self._noted.add((period, calls))
-
-    def during(self, period: str) -> list[Uncounted]:
-        for row in self._journal.new_rows():
-            names = (label(row.get(name)) for name in ("requested_model", "usage_option", "unpriced_model"))
-            requested, option, model = names
-            calls = Uncounted(string(row.get("cause")), requested, option, model, row.get("is_self_hosted") is True)
-            self._by_period[label(row.get("period"))].append(calls)
-        noted = self._by_period.get(_key(period), ()) if self._by_period else ()
-        return [each for each in noted if not self._has_a_price_now(each)]
-
-    def close(self) -> None:
-        self._journal.close()
-
-    def _has_a_price_now(self, calls: Uncounted) -> bool:
-        if calls not in self._is_lifted:
-            self._is_lifted[calls] = bool(calls.unpriced_model) and not self._priced(calls.as_charge()).is_unpriced
-        return self._is_lifted[calls]
-
-
-def _key(period: str) -> str:
-    """The file outlasts a session's removal, so it holds no session's name."""
-    return digest(period).hex()

@@ -18,7 +18,7 @@ from relay.policy.traffic import Caller, call_of, continued_by, continues, lower
 from relay.prices.pricing import Prices
 from relay.spec.codec import Codec
 from relay.spec.policy import COST, TOKENS
-from relay.util.clock import Clock
+from relay.util.clock import now
 from relay.util.lru import Lru
 
 _USUAL_OUTPUT = 1000
@@ -27,11 +27,11 @@ _UNKNOWN_HISTORY = 30_000  # This stands for a history that the provider has kep
 _UNKNOWN_COST = 10**15  # A million dollars leave no room for another call.
 _USUAL_IMAGE_COST = 250_000_000  # An image is billed by what its request need not say.
 _CACHE_LIFETIME = 300_000_000
-
-Listener = Callable[[Caller, ModelCall], None]  # hears once of each priced call, with its caller
 _SMALL_BODY = 16_384
 _MOST_IN_BACKGROUND = 4096
 _PATIENCE_FOR_A_FETCH = 30_000_000
+
+Listener = Callable[[Caller, ModelCall], None]  # hears once of each priced call, with its caller
 
 
 @dataclass(slots=True)
@@ -71,23 +71,30 @@ class Estimates:
         self._histories: Lru[tuple[str, str], Usage] = Lru(10_000)  # those that providers keep
         self._cached: Lru[tuple[str, bytes], tuple[int, int]] = Lru(4096)  # tokens and time, by a prompt's opening
 
-    def of_call(self, prompt: UnansweredCall, so_far: Usage) -> Amount:
+    def of_call(self, prompt: UnansweredCall, so_far: Usage = NO_USAGE) -> Amount:
         """Return all that a call in flight may use. `so_far` is what its stream has told."""
         kind = self._kind_of(prompt.call.request)
         precedent = self._precedents.get(kind)
         hidden = precedent.hidden_tokens if precedent else _UNKNOWN_HISTORY * kind.has_unknown_history
         usage = so_far if so_far.prompt else self._input(prompt, hidden)
-        output = max(_expected_output(prompt.call.request, precedent), 2 * (so_far.completion or 0))
+        if prompt.call.request.side == "embedding":
+            expected = 0
+        elif precedent:
+            expected = max(2 * precedent.longest_output, _USUAL_OUTPUT)
+        else:
+            expected = min(kind.output_cap or _USUAL_OUTPUT, _LONGEST_FIRST_OUTPUT)
+        output = max(expected, 2 * (so_far.completion or 0))
         usage = replace(usage, completion=min(output, kind.output_cap or output))
         return Amount({COST: self._cost(prompt, usage, precedent), TOKENS: _tokens(usage)})
 
-    def of_uncounted(self, prompt: UnansweredCall, reply: Reply) -> Usage:
+    def of_uncounted(self, prompt: UnansweredCall, reply: Reply) -> ModelCall:
         """Fill in the counts that a call has ended without. They become spend, so nothing is added for doubt.
 
         Some streams open with counts, and tell their true output only at their end.
         """
         told = self._input(prompt, 0) if reply.usage.prompt is None else reply.usage
-        return replace(told, completion=max(reply.usage.completion or 0, reply.message.weight // BYTES_A_TOKEN))
+        usage = replace(told, completion=max(reply.usage.completion or 0, reply.message.weight // BYTES_A_TOKEN))
+        return replace(prompt.call, reply=replace(reply, usage=usage))
 
     def usual_output(self, request: Request) -> int:
         if request.side == "embedding":
@@ -142,14 +149,6 @@ class Estimates:
         return next((tokens for tokens, at in found if call.started - at < _CACHE_LIFETIME), 0)
 
 
-def _expected_output(request: Request, precedent: _Precedent | None) -> int:
-    if request.side == "embedding":
-        return 0
-    if precedent:
-        return max(2 * precedent.longest_output, _USUAL_OUTPUT)
-    return min(output_cap(request.parameters) or _USUAL_OUTPUT, _LONGEST_FIRST_OUTPUT)
-
-
 def _openings(request: Request) -> list[tuple[str, bytes]]:
     """Return two keys of a prompt's opening: its conversation's, and that of its tools and system prompt."""
     fixed = b"".join(tool.key for tool in request.tools) + history_key(request.system)
@@ -188,18 +187,12 @@ class Meter:
     """Owns the calls whose spend is not yet wholly counted."""
 
     def __init__(
-        self,
-        codecs: dict[str, Codec],
-        prices_of: Callable[[Caller], Prices],
-        budgets: Budgets,
-        listener: Listener,
-        clock: Clock,
+        self, codecs: dict[str, Codec], prices_of: Callable[[Caller], Prices], budgets: Budgets, listener: Listener
     ) -> None:
         self._codecs = codecs
         self._prices_of = prices_of
         self._budgets = budgets
         self._listener = listener
-        self._clock = clock
         self._estimates = Estimates()
         self._metered: dict[str, _MeteredCall] = {}
         self._latest_estimate: Amount | None = None
@@ -218,7 +211,7 @@ class Meter:
         if not self._has_room(caller):
             return False
         if self._latest_estimate is None:
-            self._latest_estimate = self._estimates.of_call(self._prompt_in(raw, caller), NO_USAGE)
+            self._latest_estimate = self._estimates.of_call(self._prompt_in(raw, caller))
         return self._budgets.reserve(raw.exchange, caller, self._latest_estimate)
 
     def reserve(self, key: Hashable, caller: Caller, announced: CallAnnounced) -> bool:
@@ -228,10 +221,9 @@ class Meter:
             return True
         if not self._has_room(caller):
             return False
-        prompt = UnansweredCall(_announced(announced, Reply(), self._clock()), self._prices_of(caller))
-        if not self._budgets.reserve(key, caller, self._estimates.of_call(prompt, NO_USAGE)):
+        if not self._budgets.reserve(key, caller, self._estimates.of_call(self._announced(caller, announced, now()))):
             return False
-        self._reserved_at[key] = self._clock()
+        self._reserved_at[key] = now()
         return True
 
     def release(self, key: Hashable) -> None:
@@ -242,9 +234,7 @@ class Meter:
         """Count a call at once, so that calls which start together cannot pass a limit on calls."""
         self._budgets.add(caller, one_call())
         if request and response:
-            self._metered[request.exchange] = _MeteredCall(
-                caller, request, response, awaits_estimate=self._budgets.limits_spend
-            )
+            self._metered[request.exchange] = _MeteredCall(caller, request, response, self._budgets.limits_spend)
 
     def ended(self, response: RawResponse) -> None:
         if metered := self._metered.get(response.exchange):
@@ -256,13 +246,13 @@ class Meter:
         self, caller: Caller, announced: CallAnnounced, reply: Reply, at: int, *, estimates: bool = False
     ) -> None:
         """Count a call that did not pass through the gateway. With `estimates`, missing counts are no fault."""
-        call = _announced(announced, reply, at)
-        prompt = UnansweredCall(replace(call, reply=Reply()), self._prices_of(caller))
+        prompt = self._announced(caller, announced, at)
+        call = replace(prompt.call, reply=reply)
         if estimates and _lacks_counts(reply):
-            call = self._estimated(prompt, reply)
+            call = self._estimates.of_uncounted(prompt, reply)
         counted = self._count(caller, call, one_call())
         if _lacks_counts(call.reply):
-            self._count(caller, self._estimated(prompt, reply), counted)
+            self._count(caller, self._estimates.of_uncounted(prompt, reply), counted)
         if reply.usage.prompt and announced.whole_history:
             self._estimates.learn(prompt, call)
         self._listener(caller, call)
@@ -290,27 +280,25 @@ class Meter:
         for metered in self._in_background.values():
             self._count_as_estimated(metered)
 
-    def _has_room(self, caller: Caller) -> bool:
-        if not (has_room := self._budgets.has_room(caller)):
-            self._give_up_on_the_silent()
-        return has_room
-
     def _estimate(self, metered: _MeteredCall) -> None:
         """Put a call's own estimate in place of the one that stood in for it."""
         if metered.awaits_estimate:
             metered.awaits_estimate = False
             metered.prompt = self._prompt_in(metered.request, metered.caller)
-            self._latest_estimate = self._estimates.of_call(metered.prompt, NO_USAGE)
+            self._latest_estimate = self._estimates.of_call(metered.prompt)
             self._budgets.set_reservation(metered.request.exchange, metered.caller, self._latest_estimate)
 
-    def _give_up_on_the_silent(self) -> None:
-        """Release the calls whose end no connection tells of, since a call that waits for them might wait for ever."""
-        at = self._clock()
+    def _has_room(self, caller: Caller) -> bool:
+        """If there is none, release the calls whose end no connection tells of, as a wait for them might not end."""
+        if self._budgets.has_room(caller):
+            return True
+        at = now()
         for key in [key for key, since in self._reserved_at.items() if at - since > LONGEST_CALL]:
             self.release(key)
         for metered in self._in_background.values():
             if at - metered.fetched_at > _PATIENCE_FOR_A_FETCH:
                 self._count_as_estimated(metered)
+        return False
 
     def _count_as_estimated(self, metered: _MeteredCall) -> None:
         """The provider bills a call in the background, whether it is fetched or not."""
@@ -323,7 +311,7 @@ class Meter:
         """Reading a long history holds up the gateway, so its size stands in for it while the limits are far off."""
         if raw.size > _SMALL_BODY and "content-encoding" not in lowered(raw.headers):
             rough = self._prompt(raw, caller, with_history=False)
-            estimate = self._estimates.of_call(rough, NO_USAGE)
+            estimate = self._estimates.of_call(rough)
             if not rough.call.request.is_partial and self._budgets.is_negligible(caller, estimate):
                 return rough
         return self._prompt(raw, caller, with_history=True)
@@ -332,6 +320,10 @@ class Meter:
         request = request_in(raw, self._codecs[raw.api], with_history=with_history)
         call = call_of(request, Reply(), raw.at, without_credentials(raw.upstream))
         return UnansweredCall(call, self._prices_of(caller), 0 if with_history or request.history else raw.size)
+
+    def _announced(self, caller: Caller, announced: CallAnnounced, at: int) -> UnansweredCall:
+        call = call_of(announced.request, Reply(), at, announced.upstream)
+        return UnansweredCall(replace(call, provider=announced.provider), self._prices_of(caller))
 
     def _may_be_whole(self, metered: _MeteredCall) -> bool:
         response = metered.response
@@ -347,7 +339,7 @@ class Meter:
             reply = reply_in(metered.response, self._codecs[metered.request.api])
             if reply.is_pending:
                 self._estimate(metered)
-                metered.fetched_at, is_over = self._clock(), False
+                metered.fetched_at, is_over = now(), False
                 self._await_fetch(reply.id, metered)
             else:
                 self._count_reply(metered, reply)
@@ -374,10 +366,10 @@ class Meter:
             prompt = self._prompt(metered.request, metered.caller, with_history=True)
         if is_cut_short and not request.streamed and is_blank(reply):  # The provider wrote a reply that nobody read.
             reply = replace(reply, usage=Usage(completion=self._estimates.usual_output(request)))
-        call = self._estimated(prompt, reply) if is_cut_short else replace(prompt.call, reply=reply)
+        call = self._estimates.of_uncounted(prompt, reply) if is_cut_short else replace(prompt.call, reply=reply)
         metered.counted = self._count(metered.caller, call, metered.counted)
         if is_uncounted:
-            metered.counted = self._count(metered.caller, self._estimated(prompt, reply), metered.counted)
+            metered.counted = self._count(metered.caller, self._estimates.of_uncounted(prompt, reply), metered.counted)
         if metered.is_final:
             return
         # A stream that seems finished may be in the middle of the event that has its counts.
@@ -399,9 +391,6 @@ class Meter:
             rest = self._estimates.of_call(metered.prompt, so_far) - metered.counted
             self._budgets.set_reservation(metered.request.exchange, metered.caller, rest)
 
-    def _estimated(self, prompt: UnansweredCall, reply: Reply) -> ModelCall:
-        return replace(prompt.call, reply=replace(reply, usage=self._estimates.of_uncounted(prompt, reply)))
-
     def _count(self, caller: Caller, call: ModelCall, counted: Amount) -> Amount:
         """Add what is new in a call's spend, and return all that is now counted of it."""
         call.pricing = self._prices_of(caller).of_call(call)
@@ -420,10 +409,6 @@ def _is_cut_short(metered: _MeteredCall, request: Request, reply: Reply) -> bool
         return True
     was_taken = reply.status == 200 or (reply.status is None and not request.streamed)  # Only a stream tells early.
     return bool(metered.response.broken) and was_taken and reply.usage.prompt is None
-
-
-def _announced(announced: CallAnnounced, reply: Reply, at: int) -> ModelCall:
-    return replace(call_of(announced.request, reply, at, announced.upstream), provider=announced.provider)
 
 
 def warm_up(prices: Prices, at: int) -> None:

@@ -3,16 +3,14 @@
 import logging
 import sqlite3
 import threading
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import date, datetime, time
 from pathlib import Path
 
 from relay.indexer.reindex import reindex, stale_sessions
 from relay.model.messages import Reply, Request, digest
 from relay.model.money import Charge
-from relay.policy.ledgers import Amount, Uncounted, amount_of
+from relay.policy.ledgers import Spent, Uncounted, amount_of
 from relay.policy.traffic import call_of
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
@@ -22,12 +20,6 @@ from relay.store.location import inode_of, is_corruption
 from relay.store.repair import repair
 from relay.store.sessions import Filter
 from relay.util.clock import now
-
-
-@dataclass
-class Spent:
-    by_run: defaultdict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
-    unpriced: list[Uncounted] = field(default_factory=list)
 
 
 class StoredSpend:
@@ -43,18 +35,16 @@ class StoredSpend:
 
     def of_day(self, day: date) -> Spent:
         midnight = int(datetime.combine(day, time()).timestamp() * 1e6)
-        return self._read(lambda database: self._spent(database, Filter(since=midnight)))
+        return self._read(Filter(since=midnight))
 
     def of_session(self, session: str) -> Spent:
-        def query(database: Database) -> Spent:
-            known_as = sessions.find_by_key(database, digest("session", session))
-            return self._spent(database, Filter(session=known_as[0] if known_as else session))
+        return self._read(Filter(session=session))
 
-        return self._read(query)
+    def has_a_price_now(self, calls: Uncounted) -> bool:
+        return bool(calls.unpriced_model) and not self._priced(calls.as_charge(), self._prices).is_unpriced
 
-    def priced(self, listed: Charge, folder: str | None = None) -> Charge:
+    def _priced(self, listed: Charge, prices: Prices) -> Charge:
         """Return a charge at today's prices. The lists may have gained its model since it was stored."""
-        prices = self._prices if folder is None else self._prices.in_folder(folder)
         if (charge := prices.overlaid(listed)).basis != "unpriced":
             return charge
         call = call_of(Request(model=listed.requested_model), Reply(model=listed.model, usage=listed.usage), now(), "")
@@ -66,32 +56,32 @@ class StoredSpend:
                 self._database.close()
             self._database = None
 
-    def _read(self, query: Callable[[Database], Spent]) -> Spent:
-        """Run the query. A limit cannot hold without its answer, so it waits for a damaged store to be repaired."""
+    def _read(self, chosen: Filter) -> Spent:
+        """A limit cannot hold without the answer, so it waits for a damaged store to be repaired."""
         with self._lock:
             try:
-                return query(self._open())
+                return self._spent(chosen)
             except sqlite3.Error as error:
                 if not is_corruption(error):
                     raise
             if outcome := repair(self._path, self._database.inode if self._database else inode_of(self._path)):
                 logging.getLogger("relay").warning("%s", outcome)
             self.close()
-            return query(self._open())
+            return self._spent(chosen)
 
-    def _spent(self, database: Database, chosen: Filter) -> Spent:
+    def _spent(self, chosen: Filter) -> Spent:
+        database = self._database = self._database or Database(self._path, patience=2)
+        database.check_current()
+        if chosen.session and (known_as := sessions.find_by_key(database, digest("session", chosen.session))):
+            chosen = Filter(session=known_as[0])
         spent = Spent()
         # After an upgrade or a kill some calls have no rows yet, and a limit must not take that for no spend.
         list(reindex(database, self._registry, [each for each in stale_sessions(database, chosen) if each.needs_rows]))
         for row in charges.of_sessions(database, chosen, only_spent=True):
             if row.run != self._run:
-                spent.by_run[row.run].update(amount_of([charge := self.priced(row.charge, row.folder)]))
+                charge = self._priced(row.charge, self._prices.in_folder(row.folder))
+                spent.by_run[row.run].update(amount_of([charge]))
                 # A row with no counts may be of a call that failed. Only the enforcer that saw it can tell.
                 if charge.is_unpriced and charge.basis != "uncounted" and charge.weight > 0:
                     spent.unpriced.append(Uncounted.of_unpriced(charge))
         return spent
-
-    def _open(self) -> Database:
-        self._database = self._database or Database(self._path, patience=2)
-        self._database.check_current()
-        return self._database

@@ -15,7 +15,6 @@ from relay.util.jsonio import parse_object
 from relay.util.lru import Lru
 
 _LARGEST_BODY = 256 << 20
-
 _LONGEST_WAIT = 10_000_000  # from a hook to the request that it announces
 
 

@@ -10,8 +10,6 @@ from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.policy.budgets import Budgets
 from relay.policy.enforcer import Enforcer
-from relay.policy.ledgers import Ledgers, UncountedCalls
-from relay.policy.stored_spend import StoredSpend
 from relay.prices.pricing import Prices
 from relay.util.clock import now
 from relay.util.health import Health
@@ -20,8 +18,7 @@ from relay.wrapper.registry import REGISTRY
 
 def enforcer_of(folder, table, agent=""):
     policy, prices = policy_of(table, is_daemon=False, adds_cache_markers=False), Prices({})
-    stored, ledgers = StoredSpend(folder / "store", "run", prices, REGISTRY), Ledgers(folder, "run", lambda _: True)
-    budgets = Budgets(policy, "run", stored, ledgers, UncountedCalls(folder / "uncounted", "run", stored.priced), now)
+    budgets = Budgets(policy, folder / "store", "run", prices, REGISTRY)
     return Enforcer(policy, REGISTRY, RunInfo(project="/project"), agent, budgets, prices, Health())
 
 

@@ -1,22 +1,64 @@
 import os
 from datetime import date
 
-from relay.policy.ledgers import Ledgers, one_call
+import pytest
+
+from relay.config.schema import policy_of
+from relay.policy import budgets
+from relay.policy.ledgers import Amount, one_call
+from relay.policy.traffic import Caller
+from relay.prices.pricing import Prices
+from relay.wrapper.registry import REGISTRY
 
 
-def test_only_recent_ledgers_are_kept_and_a_removed_one_begins_anew(tmp_path):
-    writer, reader = (Ledgers(tmp_path, run, lambda _: True) for run in ("writer", "reader"))
+@pytest.fixture
+def budgets_of(tmp_path):
+    made = []
+
+    def make(run, table):
+        policy = policy_of(table, is_daemon=False, adds_cache_markers=False)
+        made.append(budgets.Budgets(policy, tmp_path / "relay.db", run, Prices({}), REGISTRY))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+@pytest.fixture
+def set_day(monkeypatch):
+    class Calendar(date):
+        number = 1
+
+        @classmethod
+        def today(cls):
+            return date(2026, 1, cls.number)
+
+    monkeypatch.setattr(budgets, "date", Calendar)
+    return lambda number: setattr(Calendar, "number", number)
+
+
+def test_only_recent_ledgers_are_kept_and_a_removed_one_begins_anew(tmp_path, set_day, budgets_of):
+    limits = {"session": {"max_calls": 99}, "day": {"max_calls": 99}}
+    writer, reader = (budgets_of(run, limits) for run in ("writer", "reader"))
     for day in range(1, 6):
-        writer.of_day(date(2026, 1, day)).add(one_call())
-        writer.of_session("idle").add(one_call())
-    assert reader.of_session("idle").by_run() == {"writer": {"calls": 5}}
-    (idle,) = tmp_path.glob("sessions/*")
+        set_day(day)
+        writer.add(Caller(session="idle"), one_call())
+    assert [each.used for each in reader.standings("idle")] == [5, 1]
+    (idle,) = tmp_path.glob("days/sessions/*")
     os.utime(idle, (0, 0))
-    writer.of_session("busy").add(one_call())
-    assert reader.of_session("busy").by_run() == {"writer": {"calls": 1}}
-    writer.remove_old(date(2026, 1, 5))
+    writer.add(Caller(session="busy"), one_call())
+    assert [each.used for each in reader.standings("busy")] == [1, 2]
+    writer.refresh()
     assert (len(list(tmp_path.rglob("*.jsonl"))), idle.exists()) == (4, False)
-    writer.of_session("idle").add(one_call())
-    assert reader.of_session("idle").by_run() == {"writer": {"calls": 6}}
-    writer.close()
-    reader.close()
+    writer.add(Caller(session="idle"), one_call())
+    assert [each.used for each in reader.standings("idle")] == [6, 3]
+
+
+def test_a_call_that_is_in_flight_at_midnight_keeps_its_reservation(set_day, budgets_of):
+    run = budgets_of("run", {"day": {"max_tokens": 10}})
+    assert run.reserve("late", Caller(), Amount(tokens=10))
+    set_day(2)
+    assert not run.has_room(Caller())
+    run.release("late")
+    assert run.has_room(Caller())

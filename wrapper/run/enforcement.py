@@ -3,19 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 from relay.config.settings import Settings
 from relay.policy.budgets import Budgets
 from relay.policy.enforcer import Enforcer
-from relay.policy.ledgers import Ledgers, UncountedCalls
 from relay.policy.meter import warm_up
-from relay.policy.stored_spend import StoredSpend
 from relay.prices.pricing import Prices
 from relay.recorder.recorder import Launched, Recorder
 from relay.spec.policy import Policy
-from relay.store.liveness import is_alive
 from relay.store.location import store_path
 from relay.util.clock import now
 from relay.wrapper.registry import REGISTRY
@@ -30,15 +26,9 @@ class Enforcement:
     def __init__(
         self, policy: Policy, settings: Settings, launched: Launched, recorder: Recorder, playback: "Playback | None"
     ) -> None:
-        self._run, store, prices = (
-            recorder.runner.run,
-            store_path(),
-            Prices(settings.prices, of_folder=settings.prices_for),
-        )
-        run, folder = self._run.name, store.with_name("days")
-        stored, ledgers = StoredSpend(store, run, prices, REGISTRY), Ledgers(folder, run, partial(is_alive, store))
-        uncounted = UncountedCalls(folder / "uncounted.jsonl", run, stored.priced)
-        self._budgets = Budgets(policy, run, stored, ledgers, uncounted, now)
+        self._run = recorder.runner.run
+        prices = Prices(settings.prices, of_folder=settings.prices_for)
+        self._budgets = Budgets(policy, store_path(), self._run.name, prices, REGISTRY)
         self.enforcer = Enforcer(
             policy, REGISTRY, launched.info, launched.agent, self._budgets, prices, recorder.health, playback
         )
