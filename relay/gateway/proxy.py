@@ -1,7 +1,6 @@
 """Passes a request to its provider and the response back, byte for byte, keeping a copy of model calls."""
 
 import asyncio
-import contextlib
 import io
 import uuid
 from dataclasses import replace
@@ -22,13 +21,11 @@ from relay.recorder.ingest_queue import IngestQueue
 from relay.spec.api import Provider
 from relay.util.clock import now
 from relay.util.errors import RelayError
-from relay.util.health import Health
 from relay.util.jsonio import dumps
 
 if TYPE_CHECKING:
     from relay.policy.enforcer import Enforcer
     from relay.spec.adapter import LocalResponse
-
 
 _NAMED_PATHS = 20
 _CAUSE = "relay does not read this API, so any tokens and cost are in no total"
@@ -53,18 +50,6 @@ _REDIRECT_REFUSED = (
     "Make that place the base URL."
 )
 _ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
-
-
-class Unrecorded:
-    def __init__(self, health: Health) -> None:
-        self._health = health
-        self._paths: set[str] = set()
-
-    def count(self, target: str) -> None:
-        path = path_without_ids(target)
-        if len(self._paths) < _NAMED_PATHS:
-            self._paths.add(path)
-        self._health.count(f"unrecorded POST {path if path in self._paths else 'to other paths'}", _CAUSE)
 
 
 class _Relayed(web.StreamResponse):
@@ -117,7 +102,7 @@ class Proxy:
         self._limits = limits
         self._submit = queue.submit
         self._health = queue.health
-        self._unrecorded = Unrecorded(queue.health)
+        self._unrecorded_paths: set[str] = set()
         self.is_stopping = False
         self.calls_under_way = 0
         self.is_offline = bool(enforcer and enforcer.playback and enforcer.playback.replay.is_offline)
@@ -143,28 +128,21 @@ class Proxy:
             self._health.count("requests refused", refusal)
             return error_response(400, refusal, route.provider)
         is_ours = not (route.is_recorded_elsewhere or _RECORDED in request.headers)
+        raw = RawRequest(now(), str(uuid.uuid4()), route.api, target, route.base, list(request.headers.items()), body)
+        copy = RawResponse("", route.api, is_fetch=route.is_fetch)
         answer = None
         if self._enforcer and route.may_be_billed:
-            unread = RawRequest(now(), "", "", target, route.base, list(request.headers.items()), body)
-            if answer := self._enforcer.on_unread_request(unread, route.provider, is_ours=is_ours):
-                return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type)
-        copy = RawResponse("", route.api, is_fetch=route.is_fetch)
-        if route.api and (is_ours or self._enforcer):
-            raw = RawRequest(
-                now(), str(uuid.uuid4()), route.api, target, route.base, list(request.headers.items()), body
-            )
-            enforcer = None if route.is_fetch else self._enforcer
-            if enforcer and enforcer.playback:
-                with contextlib.suppress(Exception):  # on_request meets the same fault, and reports it
-                    await enforcer.playback.before_request(raw)
-            answer = await enforcer.on_request(raw, copy, route.provider, is_ours=is_ours) if enforcer else None
+            answer = self._enforcer.on_unread_request(raw, route.provider, is_ours=is_ours)
+        elif self._enforcer and route.api and not route.is_fetch:
+            answer = await self._enforcer.on_request(raw, copy, route.provider, is_ours=is_ours)
+        if route.api:
             is_submitted = is_ours and (route.is_fetch or self._submit(raw))
             if is_submitted or self._enforcer:  # the enforcer counts even a call that is not recorded here
                 copy.exchange, body = raw.exchange, raw.body
-            if answer and not answer.turn:
-                return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type)
-            if raw.target != target:  # a fork has named another model
-                route = replace(route, url=route.url.replace(place_of(target).model, place_of(raw.target).model))
+        if answer and not answer.turn:
+            return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type)
+        if raw.target != target:  # a fork has named another model
+            route = replace(route, url=route.url.replace(place_of(target).model, place_of(raw.target).model))
         is_call = bool(route.api or route.may_be_billed)
         self.calls_under_way += is_call
         try:
@@ -178,9 +156,11 @@ class Proxy:
                 copy.at = now()
                 if is_ours:
                     self._submit(copy)
-                self._tell_the_enforcer(copy)
+                if self._enforcer:
+                    self._enforcer.on_response(copy)
+                    asyncio.get_running_loop().call_soon(self._enforcer.catch_up)  # once the response's end has left
             elif is_ours and route.may_be_billed and copy.status in range(200, 300):
-                self._unrecorded.count(target)
+                self._count_unrecorded(path_without_ids(target))
             elif is_ours and route.may_be_billed:
                 self._health.failed_posts += 1
 
@@ -193,10 +173,10 @@ class Proxy:
         self._keep(copy, answer.body)
         return web.Response(status=answer.status, body=answer.body, headers=headers)
 
-    def _tell_the_enforcer(self, copy: RawResponse) -> None:
-        if self._enforcer:
-            self._enforcer.on_response(copy)
-            asyncio.get_running_loop().call_soon(self._enforcer.catch_up)  # once the response's end is on its way
+    def _count_unrecorded(self, path: str) -> None:
+        if len(self._unrecorded_paths) < _NAMED_PATHS:
+            self._unrecorded_paths.add(path)
+        self._health.count(f"unrecorded POST {path if path in self._unrecorded_paths else 'to other paths'}", _CAUSE)
 
     async def _relay(self, request: web.Request, route: Route, body: bytes, copy: RawResponse) -> web.StreamResponse:
         try:

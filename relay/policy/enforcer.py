@@ -126,7 +126,7 @@ class Enforcer:
 
         `response` is filled as it comes.
         """
-        if self.playback and (played := self.playback.on_request(raw, provider)):
+        if self.playback and (played := await self.playback.on_request(raw, provider)):
             return played
         caller = Caller()
         try:

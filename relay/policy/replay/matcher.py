@@ -118,15 +118,10 @@ class Matcher:
         return self._marks[message.key]
 
     def match_main(self, cue: Cue) -> RecordedCall | None:
-        """Find the main call that a request repeats.
-
-        A program's side calls, such as embeddings, match by prompt too.
-        """
+        """Find the main call that a request repeats, or a program's side call, such as an embedding."""
         alike = (stored for stored in self.rivals(cue) if not (stored.call.side and self._is_agent))
         same = [stored for stored in alike if is_same(self._cues[stored].prompts, cue.prompts)]
-        return min(
-            same, key=lambda stored: (len(self.setup_drift(stored, cue)), -self._likeness(stored, cue)), default=None
-        )
+        return min(same, key=lambda each: (len(self.setup_drift(each, cue)), -self._likeness(each, cue)), default=None)
 
     def setup_drift(self, stored: RecordedCall, cue: Cue) -> list[Difference]:
         parts = zip(SETUP, self._cues[stored].setup, cue.setup, strict=False)
@@ -143,19 +138,14 @@ class Matcher:
         return [stored for stored in unused if not (stored.call.error and stored.call.request.is_threaded)]
 
     def match_side(self, cue: Cue, purpose: str) -> RecordedCall | None:
-        alike = [
-            stored
-            for stored in self.rivals(cue)
-            if stored.call.side and (stored.call.side == purpose or self._likeness(stored, cue) >= _LEAST_LIKENESS)
-        ]
+        sides = (stored for stored in self.rivals(cue) if stored.call.side)
+        alike = [each for each in sides if each.call.side == purpose or self._likeness(each, cue) >= _LEAST_LIKENESS]
         return max(alike, key=lambda stored: self._likeness(stored, cue), default=None)
 
     def was_cut_off(self, cue: Cue) -> bool:
         """Tell whether the recording's own agent gave up this call, or ended before its subagent could make it."""
-        if any(
-            not stored.is_playable and is_same(self._cues[stored].prompts, cue.prompts)
-            for stored in self._by_key.get(cue.key, ())
-        ):
+        broken = (stored for stored in self._by_key.get(cue.key, ()) if not stored.is_playable)
+        if any(is_same(self._cues[stored].prompts, cue.prompts) for stored in broken):
             return True
         lasts = {stored.conversation: stored for stored in self._calls}.values()
         asked = {tool.id for stored in lasts if stored.call.speaker for tool in stored.call.reply.message.tool_requests}
@@ -170,13 +160,12 @@ class Matcher:
 
     def difference(self, cue: Cue) -> Difference:
         """Explain why nothing matches."""
-        alike = [
-            stored for stored in self._by_key.get(cue.key, ()) if stored not in self.used and not stored.call.error
-        ]
+        with_trail = self._by_key.get(cue.key, ())
+        alike = [stored for stored in with_trail if stored not in self.used and not stored.call.error]
         stored = next((each for each in alike if each.is_required), alike[0] if alike else None)
         if stored and not is_same(prompts := self._cues[stored].prompts, cue.prompts):
             return Difference.between(f"{stored.name} had another prompt", prompts, cue.prompts)
-        if broken := next((stored for stored in self._by_key.get(cue.key, ()) if not stored.is_playable), None):
+        if broken := next((stored for stored in with_trail if not stored.is_playable), None):
             # The error may quote content, so it stays out of the part that is stored with the decision.
             return Difference(f"{broken.name} has no whole reply in the recording", broken.call.error or "none came")
         if not (unused := self.unused()):

@@ -34,12 +34,7 @@ class Pacer:
             self._latest = (stored, time.monotonic()) if stored.is_required else self._latest
             self._wake()
 
-    async def all_answered(self) -> None:
-        """Wait until every call is answered, or nothing more comes."""
-        while self._unanswered and await self._something_changes(_LEAST_PATIENCE):
-            pass
-
-    async def all_begun_before(self, moment: int) -> None:
+    async def all_begun_before(self, moment: float) -> None:
         """Wait until the calls that began before a moment of the recording are answered, or nothing more comes."""
         while any(stored.call.started < moment for stored in self._unanswered):
             if not await self._something_changes(_LEAST_PATIENCE):

@@ -45,28 +45,21 @@ class Places:
         self.neutral = _Swaps(dict.fromkeys(self._homes, "~") | folders | earlier_ids)
 
     def moved_json(self, value: Any, key: str = "") -> Any:
-        """Swap the words in a JSON value. What a provider has signed is left as it is."""
+        """Swap the words in a JSON value, which stands under `key`. What a provider has signed is left as it is."""
         if key in _SIGNED:
             return value
-        if isinstance(value, dict):
-            return {name: self._moved_field(name, item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self.moved_json(item) for item in value]
-        return self._moved_scalar(value)
-
-    def _moved_field(self, key: str, value: Any) -> Any:
-        if key in ("input", "args") and isinstance(value, dict):
-            return self._moved_arguments(value)
         if key == "arguments" and isinstance(value, str) and (parsed := parse_object(value)) is not None:
-            return value if (moved := self._moved_arguments(parsed)) == parsed else as_text(moved)
-        return self.moved_json(value, key)
+            return value if (moved := self._moved_throughout(parsed)) == parsed else as_text(moved)
+        if isinstance(value, dict) and key not in ("input", "args"):
+            return {name: self.moved_json(item, name) for name, item in value.items()}
+        return list(map(self.moved_json, value)) if isinstance(value, list) else self._moved_throughout(value)
 
-    def _moved_arguments(self, value: Any) -> Any:
+    def _moved_throughout(self, value: Any) -> Any:
+        """Swap the words in a scalar, or in all of a tool's arguments, their names included."""
         if isinstance(value, dict):
-            return {self.moved(key): self._moved_arguments(item) for key, item in value.items()}
-        return list(map(self._moved_arguments, value)) if isinstance(value, list) else self._moved_scalar(value)
-
-    def _moved_scalar(self, value: Any) -> Any:
+            return {self.moved(key): self._moved_throughout(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._moved_throughout, value))
         if type(value) is int and self._ids.get(str(value), "").isdecimal():
             return int(self._ids[str(value)])
         return self.moved(value) if isinstance(value, str) else value

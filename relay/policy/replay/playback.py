@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import secrets
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from relay.apis.replies import ReplyParts, can_render, whole_reply
@@ -59,10 +60,6 @@ def answer_of(
 def answer_saying(text: str, request: Request, codec: Codec) -> LocalResponse:
     body = whole_reply(codec.api, ReplyParts(text), request.model, f"replay{secrets.token_hex(8)}")
     return LocalResponse(200, *codec.stream_of(body, "")) if request.streamed else LocalResponse(200, dumps(body))
-
-
-def body_in(answer: LocalResponse, codec: Codec) -> Json:
-    return codec.assemble(answer.body).body if codec.is_stream(answer.body) else parse_object(answer.body) or {}
 
 
 def _bytes(text: str) -> bytes:
@@ -120,11 +117,8 @@ class Refusals:
         if recorded := self._stops[stop]:
             return recorded.key == cue.key and is_same(recorded.prompts, cue.prompts)
         # The stop came by a hook that did not hold the request, so only its place in time tells.
-        return cue.has_tools and not has_match and self.is_due(stop)
-
-    def is_due(self, stop: DecisionMark) -> bool:
-        """Tell whether every call before a stop has been made again."""
-        return all(stored.call.started > stop.started for stored in self._matcher.unused())
+        is_due = all(stored.call.started > stop.started for stored in self._matcher.unused())
+        return cue.has_tools and not has_match and is_due
 
     def repeat(self, stop: DecisionMark) -> Decision:
         self._repeated.add(stop)
@@ -185,7 +179,6 @@ class Playback:
         compactions = [] if has_their_calls else recording.trace.spans(Compaction)
         self._summaries = deque(each.summary for each in compactions if each.summary)  # as a log or a hook gave them
         self._chains, self._histories = Chains(), PlayedHistories()
-        self._latest: tuple[RawRequest, Request, Cue] | None = None
         self.begin_run(lambda: None)
 
     def begin_run(self, end_agent: Callable[[], None]) -> None:
@@ -198,32 +191,10 @@ class Playback:
         """Tell whether a policy stopped the run. It can stop only live calls."""
         return self.has_forked and code == os.EX_TEMPFAIL
 
-    async def before_request(self, raw: RawRequest) -> None:
-        """Hold a request that matches nothing, where time may yet show that it is no miss."""
-        if self.miss:
-            return
-        request, cue = self._read(raw)
-        if self.matcher.match_main(cue) or self._purpose_of(raw, request):
-            return
-        if stop := self._recorded_refusals.stop_of(cue, None):  # the agent may end at once, so parallel work goes first
-            await self._pacer.all_begun_before(stop.started)
-        elif not (self._fork or self._is_agent):
-            return
-        elif not self._fork and self.matcher.was_cut_off(cue):  # the agent, or its user, is about to give it up again
-            await self._pacer.quiet()
-        elif any(stored.is_past_the_fork and not stored.call.side for stored in self.matcher.rivals(cue)):
-            await self._pacer.all_answered()  # its new prompt may be the fork's, or an earlier parallel call's
-
-    def _read(self, raw: RawRequest) -> tuple[Request, Cue]:
-        if not (self._latest and self._latest[0] is raw):
-            request = self._chains.whole(request_in(raw, self._registry.codecs[raw.api], with_history=True))
-            self._latest = raw, request, self.matcher.cue_of(request)
-        return self._latest[1:]
-
-    def on_request(self, raw: RawRequest, provider: Provider) -> LocalResponse | None:
+    async def on_request(self, raw: RawRequest, provider: Provider) -> LocalResponse | None:
         """Answer a request from the recording. Return None to let it go live, which only a fork does."""
         try:
-            found = self._answer(raw)
+            found = await self._answer(raw)
         except Exception as error:
             log.debug("the replay stumbled", exc_info=True)
             found = self._missed(Difference(f"a fault in relay: {error!r}"))
@@ -247,13 +218,17 @@ class Playback:
                     return self._answers.stop(OWN_WORDS + stop.reason)
         return None
 
-    def _answer(self, raw: RawRequest) -> LocalResponse | Decision | None:
+    async def _answer(self, raw: RawRequest, *, may_wait: bool = True) -> LocalResponse | Decision | None:
         if self.miss:
             return self._missed(self.miss)
-        request, cue = self._read(raw)
-        purpose = self._purpose_of(raw, request)
-        may_be_side = self._is_agent and bool(purpose or not request.tools)
+        codec = self._registry.codecs[raw.api]
+        request = self._chains.whole(request_in(raw, codec, with_history=True))
+        cue, purpose = self.matcher.cue_of(request), self._purpose_of(raw, request)
         stored = None if purpose else self.matcher.match_main(cue)
+        if may_wait and not (stored or purpose) and (wait := self._wait_for(cue)):
+            await wait
+            return await self._answer(raw, may_wait=False)
+        may_be_side = self._is_agent and bool(purpose or not request.tools)
         if stored is None and may_be_side:
             stored = self.matcher.match_side(cue, purpose)
         if stop := self._recorded_refusals.stop_of(cue, stored):
@@ -262,25 +237,33 @@ class Playback:
             return self._played(stored, raw, request, cue)
         if self._fork and self._may_go_live(cue, is_side=may_be_side and stored is None):
             self.has_forked = True
-            self._histories.fill_in(raw, self._registry.codecs[raw.api])
+            self._histories.fill_in(raw, codec)
             if self._fork.model and request.model == self._fork.recorded_model:
                 change_model(raw, self._fork.model)
             return None
         if not may_be_side:
             return self._missed(self.matcher.difference(cue))
         if purpose == seen.COMPACTION and self._summaries and can_render(raw.api):
-            answer = answer_saying(self._summaries.popleft(), request, self._registry.codecs[raw.api])
-            return answer._replace(turn=partial(asyncio.sleep, 0))
+            return answer_saying(self._summaries.popleft(), request, codec)._replace(turn=partial(asyncio.sleep, 0))
         self.doubt = self.doubt or (None if purpose or cue.trail else self.matcher.difference(cue))
         return Decision(STOP, REPLAY_SIDE_CALL, "the recording has no such side call.")
+
+    def _wait_for(self, cue: Cue) -> Awaitable[None] | None:
+        """Return the wait that may yet show that a request which matches nothing is no miss."""
+        if stop := self._recorded_refusals.stop_of(cue, None):  # the agent may end at once, so parallel work goes first
+            return self._pacer.all_begun_before(stop.started)
+        if self._is_agent and not self._fork and self.matcher.was_cut_off(cue):  # it is about to be given up again
+            return self._pacer.quiet()
+        if any(stored.is_past_the_fork and not stored.call.side for stored in self.matcher.rivals(cue)):
+            return self._pacer.all_begun_before(math.inf)  # its new prompt may be the fork's, or a parallel call's
+        return None
 
     def _stopped_again(self, stop: DecisionMark, request: Request, *, is_side: bool) -> Decision:
         decision = self._recorded_refusals.repeat(stop)
         if request.tools or not is_side:  # as the enforcer judges whether a stop has ended the agent's work
             self.repeated_stop = decision
-        if isinstance(stop.refused, Request) and not is_side:  # no recorded call holds the last tools' results
-            drifts = drift_of_results("the stop", stop.refused, request, self._adapter, self.places)
-            self.drifts |= dict.fromkeys(drifts if stop.refused.history else ())
+        if isinstance(stop.refused, Request) and stop.refused.history and not is_side:
+            self._note_results("the stop", stop.refused, request)  # no recorded call holds the last tools' results
         self._count_refusal()
         return decision
 
@@ -307,24 +290,21 @@ class Playback:
         if self.replay.skips_tools and stored.call.tools and not self._has_heard_middleware:
             return self._missed(Difference("the agent has not loaded relay's plugin, so its tools would really run"))
         if not (stored.call.side and self._is_agent):
-            self.drifts |= dict.fromkeys(
-                drift_of_results(stored.name, stored.call.request, request, self._adapter, self.places)
-            )
+            self._note_results(stored.name, stored.call.request, request)
         self.drifts |= dict.fromkeys(self.matcher.setup_drift(stored, cue))
-        if (answer := answer_of(stored, request, raw.target, self._registry.codecs[raw.api], self.places)) is None:
-            return self._missed(
-                Difference(f"{stored.name} cannot be put in this call's API", stored.call.request.api, raw.api)
-            )
-        self.matcher.used.add(stored)
-        self._note_answer(raw, request, answer)
-        return answer._replace(turn=partial(self._pacer.turn_of, stored))
-
-    def _note_answer(self, raw: RawRequest, request: Request, answer: LocalResponse) -> None:
-        """Remember a reply, since the next request may name it in place of its history."""
         codec = self._registry.codecs[raw.api]
-        body = body_in(answer, codec)
+        if (answer := answer_of(stored, request, raw.target, codec, self.places)) is None:
+            what = f"{stored.name} cannot be put in this call's API"
+            return self._missed(Difference(what, stored.call.request.api, raw.api))
+        self.matcher.used.add(stored)
+        # The reply is remembered, since the next request may name it in place of its history.
+        body = codec.assemble(answer.body).body if codec.is_stream(answer.body) else parse_object(answer.body) or {}
         if (reply := codec.read_reply(body)) and self._chains.note(request, reply) and self._fork:
             self._histories.note(raw, reply.id, body)
+        return answer._replace(turn=partial(self._pacer.turn_of, stored))
+
+    def _note_results(self, name: str, recorded: Request, request: Request) -> None:
+        self.drifts |= dict.fromkeys(drift_of_results(name, recorded, request, self._adapter, self.places))
 
     def _result_of(self, tool: ToolRequest) -> str | None:
         """Return a tool's recorded result, or None to let it run.

@@ -1,6 +1,5 @@
 """Reads what a replay needs of stored sessions: their calls with the replies, and the commands that made them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,30 +64,27 @@ class Recording(NamedTuple):
 def recording_of(reader: Reader, session: str) -> Recording:
     """Read a session with the other sessions of its launch, since one command makes them all."""
     trace = reader.trace(session)
-    runs = _runs_of(reader, trace)
+    refusals = _refusals_of(reader, trace)
+    runs = _runs_of(reader, trace, refusals)
     launched = {run.run for run in runs if run.wraps_a_program and run.run}
     others = {each.id for run in launched for each in sessions.newest_first(reader.database, Filter(run=run))}
-    traces = [trace, *map(reader.trace, sorted(others - {session}))]
-    calls = [stored for each in traces for stored in _calls_of(reader, each, None if each is trace else launched)]
-    is_launched = all(run.wraps_a_program and (run.command or run.arguments or run.home) for run in runs)
+    traces = [reader.trace(each) for each in sorted(others - {session})]
+    calls = _calls_of(reader, trace, None)
+    for other in traces:
+        calls += _calls_of(reader, other, launched)
+        refusals |= {mark: run for mark, run in _refusals_of(reader, other).items() if run.run in launched}
     calls.sort(key=lambda stored: stored.call.started)
-    refusals = [
-        decision_mark
-        for each in traces
-        for decision_mark, run in _refusals_of(reader, each)
-        if each is trace or run.run in launched
-    ]
-    refusals.sort(key=lambda decision_mark: decision_mark.started)
-    return Recording(trace, calls, runs if is_launched else [], traces[1:], refusals)
+    is_launched = all(run.wraps_a_program and (run.command or run.arguments or run.home) for run in runs)
+    return Recording(trace, calls, runs if is_launched else [], traces, sorted(refusals, key=lambda mark: mark.started))
 
 
-def _runs_of(reader: Reader, trace: Trace) -> list[RunInfo]:
+def _runs_of(reader: Reader, trace: Trace, refusals: dict[DecisionMark, RunInfo]) -> list[RunInfo]:
     """Return a session's runs in order. A run counts even if a policy stopped its first call."""
     runs: dict[str, tuple[int, RunInfo]] = {}
     for call in trace.calls:
         if call.run not in runs:
             runs[call.run] = call.started, _run_at(reader, trace, call.request_capture) if call.run else RunInfo()
-    for decision_mark, run in _refusals_of(reader, trace):
+    for decision_mark, run in refusals.items():
         runs.setdefault(run.run, (decision_mark.started, run))
     return [run for _, run in sorted(runs.values(), key=lambda each: each[0])]
 
@@ -98,12 +94,10 @@ def _run_at(reader: Reader, trace: Trace, position: int) -> RunInfo:
     return getattr(capture, "gateway", RunInfo())
 
 
-def _refusals_of(reader: Reader, trace: Trace) -> Iterator[tuple[DecisionMark, RunInfo]]:
-    for decision_mark, _, position in trace.events:
-        if isinstance(decision_mark, DecisionMark) and (
-            (decision := Decision.read(decision_mark.data)).stops or decision.denies
-        ):
-            yield decision_mark, _run_at(reader, trace, position)
+def _refusals_of(reader: Reader, trace: Trace) -> dict[DecisionMark, RunInfo]:
+    """Return a session's stops and denials, each with its run."""
+    marks = ((mark, Decision.read(mark.data), at) for mark, _, at in trace.events if isinstance(mark, DecisionMark))
+    return {mark: _run_at(reader, trace, at) for mark, decision, at in marks if decision.stops or decision.denies}
 
 
 def _calls_of(reader: Reader, trace: Trace, only_runs: set[str] | None) -> list[RecordedCall]:

@@ -44,7 +44,7 @@ def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch
             raw = RawRequest(
                 0, "", api, "/", "", list(request["headers"].items()), json.dumps(request["body"]).encode()
             )
-            answer = playback.on_request(raw, REGISTRY.providers[0])
+            answer = await playback.on_request(raw, REGISTRY.providers[0])
             assert answer.turn, playback.miss
             await answer.turn()
             codec = REGISTRY.codecs[api]
