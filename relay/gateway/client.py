@@ -5,7 +5,7 @@ import base64
 import contextlib
 import functools
 import socket
-from collections.abc import AsyncIterator, Callable, Container, Coroutine
+from collections.abc import AsyncIterator, Container, Coroutine
 from functools import cached_property
 from ssl import SSLContext
 from typing import NamedTuple
@@ -17,12 +17,10 @@ from yarl import URL
 
 from relay.gateway.upstreams import Route
 from relay.net.addresses import authority_of, host_and_port, loopback_port, without_credentials
-from relay.net.outbound import INNER_USER, Network, Upstream
+from relay.net.outbound import INNER_USER, Upstream
 
 _BUFFER_BYTES = 1 << 20
-
 _LAST_WORDS_SECONDS = 1  # for the other pump to pass on what a side said before it hung up
-
 MAX_HEADER_BYTES = 1 << 17
 # Servers close an idle connection after 5 s at the earliest. A request that met that close could not be sent again:
 # nothing tells it from one that the provider has read, and will bill (RFC 9110, 9.2.2).
@@ -35,53 +33,6 @@ class Connection(NamedTuple):
     writer: asyncio.StreamWriter
 
 
-class Dialler:
-    def __init__(self, network: Network, tls: Callable[[], SSLContext], timeout: float) -> None:
-        self._network = network
-        self._tls = tls
-        self._timeout = timeout
-
-    async def dial(self, host: str, port: int, *, scheme: str = "https", speaks_tls: bool = False) -> Connection:
-        """Connect to a host. Raise OSError, or RelayError for a proxy that cannot be used."""
-        network = self._network if speaks_tls else self._network.of_tools or self._network
-        proxy = network.proxy_for(f"{scheme}://{authority_of(host, port)}")
-        async with asyncio.timeout(self._timeout):
-            stream = await (self._through(proxy, authority_of(host, port)) if proxy else _connect(host, port))
-            if speaks_tls:
-                await stream.writer.start_tls(self._tls(), server_hostname=host)
-        return stream
-
-    async def send_plain(self, method: bytes, url: str, headers: list[bytes]) -> Connection:
-        """Open one request in plain HTTP, whose body is still to come."""
-        proxy, parts = (self._network.of_tools or self._network).proxy_for(url), urlsplit(url)
-        async with asyncio.timeout(self._timeout):
-            stream = await (self._to_proxy(proxy) if proxy else _connect(*host_and_port(url) or ("", 0)))
-        target = url if proxy else url.partition(parts.netloc)[2] or "/"
-        login = _login_for(proxy).encode() if proxy else b""
-        stream.writer.write(b"%s %s HTTP/1.1\r\n%s" % (method, target.encode("latin-1"), login))
-        stream.writer.write(b"\r\n".join([*headers, b"", b""]))
-        return stream
-
-    async def _to_proxy(self, proxy: str) -> Connection:
-        tls = self._tls() if proxy.lower().startswith("https:") else None
-        return await _connect(*host_and_port(proxy) or ("", 0), tls)
-
-    async def _through(self, proxy: str, authority: str) -> Connection:
-        stream = await self._to_proxy(proxy)
-        head = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{_login_for(proxy)}"
-        with contextlib.ExitStack() as undo:
-            undo.callback(stream.writer.close)
-            stream.writer.write(f"{head}\r\n".encode())
-            try:
-                status = (await stream.reader.readuntil(b"\r\n\r\n")).decode("latin-1").partition("\r\n")[0]
-            except (EOFError, asyncio.LimitOverrunError):
-                status = "with no HTTP"
-            if not status.partition(" ")[2].startswith("2"):
-                raise ConnectionError(0, f"the proxy {without_credentials(proxy)} answered {status[:100]}")
-            undo.pop_all()
-        return stream
-
-
 def _login_for(proxy: str) -> str:
     """Return the login in a proxy's URL as a header's line, or "" if it has none."""
     parts = urlsplit(proxy)
@@ -92,9 +43,8 @@ def _login_for(proxy: str) -> str:
 
 
 async def _connect(host: str, port: int, tls: SSLContext | None = None) -> Connection:
-    return Connection(
-        *await asyncio.open_connection(host, port, ssl=tls, limit=_BUFFER_BYTES, happy_eyeballs_delay=0.25)
-    )
+    streams = await asyncio.open_connection(host, port, ssl=tls, limit=_BUFFER_BYTES, happy_eyeballs_delay=0.25)
+    return Connection(*streams)
 
 
 def taken_over(transport: asyncio.Transport) -> Connection:
@@ -187,9 +137,9 @@ class Client:
     def __init__(self, upstream: Upstream, connect_timeout: float, relay_ports: Container[int] = ()) -> None:
         """`relay_ports` are those of other relays that record to our store."""
         self._relay_ports = relay_ports
-        self._upstream = upstream
+        self._network, self._ca_file = upstream.network, upstream.ca_file
         self._proxy_for = functools.lru_cache(maxsize=256)(self._find_proxy)
-        self.dialler = Dialler(upstream.network, lambda: self._tls, connect_timeout)
+        self._timeout = connect_timeout
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_open_socket),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_timeout),
@@ -202,14 +152,11 @@ class Client:
 
     @cached_property
     def _tls(self) -> SSLContext:
-        return self._upstream.network.tls_context(self._upstream.ca_file)
+        return self._network.tls_context(self._ca_file)
 
     def _find_proxy(self, base: str) -> str | None:
-        """Return the proxy to use.
-
-        Its login tells an outer relay not to record again; a header could reach the provider.
-        """
-        proxy = self._upstream.network.proxy_for(base)
+        """The proxy's login tells an outer relay not to record again, since a header could reach the provider."""
+        proxy = self._network.proxy_for(base)
         return str(URL(proxy).with_user(INNER_USER)) if proxy and loopback_port(proxy) in self._relay_ports else proxy
 
     async def send(self, method: str, route: Route, headers: CIMultiDict[str], body: bytes) -> aiohttp.ClientResponse:
@@ -228,6 +175,46 @@ class Client:
             proxy=proxy,
             ssl=self._tls if "https" in (url.scheme, (proxy or "")[:5]) else True,
         )
+
+    async def dial(self, host: str, port: int, *, scheme: str = "https", speaks_tls: bool = False) -> Connection:
+        """Connect to a host. Raise OSError, or RelayError for a proxy that cannot be used."""
+        network = self._network if speaks_tls else self._network.of_tools or self._network
+        proxy = network.proxy_for(f"{scheme}://{authority_of(host, port)}")
+        async with asyncio.timeout(self._timeout):
+            stream = await (self._through(proxy, authority_of(host, port)) if proxy else _connect(host, port))
+            if speaks_tls:
+                await stream.writer.start_tls(self._tls, server_hostname=host)
+        return stream
+
+    async def send_plain(self, method: bytes, url: str, headers: list[bytes]) -> Connection:
+        """Open one request in plain HTTP, whose body is still to come."""
+        proxy, parts = (self._network.of_tools or self._network).proxy_for(url), urlsplit(url)
+        async with asyncio.timeout(self._timeout):
+            stream = await (self._to_proxy(proxy) if proxy else _connect(*host_and_port(url) or ("", 0)))
+        target = url if proxy else url.partition(parts.netloc)[2] or "/"
+        login = _login_for(proxy).encode() if proxy else b""
+        stream.writer.write(b"%s %s HTTP/1.1\r\n%s" % (method, target.encode("latin-1"), login))
+        stream.writer.write(b"\r\n".join([*headers, b"", b""]))
+        return stream
+
+    async def _to_proxy(self, proxy: str) -> Connection:
+        tls = self._tls if proxy.lower().startswith("https:") else None
+        return await _connect(*host_and_port(proxy) or ("", 0), tls)
+
+    async def _through(self, proxy: str, authority: str) -> Connection:
+        stream = await self._to_proxy(proxy)
+        head = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{_login_for(proxy)}"
+        with contextlib.ExitStack() as undo:
+            undo.callback(stream.writer.close)
+            stream.writer.write(f"{head}\r\n".encode())
+            try:
+                status = (await stream.reader.readuntil(b"\r\n\r\n")).decode("latin-1").partition("\r\n")[0]
+            except (EOFError, asyncio.LimitOverrunError):
+                status = "with no HTTP"
+            if not status.partition(" ")[2].startswith("2"):
+                raise ConnectionError(0, f"the proxy {without_credentials(proxy)} answered {status[:100]}")
+            undo.pop_all()
+        return stream
 
     async def close(self) -> None:
         await self._session.close()

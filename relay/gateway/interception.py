@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from relay.gateway.client import Dialler, readable, splice, splice_socket, taken_over
+from relay.gateway.client import Client, readable, splice, splice_socket, taken_over
 from relay.gateway.proxy import Proxy, describe, error_response
 from relay.gateway.proxy_run import ProxyRun
 from relay.gateway.upstreams import Route, Upstreams
@@ -38,11 +38,11 @@ _UNSEEN = "so a policy or replay could not see its calls. Have the client use pl
 class Interceptor:
     """Owns the proxy's connections."""
 
-    def __init__(self, run: ProxyRun, upstreams: Upstreams, proxy: Proxy, dialler: Dialler, health: Health) -> None:
+    def __init__(self, run: ProxyRun, upstreams: Upstreams, proxy: Proxy, outside: Client, health: Health) -> None:
         self._run = run
         self._upstreams = upstreams
         self._proxy = proxy
-        self._dialler = dialler
+        self._outside = outside
         self._health = health
         self._context_for = functools.lru_cache(_REMEMBERED_HOSTS)(run.authority.context_for)
         # What CONNECT named and as which user, by the client's address; so there is at most one for each port.
@@ -80,22 +80,21 @@ class Interceptor:
             opening = await _peek(client)
             plain = _PLAIN_URL.match(opening)
             address = host_and_port(plain[1].decode("latin-1")) if plain else None
-            if opening.startswith(b"C"):
-                await self._connect(client, server)
-            elif address and not is_among(self._run.hosts, *address):
-                await self._tunnel_plain(client, *address)
-            else:  # each request on it names its host
+            is_connect = opening.startswith(b"C")
+            if not is_connect and (not address or is_among(self._run.hosts, *address)):  # each request names its host
                 await asyncio.get_running_loop().connect_accepted_socket(server, client.dup())
+                return
+            head = await _read_head(client)
+            credential = _CREDENTIAL.search(head)
+            if not (user := credential and self._user_of(credential[1].decode("latin-1"))):
+                await _answer(client, "407 Proxy Authentication Required", _CHALLENGE)
+            elif address and not is_connect:
+                await self._tunnel_plain(client, head, *address)
+            else:
+                await self._connect(client, head, server, user)
 
-    async def _tunnel_plain(self, client: socket.socket, host: str, port: int) -> None:
-        """Tunnel one request, since the next may be for another host.
-
-        If the host is down, the client gets no answer.
-        """
-        head = await _read_head(client)
-        if not self._user_in(head):
-            await _answer(client, "407 Proxy Authentication Required", _CHALLENGE)
-            return
+    async def _tunnel_plain(self, client: socket.socket, head: bytes, host: str, port: int) -> None:
+        """Tunnel one request, since the next may be for another host. If the host is down, no answer comes."""
         _remember(self._run.tunnelled, origin_of("http", host, port))
         first, *headers = head.strip().split(b"\r\n")
         method, url, *_ = first.split()
@@ -103,27 +102,20 @@ class Interceptor:
         if b"\r\nupgrade:" not in head.lower():
             headers = [*(each for each in headers if not each.lower().startswith(b"connection:")), b"Connection: close"]
         with contextlib.suppress(RelayError, UnicodeError):
-            upstream = await self._dialler.send_plain(method, url.decode("latin-1"), headers)
+            upstream = await self._outside.send_plain(method, url.decode("latin-1"), headers)
             with contextlib.closing(upstream.writer):
                 await splice_socket(client, upstream)
 
-    async def _connect(self, client: socket.socket, server: web.Server) -> None:
-        head = await _read_head(client)
+    async def _connect(self, client: socket.socket, head: bytes, server: web.Server, user: str) -> None:
         target = _CONNECT.match(head)
         address = host_and_port(f"https://{target[1].decode()}") if target else None
-        if not (user := self._user_in(head)):
-            await _answer(client, "407 Proxy Authentication Required", _CHALLENGE)
-        elif address is None:
+        if address is None:
             await _answer(client, "400 Bad Request")
         elif is_among(self._run.hosts, *address):
             await self._open(client, server, user, *address)
         else:
             _remember(self._run.tunnelled, authority_of(*address).removesuffix(":443"))
             await self._tunnel(client, *address)
-
-    def _user_in(self, head: bytes) -> str:
-        credential = _CREDENTIAL.search(head)
-        return self._user_of(credential[1].decode("latin-1")) if credential else ""
 
     def _user_of(self, header: str) -> str:
         """Return nothing unless the password is the run's."""
@@ -136,7 +128,7 @@ class Interceptor:
 
     async def _tunnel(self, client: socket.socket, host: str, port: int, *, is_answered: bool = False) -> None:
         try:
-            upstream = await self._dialler.dial(host, port)
+            upstream = await self._outside.dial(host, port)
         except (OSError, RelayError, UnicodeError) as error:
             if not is_answered:
                 await _answer(client, f"502 relay cannot reach {host}: {describe(error)}")
@@ -200,7 +192,7 @@ class Interceptor:
             self._health.count(f"unrecorded WebSocket to {host}", "it passed unread, so its tokens are in no total")
         scheme = route.url.partition(":")[0]
         try:
-            upstream = await self._dialler.dial(host, port, scheme=scheme, speaks_tls=scheme == "https")
+            upstream = await self._outside.dial(host, port, scheme=scheme, speaks_tls=scheme == "https")
         except (OSError, RelayError) as error:
             return error_response(502, f"no answer from {host}: {describe(error)}", route.provider)
         lines = (b"%s: %s\r\n" % each for each in request.raw_headers if not each[0].lower().startswith(b"proxy-"))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -60,33 +60,6 @@ def _labels_in(payload: Json) -> Json:
     return short_texts(payload) | {key: short_texts(value) for key, value in payload.items() if isinstance(value, dict)}
 
 
-@contextlib.asynccontextmanager
-async def _running(handler: Handler, is_draining: Callable[[], bool]) -> AsyncIterator[web.AppRunner]:
-    async def close_if_draining(_: web.Request, response: web.StreamResponse) -> None:
-        if is_draining():
-            response.force_close()
-            response.headers["Connection"] = "close"
-
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", handler)
-    app.on_response_prepare.extend([drop_default_headers, close_if_draining])
-    runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        auto_decompress=False,
-        access_log=None,
-        logger=_SILENT,
-        shutdown_timeout=0.1,
-        max_line_size=MAX_HEADER_BYTES,
-        max_field_size=MAX_HEADER_BYTES,
-    )
-    await runner.setup()
-    try:
-        yield runner
-    finally:
-        await runner.cleanup()
-
-
 class Gateway:
     """Owns the server, and its connections to providers."""
 
@@ -121,7 +94,7 @@ class Gateway:
         """With `finishes_calls`, the exit waits for each model call for as long as its client does."""
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._client.close)
-            runner = await stack.enter_async_context(_running(self._handle, lambda: self._is_draining))
+            runner = await self._start(self._handle, stack)
             await (site := web.SockSite(runner, listener, backlog=512)).start()
             interceptor = await self._intercept(proxy_run, stack) if proxy_run else None
             try:
@@ -138,6 +111,29 @@ class Gateway:
                     while finishes_calls and self._proxy.calls_under_way:
                         await self._await_handlers(_DRAINING_SECONDS)
 
+    async def _start(self, handler: Handler, stack: contextlib.AsyncExitStack) -> web.AppRunner:
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", handler)
+        app.on_response_prepare.extend([drop_default_headers, self._close_if_draining])
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=_SILENT,
+            shutdown_timeout=0.1,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        return runner
+
+    async def _close_if_draining(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._is_draining:
+            response.force_close()
+            response.headers["Connection"] = "close"
+
     async def _await_handlers(self, seconds: float) -> None:
         for _ in range(round(seconds / 0.01)):
             await asyncio.sleep(0.01)  # at least once, for requests that wait in the listener's backlog
@@ -147,12 +143,8 @@ class Gateway:
     async def _intercept(self, proxy_run: "ProxyRun", stack: contextlib.AsyncExitStack) -> "Interceptor":
         from relay.gateway.interception import Interceptor
 
-        interceptor = Interceptor(proxy_run, self._upstreams, self._proxy, self._client.dialler, self._queue.health)
-
-        async def handle(request: web.Request) -> web.StreamResponse:
-            return await self._tracked(interceptor.handle, request)
-
-        runner = await stack.enter_async_context(_running(handle, lambda: self._is_draining))
+        interceptor = Interceptor(proxy_run, self._upstreams, self._proxy, self._client, self._queue.health)
+        runner = await self._start(partial(self._tracked, interceptor.handle), stack)
         assert runner.server
         await stack.enter_async_context(interceptor.serving(runner.server))
         return interceptor
@@ -193,11 +185,8 @@ class Gateway:
             self._queue.submit(loss_of(hook, cause, number))
         # A plugin waits for our replies only if they may matter.
         failure_mode = self._enforcer.failure_mode if self._enforcer else ""
-        return web.Response(
-            body=dumps(reply),
-            content_type="application/json",
-            headers={_FAILURE_MODE_HEADER: failure_mode} if failure_mode else None,
-        )
+        headers = {_FAILURE_MODE_HEADER: failure_mode} if failure_mode else None
+        return web.Response(body=dumps(reply), content_type="application/json", headers=headers)
 
     def _record(self, hook: RawHook) -> None:
         """Submit a hook. If it is too large to keep, record the loss and what the enforcer decided."""

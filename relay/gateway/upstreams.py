@@ -181,12 +181,9 @@ class Upstreams:
         return self.keys.refusal(route.provider, route.base, route.url, headers, body)
 
     def route_at(self, origin: str, method: str, target: str, headers: Mapping[str, str]) -> Route:
-        """Route a request that came by proxy.
-
-        It goes where its client sent it, unless a flag replaced that upstream.
-        """
+        """Route a request that came by proxy to where its client sent it, unless a flag replaced that upstream."""
         for provider in self.flagged:
-            if provider.default_url.startswith(f"{origin}/") or provider.default_url == origin:
+            if f"{provider.default_url}/".startswith(f"{origin}/"):
                 base = self.bases[provider.name]
                 return Route(provider, base, provider.url_for(base, target), *self._kind(method, target))
         provider = self._provider(path_of(target), headers)
