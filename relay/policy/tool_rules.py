@@ -5,7 +5,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import islice, product
@@ -18,7 +17,6 @@ from relay.spec.policy import EDIT, GLOB, GREP, READ, SHELL, Selector, Subject, 
 from relay.util import shell
 from relay.util.git import nearest_repository
 from relay.util.jsonio import as_text
-from relay.util.shell import Script
 
 _SHOW_NO_CONTENT = (
     *("echo", "printf", "ls", "stat", "test", "[", "[[", "basename", "dirname", "realpath", "which", "export"),
@@ -63,36 +61,6 @@ _STAR = "\0"  # It stands for an escaped *, whose backslash the shell's reader w
 _OPEN_END = re.compile(r"(=|\w/)\Z")  # No word ends here, as in `dd if=:*`.
 
 
-@dataclass
-class Operands:
-    """The files that one command names."""
-
-    read: list[str] = field(default_factory=list)
-    written: list[str] = field(default_factory=list)
-    unsure: list[str] = field(default_factory=list)  # An unknown program may read these, if they are files at all.
-
-
-def _operands_of(words: list[str]) -> Operands:
-    program, *arguments = words
-    if program == "git" and arguments:
-        program = f"git {arguments.pop(0)}"
-    if program == "find":
-        arguments = _without_exclusions(arguments)
-    operands, values = _split(program, arguments)
-    if program in _TAKE_A_PATTERN_FIRST and not any(map(_PATTERN_OPTION.match, arguments)):
-        operands = operands[1:]
-    found = Operands(written=_written(program, arguments, operands))
-    found.written += (value for option, value in values if option in _OUTPUT_OPTIONS.get(program, ()))
-    named = [*operands, *(value for _, value in values if not value.startswith("!"))]
-    if program in _TAKE_ONLY_FILES:
-        found.read = named
-    elif program == "git show":
-        found.read = [word.rpartition(":")[2] for word in operands]  # as in HEAD:.env
-    elif program not in _SHOW_NO_CONTENT:
-        found.unsure = [word.removeprefix("@") for word in named]  # as in curl -d @.env
-    return found
-
-
 def _split(program: str, arguments: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
     """Return the operands, and the options whose values may be files, as in `--env-file=.env`."""
     text_options = (*_COMMON_TEXT_OPTIONS, *_TEXT_OPTIONS.get(program, ()))
@@ -120,12 +88,12 @@ def _without_exclusions(arguments: list[str]) -> list[str]:
 def _written(program: str, arguments: list[str], operands: list[str]) -> list[str]:
     is_in_place = program in _IN_PLACE and any(map(_IN_PLACE[program].match, arguments))
     if program in _CHANGE_EVERY_OPERAND or is_in_place:
-        return [*operands]
+        return operands
     if program in _CHANGE_THE_LAST_OPERAND and operands:
         *sources, target = operands
         return [target, *(os.path.join(target, os.path.basename(each)) for each in sources)]
     if program == "git restore" and ("--staged" not in arguments or "--worktree" in arguments):
-        return [*operands]
+        return operands
     if program == "git checkout" and "--" in arguments:
         return arguments[arguments.index("--") + 1 :]
     return []
@@ -146,7 +114,7 @@ class Files:
     def add_written(self, paths: Iterable[str]) -> None:
         self.written.update(self._resolved(paths))
 
-    def add_named_in(self, script: Script) -> None:
+    def add_named_in(self, script: shell.Script) -> None:
         for command in script.commands:
             for operator, target in command.redirections:
                 if operator.endswith("&") and _DESCRIPTOR.fullmatch(target):
@@ -161,13 +129,27 @@ class Files:
                 self._add_operands(words)
 
     def _add_operands(self, words: list[str]) -> None:
-        if words[0] in ("cd", "pushd"):
-            target = next((word for word in words[1:] if not word.startswith("-")), "~")
+        program, *arguments = words
+        if program in ("cd", "pushd"):
+            target = next((word for word in arguments if not word.startswith("-")), "~")
             self._folders = [*self._folders, _absolute(target, self._folders[-1])][-_MOST_FOLDERS:]
             return
-        operands = _operands_of(words)
-        self.add_read([*operands.read, *filter(self._is_a_path, operands.unsure)])
-        self.add_written(operands.written)
+        if program == "git" and arguments:
+            program = f"git {arguments.pop(0)}"
+        if program == "find":
+            arguments = _without_exclusions(arguments)
+        operands, values = _split(program, arguments)
+        if program in _TAKE_A_PATTERN_FIRST and not any(map(_PATTERN_OPTION.match, arguments)):
+            operands = operands[1:]
+        self.add_written(_written(program, arguments, operands))
+        self.add_written(value for option, value in values if option in _OUTPUT_OPTIONS.get(program, ()))
+        named = [*operands, *(value for _, value in values if not value.startswith("!"))]
+        if program in _TAKE_ONLY_FILES:
+            self.add_read(named)
+        elif program == "git show":
+            self.add_read(word.rpartition(":")[2] for word in operands)  # as in HEAD:.env
+        elif program not in _SHOW_NO_CONTENT:  # An unknown program may read these, if they are files at all.
+            self.add_read(filter(self._is_a_path, (word.removeprefix("@") for word in named)))  # as in curl -d @.env
 
     def _is_a_path(self, word: str) -> bool:
         """Tell whether a word is a path. Neither a commit's message nor the `build` of `npm run build` is one."""

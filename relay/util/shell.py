@@ -134,13 +134,6 @@ def _inner_scripts(command: Command) -> Iterator[str]:
                 return
 
 
-@dataclass
-class _HereDocument:
-    command: Command
-    delimiter: str
-    is_quoted: bool
-
-
 class _Reader:
     """Owns the position in one text. It adds what it reads to the script."""
 
@@ -148,7 +141,7 @@ class _Reader:
         self._text = text
         self._script = script
         self._at = 0
-        self._documents: list[_HereDocument] = []  # whose bodies begin on the next line
+        self._documents: list[tuple[Command, str, bool]] = []  # whose bodies begin on the next line
 
     def read_commands(self, *, is_nested: bool = False) -> None:
         """Read to the end of the text or, if nested, to the closing parenthesis."""
@@ -201,21 +194,22 @@ class _Reader:
         target = self._read_word()
         command.redirections.append((operator, target))
         if operator.lstrip("0123456789") in ("<<", "<<-"):
-            self._documents.append(_HereDocument(command, target, is_quoted=self._text[start : self._at] != target))
+            is_quoted = self._text[start : self._at] != target
+            self._documents.append((command, target, is_quoted))
         return operator, target
 
     def _read_documents(self) -> None:
         """Move past any here-document. It is only data, unless a shell reads it or it holds a substitution."""
         documents, self._documents = self._documents, []
-        for document in documents:
-            last_line = re.compile(rf"^\t*{re.escape(document.delimiter)}\r?$", re.MULTILINE)
+        for command, delimiter, is_quoted in documents:
+            last_line = re.compile(rf"^\t*{re.escape(delimiter)}\r?$", re.MULTILINE)
             found = last_line.search(self._text, self._at)
             end, after = found.span() if found else (len(self._text), len(self._text))
             body = _Reader(self._text[self._at : end], self._script)
             self._at = after
-            if (document.command.innermost() or [""])[0] in _SHELLS:
+            if (command.innermost() or [""])[0] in _SHELLS:
                 body.read_commands()
-            elif not document.is_quoted:
+            elif not is_quoted:
                 body.read_quoted(closing=())
 
     def _read_word(self) -> str:
