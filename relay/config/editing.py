@@ -26,13 +26,10 @@ class Draft:
         self._tag = tag
         self._original = read_text(path) if path.exists() else ""
         self.before = re.sub(r"\r\n?", "\n", self._original)
-        self.file = self._checked(self.before)
+        self.file = ConfigFile(path, registry, self.before)
         self.values = self.file.values
         self._document = tomlkit.parse(self.before)
         self._is_touched = False
-
-    def _checked(self, text: str) -> ConfigFile:
-        return ConfigFile(self.path, self.registry, text)
 
     @property
     def text(self) -> str:
@@ -40,7 +37,7 @@ class Draft:
         if not self._is_touched:
             return self.before
         text = tomlkit.dumps(self._document).rstrip("\n") + "\n"
-        self._checked(text)
+        ConfigFile(self.path, self.registry, text)
         return text if text.strip() else ""
 
     def put(self, key: tuple[str, ...], value: Any) -> None:
@@ -52,9 +49,8 @@ class Draft:
             tables = ["config", *tables] if tables or name != "enabled" else []
         for depth, table in enumerate(tables, 1):
             if table not in holder:
-                holder[table] = (
-                    tomlkit.inline_table() if isinstance(holder, InlineTable) else tomlkit.table(depth < len(tables))
-                )
+                is_inline = isinstance(holder, InlineTable)
+                holder[table] = tomlkit.inline_table() if is_inline else tomlkit.table(depth < len(tables))
             holder = holder[table]
         self._put(holder, name, value)
 
@@ -97,12 +93,10 @@ class Draft:
                     if self._strip(value[index], ()):
                         del value[index]
                 goes = not value
+            elif isinstance(value, dict):
+                goes = self._strip(value, only[1:])
             else:
-                goes = (
-                    self._strip(value, only[1:])
-                    if isinstance(value, dict)
-                    else name not in _NEEDED and self._is_tagged(holder, name)
-                )
+                goes = name not in _NEEDED and self._is_tagged(holder, name)
             if goes:
                 del holder[name]
                 self._is_touched = True

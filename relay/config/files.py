@@ -1,6 +1,7 @@
 """Reads one TOML file as people save it, and checks it against the schema."""
 
 import datetime
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -79,6 +80,11 @@ class ConfigFile:
     def settings(self) -> Iterator[Setting]:
         return _settings(self.values, self._shape, ())
 
+    def make_paths_absolute(self, base: Path) -> None:
+        for key, value, rule, table in self.settings():
+            if isinstance(rule, Rule) and rule.is_path:
+                table[str(key[-1])] = os.path.normpath(base / os.path.expanduser(value))
+
     def _components(self, document: Json) -> Json:
         self._policy = obj(document.get("policy"))
         components: Json = {}
@@ -86,11 +92,10 @@ class ConfigFile:
             shape = {"kind": NAME, "enabled": FLAG, "config": TABLE}
             component = self._check(component, shape, ("components",))
             kind = component.get("kind", "").lower()
-            if not kind or kind in components:
-                fault = (
-                    f'lists the component "{kind}" twice. Merge the two.' if kind else 'has a component with no "kind".'
-                )
-                raise RelayError(f"{self.path} {fault}")
+            if not kind:
+                raise RelayError(f'{self.path} has a component with no "kind".')
+            if kind in components:
+                raise RelayError(f'{self.path} lists the component "{kind}" twice. Merge the two.')
             known = self._shape.get(kind)
             if isinstance(known, dict):
                 config = component.get("config", {})
@@ -133,11 +138,7 @@ class ConfigFile:
         checked = {}
         for name, value in table.items():
             if (inner := shape.get(name, shape.get("*"))) is None:
-                if key[:1] == ("policy",) and self.path.name != PLUGINS:  # a limit that is mistyped would hold nothing
-                    self._refuse_unknown((*key, name), shape)
-                self._complain(
-                    "unknown_field", (*key, name), f"unknown key {dotted((*key, name))}", hint=did_you_mean(name, shape)
-                )
+                self._note_unknown((*key, name), shape)
             elif (result := self._check(value, inner, (*key, name))) is not _LEFT_OUT:
                 checked[name] = result
             elif isinstance(inner, Choice):
@@ -160,8 +161,12 @@ class ConfigFile:
         for meant in filter(None, map(likely_meant, selectors)):
             self.warnings.append(f'{subject} names a tool that relay does not know. Did you mean "{meant}"?')
 
-    def _refuse_unknown(self, key: Key, shape: Json) -> None:
+    def _note_unknown(self, key: Key, shape: Json) -> None:
+        """Under [policy] an unknown key is an error, since a limit that is mistyped would hold nothing."""
         hint = did_you_mean(str(key[-1]), shape)
+        if key[0] != "policy" or self.path.name == PLUGINS:
+            self._complain("unknown_field", key, f"unknown key {dotted(key)}", hint=hint)
+            return
         if key[-1] in shape.get("run", ()):
             hint = " Put it under [policy.run], [policy.session], [policy.day] or [policy.daemon]."
         elif key[-1] in POLICY_SHAPE:
@@ -186,9 +191,8 @@ class ConfigFile:
             name = re.compile(rf"^[^#\n]*?(?<![\w/-])({re.escape(str(part))})[\"']?\s*[=.\]]", re.MULTILINE)
             if isinstance(part, str) and (found := name.search(self._text, position)):
                 position = found.start()
-        return (
-            f"{self.path}, line {self._text.count(chr(10), 0, position) + 1}" if found or position else str(self.path)
-        )
+        line = self._text.count("\n", 0, position) + 1
+        return f"{self.path}, line {line}" if found or position else str(self.path)
 
 
 def _syntax_hint(text: str, error: str) -> str:

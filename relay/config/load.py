@@ -4,20 +4,18 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from relay.config import trust
 from relay.config.files import CONFIG, PLUGINS, ConfigFile, dotted, leaves, read_text
-from relay.config.schema import DOLLARS, LIMIT_RULES, REPEATS, policy_of
+from relay.config.schema import DOLLARS, LIMIT_RULES, REPEATS
 from relay.config.settings import Limits, PriceTable, Privacy, Settings
 from relay.model.destination import Destination
 from relay.net.outbound import BASE_URL, Upstream
 from relay.spec.output import Surroundings
-from relay.spec.policy import DAEMON, RUN
+from relay.spec.policy import DAEMON, RUN, policy_of
 from relay.spec.registry import Registry
 from relay.spec.rules import COUNT, URL, Rule
 from relay.util.errors import RelayError
@@ -57,70 +55,62 @@ def _files_in(folder: Path) -> list[Path]:
     return [folder / name for name in (CONFIG, PLUGINS) if os.path.lexists(folder / name)]
 
 
-def project_risks(project: Path, registry: Registry, *, for_any_flag: bool = False) -> list[trust.Risk]:
-    """Return a project's settings that need trust. `for_any_flag` adds those that need it only under a flag's limit."""
-    files = [ConfigFile(path, registry) for path in _files_in(project / PROJECT_FOLDER)]
-    own_files = [ConfigFile(source.path, registry) for source in _sources(None) if not source.needs_trust]
-    own = _own_policy(own_files, list(_POLICY_FLAGS) if for_any_flag else [])
+def _read(folder: Path, registry: Registry) -> list[ConfigFile]:
+    return [ConfigFile(path, registry) for path in _files_in(folder)]
+
+
+def project_risks(project: Path, registry: Registry) -> list[trust.Risk]:
+    """Return a project's settings that need trust, with those that need it only under a flag's limit."""
+    files = _read(project / PROJECT_FOLDER, registry)
+    own = _own_policy(_read(SYSTEM_FOLDER, registry) + _read(user_folder(), registry), list(_POLICY_FLAGS))
     return [risk for file in files for risk in trust.risks(file, project, own)]
-
-
-@dataclass(frozen=True)
-class _Source:
-    path: Path
-    base: Path  # of its relative paths
-    needs_trust: bool = False
-
-
-class _Layer(NamedTuple):
-    origin: str
-    values: Json
-
-
-def _sources(explicit: Path | None) -> list[_Source]:
-    cwd = Path.cwd()
-    if explicit:
-        explicit = explicit.expanduser().absolute()
-        base = explicit.parent.parent if explicit.parent.name == PROJECT_FOLDER else cwd
-        paths = dict.fromkeys([explicit, *(path for path in _files_in(explicit.parent) if path.name == PLUGINS)])
-        return [_Source(path, base) for path in paths]
-    sources = [_Source(path, cwd) for path in _files_in(SYSTEM_FOLDER)]
-    if project := nearest_project():
-        sources += [_Source(path, project, needs_trust=True) for path in _files_in(project / PROJECT_FOLDER)]
-    return sources + [_Source(path, cwd) for path in _files_in(user_folder())]
 
 
 def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, object] | None = None) -> Settings:
     """Return the settings in force. With an `explicit` file, read only that and the plugins.toml beside it."""
+    flags, base = flags or {}, Path.cwd()
+    project = None if explicit else nearest_project()
+    system = [] if explicit else _read(SYSTEM_FOLDER, registry)
+    of_project = _read(project / PROJECT_FOLDER, registry) if project else []
+    if explicit:
+        explicit = explicit.expanduser().absolute()
+        base = explicit.parent.parent if explicit.parent.name == PROJECT_FOLDER else base
+        beside = [path for path in _files_in(explicit.parent) if path.name == PLUGINS and path != explicit]
+        user = [ConfigFile(path, registry) for path in (explicit, *beside)]
+    else:
+        user = _read(user_folder(), registry)
+    own = _own_policy(system + user, [name for name in _POLICY_FLAGS if flags.get(name) is not None])
+    untrusted = [risk for file in of_project if project for risk in trust.leave_out_untrusted(file, project, own)]
+    files = system + of_project + user
+    for file in files:
+        file.make_paths_absolute(project if project and file in of_project else base)
+
+    layers = [(str(file.path), file.values) for file in files]
+    # What is left of a project's policy is tighter than the user's, or trusted, so it is merged later.
+    layers += [(str(file.path), {"policy": file.values.pop("policy", {})}) for file in of_project]
+    overrides = list(_overrides(registry, flags))
     merged: Json = {}
     origins: dict[str, str] = {}
-    warnings: list[str] = []
-    untrusted: list[trust.Risk] = []
-    sources = _sources(explicit)
-    files = [(source, ConfigFile(source.path, registry)) for source in sources]
-    flagged_limits = [name for name in _POLICY_FLAGS if (flags or {}).get(name) is not None]
-    own = _own_policy([file for source, file in files if not source.needs_trust], flagged_limits)
-    for source, file in files:
-        warnings += file.warnings
-        if source.needs_trust:
-            risks = trust.untrusted(source.base, trust.risks(file, source.base, own))
-            trust.remove(file.values, risks)
-            untrusted += risks
-        _make_paths_absolute(file, source.base)
-    layers = [_Layer(str(source.path), file.values) for source, file in files]
-    # What is left of a project's policy is tighter than the user's, or trusted.
-    layers += [_Layer(str(source.path), _taken_policy(file)) for source, file in files if source.needs_trust]
-    overrides = list(_overrides(registry, flags or {}))
-    for layer in (*layers, *overrides):
-        origins |= {dotted(key): layer.origin for key, _ in leaves(layer.values)}
-        _merge(merged, layer.values)
+    for origin, values in layers + overrides:
+        origins |= {dotted(key): origin for key, _ in leaves(values)}
+        _merge(merged, values)
+
+    warnings = [warning for file in files for warning in file.warnings]
     adds_markers = _adds_cache_markers(merged.get("adaptive", {}), warnings)
     found = list(_destinations(merged.get("observability", {}), registry, warnings))
     gateway, masking, upstream = (merged.get(name, {}) for name in ("gateway", "masking", "upstream"))
     base_urls = {each.name: upstream[each.key] for each in registry.providers if each.key in upstream}
-    overridden = {key for layer in overrides for key in layer.values.get("upstream", ())}
+    overridden = {key for _, values in overrides for key in values.get("upstream", ())}
     named = frozenset(each.name for each in registry.providers if each.key in overridden)
-    prices = _merged_prices([file for _, file in files])
+    prices = {project: _merged_prices(files)}
+
+    @cache
+    def read_prices(folder: str) -> PriceTable:
+        other = nearest_project(Path(folder)) if os.path.isabs(folder) else None
+        if other not in prices:
+            prices[other] = _merged_prices(system + (_files_with_prices(other, registry, own) if other else []) + user)
+        return prices[other]
+
     return Settings(
         upstream=Upstream(base_urls, upstream.get("ca_file"), named=named),
         allowed_hosts=tuple(gateway.pop("allowed_hosts", ())),
@@ -133,11 +123,11 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         route=merged.get("route", BASE_URL),
         record_hosts=tuple(merged.get("record_hosts", ())),
         agents=_agent_tables(merged.get("agents", {}), registry),
-        prices=prices,
-        read_prices=None if explicit else _price_reader(registry, files, own, prices),
+        prices=prices[project],
+        read_prices=None if explicit else read_prices,
         destinations=tuple({destination.key: destination for destination in found}.values()),
         export_options=_export_options(merged.get("observability", {})),
-        files=tuple(source.path for source in sources),
+        files=tuple(file.path for file in files),
         origins=origins,
         warnings=tuple(warnings),
         untrusted=tuple(map(str, untrusted)),
@@ -151,48 +141,19 @@ def _merged_prices(files: list[ConfigFile]) -> PriceTable:
     return {model: rates for model, rates in merged.items() if rates}
 
 
-def _price_reader(
-    registry: Registry, files: list[tuple[_Source, ConfigFile]], own: Json, current: PriceTable
-) -> Callable[[str], PriceTable]:
-    """Return a function that gives any folder's prices, and reads each project's file once."""
-    system = [file for source, file in files if source.path.parent == SYSTEM_FOLDER]
-    user = [file for source, file in files if not source.needs_trust and file not in system]
-    current_project = next((source.base for source, _ in files if source.needs_trust), None)
-
-    @cache
-    def of_project(project: Path | None) -> PriceTable:
-        if project == current_project:
-            return current
-        file = _file_with_prices(project, registry, own) if project else None
-        return _merged_prices([*system, file, *user] if file else [*system, *user])
-
-    @cache
-    def of_folder(folder: str) -> PriceTable:
-        return of_project(nearest_project(Path(folder)) if os.path.isabs(folder) else None)
-
-    return of_folder
-
-
-def _file_with_prices(project: Path, registry: Registry, own: Json) -> ConfigFile | None:
+def _files_with_prices(project: Path, registry: Registry, own: Json) -> list[ConfigFile]:
     """Read another project's file for its prices alone. Warn only if some of those are left out."""
     path = project / PROJECT_FOLDER / CONFIG
     try:
         if not os.path.isfile(path) or not _SETS_PRICES.search(text := read_text(path)):
-            return None
+            return []
         file = ConfigFile(path, registry, text)
     except RelayError as error:
         log.warning("the sessions in %s are priced without that project's prices: %s", project, error)
-        return None
-    if risks := trust.untrusted(project, [each for each in trust.risks(file, project, own) if each.key[0] == "prices"]):
+        return []
+    if any(risk.key[0] == "prices" for risk in trust.leave_out_untrusted(file, project, own)):
         log.warning("the prices in %s can loosen your cost limit, so they wait for relay trust in that folder.", path)
-        trust.remove(file.values, risks)
-    return file
-
-
-def _make_paths_absolute(file: ConfigFile, base: Path) -> None:
-    for key, value, rule, table in file.settings():
-        if isinstance(rule, Rule) and rule.is_path:
-            table[str(key[-1])] = os.path.normpath(base / os.path.expanduser(value))
+    return [file]
 
 
 def _own_policy(files: list[ConfigFile], flagged_limits: list[str]) -> Json:
@@ -203,10 +164,6 @@ def _own_policy(files: list[ConfigFile], flagged_limits: list[str]) -> Json:
     return own
 
 
-def _taken_policy(file: ConfigFile) -> Json:
-    return {"policy": file.values.pop("policy", {})}
-
-
 def _adds_cache_markers(adaptive: Json, warnings: list[str]) -> bool:
     if "acg" not in adaptive or not adaptive.get("enabled", True):
         return False
@@ -215,19 +172,19 @@ def _adds_cache_markers(adaptive: Json, warnings: list[str]) -> bool:
     return bool(provider == "anthropic")
 
 
-def _overrides(registry: Registry, flags: Mapping[str, object]) -> Iterator[_Layer]:
-    """Yield the settings that flags and NEMO_RELAY_ variables give."""
+def _overrides(registry: Registry, flags: Mapping[str, object]) -> Iterator[tuple[str, Json]]:
+    """Yield each flag and NEMO_RELAY_ variable that is given, with its settings."""
     keys = [("upstream", provider.key, URL) for provider in registry.providers]
     keys += [("gateway", name, COUNT) for name in _GATEWAY_OVERRIDES]
     for table, name, rule in keys:
         variable = f"NEMO_RELAY_{name.upper()}"
         for origin, value in ((variable, os.environ.get(variable)), (_flag(name), flags.get(name))):
             if value not in (None, ""):
-                yield _Layer(origin, {table: {name: _checked_override(origin, rule, str(value))}})
+                yield origin, {table: {name: _checked_override(origin, rule, str(value))}}
     for name, rule in _POLICY_FLAGS.items():
         if flags.get(name) is not None:
             given = {name: _checked_override(_flag(name), rule, str(flags[name]))}
-            yield _Layer(_flag(name), {"policy": given if rule is REPEATS else {RUN: given, DAEMON: given}})
+            yield _flag(name), {"policy": given if rule is REPEATS else {RUN: given, DAEMON: given}}
 
 
 def _flag(key: str) -> str:

@@ -1,29 +1,12 @@
 """Lists every key that the two files may hold: relay's own, and those that the registry's specs bring."""
 
-import os
-import re
-from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
 from relay.config.settings import Limits
 from relay.net.outbound import PROXY, ROUTES
 from relay.spec.agent import AgentSpec
-from relay.spec.policy import (
-    CALLS,
-    COST,
-    DAEMON,
-    DAY,
-    MEASURES,
-    RUN,
-    SCOPES,
-    SESSION,
-    TOKENS,
-    Limit,
-    Policy,
-    ToolRule,
-    selectors_of,
-)
+from relay.spec.policy import CALLS, COST, OBSERVE, SCOPES, TOKENS
 from relay.spec.registry import Registry
 from relay.spec.rules import (
     COUNT,
@@ -46,34 +29,12 @@ from relay.spec.rules import (
 )
 from relay.util.jsonio import Json, obj
 
-OBSERVE = "observe"
 DOLLARS = Rule(
     "a number of dollars above 0, without quotes", lambda value: type(value) in (int, float) and 0 < value < 1e9
 )
 REPEATS = Rule("a whole number, 2 or more, without quotes", lambda value: type(value) is int and value > 1)
 LIMIT_RULES = {COST: DOLLARS, TOKENS: COUNT, CALLS: COUNT}
 _LOOSENS = Danger("loosens your own policy")
-
-
-def policy_of(table: Json, *, is_daemon: bool, adds_cache_markers: bool) -> Policy:
-    """Return the table's policy. A daemon runs for weeks, so it takes its own limits in place of a run's."""
-    scopes = (DAEMON if is_daemon else RUN, SESSION, DAY)
-    limits = (Limit(scope, each, obj(table.get(scope)).get(f"max_{each}", 0)) for scope in scopes for each in MEASURES)
-    return Policy(
-        tuple(limit for limit in limits if limit.most),
-        table.get("max_repeats"),
-        tuple(_tool_rules(table.get("deny", ()), is_daemon=is_daemon)),
-        adds_cache_markers,
-        table.get("mode") == OBSERVE,
-        table.get("fail_closed", True),
-    )
-
-
-def _tool_rules(tables: list[Json], *, is_daemon: bool) -> Iterator[ToolRule]:
-    for table in tables:
-        arguments = re.compile(table["arguments"]) if "arguments" in table else None
-        folder = "" if is_daemon else os.getcwd()
-        yield ToolRule(table["tool"], selectors_of(table["tool"]), arguments, table.get("reason", ""), folder)
 
 
 def _own_value(use: Use) -> Any:

@@ -40,13 +40,15 @@ def risks(file: ConfigFile, project: Path, own: Json | None = None) -> list[Risk
     return found
 
 
-def remove(values: Json, untrusted: Iterable[Risk]) -> None:
-    doomed = {_key_to_remove(risk.key) for risk in untrusted}
-    for key in sorted(doomed, key=_depth_and_index, reverse=True):
-        holder: Any = values
+def leave_out_untrusted(file: ConfigFile, project: Path, own: Json) -> list[Risk]:
+    """Remove from a file's values what waits for trust, and return it."""
+    found = untrusted(project, risks(file, project, own))
+    for key in sorted({_key_to_remove(risk.key) for risk in found}, key=_depth_and_index, reverse=True):
+        holder: Any = file.values
         for part in key[:-1]:
             holder = holder[part]
         del holder[key[-1]]
+    return found
 
 
 def _key_to_remove(key: Key) -> Key:

@@ -3,14 +3,17 @@
 A tool rule is written with the names of tools, or in the notation of Claude Code's permission rules.
 """
 
+import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from relay.util.jsonio import Json
+
 MCP = "mcp__"
+OBSERVE = "observe"
 _SELECTOR = re.compile(r"\s*([\w*.:/-]+)\s*(?:\((.*?)\)\s*)?(?:\|(?=\s*[\w*.:/-]+\s*(?:[(|]|\Z))|\Z)", re.DOTALL)
 _PARAMETER = re.compile(r"(\w+)\s*:\s*(.+)", re.DOTALL)
 _SHELL_PARAMETER = re.compile(
@@ -88,7 +91,13 @@ class Selector(NamedTuple):
 
 def selectors_of(text: str) -> tuple[Selector, ...]:
     """Read a rule's `tool`. Raise ValueError, with the cause and the mend, for one that could never match."""
-    return tuple(_selector(name, specifier) for name, specifier in _alternatives(text))
+    selectors, place = [], 0
+    while place < len(text):
+        if not (found := _SELECTOR.match(text, place)):
+            raise ValueError(f"Write names with | between them and * for any text, or a form such as {_FORMS}.")
+        selectors.append(_selector(found[1], found[2]))
+        place = found.end()
+    return tuple(selectors)
 
 
 def likely_meant(selector: Selector) -> str:
@@ -99,15 +108,6 @@ def likely_meant(selector: Selector) -> str:
         return ""
     names = [name for kind in KINDS for name in kind.names if abs(len(name) - len(selector.name)) <= 1]
     return "".join(difflib.get_close_matches(selector.name, names, 1, cutoff=0.75))
-
-
-def _alternatives(text: str) -> Iterator[tuple[str, str | None]]:
-    place = 0
-    while place < len(text):
-        if not (found := _SELECTOR.match(text, place)):
-            raise ValueError(f"Write names with | between them and * for any text, or a form such as {_FORMS}.")
-        yield found[1], found[2]
-        place = found.end()
 
 
 def _selector(written: str, specifier: str | None) -> Selector:
@@ -227,3 +227,22 @@ class Policy:
 
 
 NO_POLICY = Policy()
+
+
+def policy_of(table: Json, *, is_daemon: bool, adds_cache_markers: bool) -> Policy:
+    """Return a checked table's policy. A daemon runs for weeks, so it takes its own limits in place of a run's."""
+    scopes = (DAEMON if is_daemon else RUN, SESSION, DAY)
+    limits = (Limit(scope, each, table.get(scope, {}).get(f"max_{each}", 0)) for scope in scopes for each in MEASURES)
+    return Policy(
+        tuple(limit for limit in limits if limit.most),
+        table.get("max_repeats"),
+        tuple(_tool_rule(each, "" if is_daemon else os.getcwd()) for each in table.get("deny", ())),
+        adds_cache_markers,
+        table.get("mode") == OBSERVE,
+        table.get("fail_closed", True),
+    )
+
+
+def _tool_rule(table: Json, folder: str) -> ToolRule:
+    arguments = re.compile(table["arguments"]) if "arguments" in table else None
+    return ToolRule(table["tool"], selectors_of(table["tool"]), arguments, table.get("reason", ""), folder)

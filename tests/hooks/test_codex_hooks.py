@@ -2,8 +2,8 @@
 
 import pytest
 
-from relay.config.schema import policy_of
 from relay.config.settings import Settings
+from relay.spec.policy import policy_of
 from relay.util.errors import RelayError
 from relay.wrapper.run.launch import check_policy
 from support.agents import plan

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from relay.config.schema import policy_of
 from relay.hooks.gemini.launcher import RUN_VARIABLE, hook_entry
 from relay.model.spans import Subagent
 from relay.net.outbound import Upstream
+from relay.spec.policy import policy_of
 from relay.util.errors import RelayError
 from support.agents import GATEWAY, METADATA_ONLY, outcomes, plan, prepared, side_calls, subagents
 from support.checks import spans_of

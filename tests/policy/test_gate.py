@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from relay.config.schema import policy_of
 from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.policy.budgets import Budgets
 from relay.policy.enforcer import Enforcer
 from relay.prices.pricing import Prices
+from relay.spec.policy import policy_of
 from relay.util.clock import now
 from relay.util.health import Health
 from relay.wrapper.registry import REGISTRY

@@ -3,11 +3,11 @@ from datetime import date
 
 import pytest
 
-from relay.config.schema import policy_of
 from relay.policy import budgets
 from relay.policy.ledgers import Amount, one_call
 from relay.policy.traffic import Caller
 from relay.prices.pricing import Prices
+from relay.spec.policy import policy_of
 from relay.wrapper.registry import REGISTRY
 
 

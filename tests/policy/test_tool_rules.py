@@ -2,10 +2,9 @@ import json
 
 import pytest
 
-from relay.config.schema import policy_of
 from relay.model.messages import ToolRequest
 from relay.policy.tool_rules import rule_against
-from relay.spec.policy import selectors_of
+from relay.spec.policy import policy_of, selectors_of
 from relay.wrapper.registry import REGISTRY
 from support.world import write
 

@@ -88,9 +88,9 @@ def _save(draft: Draft) -> None:
             draft.path.chmod(0o644)
     else:
         # What we write is trusted. What came with the repository stays as it was.
-        doubtful = trust.untrusted(folder.parent, project_risks(folder.parent, REGISTRY, for_any_flag=True))
+        doubtful = trust.untrusted(folder.parent, project_risks(folder.parent, REGISTRY))
         draft.save()
-        risks = project_risks(folder.parent, REGISTRY, for_any_flag=True)
+        risks = project_risks(folder.parent, REGISTRY)
         trust.record_trust(folder.parent, [risk for risk in risks if risk not in doubtful])
     with contextlib.suppress(OSError):
         folder.rmdir()
@@ -269,7 +269,7 @@ def before_first_launch(agent: AgentSpec) -> None:
 def ask_for_trust(*, asks: bool = True) -> None:
     if (project := nearest_project()) is None:
         raise RelayError("there is no .nemo-relay folder with settings here or above. Run this inside the project.")
-    risks = project_risks(project, REGISTRY, for_any_flag=True)
+    risks = project_risks(project, REGISTRY)
     if not (doubtful := trust.untrusted(project, risks)):
         terminal.say(f"nothing in {project} is waiting for trust.")
         return
