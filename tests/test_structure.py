@@ -98,9 +98,8 @@ def test_reading_a_store_starts_no_recorder(world):
 
 
 def test_the_plugin_needs_only_the_standard_library():
-    own = {"plugin", "side_calls"}
-    imported = {name.partition(".")[0] for each in own for name in imports_of(ROOT / f"hooks/hermes/{each}.py")}
-    assert imported - own <= sys.stdlib_module_names
+    imported = {name.partition(".")[0] for name in imports_of(ROOT / "hooks/hermes/plugin.py")}
+    assert imported <= sys.stdlib_module_names
 
 
 def test_hook_forward_imports_nothing_heavy(world):

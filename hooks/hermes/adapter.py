@@ -24,8 +24,16 @@ from relay.hooks.hermes.calls import (
     quoted,
     succeeded,
 )
-from relay.hooks.hermes.plugin import APPROVAL_EVENTS, REPLY_EVENT, REQUEST_EVENT, TOOL_EVENT
-from relay.hooks.hermes.side_calls import AUXILIARY_EVENTS, BLIND_EVENT, CODEX_EVENT, SUMMARY_EVENT
+from relay.hooks.hermes.plugin import (
+    APPROVAL_EVENTS,
+    AUXILIARY_EVENTS,
+    BLIND_EVENT,
+    CODEX_EVENT,
+    REPLY_EVENT,
+    REQUEST_EVENT,
+    SUMMARY_EVENT,
+    TOOL_EVENT,
+)
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Request, ToolRequest

@@ -10,7 +10,7 @@ from relay.apis.converse.codec import CONVERSE
 from relay.apis.fields import read_error
 from relay.apis.messages.codec import MESSAGES
 from relay.apis.responses.codec import RESPONSES
-from relay.hooks.hermes.side_calls import AGGREGATOR, MIXTURE, SUMMARY
+from relay.hooks.hermes.plugin import AGGREGATOR, MIXTURE, SUMMARY
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Reply, Request

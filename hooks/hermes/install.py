@@ -155,12 +155,7 @@ class ConfigChange:
 
 def _plugin_files(name: str) -> dict[str, bytes]:
     manifest = f'name: {name}\nversion: "{__version__}"\ndescription: Forwards lifecycle hooks to a relay gateway.\n'
-    folder = Path(__file__).parent
-    return {
-        "plugin.yaml": manifest.encode(),
-        "side_calls.py": (folder / "side_calls.py").read_bytes(),
-        "__init__.py": (folder / "plugin.py").read_bytes(),
-    }
+    return {"plugin.yaml": manifest.encode(), "__init__.py": Path(__file__).with_name("plugin.py").read_bytes()}
 
 
 def write_plugin(folder: Path) -> None:

@@ -12,8 +12,7 @@ from relay.hooks.common.settings import read_dotenv
 from relay.hooks.hermes import install, yaml_edit
 from relay.hooks.hermes.home import Allowlist, HermesConfig, Installation, find_home, named_profile
 from relay.hooks.hermes.install import leased
-from relay.hooks.hermes.plugin import EVENTS, TOOLS_VARIABLE
-from relay.hooks.hermes.side_calls import AUXILIARY_EVENTS, MIXTURE
+from relay.hooks.hermes.plugin import AUXILIARY_EVENTS, EVENTS, MIXTURE, TOOLS_VARIABLE
 from relay.masking.known_secrets import credentials_in
 from relay.net.addresses import loopback_port
 from relay.net.outbound import PROXY_VARIABLES, Network

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from relay.hooks.hermes.plugin import Forwarder, _before_tool
-from relay.hooks.hermes.side_calls import SideCalls
+from relay.hooks.hermes.plugin import Forwarder, SideCalls, _before_tool
 from support.upstreams import RawServer, whole
 from support.world import eventually, free_port
 
