@@ -1,4 +1,5 @@
 import ast
+import pkgutil
 import re
 import subprocess
 import sys
@@ -33,6 +34,15 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "deferred":
+            yield node.args[0].value.replace(":", ".")
+
+
+def test_each_deferred_method_of_a_spec_names_something_that_exists():
+    targets = [name for path in ROOT.glob("hooks/*/__init__.py") for name in imports_of(path)]
+    assert "relay.hooks.hermes.install.reset" in targets
+    for target in targets:
+        pkgutil.resolve_name(target)
 
 
 def test_no_import_circle_passes_through_a_packages_init():

@@ -1,14 +1,7 @@
 """Describes Claude Code."""
 
-from typing import TYPE_CHECKING
-
 from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
-from relay.spec.agent import AgentSpec
-
-if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter, Answers
-    from relay.spec.launch import Invocation, Plan
-    from relay.spec.logs import Logs
+from relay.spec.agent import AgentSpec, deferred
 
 
 class ClaudeCodeAgent(AgentSpec):
@@ -22,25 +15,10 @@ class ClaudeCodeAgent(AgentSpec):
     has_growing_logs = True
     kept = KEPT_OF_HOOKS._replace(headers=("x-claude-code-", "x-app"))
 
-    def adapter(self) -> "Adapter":
-        from relay.hooks.claude.adapter import ClaudeCode
-
-        return ClaudeCode()
-
-    def plan(self, invocation: "Invocation") -> "Plan":
-        from relay.hooks.claude.launcher import plan
-
-        return plan(invocation)
-
-    def answers(self) -> "Answers":
-        from relay.hooks.claude.adapter import ClaudeAnswers
-
-        return ClaudeAnswers()
-
-    def logs(self) -> "Logs":
-        from relay.hooks.claude.logs import ClaudeLogs
-
-        return ClaudeLogs()
+    adapter = deferred("relay.hooks.claude.adapter:ClaudeCode")
+    plan = deferred("relay.hooks.claude.launcher:plan")
+    answers = deferred("relay.hooks.claude.adapter:ClaudeAnswers")
+    logs = deferred("relay.hooks.claude.logs:ClaudeLogs")
 
 
 SPEC = ClaudeCodeAgent()

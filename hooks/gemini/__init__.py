@@ -1,13 +1,7 @@
 """Describes Gemini CLI."""
 
-from typing import TYPE_CHECKING
-
 from relay.hooks.common.conventions import HOOK_FIELDS
-from relay.spec.agent import AgentSpec
-
-if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter, Answers
-    from relay.spec.launch import Invocation, Plan
+from relay.spec.agent import AgentSpec, deferred
 
 
 class GeminiCliAgent(AgentSpec):
@@ -19,20 +13,9 @@ class GeminiCliAgent(AgentSpec):
     subcommands = ("mcp",)
     hook_fields = HOOK_FIELDS
 
-    def adapter(self) -> "Adapter":
-        from relay.hooks.gemini.adapter import GeminiCli
-
-        return GeminiCli()
-
-    def plan(self, invocation: "Invocation") -> "Plan":
-        from relay.hooks.gemini.launcher import plan
-
-        return plan(invocation)
-
-    def answers(self) -> "Answers":
-        from relay.hooks.gemini.adapter import GeminiAnswers
-
-        return GeminiAnswers()
+    adapter = deferred("relay.hooks.gemini.adapter:GeminiCli")
+    plan = deferred("relay.hooks.gemini.launcher:plan")
+    answers = deferred("relay.hooks.gemini.adapter:GeminiAnswers")
 
 
 SPEC = GeminiCliAgent()

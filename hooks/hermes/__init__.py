@@ -1,19 +1,9 @@
 """Describes Hermes Agent."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 from relay.config.settings import DEFAULT_BIND
 from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
-from relay.spec.agent import AgentSpec, BetterHooks, Change, Check, Checkup, SetUp
+from relay.spec.agent import AgentSpec, BetterHooks, deferred
 from relay.spec.rules import PATH, TABLE, Choice, Rule, harmless, risky
-from relay.util.jsonio import Json
-
-if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter, Answers
-    from relay.spec.launch import Invocation, Plan
-    from relay.spec.logs import Logs
 
 
 class HermesAgent(AgentSpec):
@@ -42,55 +32,16 @@ class HermesAgent(AgentSpec):
     replay_route = "proxy"  # its base URL is its own, and its side calls pass no middleware
     kept = KEPT_OF_HOOKS
 
-    def adapter(self) -> "Adapter":
-        from relay.hooks.hermes.adapter import Hermes
-
-        return Hermes()
-
-    def plan(self, invocation: "Invocation") -> "Plan":
-        from relay.hooks.hermes.launcher import plan
-
-        return plan(invocation)
-
-    def answers(self) -> "Answers":
-        from relay.hooks.hermes.adapter import HermesAnswers
-
-        return HermesAnswers()
-
-    def logs(self) -> "Logs":
-        from relay.hooks.hermes.state import HermesLogs
-
-        return HermesLogs()
-
-    def installed_version(self, executable: str) -> str:
-        from relay.hooks.hermes.home import Installation
-
-        return Installation(executable).version()
-
-    def set_up(self, relay: list[str]) -> SetUp:
-        from relay.hooks.hermes.install import set_up
-
-        return set_up(relay)
-
-    def reset(self, tables: Sequence[tuple[Path, Json]]) -> Sequence[Change]:
-        from relay.hooks.hermes.install import reset
-
-        return reset(tables)
-
-    def plugin_change(self, profile: str | None, *, is_wanted: bool) -> Change:
-        from relay.hooks.hermes.install import plugin_change
-
-        return plugin_change(profile, is_wanted=is_wanted)
-
-    def lasting_forwarder(self) -> list[str] | None:
-        from relay.hooks.hermes.checks import lasting_forwarder
-
-        return lasting_forwarder()
-
-    def checks(self, checkup: Checkup) -> Iterator[Check]:
-        from relay.hooks.hermes.checks import checks
-
-        return checks(checkup)
+    adapter = deferred("relay.hooks.hermes.adapter:Hermes")
+    plan = deferred("relay.hooks.hermes.launcher:plan")
+    answers = deferred("relay.hooks.hermes.adapter:HermesAnswers")
+    logs = deferred("relay.hooks.hermes.state:HermesLogs")
+    installed_version = deferred("relay.hooks.hermes.home:installed_version")
+    set_up = deferred("relay.hooks.hermes.install:set_up")
+    reset = deferred("relay.hooks.hermes.install:reset")
+    plugin_change = deferred("relay.hooks.hermes.install:plugin_change")
+    lasting_forwarder = deferred("relay.hooks.hermes.checks:lasting_forwarder")
+    checks = deferred("relay.hooks.hermes.checks:checks")
 
 
 SPEC = HermesAgent()

@@ -215,6 +215,10 @@ class Installation:
         return sorted({url for file in files for url in _BASE_URL.findall(_text_of(file))})
 
 
+def installed_version(executable: str) -> str:
+    return Installation(executable).version()
+
+
 def _code_of(executable: str) -> Path | None:
     """Return the folder that holds Hermes's packages."""
     for program in _programs(Path(shutil.which(executable) or executable)):

@@ -1,14 +1,8 @@
 """Describes OpenCode."""
 
-from typing import TYPE_CHECKING
-
 from relay.hooks.common.conventions import HOOK_FIELDS, OPENCODE_PARENT_HEADER, OPENCODE_SESSION_HEADER
-from relay.spec.agent import AgentSpec
+from relay.spec.agent import AgentSpec, deferred
 from relay.spec.kept import Kept
-
-if TYPE_CHECKING:
-    from relay.spec.adapter import Adapter, Answers
-    from relay.spec.launch import Invocation, Plan
 
 
 class OpenCodeAgent(AgentSpec):
@@ -20,20 +14,9 @@ class OpenCodeAgent(AgentSpec):
     hook_fields = HOOK_FIELDS
     kept = Kept(headers=(OPENCODE_SESSION_HEADER, OPENCODE_PARENT_HEADER))
 
-    def adapter(self) -> "Adapter":
-        from relay.hooks.opencode.adapter import OpenCode
-
-        return OpenCode()
-
-    def plan(self, invocation: "Invocation") -> "Plan":
-        from relay.hooks.opencode.launcher import plan
-
-        return plan(invocation)
-
-    def answers(self) -> "Answers":
-        from relay.hooks.opencode.adapter import OpenCodeAnswers
-
-        return OpenCodeAnswers()
+    adapter = deferred("relay.hooks.opencode.adapter:OpenCode")
+    plan = deferred("relay.hooks.opencode.launcher:plan")
+    answers = deferred("relay.hooks.opencode.adapter:OpenCodeAnswers")
 
 
 SPEC = OpenCodeAgent()

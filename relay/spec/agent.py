@@ -1,5 +1,6 @@
 """Defines the spec of an agent: all that the command line, config, gateway, wizard and doctor know of it."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -57,6 +58,16 @@ class BetterHooks(NamedTuple):
 
     style: str
     question: str
+
+
+def deferred(target: str) -> Any:
+    """Return a spec's method that calls `module:name`. Every command loads the specs, so a call does the import."""
+    module, name = target.split(":")
+
+    def method(_spec: object, *arguments: Any, **options: Any) -> Any:
+        return getattr(importlib.import_module(module), name)(*arguments, **options)
+
+    return method
 
 
 class AgentSpec(ABC):
