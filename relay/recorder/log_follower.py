@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from relay.model.entries import Call, CorruptRows, Entry, SubagentStart, Total
+from relay.model.entries import Call, CorruptRows, SubagentStart, Total
 from relay.model.raw import Raw, RawEntry, RawHook
 from relay.spec.logs import GrowingLog, Logs, Skipped
 from relay.util.health import Health
@@ -70,7 +70,8 @@ class LogFollower:
         return not refused
 
     def release(self, now: int) -> Iterator[Raw]:
-        if self._following.takes_calls and (now - self._polled_at > _POLL or self._is_due(now)):
+        is_due = self._hooks and self._hooks[0].at <= now - _WAIT
+        if self._following.takes_calls and (is_due or now - self._polled_at > _POLL):
             self._poll(now, is_over=False)
             yield from self._merged(now if self._hook_bytes > _MOST_HELD_BYTES else now - _WAIT)
 
@@ -80,14 +81,10 @@ class LogFollower:
             self._poll(now, is_over=True)
             self._count_skipped()
         else:
-            self._entries = [
-                self._raw(log, replace(each, at=now)) for log in self._logs.values() for each in log.latest_totals()
-            ]
+            for log in self._logs.values():
+                self._entries += [log.raw_entry(self._agent, replace(each, at=now)) for each in log.latest_totals()]
         self._logs.clear()
         yield from self._merged(None)
-
-    def _is_due(self, now: int) -> bool:
-        return bool(self._hooks) and self._hooks[0].at <= now - _WAIT
 
     def _poll(self, now: int, *, is_over: bool) -> None:
         self._polled_at = now
@@ -95,12 +92,9 @@ class LogFollower:
             try:
                 for entry in log.entries(is_over=is_over):
                     if isinstance(entry, _LEFT_TO_LOGS) and entry.at >= self._following.since:
-                        self._entries.append(self._raw(log, entry))
+                        self._entries.append(log.raw_entry(self._agent, entry))
             except Exception as error:  # the hooks that wait must not be lost with it
                 self._health.count("logs not followed", f"a fault in relay, in session {session}: {error!r}")
-
-    def _raw(self, log: GrowingLog, entry: Entry) -> RawEntry:
-        return log.raw_entry(self._agent, entry)
 
     def _merged(self, until: int | None) -> Iterator[RawHook | RawEntry]:
         hooks: list[RawHook] = []

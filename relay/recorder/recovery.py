@@ -1,10 +1,10 @@
 """Finishes what earlier runs could not: sessions that a crash left open, and exports that never arrived."""
 
+import contextlib
 import time
 from collections.abc import Callable, Generator
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from relay.model.destination import Destination
 from relay.recorder.delivery import Delivery
@@ -20,10 +20,15 @@ from relay.util.health import Health
 from relay.util.jsonio import Json
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 _SWEEP_SECONDS = 30
 _TRIES = 10  # in one sweep, since other relay processes take the store's lock all the time
 _SESSIONS_AT_ONCE = 200
 _BYTES_AT_ONCE = 500_000
+
+
+class _StoreUnavailableError(Exception):
+    """The store could not take a change in this sweep."""
 
 
 class Recovery:
@@ -60,7 +65,8 @@ class Recovery:
         if self._dead_runs is None:
             self._dead_runs = self._writer.read(ownership.dead_runs)
         for name in list(self._dead_runs or ()):
-            if (yield from self._recover_run(Run(self._writer.path, name))):
+            with contextlib.suppress(_StoreUnavailableError):  # the next sweep tries again
+                yield from self._recover_run(Run(self._writer.path, name))
                 self._dead_runs = [each for each in self._dead_runs or () if each != name]
         self.is_storing = False
         pending = self._writer.read(cursors.pending_destinations) or {}
@@ -72,34 +78,29 @@ class Recovery:
                 yield True
         self.remaining = 0
 
-    def _recover_run(self, run: Run) -> Generator[bool, None, bool]:
-        """Store what a dead run left, and close its sessions. Return False if the store could not take that."""
+    def _recover_run(self, run: Run) -> Generator[bool, None, None]:
+        """Store what a dead run left, and close its sessions."""
         if not run.claim():  # another process is recovering it
-            return True
-        is_recovered = False
+            return
         try:
-            for part in (self._store_spools, self._store_losses, self._close_sessions):
-                if not (yield from part(run)):
-                    return False
-            is_recovered = True
-            return True
-        finally:
-            run.release(finished=is_recovered)
-            if is_recovered:
-                self._writer.write(runs.forget, run)
-
-    def _store_spools(self, run: Run) -> Generator[bool, None, bool]:
-        left = run.notes.get("unplaced", 0)
-        for spool in run.spools():
-            while stored := (yield from self._persist(partial(self._store_spooled, run, spool))):
-                left = max(0, left - stored)
-                self.remaining = left + self._sessions_of(run)
+            left = run.notes.get("unplaced", 0)
+            for spool in filter(Path.exists, map(run.path, runs.SPOOLS)):
+                while stored := (yield from self._persist(self._store_spooled, run, spool)):
+                    left = max(0, left - stored)
+                    self.remaining = left + self._sessions_of(run)
+                    yield True
+            if lost := (yield from self._persist(runs.store_cursors_and_losses, run, now())):
+                self._health.count("captures lost", "an earlier run ended before it could store them", lost)
+            self.remaining = self._sessions_of(run)
+            while closed := (yield from self._persist(runs.close_sessions, run, _SESSIONS_AT_ONCE)):
+                self.interrupted += sum(closed)
                 yield True
-            if stored is None:
-                return False
-        return bool((yield from self._persist(partial(runs.store_cursors, run=run))))
+            run.release(finished=True)
+            self._writer.write(runs.forget, run)
+        finally:
+            run.release(finished=False)
 
-    def _store_spooled(self, run: Run, spool: Path, database: Database) -> int:
+    def _store_spooled(self, database: Database, run: Run, spool: Path) -> int:
         """Store the spool's next groups, and return how many. All that this needs is in the store, so it may stop."""
         from relay.recorder.ingest import store_spooled
 
@@ -107,28 +108,15 @@ class Recovery:
         store_spooled(database, self._registry, run, self._health, [each for group in groups for each in group])
         return len(groups)
 
-    def _store_losses(self, run: Run) -> Generator[bool, None, bool]:
-        lost = yield from self._persist(partial(runs.store_losses, run=run, at=now()))
-        if lost:
-            self._health.count("captures lost", "an earlier run ended before it could store them", lost)
-        return lost is not None
-
-    def _close_sessions(self, run: Run) -> Generator[bool, None, bool]:
-        self.remaining = self._sessions_of(run)
-        while closed := (yield from self._persist(partial(runs.close_sessions, run=run, limit=_SESSIONS_AT_ONCE))):
-            self.interrupted += sum(closed)
-            yield True
-        return closed is not None
-
     def _sessions_of(self, run: Run) -> int:
         return len(self._writer.read(ownership.owned_by, run.name) or ())
 
-    def _persist(self, change: Callable[[Database], T]) -> Generator[bool, None, T | None]:
+    def _persist(self, change: Callable[[Database, *Ts], T], *arguments: *Ts) -> Generator[bool, None, T]:
         for _ in range(_TRIES):
-            if (result := self._writer.attempt(change)) is not None:
+            if (result := self._writer.attempt(change, *arguments)) is not None:
                 return result
             yield True
-        return None
+        raise _StoreUnavailableError
 
     def _exporter_for(self, stored: Json) -> Exporter | None:
         """Return a stored destination's exporter. One that needs credentials waits for a run that has them."""

@@ -63,17 +63,14 @@ class Database:
         self.execute = self.connection.execute
         self.packer = Packer(self.connection)
         try:
-            self._prepare(migrates)
+            check_version(self.path, schema.version_of(connection))
+            self.execute("PRAGMA synchronous = NORMAL")
+            self.execute("PRAGMA journal_size_limit = 4194304")
+            if migrates:
+                self.migrate()
         except BaseException:
             self.close()
             raise
-
-    def _prepare(self, migrates: bool) -> None:
-        check_version(self.path, schema.version_of(self.connection))
-        self.execute("PRAGMA synchronous = NORMAL")
-        self.execute("PRAGMA journal_size_limit = 4194304")
-        if migrates:
-            self.migrate()
 
     def migrate(self, up_to: int | None = None) -> None:
         """Bring the store to the current format, or to the one given."""

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from relay.model import facts
@@ -68,12 +67,8 @@ def save(database: Database, session: int, rows: Iterable[Row], revision: int = 
 def _insert(database: Database, table: str, rows: Sequence[Sequence[object]]) -> None:
     if rows:
         cleaned = ([clean(each) if isinstance(each, str) else each for each in row] for row in rows)
-        database.connection.executemany(_statement(table, len(rows[0])), cleaned)
-
-
-@cache
-def _statement(table: str, columns: int) -> str:
-    return f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * columns)})"
+        places = ", ".join("?" * len(rows[0]))
+        database.connection.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({places})", cleaned)
 
 
 def clear_spans(database: Database, session: int, spans: Collection[int]) -> None:

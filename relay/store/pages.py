@@ -6,7 +6,8 @@ part of Python's `sqlite3`. The layout that is read here is described at https:/
 
 import contextlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 _MAGIC = b"SQLite format 3\0"
@@ -32,7 +33,7 @@ class _Node(NamedTuple):
 class Pages:
     """The pages of a database file, with the committed ones of its write-ahead log laid over them."""
 
-    def __init__(self, file: BinaryIO, log: bytes) -> None:
+    def __init__(self, file: BinaryIO, log: Path) -> None:
         self._file = file
         self._logged: dict[int, bytes] = {}
         header = file.read(100)
@@ -42,7 +43,8 @@ class Pages:
             if not any(map(self._node, range(2, 400, 2))):
                 self._size = 4096
         self.count = -(-file.seek(0, 2) // self._size)
-        self._read_log(log)
+        with contextlib.suppress(FileNotFoundError):
+            self._read_log(log.read_bytes())
         header = self._page(1) if self._page(1).startswith(_MAGIC) else bytes(100)
         self.user_version = _number(header, 60)
         self._usable = self._size - _number(header, 20, 1)
@@ -98,15 +100,14 @@ class Pages:
             trunk = _number(data, 0)
         return found
 
-    def records(self, number: int) -> Iterator[Record | None]:
-        """Yield each record on the page, and None for each that cannot be read."""
-        node = self._node(number)
-        if node and node.kind != _TABLE_BRANCH:
-            for offset in node.cells:
-                record = None
-                with contextlib.suppress(ValueError, LookupError, struct.error):
-                    record = self._record(node, offset)
-                yield record
+    def records(self, numbers: Iterable[int]) -> Iterator[Record | None]:
+        """Yield each record on these pages, and None for each that cannot be read."""
+        for node in filter(None, map(self._node, numbers)):
+            for offset in node.cells if node.kind != _TABLE_BRANCH else ():
+                try:
+                    yield self._record(node, offset)
+                except (ValueError, LookupError, struct.error):
+                    yield None
 
     def _record(self, node: _Node, offset: int) -> Record:
         size, at = _varint(node.data, offset + (4 if node.kind == _INDEX_BRANCH else 0))

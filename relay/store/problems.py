@@ -24,7 +24,7 @@ def save(database: Database, run: str, at: int, problem: Problem) -> None:
     database.execute("INSERT OR REPLACE INTO problems VALUES (?, ?, ?, ?, ?)", row)
 
 
-def since(database: Database, at: int) -> list[Problem]:
+def _since(database: Database, at: int) -> list[Problem]:
     query = "SELECT kind, sum(count), cause, max(at) FROM problems WHERE at > ? GROUP BY kind"
     return [Problem(kind, times, cause) for kind, times, cause, _ in database.execute(query, (at,))]
 
@@ -62,16 +62,8 @@ def inspect(path: Path, problems_since: int) -> Inspection | None:
         if not (version := schema.version_of(database.connection)):
             return None
         check_integrity(database)
-        if version == schema.VERSION:
-            return _inspection_of(database, problems_since)
-        with contextlib.closing(Database.temporary(path, database.connection)) as migrated:
-            return _inspection_of(migrated, problems_since)
-
-
-def _inspection_of(database: Database, problems_since: int) -> Inspection:
-    return Inspection(
-        sessions.total(database, Filter()),
-        since(database, problems_since),
-        cursors.pending(database),
-        ownership.dead_runs(database),
-    )
+        current = database if version == schema.VERSION else Database.temporary(path, database.connection)
+        with contextlib.closing(current):
+            problems = _since(current, problems_since)
+            stored = sessions.total(current, Filter())
+            return Inspection(stored, problems, cursors.pending(current), ownership.dead_runs(current))

@@ -6,28 +6,22 @@ marker also holds the outcome. So whichever process next finds the marker can fi
 
 import contextlib
 import sqlite3
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from relay.store import problems
 from relay.store.database import Database
-from relay.store.location import check_version, inode_of, is_corruption, repair_marker, side_file
-from relay.store.pages import Pages
-from relay.store.salvage import KEPT_TABLES, Losses, salvage
+from relay.store.location import inode_of, is_corruption, repair_marker, side_file
+from relay.store.salvage import salvage
 from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.files import write_atomically
-from relay.util.health import Health
 from relay.util.jsonio import Json, dumps_exact, parse_object
 from relay.util.locks import locked_file
 from relay.util.text import plural
 
 _SUFFIXES = ("-wal", "-shm", "-journal", "")
-_WAIT_SECONDS = 2.0  # enough for a small store, so that its run goes on as if nothing had happened
-_PAUSE_SECONDS = 30.0
-_SESSIONS_NAMED = 5
 
 
 def repair(path: Path, inode: int | None, before_waiting: Callable[[], None] = lambda: None) -> str:
@@ -59,7 +53,7 @@ def _build(path: Path, new: Path) -> Json:
     _await_last_writer(path)
     _move(new, None)
     with contextlib.closing(Database(new, migrates=False)) as target:
-        lost = salvage_into(target, path)
+        lost = salvage(path, target)
         message = f"repaired {path}: {plural(target.value('SELECT count(*) FROM sessions'), 'session')} kept"
         kept_as = ""
         if lost:
@@ -70,19 +64,6 @@ def _build(path: Path, new: Path) -> Json:
             message += ", and nothing was lost."
         target.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # unlike closing, this raises if the disk is full
     return {"message": message, "kept_as": kept_as}
-
-
-def salvage_into(target: Database, damaged: Path) -> str:
-    """Fill an empty store from a damaged one, which is only read. Return what was lost, if anything."""
-    log = b""
-    with contextlib.suppress(FileNotFoundError):
-        log = side_file(damaged, "-wal").read_bytes()
-    with damaged.open("rb", buffering=0) as file:
-        pages = Pages(file, log)
-        check_version(damaged, pages.user_version)
-        losses = salvage(pages, target)
-    target.migrate()
-    return _describe(losses)
 
 
 def _await_last_writer(path: Path) -> None:
@@ -103,48 +84,3 @@ def _move(path: Path, to: Path | None) -> None:
                 side_file(path, suffix).rename(side_file(to, suffix))
             else:
                 side_file(path, suffix).unlink()
-
-
-def _describe(losses: Losses) -> str:
-    counts = [plural(losses.captures, "capture")] if losses.captures else []
-    counts += [plural(len(losses.blobs), "stored text")] if losses.blobs else []
-    parts = [" and ".join(counts)] if counts else []
-    if losses.sessions:
-        names = sorted(losses.sessions)
-        more = ", …" if len(names) > _SESSIONS_NAMED else ""
-        parts[0] += f", marked in {plural(len(names), 'session')} ({', '.join(names[:_SESSIONS_NAMED])}{more})"
-    # A session's row counts its captures and they name their blobs, so those losses are known exactly.
-    unknown = losses.damaged_tables - {"sessions", "captures", "blobs"}
-    if {"sessions", "captures"} <= losses.damaged_tables:
-        unknown.add("sessions")
-    if unknown:
-        parts.append("perhaps some " + ", ".join(sorted({KEPT_TABLES[table] for table in unknown})))
-    return "; ".join(parts)
-
-
-class BackgroundRepair:
-    """Repairs the store for a recording run, whose captures wait in memory meanwhile."""
-
-    def __init__(self, path: Path, health: Health) -> None:
-        self._path = path
-        self._health = health
-        self._thread: threading.Thread | None = None
-        self._next_try = 0.0
-
-    def run(self, inode: int | None) -> bool:
-        """Start a repair, unless one is under way or has just ended. Return whether it ended within a moment."""
-        if (self._thread and self._thread.is_alive()) or time.monotonic() < self._next_try:
-            return False
-        self._thread = threading.Thread(target=self._repair, args=(inode,), name="repair", daemon=True)
-        self._thread.start()
-        self._thread.join(_WAIT_SECONDS)
-        return not self._thread.is_alive()
-
-    def _repair(self, inode: int | None) -> None:
-        try:
-            message = repair(self._path, inode) or "another relay has repaired it"
-        except (OSError, RelayError) as error:
-            message = str(error)
-        finally:
-            self._next_try = time.monotonic() + _PAUSE_SECONDS
-        self._health.count("corrupt store", message)

@@ -23,6 +23,8 @@ from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, dumps_exact, loads, objects
 from relay.util.locks import lock, locked_folder
 
+SPOOLS = ("spool", "unplaced")  # Releases kept the captures that had no attribution in a second file.
+_FILES = (*SPOOLS, "cursors", "notes", "lock")
 _NOTES_BYTES = 4096  # taken at the start, so that a full disk still has room for them
 _SESSIONS_NOTED = 30
 _NO_ROOM = "the disk had no room for them when relay ended"
@@ -36,17 +38,15 @@ class Run:
 
     def __init__(self, store: Path, name: str | None = None) -> None:
         """Open the run with this name, or else a new one."""
-        self.name = name = name or f"{int(time.time())}-{os.getpid()}-{os.urandom(3).hex()}"
+        self.name = name or f"{int(time.time())}-{os.getpid()}-{os.urandom(3).hex()}"
         self._store, self._folder = store, runs_folder(store)
-        self._notes_path = self._folder / f"{name}.notes"
-        self.cursors_path = self._folder / f"{name}.cursors"
-        self.lock_path = self._folder / f"{name}.lock"
-        # Releases kept the captures that had no attribution in a second file.
-        self._spool_path, self._old_spool_path = (self._folder / f"{name}.{each}" for each in ("spool", "unplaced"))
         self._queued: list[list[Capture]] = []
         self._file: BinaryIO | None = None
         self.notes: Json = {}
         self._noting = threading.RLock()
+
+    def path(self, kind: str) -> Path:
+        return self._folder / f"{self.name}.{kind}"
 
     @property
     def is_claimed(self) -> bool:
@@ -58,7 +58,7 @@ class Run:
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             make_folder(self._folder)
             with locked_folder(self._folder):
-                descriptor = os.open(self.lock_path, os.O_RDWR | os.O_CREAT, 0o600)
+                descriptor = os.open(self.path("lock"), os.O_RDWR | os.O_CREAT, 0o600)
                 file = undo.enter_context(open(descriptor, "r+b", buffering=0))
                 if not lock(descriptor, wait=False):
                     return False
@@ -82,42 +82,32 @@ class Run:
         """Overwrite the notes in place, which needs no more room on the disk."""
         if self.is_claimed:
             flags = os.O_WRONLY | os.O_CREAT
-            with contextlib.suppress(OSError), open(os.open(self._notes_path, flags, 0o600), "wb") as file:
+            with contextlib.suppress(OSError), open(os.open(self.path("notes"), flags, 0o600), "wb") as file:
                 room = max(_NOTES_BYTES, os.fstat(file.fileno()).st_size)
                 file.write(dumps_exact(self.notes).ljust(room))
-
-    def destinations(self) -> list[Json]:
-        return objects(self.notes.get("destinations"))
-
-    @property
-    def files(self) -> list[Path]:
-        return [self._spool_path, self._old_spool_path, self.cursors_path, self._notes_path, self.lock_path]
 
     def spool(self, attributed: list[Capture], queued: list[list[Capture]] | None = None) -> None:
         """Write the spool anew. The groups that were `queued` at exit stay in it from then on, after the others."""
         queued = queued or self._queued
         if groups := [[capture] for capture in attributed] + queued:
-            write_atomically(self._spool_path, map(_line_of, groups))
+            write_atomically(self.path("spool"), map(_line_of, groups))
         else:
-            self._spool_path.unlink(missing_ok=True)
+            self.path("spool").unlink(missing_ok=True)
         self._queued = queued
         self.note(unplaced=len(queued))
 
     def keep_cursors(self, rows: list[Json]) -> None:
         """Leave cursors for recovery. If the disk has no room for them, it sends those events again."""
         with contextlib.suppress(OSError):
-            write_atomically(self.cursors_path, [dumps_exact(rows)])
-
-    def spools(self) -> list[Path]:
-        return [path for path in (self._spool_path, self._old_spool_path) if path.exists()]
+            write_atomically(self.path("cursors"), [dumps_exact(rows)])
 
     def release(self, *, finished: bool) -> None:
         """Give up the lock. An unfinished run's files stay for the next process to find."""
         if self._file:
             with self._noting, contextlib.suppress(OSError), locked_folder(self._folder):
                 if finished:
-                    for path in self.files:
-                        path.unlink(missing_ok=True)
+                    for kind in _FILES:
+                        self.path(kind).unlink(missing_ok=True)
             self._file.close()
             self._file = None
 
@@ -156,7 +146,7 @@ def _note_stored(database: Database, path: Path, offset: int) -> None:
 
 def forget(database: Database, run: Run) -> None:
     """Forget how much of a run's files is stored, once they are gone."""
-    database.connection.executemany("DELETE FROM run_files WHERE name = ?", [(path.name,) for path in run.files])
+    database.connection.executemany("DELETE FROM run_files WHERE name = ?", [(run.path(kind).name,) for kind in _FILES])
 
 
 def append_for(database: Database, run: Run, batch: list[Capture]) -> None:
@@ -165,14 +155,6 @@ def append_for(database: Database, run: Run, batch: list[Capture]) -> None:
     resumed = {session for session in named if ownership.is_recorded_by_another(database, session, run.name)}
     captures.append(database, [each for each in batch if each.attribution.session in resumed], None)
     captures.append(database, [each for each in batch if each.attribution.session not in resumed], run.name)
-
-
-def store_cursors(database: Database, run: Run) -> bool:
-    """Store the cursors that a dead run left, once its spool is stored."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        for row in loads(run.cursors_path.read_bytes()):
-            cursors.restore(database, row)
-    return True
 
 
 def count_by_session(unstored: list[Capture]) -> dict[str, int]:
@@ -185,11 +167,14 @@ def count_by_session(unstored: list[Capture]) -> dict[str, int]:
     return {session: number for session, number in lost.items() if number}
 
 
-def store_losses(database: Database, run: Run, at: int) -> int:
-    """Store a gap for each loss that a dead run noted, once. Return how many captures it lost."""
-    if _stored_up_to(database, run.lock_path) is not None:
+def store_cursors_and_losses(database: Database, run: Run, at: int) -> int:
+    """Store a dead run's cursors and a gap for each loss that it noted, once. Return how many captures it lost."""
+    if _stored_up_to(database, run.path("lock")) is not None:
         return 0
-    _note_stored(database, run.lock_path, 0)
+    _note_stored(database, run.path("lock"), 0)
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        for row in loads(run.path("cursors").read_bytes()):
+            cursors.restore(database, row)
     cause = _NO_ROOM if run.notes.get("has_ended") else _WAITING
     losses = [(session, number, cause) for session, number in run.notes.get("unstored", {}).items()]
     if queued := run.notes.get("queued"):
@@ -197,8 +182,8 @@ def store_losses(database: Database, run: Run, at: int) -> int:
     gaps: list[Capture] = []
     for session, number, cause in losses:
         attribution = Attribution(session or f"lost-{run.name}")
-        stored = sessions.newest_first(database, Filter(session=attribution.session))
-        when = stored[0].updated_at if stored else at
+        stored = sessions.find(database, attribution.session)
+        when = stored.updated_at if stored else at
         gaps.append(GapCapture(at=when, attribution=attribution, number=number, what="capture", cause=cause))
     append_for(database, run, gaps)
     return sum(number for _, number, _ in losses)
@@ -214,6 +199,6 @@ def close_sessions(database: Database, run: Run, limit: int) -> list[bool]:
         reason = "shutdown" if is_orderly else "interrupted"
         close = CloseCapture(at=stored.updated_at, reason=reason, attribution=Attribution(session))
         ownership.release(database, session, run.name, captures.append(database, [close], None)[0] + 1)
-        for destination in run.destinations():
+        for destination in objects(run.notes.get("destinations")):
             cursors.mark_pending(database, session, destination)
     return were_cut_short

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from relay.model.captures import Attribution, GapCapture
@@ -17,8 +18,10 @@ from relay.store import schema
 from relay.store.blobs import DamagedError, blobs_by_level, decompress, is_intact
 from relay.store.captures import document_of
 from relay.store.database import Database
+from relay.store.location import check_version, side_file
 from relay.store.pages import Pages, Record
 from relay.util.jsonio import Json, loads
+from relay.util.text import plural
 
 # The tables of every format that are not derived, each with what a user knows its rows as.
 KEPT_TABLES = {
@@ -38,15 +41,8 @@ KEPT_TABLES = {
     "problems": "notes for doctor",
 }
 _TYPES = {"INT": int, "INTEGER": int, "TEXT": str, "BLOB": bytes, "REAL": float | int}
+_SESSIONS_NAMED = 5
 _MOST_HOLES = 100_000  # in one session. A position beyond that is itself damaged.
-
-
-@dataclass
-class Losses:
-    captures: int = 0
-    blobs: set[int] = field(default_factory=set)
-    sessions: set[str] = field(default_factory=set)  # that lack those captures or blobs
-    damaged_tables: set[str] = field(default_factory=set)
 
 
 class _Table:
@@ -80,39 +76,44 @@ class _Table:
         return row
 
 
-def salvage(pages: Pages, target: Database) -> Losses:
-    """Fill the empty `target`, which is left in the damaged store's format."""
-    roots = _roots(pages, target)
-    target.migrate(pages.user_version or _format_with(set(roots)))
+def salvage(damaged: Path, target: Database) -> str:
+    """Fill an empty store from a damaged one, which is only read. Return what was lost, if anything."""
+    with damaged.open("rb", buffering=0) as file:
+        pages = Pages(file, side_file(damaged, "-wal"))
+        check_version(damaged, pages.user_version)
+        roots = _roots(pages, target)
+        target.migrate(pages.user_version or _format_with(set(roots)))
+        with target.transaction():
+            damaged_tables = _copy_tables(pages, roots, target)
+            losses = _mend(target)
+    target.migrate()
+    # A session's row counts its captures and they name their blobs, so those losses are known exactly.
+    unknown = damaged_tables - {"sessions", "captures", "blobs"}
+    if {"sessions", "captures"} <= damaged_tables:
+        unknown.add("sessions")
+    perhaps = ", ".join(sorted({KEPT_TABLES[table] for table in unknown}))
+    return "; ".join(filter(None, [losses.describe(), perhaps and f"perhaps some {perhaps}"]))
+
+
+def _copy_tables(pages: Pages, roots: dict[str, int], target: Database) -> set[str]:
+    """Copy the rows of each kept table, and return the names of those that may lack some."""
     trees = {name: pages.tree(root) for name, root in roots.items()}
-    names = target.column("SELECT name FROM sqlite_master WHERE type = 'table'")
-    losses, damaged = Losses(), []
-    with target.transaction():
-        for table in (_Table(target, name) for name in names):
-            numbers, is_whole = trees.get(table.name, ([], False))
-            if table.name in KEPT_TABLES:
-                is_whole &= _copy(_records(pages, numbers), table, target)
-            if not is_whole:
-                damaged.append(table)
-        losses.damaged_tables = {table.name for table in damaged} & KEPT_TABLES.keys()
-        # The pages below a lost one belong to no tree now, so their rows are known only by their types.
-        # One that could as well be a derived table's is left out, since it might put a falsehood in the record.
-        claimed = pages.free().union(*(numbers for numbers, _ in trees.values()))
-        strays = [number for number in range(2, pages.count + 1) if number not in claimed]
-        derived = [table for table in damaged if table.name not in KEPT_TABLES]
-        for table in (table for table in damaged if table.name in KEPT_TABLES):
-            fitting = filter(table.row, _records(pages, strays))
-            _copy((each for each in fitting if not any(other.row(each) for other in derived)), table, target)
-        target.connection.create_function("is_intact", 2, is_intact)
-        target.execute("DELETE FROM blobs WHERE NOT is_intact(digest, data)")
-        for number in target.column("SELECT number FROM sessions UNION SELECT session FROM captures"):
-            _mend_session(target, number, losses)
-        target.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM uses)")
-        # Documents still name the lost blobs, and log entries name removed sessions, so neither number may return.
-        _reserve_up_to(target, "blobs", max(losses.blobs, default=0))
-        if "entries" in names:
-            _reserve_up_to(target, "sessions", target.value("SELECT max(session) FROM entries") or 0)
-    return losses
+    damaged, damaged_derived = [], []
+    for name in target.column("SELECT name FROM sqlite_master WHERE type = 'table'"):
+        table = _Table(target, name)
+        numbers, is_whole = trees.get(name, ([], False))
+        if name in KEPT_TABLES and not (_copy(pages.records(numbers), table, target) and is_whole):
+            damaged.append(table)
+        elif not is_whole:
+            damaged_derived.append(table)
+    # The pages below a lost one belong to no tree now, so their rows are known only by their types.
+    # One that could as well be a derived table's is left out, since it might put a falsehood in the record.
+    claimed = pages.free().union(*(numbers for numbers, _ in trees.values()))
+    strays = [number for number in range(2, pages.count + 1) if number not in claimed]
+    for table in damaged:
+        fitting = filter(table.row, pages.records(strays))
+        _copy((each for each in fitting if not any(other.row(each) for other in damaged_derived)), table, target)
+    return {table.name for table in damaged}
 
 
 def _roots(pages: Pages, target: Database) -> dict[str, int]:
@@ -120,7 +121,7 @@ def _roots(pages: Pages, target: Database) -> dict[str, int]:
     numbers, is_whole = pages.tree(1)
     free, listing = pages.free(), _Table(target, "sqlite_master")
     others = () if is_whole else (number for number in range(2, pages.count + 1) if number not in free)
-    rows = map(listing.row, _records(pages, chain(others, numbers)))
+    rows = map(listing.row, pages.records(chain(others, numbers)))
     return {row["name"]: row["rootpage"] for row in rows if row and row.get("rootpage")}
 
 
@@ -135,10 +136,6 @@ def _format_with(names: set[str]) -> int:
     return min(reversed(differences), key=differences.__getitem__) if names else schema.VERSION
 
 
-def _records(pages: Pages, numbers: Iterable[int]) -> Iterator[Record | None]:
-    return chain.from_iterable(map(pages.records, numbers))
-
-
 def _copy(records: Iterable[Record | None], table: _Table, target: Database) -> bool:
     """Insert the records that are rows of the table. Return whether all of them were."""
     is_whole = True
@@ -151,7 +148,36 @@ def _copy(records: Iterable[Record | None], table: _Table, target: Database) -> 
     return is_whole
 
 
-def _mend_session(target: Database, number: int, losses: Losses) -> None:
+@dataclass
+class _Losses:
+    captures: int = 0
+    blobs: set[int] = field(default_factory=set)
+    sessions: set[str] = field(default_factory=set)  # that lack those captures or blobs
+
+    def describe(self) -> str:
+        counts = {"capture": self.captures, "stored text": len(self.blobs)}
+        lost = " and ".join(plural(number, noun) for noun, number in counts.items() if number)
+        names = ", ".join(sorted(self.sessions)[:_SESSIONS_NAMED])
+        more = ", …" if len(self.sessions) > _SESSIONS_NAMED else ""
+        return f"{lost}, marked in {plural(len(self.sessions), 'session')} ({names}{more})" if self.sessions else lost
+
+
+def _mend(target: Database) -> _Losses:
+    """Make the copied rows agree with each other."""
+    losses = _Losses()
+    target.connection.create_function("is_intact", 2, is_intact)
+    target.execute("DELETE FROM blobs WHERE NOT is_intact(digest, data)")
+    for number in target.column("SELECT number FROM sessions UNION SELECT session FROM captures"):
+        _mend_session(target, number, losses)
+    target.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM uses)")
+    # Documents still name the lost blobs, and log entries name removed sessions, so neither number may return.
+    _reserve_up_to(target, "blobs", max(losses.blobs, default=0))
+    if target.value("SELECT 1 FROM sqlite_master WHERE name = 'entries'"):
+        _reserve_up_to(target, "sessions", target.value("SELECT max(session) FROM entries") or 0)
+    return losses
+
+
+def _mend_session(target: Database, number: int, losses: _Losses) -> None:
     """Note which blobs the session uses, mend its row from its captures, and put a gap in each of its holes."""
     times: dict[int, int] = {}  # of its readable captures, by position
     named = Counter[tuple[str, str]]()  # how many of them name each session and agent

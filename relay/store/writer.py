@@ -1,5 +1,6 @@
 """The recorder's way to the store. Writes wait here while the store is full, locked or broken."""
 
+import math
 import sqlite3
 import threading
 import time
@@ -7,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, TypeVarTuple
+from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 
 from relay.model.captures import Attribution, Capture, GapCapture
 from relay.store import captures, cursors, sessions
@@ -18,9 +19,6 @@ from relay.util.errors import RelayError
 from relay.util.health import Health
 from relay.util.jsonio import Json
 
-if TYPE_CHECKING:
-    from relay.store.repair import BackgroundRepair
-
 T = TypeVar("T")
 P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
@@ -30,17 +28,9 @@ _NO_ROOM = "the store was out of reach for too long"
 _CHANGE_WEIGHT = 200
 _QUIET_SECONDS = 2.0  # other relay processes take the lock all the time
 _RETRY_SECONDS = 0.2
+_REPAIR_WAIT_SECONDS = 2.0  # enough for a small store, so that its run goes on as if nothing had happened
+_REPAIR_PAUSE_SECONDS = 30.0
 _CHECKPOINT_PAGES = 8000  # an index's page changes many times in so many, and is copied once
-
-
-class _Append(NamedTuple):
-    batch: Sequence[Capture]
-    run: str
-
-
-class _Change(NamedTuple):
-    function: Callable[..., object]
-    arguments: tuple[Any, ...]
 
 
 class Writer:
@@ -52,11 +42,12 @@ class Writer:
         self._max_bytes = max_bytes
         self._lock = threading.RLock()
         self._database: Database | None = None
-        self._pending: list[_Append | _Change] = []
+        self._pending: list[tuple[Callable[..., object], tuple[Any, ...]]] = []  # functions and their arguments
         self._pending_bytes = 0
         self._unstored = Counter[str]()  # the captures that it had to give up, by session
         self._stores_replaced = 0
         self._awaits_repair = False
+        self._next_repair = 0.0
         self._failing_since: float | None = None
         self._failed_at = 0.0
 
@@ -77,13 +68,12 @@ class Writer:
 
     def unwritten_captures(self) -> list[Capture]:
         with self._lock:
-            batches = [write.batch for write in self._pending if isinstance(write, _Append)]
+            batches = [arguments[0] for function, arguments in self._pending if function is captures.append]
             return [capture for batch in batches for capture in batch] + self._gaps()
 
     def unwritten_cursors(self) -> list[Json]:
         with self._lock:
-            changes = [write for write in self._pending if isinstance(write, _Change)]
-            return [change.arguments[0] for change in changes if change.function is cursors.save]
+            return [arguments[0] for function, arguments in self._pending if function is cursors.save]
 
     def _gaps(self) -> list[Capture]:
         cause = "the store could not take them"
@@ -108,7 +98,7 @@ class Writer:
                     taken.append(capture)
                     self._pending_bytes += capture.weight
             if taken:
-                self._pending.append(_Append(taken, run))
+                self._pending.append((captures.append, (taken, run)))
 
     def write(self, change: Callable[[Database, *Ts], object], *args: *Ts) -> None:
         """Queue any other change for the next transaction."""
@@ -116,35 +106,35 @@ class Writer:
             if self.is_full:
                 self._health.count("bookkeeping not stored", _NO_ROOM)
             else:
-                self._pending.append(_Change(change, args))
+                self._pending.append((change, args))
                 self._pending_bytes += _CHANGE_WEIGHT
 
     def read(self, query: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         """Run the query. Return None if the store cannot be read just now."""
-        with self._lock:
-            try:
-                return query(self._database or self._open(), *args, **kwargs)
-            except _FAULTS as error:
-                if self._has_repaired(error):
-                    return self.read(query, *args, **kwargs)
-                self._fail(error)
-                return None
+        return self._guarded(lambda: query(self._database or self._open(), *args, **kwargs))
 
-    def attempt(self, change: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def attempt(self, change: Callable[[Database, *Ts], T], *args: *Ts) -> T | None:
         """Make the change at once, in its own transaction. Return None if the store cannot be written just now."""
-        with self._lock:
-            try:
-                database = self._open()
-                with database.transaction():
-                    result = change(database, *args, **kwargs)
-            except _FAULTS as error:
-                if self._has_repaired(error):
-                    return self.attempt(change, *args, **kwargs)
-                self._fail(error)
-                return None
+
+        def commit() -> T:
+            database = self._open()
+            with database.transaction():
+                result = change(database, *args)
             self._failing_since = None
             self._health.recover("store")
             return result
+
+        return self._guarded(commit)
+
+    def _guarded(self, work: Callable[[], T]) -> T | None:
+        with self._lock:
+            try:
+                return work()
+            except _FAULTS as error:
+                if self._has_repaired(error):
+                    return self._guarded(work)
+                self._fail(error)
+                return None
 
     def stored_before(self, capture: Capture) -> int:
         """Count the session's stored captures ahead of this one, which may itself still be waiting."""
@@ -182,11 +172,11 @@ class Writer:
         given_up_before = self._unstored.copy()
         stored = []
         try:
-            for write in self._pending:
-                if isinstance(write, _Append):
-                    stored += self._append(database, write.batch, write.run)
+            for function, arguments in self._pending:
+                if function is captures.append:
+                    stored += self._append(database, *arguments)
                 else:
-                    self._change(database, write)
+                    self._change(database, function, *arguments)
             captures.append(database, self._gaps(), None)
         except _FAULTS:
             self._unstored = given_up_before  # the others will be tried again
@@ -204,10 +194,10 @@ class Writer:
                 return []
         return [stored for capture in batch for stored in self._append(database, [capture], run)]
 
-    def _change(self, database: Database, change: _Change) -> None:
+    def _change(self, database: Database, function: Callable[..., object], *arguments: object) -> None:
         try:
             with database.savepoint():
-                change.function(database, *change.arguments)
+                function(database, *arguments)
         except _REFUSALS as error:
             self._health.count("bookkeeping not stored", repr(error))
 
@@ -234,12 +224,6 @@ class Writer:
     def _advice(self) -> str:
         return advice_for(self.path)
 
-    @cached_property
-    def _repair(self) -> "BackgroundRepair":
-        from relay.store.repair import BackgroundRepair
-
-        return BackgroundRepair(self.path, self._health)
-
     def _has_repaired(self, error: Exception) -> bool:
         """If the error shows damage, have the store repaired. Return whether it is worth trying again at once."""
         if isinstance(error, ReplacedError):
@@ -247,8 +231,25 @@ class Writer:
         if not is_corruption(error):
             return False
         self._awaits_repair = True
-        has_ended = self._repair.run(self._database.inode if self._database else inode_of(self.path))
-        return self._close_if_replaced() or has_ended
+        if time.monotonic() < self._next_repair:
+            return self._close_if_replaced()
+        self._next_repair = math.inf
+        inode = self._database.inode if self._database else inode_of(self.path)
+        thread = threading.Thread(target=self._repair, args=(inode,), name="repair", daemon=True)
+        thread.start()
+        thread.join(_REPAIR_WAIT_SECONDS)  # captures wait in memory for a longer one
+        return self._close_if_replaced() or not thread.is_alive()
+
+    def _repair(self, inode: int | None) -> None:
+        from relay.store.repair import repair
+
+        try:
+            message = repair(self.path, inode) or "another relay has repaired it"
+        except (OSError, RelayError) as error:
+            message = str(error)
+        finally:
+            self._next_repair = time.monotonic() + _REPAIR_PAUSE_SECONDS
+        self._health.count("corrupt store", message)
 
     def _fail(self, error: Exception) -> None:
         failed_at = time.monotonic()

@@ -15,7 +15,7 @@ from relay.store import captures
 from relay.store.blobs import Unpacker
 from relay.store.captures import capture_from
 from relay.store.database import Database
-from relay.store.repair import salvage_into
+from relay.store.salvage import salvage
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps_exact, loads, parse_object
@@ -55,7 +55,7 @@ def opened(path: Path, registry: Registry) -> Iterator[Database]:
 def salvaged(path: Path, registry: Registry, on_loss: Callable[[str], None]) -> Iterator[Database]:
     """Open what is left of a damaged store as if it were a bundle."""
     with contextlib.closing(Database.temporary(migrates=False)) as database:
-        if lost := salvage_into(database, path):
+        if lost := salvage(path, database):
             on_loss(f"{path} has lost {lost}.")
         list(reindex(database, registry, stale_sessions(database, for_search=False)))
         yield database
