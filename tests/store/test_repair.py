@@ -12,12 +12,12 @@ import urllib.request
 
 import pytest
 
-from relay.store import facts, problems, removal, salvage, tags
+from relay.store import facts, problems, removal, tags
 from relay.store import repair as repairs
 from relay.store.blobs import DamagedError, decompress
 from relay.store.database import Database
 from relay.store.location import inode_of, is_corruption, repair_marker
-from relay.store.repair import repair
+from relay.store.repair import KEPT_TABLES, repair, salvage
 from relay.util.errors import RelayError
 from support.calls import DIME, statuses
 from support.checks import assert_whole, stored_captures
@@ -53,7 +53,7 @@ def query(store, statement, *parameters):
 
 def kept_rows(store):
     """Blobs that only derived rows use are not kept, so the captures are compared as they are read."""
-    names = {name for (name,) in query(store, "SELECT name FROM sqlite_master")} & salvage.KEPT_TABLES.keys()
+    names = {name for (name,) in query(store, "SELECT name FROM sqlite_master")} & KEPT_TABLES.keys()
     rows = {name: query(store, f"SELECT * FROM {name}") for name in names - {"sessions", "blobs", "problems"}}
     return rows | {"sessions": query(store, "SELECT number, id, agent, captures FROM sessions")}
 
@@ -85,7 +85,7 @@ def zero_the_indexes(store):
 
 def zero_what_is_derived(store):
     names = [name for (name,) in query(store, "SELECT name FROM sqlite_master WHERE rootpage > 0")]
-    overwrite(store, [page for name in names if name not in salvage.KEPT_TABLES for page in pages_of(store, name)])
+    overwrite(store, [page for name in names if name not in KEPT_TABLES for page in pages_of(store, name)])
 
 
 def zero_the_header(store):
@@ -223,7 +223,7 @@ def test_a_changed_id_is_put_right_from_the_sessions_captures(store):
 def test_every_table_is_either_salvaged_or_made_again(store):
     made_again = {*facts.ROW_TABLES, "summaries", "contents", "checkpoints", "uses", "sqlite_sequence"}
     tables = query(store, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'")
-    assert {name for (name,) in tables} - made_again <= salvage.KEPT_TABLES.keys()
+    assert {name for (name,) in tables} - made_again <= KEPT_TABLES.keys()
 
 
 def test_lost_tags_are_said(store):
@@ -302,7 +302,7 @@ def test_calls_go_through_and_are_kept_while_another_process_repairs(world, prov
         gateway.await_calls(1)
 
         def salvage_while_the_agent_works(*arguments):
-            losses = salvage.salvage(*arguments)
+            losses = salvage(*arguments)
             gateway.chat("During", "s")
             eventually(lambda: "being repaired" in gateway.log)
             gateway.chat("Still", "s")
