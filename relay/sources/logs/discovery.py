@@ -39,12 +39,8 @@ def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped
         found += [FoundLog(agent, log) for log in logs.find(files, skipped)]
         candidates += files
     titles = " or ".join(agent.title for agent, _ in _with_logs(agents))
-    _note_unclaimed(
-        candidates,
-        found,
-        skipped,
-        f"it is no bundle, and no log of {titles} that can be read" if titles else "it is no bundle",
-    )
+    cause = f"it is no bundle, and no log of {titles} that can be read" if titles else "it is no bundle"
+    _note_unclaimed(candidates, found, skipped, cause)
     holders = ([each.log for each in found if path in each.log.files] for path in named)
     chosen = {logs[0] for logs in holders if len(logs) == 1}
     return [each._replace(is_named=each.log in chosen) for each in found]
@@ -56,18 +52,16 @@ def named(name: str, among: Sequence[FoundLog]) -> FoundLog:
     if name in fitting or len(fitting) == 1:
         return fitting[min(fitting)]._replace(is_named=True)
     if fitting:
-        raise RelayError(
-            f'"{name}" starts several logged sessions ({", ".join(list(fitting)[:5])}). Give more of the id.'
-        )
+        listed = ", ".join(list(fitting)[:5])
+        raise RelayError(f'"{name}" starts several logged sessions ({listed}). Give more of the id.')
     raise RelayError(f'"{name}" is no file or folder, nor the id of a logged session. Check its spelling.')
 
 
 def importable(database: Database, agents: Sequence[AgentSpec], environment: Mapping[str, str]) -> int:
     """Count the sessions that `relay import` would bring into an empty store."""
     logs = (each.log for each in usual_logs(agents, environment, Skipped()))
-    return len(
-        [log for log in logs if imports.state_of(database, log.session) == imports.LogState() and log.opened_at()]
-    )
+    unread = (log for log in logs if imports.state_of(database, log.session) == imports.LogState())
+    return sum(1 for log in unread if log.opened_at())
 
 
 def _with_logs(agents: Sequence[AgentSpec]) -> Iterator[tuple[AgentSpec, Logs]]:

@@ -1,16 +1,19 @@
 """Stores what a log has that the store lacks. It may be stopped anywhere, and goes on from there the next time."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 
 from relay.indexer.session import SessionIndex
-from relay.model.captures import Attribution, Capture, CloseCapture, LogCapture
-from relay.model.entries import Call, CorruptRows, Entry, Total
-from relay.model.messages import digest
+from relay.model.captures import Attribution, Capture, CloseCapture, HookCapture, LogCapture, RequestCapture, Traffic
+from relay.model.decisions import Decision
+from relay.model.entries import Call, CorruptRows, Entry, Prompt, SubagentStart, Total
+from relay.model.messages import MASK, Message, Request, digest
+from relay.model.observations import LOG
 from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.recorder.capturer import Capturer
-from relay.sources.logs.coverage import Coverage, recorded_calls, unnamed_during
 from relay.sources.logs.discovery import FoundLog
 from relay.sources.outcome import ImportOutcome
 from relay.spec.logs import Log
@@ -18,9 +21,111 @@ from relay.spec.registry import Registry
 from relay.store import captures, imports, ownership, sessions
 from relay.store.database import Database
 from relay.store.imports import LogState
+from relay.store.sessions import Filter, StoredSession
+from relay.util.jsonio import label
 
 _STILL_RUNNING = 3_600_000_000  # a log that was written so lately may be in mid-turn
 _IMPORTED = "imported"  # the reason of the close that an import adds
+_SLACK = 60_000_000  # an agent may log a turn only at its end
+
+
+@dataclass(slots=True)
+class _Stretch:
+    """A time in which one run was recording the session."""
+
+    start: int
+    end: int
+    has_calls: bool = False
+    has_reply_ids: bool = False
+
+
+class _Made(Enum):
+    """How a logged call was made."""
+
+    RECORDED = auto()
+    UNDER_HOOKS = auto()  # which reported what happened around it
+    BESIDE_A_RUN = auto()  # by a second process, while the session was being recorded
+    UNWATCHED = auto()
+
+
+class _Coverage:
+    """Tells the part of a log that relay has already recorded live.
+
+    The tracker joins a followed log's calls with a run's hooks as they arrive. An import comes later, when the
+    session's order is fixed, so it must leave out what was recorded: by reply id, by content, or else by time.
+    """
+
+    def __init__(self, recorded: Container[str]) -> None:
+        """`recorded` has the keys of the entries whose calls are known to be recorded."""
+        self._recorded = recorded
+        self._stretches: dict[tuple[str, str, int], _Stretch] = {}
+        self._latest: _Stretch | None = None
+        self._reply_ids: set[str] = set()
+        self._has_logged_calls = False
+
+    def note_session(self, index: SessionIndex, stops_at: Callable[[Capture], bool] = lambda _: False) -> None:
+        """Read a stored session, and note what was recorded of it."""
+        calls: dict[int, tuple[tuple[str, ...], int, str]] = {}
+        for capture, changed in index.read_stored(stops_at):
+            self._note_capture(capture, index.trace)
+            calls |= {call.index: (call.seen_by, call.started, call.reply.id) for call in changed}
+        for seen_by, started, reply_id in calls.values():
+            if seen_by == (LOG,):
+                self._has_logged_calls = True
+            elif stretch := self._stretch_over(started, started):
+                stretch.has_calls = True
+                stretch.has_reply_ids |= bool(reply_id) and MASK not in reply_id
+                self._reply_ids.add(reply_id)
+        self._reply_ids.discard("")
+
+    def _note_capture(self, capture: Capture, trace: Trace) -> None:
+        if isinstance(capture, HookCapture | RequestCapture):
+            key = trace.id, capture.gateway.run, len(trace.segments)
+            self._latest = self._stretches.setdefault(key, _Stretch(capture.at, capture.at))
+            self._latest.has_calls |= any(Decision.read(each).stops for each in capture.decisions)
+        if self._latest and isinstance(capture, HookCapture | Traffic):
+            self._latest.end = max(self._latest.end, capture.at)
+
+    def lacking(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bool]]:
+        """Yield each entry, and whether the store lacks it. Of a run that saw only hooks, the store lacks the calls.
+
+        A prompt may be logged before relay hears of its session, so it goes by the call that answers it.
+        """
+        awaiting_call: list[Entry] = []
+        latest = _Made.UNWATCHED
+        for entry in entries:
+            if isinstance(entry, Call):
+                latest = self._how_made(entry)
+                yield from ((each, self._is_lacking(each, latest)) for each in awaiting_call)
+                awaiting_call = []
+                self._has_logged_calls |= latest is not _Made.RECORDED
+                yield entry, latest is not _Made.RECORDED
+            elif awaiting_call or (self._stretches and isinstance(entry, Prompt | SubagentStart)):
+                awaiting_call.append(entry)
+            else:
+                yield entry, self._is_lacking(entry, latest)
+        yield from ((each, self._is_lacking(each, _Made.UNWATCHED)) for each in awaiting_call)
+
+    def _how_made(self, call: Call) -> _Made:
+        reply_id = label(call.reply.get("id"))
+        if reply_id in self._reply_ids or call.key in self._recorded:
+            return _Made.RECORDED
+        stretch = self._stretch_over(call.started, call.at)
+        if stretch is None:
+            return _Made.UNWATCHED
+        if reply_id and stretch.has_reply_ids:
+            return _Made.BESIDE_A_RUN
+        return _Made.RECORDED if stretch.has_calls else _Made.UNDER_HOOKS
+
+    def _is_lacking(self, entry: Entry, nearest_call: _Made) -> bool:
+        if isinstance(entry, Total | CorruptRows):
+            return self._has_logged_calls or not self._stretches
+        if nearest_call is _Made.UNWATCHED:
+            return self._stretch_over(entry.at, entry.at) is None
+        return nearest_call is _Made.BESIDE_A_RUN
+
+    def _stretch_over(self, start: int, end: int) -> _Stretch | None:
+        return next((each for each in self._stretches.values() if each.start <= end and start <= each.end), None)
 
 
 class LogImporter:
@@ -64,12 +169,17 @@ class LogImporter:
         """Import one log. Yield now and then, so that progress can be shown."""
         log, outcome = found.log, self._outcome
         stamp, is_over = log.stamp(), self._now - log.active_at() > _STILL_RUNNING
-        entries, recorded = self._entries_and_recorded_calls(found, is_over=is_over)
+        entries: Iterable[Entry] = log.entries(is_over=is_over)
+        recorded: dict[str, str] = {}  # under ids that relay made up
+        names_none = self._registry.adapters[found.agent.name].knows_traffic_by_content
+        if names_none and (candidates := self._unnamed_during(log)):
+            entries = list(entries)
+            recorded = self._recorded_calls(found, entries, candidates)
         other_ids = [*log.aliases, *sorted(set(recorded.values()))]
         if ownership.in_use(self._database).intersection([log.session, *other_ids]):
             outcome.in_use.append(log.session)
             return
-        coverage, index = Coverage(recorded), self._index_of(log.session)
+        coverage, index = _Coverage(recorded), self._index_of(log.session)
         coverage.note_session(index, partial(self._take_back_close, index))
         for other in other_ids:
             coverage.note_session(self._index_of(other))
@@ -79,7 +189,8 @@ class LogImporter:
             entries = _since_its_return(entries, index.trace)
         new_entries = self._new_entries(found, coverage.lacking(entries), has_begun=was_stored, is_split=is_split)
         calls_before, has_grown = outcome.model_calls - index.trace.totals.model_calls, False
-        for _ in self._store(found, new_entries, index) if self._capturer else new_entries:
+        new_captures = map(partial(self._to_capture, found), new_entries)
+        for _ in captures.append_in_batches(self._database, new_captures, index.add) if self._capturer else new_entries:
             has_grown = True
             yield
         outcome.note(log.session, found.agent.name, was_stored=was_stored, has_grown=has_grown)
@@ -88,20 +199,38 @@ class LogImporter:
             outcome.model_calls = calls_before + index.trace.totals.model_calls  # with those that only a total has
         outcome.faults += index.faults
 
-    def _entries_and_recorded_calls(self, found: FoundLog, *, is_over: bool) -> tuple[Iterator[Entry], dict[str, str]]:
-        """Return the log's entries, and the session of each call that was recorded under an id that relay made up."""
-        log = found.log
-        names_none = self._registry.adapters[found.agent.name].knows_traffic_by_content
-        if not (candidates := unnamed_during(self._database, log) if names_none else []):
-            return log.entries(is_over=is_over), {}
-        entries = list(log.entries(is_over=is_over))
-        masked = (self._to_capture(found, entry).entry if self._capturer else entry for entry in entries)
-        return iter(entries), recorded_calls(self._database, candidates, masked, self._registry, self._prices)
+    def _unnamed_during(self, log: Log) -> list[StoredSession]:
+        """List the stored sessions that were active while the log was, and that opened with a call that named none."""
+        during = Filter(since=(log.opened_at() or 0) - _SLACK, until=log.active_at() + _SLACK)
+        unnamed = []
+        for session in sessions.newest_first(self._database, during):
+            match captures.pages_of(self._database, session.id)(0, 1):
+                case [RequestCapture(attribution=Attribution(found_by="none"))]:
+                    unnamed.append(session)
+        return unnamed
+
+    def _recorded_calls(self, found: FoundLog, entries: list[Entry], candidates: list[StoredSession]) -> dict[str, str]:
+        """Return the session that holds each logged call, by the entry's key, if one of the candidates holds it."""
+        holders: dict[bytes, list[StoredSession]] = {}
+        for session in candidates:
+            identities: dict[int, bytes] = {}
+            index = SessionIndex(self._database, session.id, self._registry, self._prices, writes=False)
+            for _, calls in index.read_stored():
+                identities |= {call.index: _identity(call.request, call.reply.message) for call in calls}
+            for identity in identities.values():
+                holders.setdefault(identity, []).append(session)
+        recorded, codecs = {}, self._registry.codecs
+        for entry in (self._to_capture(found, each).entry if self._capturer else each for each in entries):
+            if isinstance(entry, Call) and (reply := codecs[entry.api].read_reply(entry.reply)):
+                request = codecs[entry.api].read_request(entry.request)
+                for session in holders.get(_identity(request, reply.message), ()):
+                    if session.started_at - _SLACK <= entry.at <= session.updated_at + _SLACK:
+                        recorded[entry.key] = session.id
+        return recorded
 
     def _to_capture(self, found: FoundLog, entry: Entry) -> LogCapture:
-        log = found.log
         assert self._capturer
-        capture = self._capturer.to_capture(log.raw_entry(found.agent.name, entry))
+        capture = self._capturer.to_capture(found.log.raw_entry(found.agent.name, entry))
         assert isinstance(capture, LogCapture)
         return capture
 
@@ -142,9 +271,6 @@ class LogImporter:
             return True
         return imports.has_entry(self._database, found.agent.name, entry.key, counts_removed=not found.is_named)
 
-    def _store(self, found: FoundLog, entries: Iterator[Entry], index: SessionIndex) -> Iterator[int]:
-        return captures.append_in_batches(self._database, map(partial(self._to_capture, found), entries), index.add)
-
     def _finish(self, found: FoundLog, index: SessionIndex, state: LogState, *, is_over: bool) -> None:
         """Close the session and note its log as read. Work that may be going on stays open, and is read again."""
         database, log, trace = self._database, found.log, index.trace
@@ -164,7 +290,14 @@ class LogImporter:
         self._recorded_live.clear()
 
 
-def _since_its_return(entries: Iterator[Entry], trace: Trace) -> Iterator[Entry]:
+def _identity(request: Request, said: Message) -> bytes:
+    """Return what is the same of a call in traffic and in a log: its tools' ids, or else its question and answer."""
+    if tools := [(tool.id, tool.name) for tool in said.tool_requests]:
+        return digest(tools)
+    return digest([message.tool_id or message.text.strip() for message in request.history[-1:]], said.text.strip())
+
+
+def _since_its_return(entries: Iterable[Entry], trace: Trace) -> Iterator[Entry]:
     """Keep what came after a removed session was resumed under relay. A total would count the removed part."""
     returned = trace.segments[0].started if trace.segments else trace.updated
     return (entry for entry in entries if entry.at >= returned and not isinstance(entry, Total))
