@@ -142,18 +142,6 @@ def _side(reader: Reader, session: StoredSession, turns: list[Node]) -> Side:
     header = outline.header(reader, session)
     updated = datetime.fromisoformat(header.updated_at)
     going_on = (updated - datetime.fromisoformat(turn.started_at) for turn in turns if turn.seconds is None)
-    return Side(
-        id=header.id,
-        title=header.title,
-        model=header.model,
-        turns=header.turns,
-        model_calls=header.model_calls,
-        tool_calls=header.tool_calls,
-        failures=header.failed_calls + header.failed_tool_calls,
-        prompt_tokens=header.prompt_tokens,
-        completion_tokens=header.completion_tokens,
-        cost_usd=header.cost_usd,
-        cost_is_floor=header.cost_is_floor,
-        seconds=sum(turn.seconds or 0 for turn in turns) + sum(each.total_seconds() for each in going_on),
-        files=header.files,
-    )
+    seconds = sum(turn.seconds or 0 for turn in turns) + sum(each.total_seconds() for each in going_on)
+    copied = {name: value for name, value in vars(header).items() if name in Side.__dataclass_fields__}
+    return Side(**copied, failures=header.failed_calls + header.failed_tool_calls, seconds=seconds)
