@@ -14,7 +14,7 @@ class Bundle(FormatSpec):
 
     def render(self, export: Export) -> Iterable[bytes]:
         from relay.query.reader import Reader
-        from relay.sources.bundles.writer import bundle_of
+        from relay.sources.bundles.file import bundle_of
 
         assert isinstance(export.reader, Reader)
         return bundle_of(export.reader.database, [export.trace.id, *export.others])

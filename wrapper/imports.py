@@ -15,8 +15,8 @@ from relay.model.captures import RunInfo
 from relay.recorder.capturer import Capturer, capturer_for
 from relay.recorder.remasker import remasker_for
 from relay.sources.bundles import SUFFIX
+from relay.sources.bundles.file import is_bundle, opened, salvaged
 from relay.sources.bundles.importer import BundleImporter
-from relay.sources.bundles.reader import is_bundle, opened, salvaged
 from relay.sources.logs import discovery
 from relay.sources.logs.discovery import FoundLog
 from relay.sources.logs.importer import LogImporter

@@ -1,7 +1,7 @@
 """Copies sessions from an opened bundle, and masks them. One that the store has may only be continued."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -20,32 +20,23 @@ from relay.util.account import local_account
 from relay.util.jsonio import as_text
 
 
+@dataclass
 class BundleImporter:
-    def __init__(
-        self,
-        database: Database,
-        registry: Registry,
-        remasker: Remasker,
-        outcome: ImportOutcome,
-        *,
-        writes: bool,
-        is_own_store: bool,
-    ) -> None:
-        """With `is_own_store`, the sessions come from a damaged copy of this store, so they keep their owners."""
-        self._database = database
-        self._registry = registry
-        self._remasker = remasker
-        self._outcome = outcome
-        self._writes = writes
-        user, host, home = local_account()
-        self._here = remasker.run(RunInfo(user=user, host=host, home=home))
+    database: Database
+    registry: Registry
+    remasker: Remasker
+    outcome: ImportOutcome
+    writes: bool
+    is_own_store: bool  # the sessions come from a damaged copy of this store, so they keep their owners
+
+    def __post_init__(self) -> None:
+        self._here = self.remasker.run(RunInfo(**local_account()._asdict()))
         self._judged_run = lru_cache(maxsize=64)(self._judge_run)
-        self._is_own_store = is_own_store
 
     def take(self, bundle: Database, bundled: StoredSession, path: Path, *, is_named: bool) -> None:
-        database, outcome = self._database, self._outcome
-        session = bundled.id if database.number_of(bundled.id) else self._remasker.session_id(bundled.id)
-        theirs = map(self._judged, self._remasker.captures_of(bundle, bundled.id))
+        database, outcome = self.database, self.outcome
+        session = bundled.id if database.number_of(bundled.id) else self.remasker.session_id(bundled.id)
+        theirs = map(self._judged, self.remasker.captures_of(bundle, bundled.id))
         had = sessions.captures_in(database, session)
         outcome.bundles[session] = str(path)
         if imports.state_of(database, session).is_removed and not (is_named or had):
@@ -59,12 +50,12 @@ class BundleImporter:
             outcome.note(session, bundled.agent, was_stored=had > 0, has_grown=has_grown)
             if has_grown:
                 outcome.model_calls += _calls_in(bundle, bundled.id) - _calls_in(database, session)
-            if has_grown and self._writes:
+            if has_grown and self.writes:
                 self._append(session, theirs)
                 imports.copy_tags_and_cursors(bundle, database, session)
 
     def _judged(self, capture: Capture) -> Capture:
-        if isinstance(capture, HookCapture | LogCapture | RequestCapture) and not self._is_own_store:
+        if isinstance(capture, HookCapture | LogCapture | RequestCapture) and not self.is_own_store:
             capture.gateway = self._judged_run(capture.gateway)
         return capture
 
@@ -76,7 +67,7 @@ class BundleImporter:
     def _is_same_so_far(self, session: str, theirs: Iterator[Capture]) -> bool:
         """Compare the two under today's settings, since either may have been masked under others."""
         is_equal, lacks_content = True, False
-        for one, other in zip(self._remasker.captures_of(self._database, session), theirs, strict=False):
+        for one, other in zip(self.remasker.captures_of(self.database, session), theirs, strict=False):
             if (one.kind, one.at) != (other.kind, other.at):
                 return False
             if document_of(self._judged(one)) != (document := document_of(other)):
@@ -85,10 +76,10 @@ class BundleImporter:
         return is_equal or lacks_content  # without its content, only its times tell that it is the same
 
     def _append(self, session: str, rest: Iterator[Capture]) -> None:
-        database = self._database
+        database = self.database
         renamed = (replace(each, attribution=replace(each.attribution, session=session)) for each in rest)
         list(captures.append_in_batches(database, renamed, lambda _: imports.save_state(database, session, LogState())))
-        self._outcome.faults += reindex(database, self._registry, stale_sessions(database, Filter(session=session)))
+        self.outcome.faults += reindex(database, self.registry, stale_sessions(database, Filter(session=session)))
 
 
 def _calls_in(database: Database, session: str) -> int:
