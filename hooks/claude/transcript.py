@@ -1,46 +1,45 @@
-"""Reads one conversation's rows in a Claude Code transcript. Checked against 2.0.30, 2.1.100 and 2.1.358."""
+"""Reads the rows of Claude Code's transcripts. Checked against 2.0.30, 2.1.100 and 2.1.358."""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from relay.apis.content import tool_result
-from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
+from relay.hooks.common.conversation import CUT_HISTORY, LONGEST_HISTORY, ConversationRows, History, recurring
+from relay.hooks.common.logfiles import Rows, key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
-from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
-from relay.model.observations import FAILED_ATTEMPTS
+from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, Total, TurnEnd
+from relay.model.observations import COMPACTION, FAILED_ATTEMPTS
+from relay.spec.logs import Log
 from relay.util.jsonio import Json, count, label, obj, objects, string
 
-_NO_REQUEST = "this version's log has no system prompt or tool schemas"
-_KEPT_BY_COMPACTION = 100  # at most
-_LACKING = "the log lacks a part of this request"
+_OF_THE_CONVERSATION = ("user", "assistant", "system", "api-request", "api-request-blob", "api-request-shape")
+_PASSED_OVER = (
+    "agent-color agent-name agent-setting ai-title api-request-route atis-latch attachment attribution-snapshot "
+    "content-replacement custom-title file-history-delta file-history-snapshot last-prompt mode permission-mode "
+    "pr-link progress queue-operation summary tag task-summary tools-used worktree-state"
+)
+_KNOWN = frozenset(_PASSED_OVER.split())
 
-UNSEEN = ("titles", "suggestions", "other side calls")
-_UNSEEN_BY_OLDER = (*UNSEEN, "compactions", FAILED_ATTEMPTS)
+_NO_REQUEST = "this version's log has no system prompt or tool schemas"
+_NO_REPLY = "the log has no reply to this request"
+_LACKING = "the log lacks a part of this request"
+_ONLY_THE_ASKING = "the log has only this request's last message, and no reply"
+_UNSEEN = ("titles", "suggestions", "other side calls")
+_UNSEEN_BY_OLDER = (*_UNSEEN, "compactions", FAILED_ATTEMPTS)
+
+_KEPT_BY_COMPACTION = 100  # messages, at most
 _COMMAND = re.compile(r"<command-name>(.*?)</command-name>(?:.*?<command-args>(.*?)</command-args>)?", re.DOTALL)
+_INTERRUPTED = "[Request interrupted"
+_SENT_FIELDS: tuple[str, ...] = ("model", "max_tokens", "thinking", "output_config")
 _LOCAL = ("<local-command-", "<bash-")
 _GOES_ON = ("max_tokens", "pause_turn", "tool_use")
 
 
-class LoggedRequest(NamedTuple):
-    body: Json
-    incomplete: str = ""
-
-
-@dataclass(slots=True)
-class _Message:
-    role: str
-    id: str
-    rows: list[list[Json]] = field(default_factory=list)  # each row's blocks
-
-    def merged(self) -> Json:
-        return recurring({"role": self.role, "content": [block for row in self.rows for block in row]})
-
-
-def blocks_of(content: Any) -> list[Json]:
+def _blocks_of(content: Any) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content)
 
 
@@ -53,9 +52,8 @@ class MessageLog:
     """
 
     def __init__(self) -> None:
-        self._open: list[_Message] = []  # that rows may still add to
-        self._said: list[Json] = []
-        self._is_cut = False
+        self._open: list[tuple[str, str, list[Json]]] = []  # the role, id and blocks of those that rows may add to
+        self._said = History()
         self._unhashed: list[Json] = []
         self._by_hash: dict[str, Json] = {}
         self._before_compaction: dict[str, Json] = {}  # of which the next request may keep some
@@ -63,12 +61,12 @@ class MessageLog:
         self._hashes: list[str] = []  # of the last request
 
     def add(self, role: str, message_id: str, blocks: list[Json]) -> None:
-        """A tool's result may come between two rows of the reply that asked for it."""
-        candidates = self._open if message_id else self._open[-1:]
-        message = next((each for each in candidates if (each.role, each.id) == (role, message_id)), None)
-        if message is None:
-            self._open.append(message := _Message(role, message_id))
-        message.rows.append(blocks)
+        """Add a row's blocks to its message. A tool's result may come between two rows of the reply."""
+        for its_role, its_id, content in self._open if message_id else self._open[-1:]:
+            if (its_role, its_id) == (role, message_id):
+                content += blocks
+                return
+        self._open.append((role, message_id, list(blocks)))
 
     def add_blob(self, row: Json) -> None:
         self._by_hash[label(row.get("hash"))] = recurring(obj(row.get("message")))
@@ -80,17 +78,17 @@ class MessageLog:
 
     def compact(self) -> None:
         self._close_open()
-        self._said, self._is_cut, self._unhashed = [], False, self._unhashed[-_KEPT_BY_COMPACTION:]
+        self._said, self._unhashed = History(), self._unhashed[-_KEPT_BY_COMPACTION:]
         self._before_compaction, self._by_hash = self._by_hash, {}
 
-    def so_far(self, model: str) -> LoggedRequest:
+    def so_far(self, model: str) -> tuple[Json, str]:
+        """Return the conversation as a request, and what that lacks."""
         self._close_open()
-        return LoggedRequest(
-            {"model": model, "messages": list(self._said)}, CUT_HISTORY if self._is_cut else _NO_REQUEST
-        )
+        body = {"model": model, "messages": list(self._said.messages)}
+        return body, CUT_HISTORY if self._said.is_cut else _NO_REQUEST
 
-    def sent(self, row: Json) -> LoggedRequest:
-        """Rebuild the request of an `api-request` row."""
+    def sent(self, row: Json) -> tuple[Json, str]:
+        """Return the request of an `api-request` row, and what it lacks."""
         self._close_open()
         tail = [label(each) for each in row["tail"]] if isinstance(row.get("tail"), list) else []
         kept = count(row.get("keep")) or 0
@@ -102,20 +100,18 @@ class MessageLog:
         body = {key: value for key, value in obj(row.get("params")).items() if key != "betas"}
         body |= (shape or {}) | {"messages": messages}
         if not (is_whole and shape is not None and len(messages) == len(self._hashes)):
-            return LoggedRequest(body, CUT_HISTORY if len(self._hashes) > LONGEST_HISTORY else _LACKING)
+            return body, CUT_HISTORY if len(self._hashes) > LONGEST_HISTORY else _LACKING
         for marker in objects(row.get("cacheControl")):
             if isinstance(path := marker.get("path"), list):
                 body = _with_marker(body, path[:6], marker.get("value"))
-        return LoggedRequest(body)
+        return body, ""
 
     def _close_open(self) -> None:
-        closed = [message.merged() for message in self._open]
-        self._said += closed
-        self._unhashed += closed
+        closed = [recurring({"role": role, "content": content}) for role, _, content in self._open]
         self._open = []
-        if len(self._said) > LONGEST_HISTORY:
-            self._said, self._is_cut = self._said[-LONGEST_HISTORY // 2 :], True
-            del self._unhashed[: -LONGEST_HISTORY // 2]
+        self._said.add(*closed)
+        self._unhashed += closed
+        del self._unhashed[:-LONGEST_HISTORY]
 
     def _resolve(self, tail: list[str]) -> None:
         """Find the message of each hash. Where rows were merged in a way that we do not know, they stand in as is."""
@@ -156,198 +152,248 @@ def _with_marker(value: Any, path: list[Any], marker: Any) -> Any:
     return value
 
 
-@dataclass(slots=True)
-class _Reply:
-    """A reply that is being logged. It has one row for each block, each with the usage as it stood then."""
+class Transcript(ConversationRows):
+    """Reads one conversation. A reply has one row for each block, each with the usage as it stood then."""
 
-    call: Call
-    after: list[Entry] = field(default_factory=list)  # the results of tools that ended before its last row
-
-
-class Transcript:
-    """Owns a conversation's history, and the call that is not yet wholly logged."""
-
-    def __init__(self, subagent: str = "", side: str = "", meta: Json | None = None) -> None:
-        self._subagent, self._side, self._meta = subagent, side, meta or {}
+    def __init__(
+        self, log: Log, subagent: str = "", side: str = "", meta: Json | None = None, forked_at: int = 0
+    ) -> None:
+        super().__init__(subagent, side)
+        self.own_since = forked_at or 1
+        self._log = log
+        self._meta = meta or {}
         self._history = MessageLog()
-        self._unanswered: tuple[str, Call] | None = None  # by its row's id
-        self._reply: _Reply | None = None
-        self._replied = ""  # the id of the last reply that was given
+        self._sidechains: dict[str, Transcript] = {}  # by each of their rows' ids
+        self._request_id = ""  # of the last request's row
+        self._reply_id = ""  # of the last reply
         self._command: Prompt | None = None  # which is a prompt only if a call follows
         self._is_working = False
         self._has_begun = False
         self._last_input = "", 0
 
     @property
-    def partial_call(self) -> Call | None:
-        if self._reply:
-            return self._reply.call
-        return self._unanswered[1] if self._unanswered else None
+    def _unanswered(self) -> Call | None:
+        """The open call, if only its request is logged."""
+        return self.open_call if self.open_call and self.open_call.first_output_at is None else None
 
-    def read(self, row: Json, at: int) -> Iterator[Entry]:
-        return self._own(self._read(row, at))
+    def read(self, row: Json) -> Iterable[Entry] | None:
+        kind = label(row.get("type"))
+        if kind == "cost-state":
+            self._finish_if_whole()
+            return [*self.take(), *totals_in(row, self.at)]
+        if kind not in _OF_THE_CONVERSATION:
+            return () if kind in _KNOWN else None
+        self._describe_session(row)
+        if row.get("forkedFrom"):
+            self.own_since = self.at + 1
+        transcript = self._sidechain_of(row) if row.get("isSidechain") and not self.subagent else self
+        transcript._read_own(row)
+        return transcript.take()
 
     def pause(self, *, is_over: bool) -> Iterator[Entry]:
-        return self._own(self._pause(is_over))
+        for transcript in (*dict.fromkeys(self._sidechains.values()), self):
+            if is_over:
+                transcript.finish_call()
+            else:
+                transcript._finish_if_whole()
+            yield from transcript.take()
 
-    def _own(self, entries: Iterator[Entry]) -> Iterator[Entry]:
-        for entry in entries:
-            if not self._side:
-                entry.subagent = self._subagent
-                yield entry
-            elif isinstance(entry, Call):
-                entry.side = self._side
-                yield entry
+    def may_ask_for_more(self) -> bool:
+        return self.open_call is not None and self.open_call.reply.get("stop_reason") == "tool_use"
 
-    def _read(self, row: Json, at: int) -> Iterator[Entry]:
+    def _describe_session(self, row: Json) -> None:
+        log = self._log
+        log.project = log.project or label(row.get("cwd"))
+        log.version = label(row.get("version")) or log.version
+        if not row.get("isSidechain") and (branch := label(row.get("gitBranch"))) not in ("", "HEAD"):
+            log.branch = branch
+
+    def _sidechain_of(self, row: Json) -> "Transcript":
+        """Return the reader of a subagent's row, which version 1 logs among the session's own."""
+        row_id, known = label(row.get("uuid")), self._sidechains.get(label(row.get("parentUuid")))
+        sidechain = self._sidechains[row_id] = known or Transcript(self._log, label(row.get("agentId")) or row_id)
+        sidechain.at, sidechain.own_since = self.at, self.own_since
+        return sidechain
+
+    def _read_own(self, row: Json) -> None:
         match row.get("type"), row.get("subtype"):
             case "user", _:
-                yield from self._user(row, at)
+                self._user(row)
             case "assistant", _:
-                yield from self._assistant(row, at)
+                self._assistant(row)
             case "api-request", _:
-                yield from self._request(row, at)
+                self._request(row)
             case "api-request-blob", _:
                 self._history.add_blob(row)
             case "api-request-shape", _:
                 self._history.add_shape(row)
             case "system", "compact_boundary":
-                yield from self._finish()
+                self.finish_call()
                 self._history.compact()
             case "system", "local_command":
                 self._command = None
-            case "system", "api_error" if self._unanswered:
-                self._unanswered[1].status = count(obj(row.get("error")).get("status"))
+            case "system", "api_error" if call := self._unanswered:
+                call.status = count(obj(row.get("error")).get("status"))
 
-    def _pause(self, is_over: bool) -> Iterator[Entry]:
-        if is_over:
-            yield from self._finish()
-        elif self._reply and _is_whole(self._reply.call.reply):
-            yield from self._finish_reply()
-
-    def _user(self, row: Json, at: int) -> Iterator[Entry]:
-        blocks = blocks_of(obj(row.get("message")).get("content"))
-        key = key_of(row.get("uuid") or (row.get("sessionId"), at))
+    def _user(self, row: Json) -> None:
+        blocks = _blocks_of(obj(row.get("message")).get("content"))
         text = "\n".join(string(block.get("text")) for block in blocks if block.get("type") == "text")
-        results = [_result(row, block, at) for block in blocks if block.get("type") == "tool_result"]
-        if results and self._reply:
-            self._reply.after += results
-        elif results:
-            yield from results
-        elif not row.get("isMeta"):
-            yield from self._finish()
-        if not (results or row.get("isMeta")) or text.startswith("[Request interrupted"):
-            yield from self._said(row, Prompt(at=at, key=key, text=text, turn=label(row.get("promptId"))))
+        results = [_result(row, block, self.at) for block in blocks if block.get("type") == "tool_result"]
+        for result in results:
+            self.add_after_call(result)
+        if not (results or row.get("isMeta")) or text.startswith(_INTERRUPTED):
+            self._said(row, text)
         self._history.add("user", "", blocks)
-        self._last_input = text, at
+        self._last_input = text, self.at
 
-    def _said(self, row: Json, prompt: Prompt) -> Iterator[Entry]:
-        text, self._command = prompt.text, None
+    def _said(self, row: Json, text: str) -> None:
+        self.finish_call()
+        self._command = None
+        key = key_of(row.get("uuid") or (row.get("sessionId"), self.at))
+        prompt = Prompt(at=self.at, key=key, text=text, turn=label(row.get("promptId")))
         if row.get("isCompactSummary"):
-            yield Compacted(at=prompt.at, key=prompt.key, text=text)
-        elif text.startswith("[Request interrupted"):
-            yield from self._finish()
-            yield from self._end(TurnEnd(at=prompt.at, key=prompt.key, error="interrupted"))
-        elif self._subagent:
-            yield from self._begin_subagent(prompt)
+            self.add(Compacted(at=self.at, key=key, text=text))
+        elif text.startswith(_INTERRUPTED):
+            self._end_turn(self.at, key, "interrupted")
+        elif self.subagent:
+            self._begin_subagent(key_of("subagent", key), text)
         elif text.startswith("<command-") and (command := _COMMAND.search(text)):
             prompt.text = " ".join(filter(None, command.groups()))
             self._command = prompt
         elif not text.startswith(_LOCAL):
             self._is_working = True
-            yield prompt
+            self.add(prompt)
 
-    def _begin_subagent(self, prompt: Prompt) -> Iterator[Entry]:
-        if prompt.text == "Warmup" and not self._has_begun:
-            self._side = "warm-up"
+    def _begin_subagent(self, key: str, goal: str) -> None:
+        if goal == "Warmup" and not self._has_begun:
+            self.side = "warm-up"
         elif not self._has_begun:
             role, tool_id = label(self._meta.get("agentType")), label(self._meta.get("toolUseId"))
-            yield SubagentStart(
-                at=prompt.at, key=key_of("subagent", prompt.key), text=prompt.text, role=role, tool_id=tool_id
-            )
+            self.add(SubagentStart(at=self.at, key=key, text=goal, role=role, tool_id=tool_id))
         self._has_begun = self._is_working = True
 
-    def _begin_call(self, key: str, at: int) -> Iterator[Entry]:
-        """Yield the prompt of a turn that a command or the harness began."""
-        if not (self._is_working or self._subagent):
+    def _begin_call(self, key: str, at: int, request: Json, incomplete: str, unseen: tuple[str, ...]) -> Call:
+        """End the last call and open the next. Add the prompt of its turn, if a command or the harness began that."""
+        self.finish_call()
+        if not (self._is_working or self.subagent):
             text, said_at = self._last_input
-            yield self._command or Prompt(at=said_at or at, key=key_of("before", key), text=text, injected=True)
+            injected = Prompt(at=said_at or self.at, key=key_of("before", key), text=text, injected=True)
+            self.add(self._command or injected)
         self._command, self._is_working = None, True
+        self.open_call = _call(key, at, request, incomplete, unseen)
+        return self.open_call
 
-    def _request(self, row: Json, at: int) -> Iterator[Entry]:
-        if self._unanswered:
-            self._unanswered[1].was_retried = True
-            self._unanswered[1].at = at
-        yield from self._finish()
-        sent, key = self._history.sent(row), key_of(row.get("id"), at)
-        yield from self._begin_call(key, at)
-        self._unanswered = label(row.get("id")), _call(key, sent, at, UNSEEN)
+    def _request(self, row: Json) -> None:
+        if call := self._unanswered:
+            call.at, call.was_retried = self.at, True
+        self._request_id = label(row.get("id"))
+        self._begin_call(key_of(row.get("id"), self.at), self.at, *self._history.sent(row), _UNSEEN)
 
-    def _assistant(self, row: Json, at: int) -> Iterator[Entry]:
+    def _assistant(self, row: Json) -> None:
         message = obj(row.get("message"))
-        blocks, message_id = blocks_of(message.get("content")), label(message.get("id") or row.get("uuid"))
+        blocks, message_id = _blocks_of(message.get("content")), label(message.get("id") or row.get("uuid"))
         if message.get("model") == "<synthetic>":
-            yield from self._synthetic(row, blocks, at)
+            self._synthetic(row, blocks)
             return
-        if message_id != self._replied or self._unanswered:
-            yield from self._begin_reply(row, message_id, at)
+        if message_id != self._reply_id or self._unanswered:
+            self._begin_reply(row, message_id)
         self._history.add("assistant", message_id, blocks)
-        if self._reply:
-            call = self._reply.call
-            call.at, call.reply = at, message | {"content": [*call.reply.get("content", ()), *blocks]}
+        if call := self.open_call:
+            call.at, call.reply = self.at, message | {"content": [*call.reply.get("content", ()), *blocks]}
 
-    def _begin_reply(self, row: Json, message_id: str, at: int) -> Iterator[Entry]:
-        key = key_of(message_id, row.get("requestId") or row.get("requestRef") or at)
-        if self._unanswered and row.get("requestRef") in (None, self._unanswered[0]):
-            call, self._unanswered = self._unanswered[1], None
-        else:
-            yield from self._finish()
-            sent = self._history.so_far(label(row.get("requestedModel") or obj(row.get("message")).get("model")))
-            yield from self._begin_call(key, at)
-            call = _call(key, sent, min(self._last_input[1] or at, at), _UNSEEN_BY_OLDER)
-        call.key, call.first_output_at, call.status = key, at, None
-        self._reply, self._replied = _Reply(call), message_id
+    def _begin_reply(self, row: Json, message_id: str) -> None:
+        key = key_of(message_id, row.get("requestId") or row.get("requestRef") or self.at)
+        call = self._unanswered
+        if call is None or row.get("requestRef") not in (None, self._request_id):
+            model = label(row.get("requestedModel") or obj(row.get("message")).get("model"))
+            started = min(self._last_input[1] or self.at, self.at)
+            call = self._begin_call(key, started, *self._history.so_far(model), _UNSEEN_BY_OLDER)
+        call.key, call.first_output_at, call.status = key, self.at, None
+        self._reply_id = message_id
 
-    def _synthetic(self, row: Json, blocks: list[Json], at: int) -> Iterator[Entry]:
+    def _synthetic(self, row: Json, blocks: list[Json]) -> None:
         """Read a row in which Claude Code speaks in the model's role."""
         if not row.get("isApiErrorMessage"):
             self._history.add("assistant", label(row.get("uuid")), blocks)
             return
         status = count(row.get("apiErrorStatus"))
         cause = f"the call failed with HTTP {status}" if status else "the call failed"
-        if any(OWN_WORDS in string(block.get("text")) for block in blocks):
-            self._unanswered, cause = None, STOPPED
-        if self._unanswered:
-            self._unanswered[1].at, self._unanswered[1].status = at, status
-        yield from self._finish()
-        yield from self._end(TurnEnd(at=at, key=key_of(row.get("uuid"), at), error=cause))
+        is_stopped = any(OWN_WORDS in string(block.get("text")) for block in blocks)
+        if self._unanswered and is_stopped:  # relay answered it, so it was never made
+            self.open_call = None
+        elif call := self._unanswered:
+            call.at, call.status = self.at, status
+        self.finish_call()
+        self._end_turn(self.at, key_of(row.get("uuid"), self.at), STOPPED if is_stopped else cause)
 
-    def _finish(self) -> Iterator[Entry]:
-        yield from self._finish_reply()
-        if self._unanswered:
-            call, self._unanswered = self._unanswered[1], None
-            call.error = f"HTTP {call.status}" if call.status else "the log has no reply to this request"
-            yield call
+    def _finish_if_whole(self) -> None:
+        if self.open_call and _is_whole(self.open_call.reply):
+            self.finish_call()
 
-    def _finish_reply(self) -> Iterator[Entry]:
-        if self._reply is None:
-            return
-        call, after, self._reply = self._reply.call, self._reply.after, None
-        yield call
-        yield from after
-        if not (_asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
-            yield from self._end(TurnEnd(at=call.at, key=key_of("after", call.key)))
+    def finish_call(self) -> None:
+        call = self.open_call
+        if call and self._unanswered:
+            call.error = f"HTTP {call.status}" if call.status else _NO_REPLY
+        super().finish_call()
+        if call and not (call.error or _asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
+            self._end_turn(call.at, key_of("after", call.key))
 
-    def _end(self, ending: TurnEnd) -> Iterator[Entry]:
+    def _end_turn(self, at: int, key: str, error: str = "") -> None:
         if self._is_working:
             self._is_working = False
-            yield ending
+            self.add(TurnEnd(at=at, key=key, error=error))
 
 
-def _call(key: str, sent: LoggedRequest, at: int, unseen: tuple[str, ...]) -> Call:
-    return Call(
-        at=at, key=key, started=at, api="messages", request=sent.body, incomplete=sent.incomplete, unseen=unseen
-    )
+class SideCallRows(Rows):
+    """Reads the log of model calls that are no part of a transcript, such as a compaction's."""
+
+    def __init__(self) -> None:
+        self._asked: defaultdict[str, deque[Call]] = defaultdict(deque)  # by their source
+        self._latest: Call | None = None
+
+    def read(self, row: Json) -> Iterable[Entry]:
+        about = obj(row.get("attachment"))
+        source = label(about.get("source"))
+        if sent := obj(about.get("sent")):
+            request = {key: sent[key] for key in _SENT_FIELDS if key in sent}
+            self._latest = _call(key_of(row.get("uuid"), self.at), self.at, request, _ONLY_THE_ASKING, _UNSEEN)
+            self._latest.side = COMPACTION if source == "compact" else source[:40] or "auxiliary"
+            self._asked[source].append(self._latest)
+        elif row.get("type") == "user" and self._latest:
+            message = {"role": "user", "content": _blocks_of(obj(row.get("message")).get("content"))}
+            self._latest.request["messages"] = [message]
+        elif (came := obj(about.get("came"))) and self._asked[source] and self.at:
+            call = self._asked[source].popleft()
+            call.at = self.at
+            call.reply = {"content": [], "usage": came.get("usage"), "stop_reason": came.get("stop_reason")}
+            call.error = _NO_REPLY if came.get("isAnswered") is False else ""
+            return [call]
+        return ()
+
+
+def totals_in(row: Json, at: int) -> Iterator[Total]:
+    """Read a `cost-state` row, unless Claude Code has priced an unknown model at another's price."""
+    if row.get("hasUnknownModelCost") or not at:
+        return
+    for model, used in obj(row.get("modelUsage")).items():
+        names = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
+        fresh, read, written, output = tokens = [count(obj(used).get(name)) or 0 for name in names]
+        dollars = obj(used).get("costUSD")
+        if count(dollars) is not None:
+            yield Total(
+                at=at,
+                key=key_of(row.get("sessionId"), model, tokens),
+                model=label(model).partition("[")[0],  # such as [1m], which is not sent
+                prompt_tokens=fresh + read + written,
+                completion_tokens=output,
+                cache_read=read,
+                cache_write=written,
+                dollars=dollars,
+            )
+
+
+def _call(key: str, at: int, request: Json, incomplete: str, unseen: tuple[str, ...]) -> Call:
+    return Call(at=at, key=key, started=at, api="messages", request=request, incomplete=incomplete, unseen=unseen)
 
 
 def _asks_for_tools(reply: Json) -> bool:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from relay.hooks.codex.config import credentials_of, home_of
 from relay.hooks.codex.rollout import Rollout, Thread, thread_of
-from relay.hooks.common.adapter import logs_named_by
 from relay.hooks.common.jsonl import first_rows, is_within
-from relay.hooks.common.logfiles import FileLog, Rows
+from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.jsonio import Json, label, obj
 
@@ -21,6 +20,8 @@ _PLAIN = re.compile(r"[\w-]+")
 
 
 class CodexLogs(Logs):
+    named_by = staticmethod(logs_named_by)
+
     def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
         for name in _FOLDERS:
             yield from filter(self.may_be_log, (home_of(environment) / name).rglob(_ROLLOUTS))
@@ -53,9 +54,6 @@ class CodexLogs(Logs):
         for home in {home_of(environment), *(tree.parent for tree in _trees_over(log.files[0].absolute().parent))}:
             yield from credentials_of(home, environment)
 
-    def named_by(self, payload: Json) -> tuple[str, list[Path]]:
-        return logs_named_by(payload)
-
     def follow(self, session: str, environment: Mapping[str, str], since: int, skipped: Skipped) -> "CodexLog":
         home = home_of(environment)
         return CodexLog(session, [], skipped, (home, home / "sessions"), since)
@@ -63,7 +61,7 @@ class CodexLogs(Logs):
 
 class CodexLog(FileLog):
     def rows_of(self, path: Path) -> Rows:
-        return Rollout(self.session, self._note, partial(self._rows_of_thread, path.parent))
+        return Rollout(self.session, self._describe, partial(self._rows_of_thread, path.parent))
 
     def _rows_of_thread(self, near: Path, thread: str) -> Iterator[Json]:
         trees = [tree.with_name(name) for tree in _trees_over(near) for name in _FOLDERS]
@@ -72,9 +70,11 @@ class CodexLog(FileLog):
         allowed = (path for path in found if not self._within or is_within(path, self._within))
         return chain.from_iterable(map(first_rows, islice(allowed, 1)))
 
-    def _note(self, thread: Thread) -> None:
-        self.project, self.version = self.project or thread.project, self.version or thread.version
-        self.remote, self.branch = self.remote or thread.remote, self.branch or thread.branch
+    def _describe(self, meta: Json) -> None:
+        self.project = self.project or label(meta.get("cwd"))
+        self.version = self.version or label(meta.get("cli_version"))
+        self.remote = self.remote or label(obj(meta.get("git")).get("repository_url"))
+        self.branch = self.branch or label(obj(meta.get("git")).get("branch"))
         for tree in _trees_over(self.files[0].absolute().parent):
             self.name = _thread_names(tree.with_name("session_index.jsonl")).get(self.session, "")
 

@@ -6,7 +6,6 @@ import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from relay.apis.fields import read_arguments
 from relay.hooks.common.conventions import HOOK_SHAPE
@@ -172,12 +171,6 @@ class LifecycleAdapter(CommonTools):
                 return [seen.CompactionEnded(as_text(payload.get("compact_summary")))]
         noted = seen.Noted(event or "hook", {key: value for key, value in payload.items() if key not in _ENVELOPE})
         return [noted, seen.PersonAsked(tool_request(payload))] if event == "PermissionRequest" else [noted]
-
-
-def logs_named_by(payload: Json) -> tuple[str, list[Path]]:
-    names = (string(payload.get(key)) for key in ("transcript_path", "agent_transcript_path"))
-    paths = [Path(name) for name in names if name.startswith("/") and name.isprintable()]
-    return label(payload.get("session_id")), paths
 
 
 def tool_request(payload: Json) -> ToolRequest:

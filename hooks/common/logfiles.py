@@ -12,43 +12,35 @@ from pathlib import Path
 from relay.hooks.common.jsonl import READ_FAULTS, Lines, first_rows, is_within, last_rows, time_of
 from relay.model.entries import Call, CorruptRows, Entry
 from relay.model.messages import digest
-from relay.model.sharing import Shared
 from relay.spec.logs import GrowingLog, Skipped
-from relay.util.jsonio import Json, label
-
-# No model takes so many messages, so a history that never compacts has lost some that its log does not tell of.
-LONGEST_HISTORY = 4000
-CUT_HISTORY = "the log's history is too long to be what was sent, so its start is left out"
-
-
-def recurring(item: Json) -> Shared:
-    """Mark a message that later requests will hold too, so that it is masked once."""
-    return Shared(item, b"")
+from relay.util.jsonio import Json, label, string
 
 
 def key_of(*parts: object) -> str:
     return digest(*parts).hex()
 
 
+def logs_named_by(payload: Json) -> tuple[str, list[Path]]:
+    """Return the session and the files that a hook names, if it is spelled like Claude Code's."""
+    names = (string(payload.get(key)) for key in ("transcript_path", "agent_transcript_path"))
+    paths = [Path(name) for name in names if name.startswith("/") and name.isprintable()]
+    return label(payload.get("session_id")), paths
+
+
 class Rows(ABC):
     """Reads one file's rows in order. It must cope with any field being absent or of any type."""
 
-    def __init__(self) -> None:
-        self.at = 0  # of the latest row that had a time
+    at = 0  # of the latest row that had a time
+    open_call: Call | None = None  # which is not yet wholly logged
 
     @abstractmethod
     def read(self, row: Json) -> Iterable[Entry] | None:
         """Return a row's entries, or None for a kind of row that is not known."""
 
-    @abstractmethod
     def pause(self, *, is_over: bool) -> Iterable[Entry]:
         """Return the entries that are due when the file has nothing more, for now or for good."""
+        return ()
 
-    @property
-    def partial_call(self) -> Call | None:
-        return None
-
-    @property
     def may_ask_for_more(self) -> bool:
         """Tell whether another tool of the last reply may yet be logged. Only an import can afford to wait for that."""
         return False
@@ -57,12 +49,6 @@ class Rows(ABC):
 @dataclass(kw_only=True, slots=True)
 class _Halt(Entry):
     """Marks where a reply is kept back. Other files may hold its subagents, which must not come before it."""
-
-
-@dataclass(slots=True)
-class _File:
-    lines: Lines
-    rows: Rows | None = None
 
 
 class FileLog(GrowingLog):
@@ -76,7 +62,7 @@ class FileLog(GrowingLog):
         self._skipped = skipped
         self._within = within
         self._since = since
-        self._open: dict[Path, _File] = {}
+        self._open: dict[Path, tuple[Lines, Rows]] = {}  # the files that are being followed
 
     @abstractmethod
     def rows_of(self, path: Path) -> Rows: ...
@@ -122,20 +108,19 @@ class FileLog(GrowingLog):
         return not self._within or (_changed_at(path) >= self._since and is_within(path, self._within))
 
     def _entries_in(self, path: Path, is_over: bool) -> Iterator[Entry]:
-        file = self._open.pop(path, None) or _File(Lines(path))
+        lines, rows = self._open.get(path) or (Lines(path), self.rows_of(path))
         if self._within:
-            self._open[path] = file
-        rows = file.rows = file.rows or self.rows_of(path)
+            self._open[path] = lines, rows
         try:
-            yield from self._read(file.lines, rows)
+            yield from self._read(lines, rows)
         except READ_FAULTS as error:
             self._skipped.files[path] = getattr(error, "strerror", None) or "its compressed data is damaged"
-        if file.lines.is_torn and (is_over or not self._within):
+        if lines.is_torn and (is_over or not self._within):
             self._skipped.torn_lines += 1
-        may_go_on = file.lines.is_torn or (rows.may_ask_for_more and not self._within)
+        may_go_on = lines.is_torn or (rows.may_ask_for_more() and not self._within)
         if is_over or not may_go_on:
             yield from rows.pause(is_over=is_over)
-        if (call := rows.partial_call) and not self._within:  # in a log that is followed, hooks place the subagents
+        if (call := rows.open_call) and not self._within:  # in a log that is followed, hooks place the subagents
             self.has_kept_back = True
             if call.first_output_at:
                 yield _Halt(at=call.order, key="")

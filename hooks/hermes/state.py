@@ -9,9 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relay.hooks.common.jsonl import open_regular
-from relay.hooks.common.logfiles import CUT_HISTORY, LONGEST_HISTORY, key_of, recurring
+from relay.hooks.common.conversation import CUT_HISTORY, History, recurring
+from relay.hooks.common.logfiles import key_of
 from relay.hooks.common.settings import read_dotenv
+from relay.hooks.common.sqlite import is_database, snapshot
 from relay.hooks.hermes.adapter import Hermes
 from relay.hooks.hermes.home import HermesConfig, find_home
 from relay.masking.known_secrets import credentials_in
@@ -20,7 +21,7 @@ from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, T
 from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, as_text, count, label, loads, objects, parse_object, present, string
+from relay.util.jsonio import Json, as_text, count, label, loads, obj, objects, parse_object, present, string
 
 _STRUCTURED = "\0json:"
 _LONGEST_HEAD = 20  # of the first messages, which a compaction keeps
@@ -29,6 +30,7 @@ _LACKING = "Hermes keeps no tool schemas, and tokens only for the whole session"
 _UNSEEN_BY_OLDER = ("titles", "compactions", "other side calls", FAILED_ATTEMPTS)
 _TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "api_call_count")
 _WITHIN_A_TURN = ("[Your active task list", "[System: ")
+_ROLES = ("user", "assistant", "tool", "system", "session_meta")
 _LATEST = 1 << 36  # seconds
 
 _NAME = "state.db"
@@ -51,11 +53,8 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, fields: Json) -> "Row":
-        role, text, tool_id = (
-            label(fields.get("role")),
-            string(fields.get("content")),
-            label(fields.get("tool_call_id")),
-        )
+        role, tool_id = label(fields.get("role")), label(fields.get("tool_call_id"))
+        text = string(fields.get("content"))
         content = _parsed(text.removeprefix(_STRUCTURED)) if text.startswith(_STRUCTURED) else text
         if not isinstance(content, str):
             text = "\n".join(string(part.get("text")) for part in objects(content)).strip() or as_text(content)[:200]
@@ -68,6 +67,10 @@ class Row(NamedTuple):
     @property
     def role(self) -> str:
         return self.identity[0]
+
+    @property
+    def at(self) -> int:
+        return microseconds(self.fields.get("timestamp"))
 
     @property
     def is_summary(self) -> bool:
@@ -124,9 +127,8 @@ class SessionTree:
     def id(self) -> str:
         return label(self.sessions[0]["id"])
 
-    def all_sessions(self, *, with_copied: bool = False) -> Iterator[Json]:
+    def all_sessions(self) -> Iterator[Json]:
         yield from self.sessions
-        yield from self.copies.sessions if self.copies and with_copied else ()
         for child in self.children:
             yield from child.all_sessions()
 
@@ -134,135 +136,111 @@ class SessionTree:
 class TreeReader:
     """Turns a conversation into entries. Hermes keeps tokens for each session and model, and for no single call."""
 
-    def __init__(
-        self,
-        thread: SessionTree,
-        read: Mapping[str, tuple[str, list[Json]]],
-        skipped: Skipped,
-        parent: str | None = None,
-    ) -> None:
-        """`read` has each session's system prompt and messages. `parent` is that of a subagent."""
-        self._thread, self._read, self._skipped, self._parent = thread, read, skipped, parent
-        self._subagent = "" if parent is None else thread.id
-        self._at = microseconds(thread.sessions[0].get("started_at"))
-        self._rows = self._rows_of(thread)
-        self._sessions = {row["id"]: row for row in thread.sessions}
-        self._systems = {each: recurring({"role": "system", "content": read[each][0]}) for each in self._sessions}
+    def __init__(self, tree: SessionTree, connection: sqlite3.Connection, parent: str | None = None) -> None:
+        """Read all that the conversation and its subagents said. `parent` is that of a subagent."""
+        self._tree, self._parent = tree, parent
+        self._subagent = "" if parent is None else tree.id
+        self._at = microseconds(tree.sessions[0].get("started_at"))
+        self._rows = _rows_of(tree, connection)
+        self._earlier = _rows_of(tree.copies, connection) if tree.copies else []
+        self._sessions = {row["id"]: row for row in tree.sessions}
+        self._systems = {each: _system_messages(each, connection) for each in self._sessions}
+        self._children = [TreeReader(child, connection, self._subagent) for child in tree.children]
+        self._goal = next((row.text for row in self._rows if row.role == "user"), "")
         self._is_working = False
 
-    def _rows_of(self, thread: SessionTree) -> list[Row]:
-        return [Row.of(fields) for session in thread.sessions for fields in self._read[session["id"]][1]]
-
-    @property
-    def _goal(self) -> str:
-        return next((row.text for row in self._rows if row.role == "user"), "")
-
-    def entries(self) -> Iterator[Entry]:
-        """Yield the entries.
-
-        Some versions write a turn's rows at its end, so a subagent goes after its call, by no time.
-        """
+    def entries(self, skipped: Skipped) -> Iterator[Entry]:
+        """Yield the entries. A subagent follows its call, since some versions time a turn's rows at its end."""
         children = defaultdict[int | None, list[TreeReader]](list)
-        for thread in self._thread.children:
-            child = TreeReader(thread, self._read, self._skipped, self._subagent)
+        for child in self._children:
             children[self._spawner_of(child)].append(child)
         if self._parent is not None:
             key = key_of("subagent", self._subagent)
             yield SubagentStart(at=self._at, key=key, subagent=self._subagent, parent=self._parent, text=self._goal)
-        for row, entry in self._own_entries():
+        for row, entry in self._own_entries(skipped):
             entry.subagent = self._subagent
             yield entry
             for child in children.pop(id(row), ()):
-                yield from child.entries()
+                yield from child.entries(skipped)
         for child in (child for rest in children.values() for child in rest):
-            yield from child.entries()
+            yield from child.entries(skipped)
         yield from self._totals()
 
     def _spawner_of(self, child: "TreeReader") -> int | None:
         """Find the row that started a subagent: the first that delegates its goal, of those nearest to its start."""
         goal = as_text([child._goal[:200]])[2:-2]
-        delegations = [(row, _delegated(row)) for row in self._rows if "tool_calls" in row.message]
-        fitting = [row for row, text in delegations if text and goal in text] or [
-            row for row, text in delegations if text
-        ]
-        originals = list({row.identity: row for row in reversed(fitting)}.values())
-        nearest = min(
-            originals, key=lambda row: abs(microseconds(row.fields.get("timestamp")) - child._at), default=None
-        )
-        return None if nearest is None else id(nearest)
+        delegations = [(row, text) for row in self._rows if "tool_calls" in row.message and (text := _delegated(row))]
+        fitting = [row for row, text in delegations if goal in text] or [row for row, _ in delegations]
+        originals = {row.identity: row for row in reversed(fitting)}.values()
+        return id(min(originals, key=lambda row: abs(row.at - child._at))) if originals else None
 
-    def _own_entries(self) -> Iterator[tuple[Row, Entry]]:
-        earlier = self._rows_of(self._thread.copies) if self._thread.copies else []
+    def _own_entries(self, skipped: Skipped) -> Iterator[tuple[Row, Entry]]:
         number = 0
-        for kept, new in stretches(self._rows, earlier):
-            history = [row.message for row in kept]
+        for kept, new in stretches(self._rows, self._earlier):
+            history = History([row.message for row in kept])
             summary = next((row for row in kept if row.is_summary), None)
             if summary and number:
-                yield summary, Compacted(at=self._at, key=key_of(self._thread.id, "summary", number), text=summary.text)
+                yield summary, Compacted(at=self._at, key=key_of(self._tree.id, "summary", number), text=summary.text)
             for row in new:
                 number += 1  # a row's own id changes when Hermes rewrites the conversation
-                key = key_of(
-                    self._thread.id, number, row.role, row.identity[1:] if row.role == "tool" else len(row.text)
-                )
+                mark = row.identity[1:] if row.role == "tool" else len(row.text)
+                key = key_of(self._tree.id, number, row.role, mark)
                 yield from ((row, entry) for entry in self._entries_of(row, key, history))
-                history.append(row.message)
+                history.add(row.message)
+                if row.role not in _ROLES:
+                    skipped.unknown_rows[row.role[:40] or "untyped"] += 1
 
-    def _entries_of(self, row: Row, key: str, history: list[Json]) -> Iterator[Entry]:
-        before = self._at
-        at = self._at = max(before, microseconds(row.fields.get("timestamp")))
-        if row.role == "user":
-            if not (self._subagent or (self._is_working and row.text.startswith(_WITHIN_A_TURN))):
-                yield Prompt(at=at, key=key, text=row.text)
-            self._is_working = True
-        elif row.role == "tool":
-            yield ToolResult(at=at, key=key, tool_id=label(row.fields.get("tool_call_id")), text=row.text)
-        elif row.role != "assistant":
-            if row.role not in ("system", "session_meta"):
-                self._skipped.unknown_rows[row.role[:40] or "untyped"] += 1
-        elif row.text.startswith("Operation interrupted") and not row.fields.get("finish_reason"):
-            self._is_working = False
-            yield TurnEnd(at=at, key=key, error="interrupted")
-        elif row.text.startswith(OWN_WORDS):
-            self._is_working = False
-            yield TurnEnd(at=at, key=key, error=STOPPED)
-        else:
-            yield self._call(row, key, history, before)
-            if "tool_calls" not in row.message and row.fields.get("finish_reason") not in ("length", "incomplete"):
-                self._is_working = False
-                yield TurnEnd(at=at, key=key_of("after", key))
+    def _entries_of(self, row: Row, key: str, history: History) -> Iterator[Entry]:
+        before, self._at = self._at, max(self._at, row.at)
+        finish_reason = row.fields.get("finish_reason")
+        match row.role:
+            case "user":
+                if not (self._subagent or (self._is_working and row.text.startswith(_WITHIN_A_TURN))):
+                    yield Prompt(at=self._at, key=key, text=row.text)
+                self._is_working = True
+            case "tool":
+                yield ToolResult(at=self._at, key=key, tool_id=label(row.fields.get("tool_call_id")), text=row.text)
+            case "assistant" if row.text.startswith("Operation interrupted") and not finish_reason:
+                yield self._end_turn(key, "interrupted")
+            case "assistant" if row.text.startswith(OWN_WORDS):
+                yield self._end_turn(key, STOPPED)
+            case "assistant":
+                yield self._call(row, key, history, before)
+                if "tool_calls" not in row.message and finish_reason not in ("length", "incomplete"):
+                    yield self._end_turn(key_of("after", key))
 
-    def _call(self, row: Row, key: str, history: list[Json], started: int) -> Call:
+    def _end_turn(self, key: str, error: str = "") -> TurnEnd:
+        self._is_working = False
+        return TurnEnd(at=self._at, key=key, error=error)
+
+    def _call(self, row: Row, key: str, history: History, started: int) -> Call:
         session = self._sessions[row.fields["session_id"]]
-        system, model = self._systems[session["id"]], label(session.get("model"))
+        model = label(session.get("model"))
         choice = {"message": dict(row.message), "finish_reason": label(row.fields.get("finish_reason"))}
         return Call(
             at=self._at,
             key=key,
             started=started,
             api="chat",
-            request={
-                "model": model,
-                "messages": [*([system] if system["content"] else []), *history[-LONGEST_HISTORY:]],
-            },
+            request={"model": model, "messages": self._systems[session["id"]] + history.messages},
             reply={"model": model, "choices": [choice]},
             is_in_a_total=True,
-            incomplete=CUT_HISTORY if len(history) > LONGEST_HISTORY else _LACKING,
+            incomplete=CUT_HISTORY if history.is_cut else _LACKING,
             unseen=(FAILED_ATTEMPTS,) if session["usage"] else _UNSEEN_BY_OLDER,
         )
 
     def _totals(self) -> Iterator[Total]:
         """Yield the tokens of each model. Before 0.19, a session's own row has all that is kept."""
         groups: defaultdict[tuple[str, bool], list[Json]] = defaultdict(list)
-        for session in self._thread.sessions:
+        for session in self._tree.sessions:
             for used in _usage_of(session):
                 groups[label(used.get("model")), bool(used.get("task"))].append(used)
         for (model, is_side), rows in sorted(groups.items(), key=lambda group: group[0][1]):
-            fresh, read, written, output, calls = sums = [
-                sum(count(row.get(name)) or 0 for row in rows) for name in _TOKENS
-            ]
+            sums = [sum(count(row.get(name)) or 0 for row in rows) for name in _TOKENS]
+            fresh, read, written, output, calls = sums
             yield Total(
                 at=max(self._at, *(microseconds(row.get("last_seen")) for row in rows)),
-                key=key_of(self._thread.id, model, is_side, sums),
+                key=key_of(self._tree.id, model, is_side, sums),
                 subagent=self._subagent,
                 model=model,
                 prompt_tokens=fresh + read + written,
@@ -278,11 +256,22 @@ class TreeReader:
             )
 
 
-def _usage_of(session: Json) -> list[Json]:
-    """Return a session's usage.
+def _rows_of(tree: SessionTree, connection: sqlite3.Connection) -> list[Row]:
+    query = "SELECT * FROM messages WHERE session_id = ? ORDER BY id"
+    return [Row.of(fields) for session in tree.sessions for fields in connection.execute(query, (session["id"],))]
 
-    If it began under an older Hermes, its own row has more than its rows for each model.
-    """
+
+def _system_messages(session: str, connection: sqlite3.Connection) -> list[Json]:
+    row = connection.execute("SELECT * FROM sessions WHERE id = ?", (session,)).fetchone() or {}
+    prompt = row.get("system_prompt")
+    if digest := row.get("system_prompt_hash"):  # since 0.20, each distinct prompt is kept once
+        shared = connection.execute("SELECT prompt FROM system_prompts WHERE hash = ?", (digest,)).fetchone()
+        prompt = shared["prompt"] if shared else prompt
+    return [recurring({"role": "system", "content": prompt})] if string(prompt) else []
+
+
+def _usage_of(session: Json) -> list[Json]:
+    """Return a session's usage. If it began under an older Hermes, its own row has more than its models' rows."""
     rows: list[Json] = session["usage"]
     main = [row for row in rows if not row.get("task")]
     rest = {name: (count(session.get(name)) or 0) - sum(count(row.get(name)) or 0 for row in main) for name in _TOKENS}
@@ -298,10 +287,8 @@ def _dollars(row: Json) -> float:
 
 
 def _delegated(row: Row) -> str:
-    functions = (tool.get("function") for tool in objects(row.message.get("tool_calls")))
-    return " ".join(
-        as_text(each.get("arguments")) for each in objects(list(functions)) if each.get("name") == "delegate_task"
-    )
+    functions = (obj(tool.get("function")) for tool in objects(row.message.get("tool_calls")))
+    return " ".join(as_text(each.get("arguments")) for each in functions if each.get("name") == "delegate_task")
 
 
 class HermesLogs(Logs):
@@ -313,15 +300,15 @@ class HermesLogs(Logs):
         return path.name == _NAME
 
     def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
-        for path in filter(_is_sqlite, files):
-            state = _State(path, skipped)
+        for path in filter(is_database, files):
             try:
-                roots = state.roots()
+                with snapshot(path) as connection:
+                    sessions = _sessions_in(connection)
             except sqlite3.Error as error:
                 skipped.files[path] = f"it is no database of Hermes's that can be read: {error}"
             else:
                 skipped.empty.add(path)
-                yield from (HermesLog(state, root) for root in roots)
+                yield from (HermesLog(path, root, skipped) for root in _trees(sessions))
 
     def credentials(self, log: Log, environment: Mapping[str, str]) -> Iterator[str]:
         for home in {find_home(environment), log.files[0].parent}:
@@ -336,61 +323,37 @@ def _credentials_of(home: Path) -> list[str]:
     return found
 
 
-def _is_sqlite(path: Path) -> bool:
-    with contextlib.suppress(OSError), open_regular(path) as file:
-        return file.read(16) == b"SQLite format 3\0"
-    return False
-
-
-@dataclass
-class _State:
-    path: Path
-    skipped: Skipped
-    progress: dict[str, Json] = field(default_factory=dict)  # of each session's messages
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[sqlite3.Connection]:
-        """Open the database. If no Hermes has it open, even a read-only connection would leave two files beside it."""
-        mode = "mode=ro" if Path(f"{self.path}-wal").exists() else "immutable=1"
-        with contextlib.closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?{mode}", uri=True)) as connection:
-            connection.row_factory = lambda cursor, row: dict(zip((c[0] for c in cursor.description), row, strict=True))
-            connection.text_factory = lambda data: data.decode(errors="replace")
-            connection.execute("BEGIN")  # one view of what Hermes may be adding to
-            yield connection
-
-    def roots(self) -> list[SessionTree]:
-        with self.opened() as connection:
-            rows = connection.execute("SELECT * FROM sessions ORDER BY started_at")
-            sessions = [{key: value for key, value in row.items() if key not in _BULKY} for row in rows]
-            query = "SELECT session_id, count(*) AS rows, max(timestamp) AS at FROM messages GROUP BY session_id"
-            self.progress = {row["session_id"]: row for row in connection.execute(query)}
-            usage = _usage_in(connection)
-        return _threads(sessions, usage)
-
-
-def _usage_in(connection: sqlite3.Connection) -> dict[str, list[Json]]:
-    by_session: defaultdict[str, list[Json]] = defaultdict(list)
+def _sessions_in(connection: sqlite3.Connection) -> list[Json]:
+    """Return the rows of `sessions`, each with its `usage` by model, and the `progress` of its messages."""
+    query = "SELECT session_id, count(*) AS rows, max(timestamp) AS at FROM messages GROUP BY session_id"
+    progress = {row["session_id"]: row for row in connection.execute(query)}
+    usage: defaultdict[str, list[Json]] = defaultdict(list)
     if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'session_model_usage'").fetchone():
         for row in connection.execute("SELECT * FROM session_model_usage"):
-            by_session[row["session_id"]].append(row)
-    return by_session
+            usage[row["session_id"]].append(row)
+    return [
+        {key: value for key, value in row.items() if key not in _BULKY}
+        | {"usage": usage[row["id"]], "progress": progress.get(row["id"], {})}
+        for row in connection.execute("SELECT * FROM sessions ORDER BY started_at")
+        if label(row.get("id"))
+    ]
 
 
-def _threads(sessions: list[Json], usage: Mapping[str, list[Json]]) -> list[SessionTree]:
+def _trees(sessions: list[Json]) -> list[SessionTree]:
     """Group rows into trees. A row's parent may have delegated to it, been compacted into it, or been branched."""
     roots: list[SessionTree] = []
     known: dict[str, tuple[Json, SessionTree]] = {}
-    for row in (each for each in sessions if label(each.get("id"))):
-        parent, parents_thread = known.get(row.get("parent_session_id") or "", ({}, None))
+    for row in sessions:
+        parent, parents_tree = known.get(row.get("parent_session_id") or "", ({}, None))
         relation = _relation(row, parent)
-        thread = parents_thread if parents_thread and relation == "compression" else SessionTree()
-        thread.sessions.append(row | {"usage": usage.get(row["id"], [])})
-        if parents_thread and relation == "delegated":
-            parents_thread.children.append(thread)
-        elif thread is not parents_thread:
-            thread.copies = parents_thread if relation == "branched" else None
-            roots.append(thread)
-        known[row["id"]] = row, thread
+        tree = parents_tree if parents_tree and relation == "compression" else SessionTree()
+        tree.sessions.append(row)
+        if parents_tree and relation == "delegated":
+            parents_tree.children.append(tree)
+        elif tree is not parents_tree:
+            tree.copies = parents_tree if relation == "branched" else None
+            roots.append(tree)
+        known[row["id"]] = row, tree
     return roots
 
 
@@ -408,45 +371,30 @@ def _relation(row: Json, parent: Json) -> str:
 
 
 class HermesLog(Log):
-    def __init__(self, state: _State, root: SessionTree) -> None:
-        self._state, self._root = state, root
-        self.session, self.files = root.id, [state.path]
+    def __init__(self, path: Path, root: SessionTree, skipped: Skipped) -> None:
+        self._root, self._skipped = root, skipped
+        self.session, self.files = root.id, [path]
         self.aliases = [label(row["id"]) for row in root.sessions[1:]]
         self.project = next(filter(None, (label(row.get("cwd")) for row in root.sessions)), "")
         for row in root.sessions:
             self.branch = label(row.get("git_branch")) or self.branch
             self.name = label(row.get("title")) or self.name
 
-    def _progress(self) -> list[Json]:
-        return [self._state.progress.get(row["id"], {}) for row in self._root.all_sessions()]
-
     def stamp(self) -> str:
-        return key_of(repr((self._progress(), list(self._root.all_sessions()))))
+        return key_of(repr(list(self._root.all_sessions())))
 
     def opened_at(self) -> int | None:
-        return (microseconds(self._root.sessions[0].get("started_at")) or None) if any(self._progress()) else None
+        has_messages = any(row["progress"] for row in self._root.all_sessions())
+        return (microseconds(self._root.sessions[0].get("started_at")) or None) if has_messages else None
 
     def active_at(self) -> int:
-        return max(microseconds(each.get("at")) for each in self._progress())
+        return max(microseconds(row["progress"].get("at")) for row in self._root.all_sessions())
 
     def entries(self, *, is_over: bool) -> Iterator[Entry]:
         try:
-            with self._state.opened() as connection:
-                read = {
-                    row["id"]: _read_session(connection, row["id"]) for row in self._root.all_sessions(with_copied=True)
-                }
+            with snapshot(self.files[0]) as connection:
+                reader = TreeReader(self._root, connection)
         except sqlite3.Error as error:
-            self._state.skipped.files[self._state.path] = f"session {self.session} cannot be read: {error}"
-            return
-        yield from TreeReader(self._root, read, self._state.skipped).entries()
-
-
-def _read_session(connection: sqlite3.Connection, session: str) -> tuple[str, list[Json]]:
-    """Return a session's system prompt and its messages."""
-    row = connection.execute("SELECT * FROM sessions WHERE id = ?", (session,)).fetchone() or {}
-    messages = connection.execute("SELECT * FROM messages WHERE session_id = ? ORDER BY id", (session,)).fetchall()
-    prompt = row.get("system_prompt")
-    if digest := row.get("system_prompt_hash"):  # since 0.20, each distinct prompt is kept once
-        shared = connection.execute("SELECT prompt FROM system_prompts WHERE hash = ?", (digest,)).fetchone()
-        prompt = shared["prompt"] if shared else prompt
-    return string(prompt), messages
+            self._skipped.files[self.files[0]] = f"session {self.session} cannot be read: {error}"
+        else:
+            yield from reader.entries(self._skipped)
