@@ -15,6 +15,7 @@ from relay.util.jsonio import Json, as_text, dumps
 
 NO_CONTENT = "without content"
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}}
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 @dataclass
@@ -125,7 +126,9 @@ def _line(conversation: Conversation) -> Json:
     hosted = {tool.id for message in messages for tool in message.tool_requests if tool.run_by_provider}
     kept = (message for message in messages if not (message.role == "tool" and message.tool_id in hosted))
     shown = [each for each in map(_message, kept) if each["content"] or each.keys() - {"role", "content"}]
-    return {"messages": shown, "tools": list(map(_tool, conversation.calls[-1].request.tools))}
+    given_input = {tool.name for message in messages for tool in message.tool_requests if "input" in tool.arguments}
+    tools = [_tool(each, _parameters(each, given_input)) for each in conversation.calls[-1].request.tools]
+    return {"messages": shown, "tools": tools}
 
 
 def _message(message: Message) -> Json:
@@ -143,10 +146,18 @@ def _message(message: Message) -> Json:
     return {"role": message.role, "content": message.captioned} | ({"tool_calls": calls} if calls else {})
 
 
-def _tool(schema: ToolSchema) -> Json:
-    is_schema = schema.parameters.get("type") in ("object", "OBJECT")
-    function = {"name": _name(schema.name), "description": schema.description}
-    return {"type": "function", "function": function | {"parameters": schema.parameters if is_schema else _FREE_FORM}}
+def _tool(schema: ToolSchema, parameters: Json) -> Json:
+    function = {"name": _name(schema.name), "description": schema.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _parameters(schema: ToolSchema, given_input: set[str]) -> Json:
+    """Return a tool's parameters as a JSON Schema. A function may declare none, and another tool may take free text."""
+    declared = schema.parameters
+    if declared.get("type") in ("object", "OBJECT") or "properties" in declared:
+        return declared
+    is_function = declared.get("type", "function") == "function" and "format" not in declared
+    return _NO_PARAMETERS if is_function and schema.name not in given_input else _FREE_FORM
 
 
 def _name(name: str) -> str:

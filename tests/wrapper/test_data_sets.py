@@ -116,6 +116,21 @@ def test_unrelated_calls_in_one_session_are_a_line_each(world):
     assert [line["messages"][-1]["content"] for line in found] == ["Fruit", "6"]
 
 
+@pytest.mark.parametrize(
+    ("tool", "names"),
+    [
+        ({"type": "function", "function": {"name": "now"}}, []),
+        ({"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {}}}}}, ["a"]),
+        ({"type": "custom", "custom": {"name": "patch", "format": {"type": "text"}}}, ["input"]),
+    ],
+)
+def test_chat_invents_no_parameter_for_a_function(world, tool, names):
+    with Rig() as rig:
+        rig.call({"model": "gpt-4o", "messages": [user("Hi")], "tools": [tool]}, "Hello", session="s")
+    (line,) = lines(world.run("export", "s", "--format", "chat"))
+    assert list(line["tools"][0]["function"]["parameters"]["properties"]) == names
+
+
 def test_bad_input_is_named_and_spares_the_file(world, three):
     kept = write(world.project / "set.jsonl", "Earlier")
     chat = ("export", "--format", "chat", "-o")
