@@ -145,6 +145,7 @@ class Proxy:
             route = replace(route, url=route.url.replace(place_of(target).model, place_of(raw.target).model))
         is_call = bool(route.api or route.may_be_billed)
         self.calls_under_way += is_call
+        self._health.calls_recorded_elsewhere += is_call and not is_ours
         try:
             return await (self._play(answer, copy) if answer else self._relay(request, route, body, copy))
         except (asyncio.CancelledError, ConnectionError):

@@ -12,6 +12,7 @@ log = logging.getLogger("relay")
 class Health:
     def __init__(self) -> None:
         self.failed_posts = 0  # failed requests to APIs that relay does not read, which cost nothing
+        self.calls_recorded_elsewhere = 0  # by a relay that the agent started
         self._lock = threading.Lock()
         self._counts = Counter[str]()
         self._causes: dict[str, str] = {}

@@ -54,6 +54,7 @@ def test_a_relay_inside_a_relay_counts_each_call_once(world, outside, provider, 
     done = world.run("run", "--route", outer, "--", world.relay, "run", "--route", inner, "--", "app", "k", "gpt-4o")
     assert done.stdout == "You said: Hi\n"
     assert sum(len(trace.calls) for trace in traces().values()) == len(provider.requests) == 1
+    assert "another relay inside this run recorded" in done.stderr
 
 
 @needs_root

@@ -90,6 +90,8 @@ def _silence(runner: ExportRunner, if_silent: str, if_no_call: str) -> str:
         return ""
     if any(kind.startswith(_TRAFFIC_PROBLEMS) for kind in health.problems()):
         return "traffic reached relay, but is not in the record, for the reasons below."
+    if health.calls_recorded_elsewhere:
+        return "another relay inside this run recorded the model calls; relay sessions lists them."
     if health.failed_posts:
         return (
             f"{plural(health.failed_posts, 'POST')} passed through relay and failed, in no API that it reads. "
