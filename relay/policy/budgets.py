@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from datetime import date
 from functools import cache, partial
@@ -11,7 +10,7 @@ from pathlib import Path
 from relay.model.decisions import STOP, WARN, Decision
 from relay.model.messages import Request, digest
 from relay.model.spans import ModelCall
-from relay.policy.ledgers import Amount, Doubts, Journal, Ledger, Standing, Uncounted, used
+from relay.policy.ledgers import UNREAD, Amount, Doubts, Journal, Ledger, Standing, Uncounted, used
 from relay.policy.stored_spend import StoredSpend
 from relay.policy.traffic import Caller
 from relay.prices.pricing import Prices
@@ -39,20 +38,17 @@ class Budgets:
         self.doubts = Doubts()
         self.limits_spend = policy.has_limit_on(COST, TOKENS)
         self._policy = policy
-        self._scopes_of_cost = {limit.scope for limit in policy.limits if limit.measure == COST}
         self._run = run
         self._folder = store.with_name("days")
         self._is_alive = partial(is_alive, store)
         self._stored = StoredSpend(store, run, prices, registry)
-        self._of_run = Ledger([each for each in policy.limits if each.scope in (RUN, DAEMON)], "", None, self.doubts)
+        own_limits = [each for each in policy.limits if each.scope in (RUN, DAEMON)]
+        self._of_run = Ledger(RUN, "", own_limits, None, self.doubts)
         self._of_day = self._new_ledger(DAY, str(date.today()))
         self._of_sessions: Lru[str, Ledger] = Lru(10_000)
         self._of_latest_session = self._of_sessions.put("", self._new_ledger(SESSION, ""))
         self._reservations: dict[Hashable, tuple[Caller, Amount]] = {}
         self._tidied_on: date | None = None
-        self._uncounted_journal = Journal(self._folder / "uncounted.jsonl", run)
-        self._uncounted: defaultdict[str, list[Uncounted]] = defaultdict(list)  # by others, by its period's digest
-        self._noted: set[tuple[str, Uncounted]] = set()
         self._has_a_price_now = cache(self._stored.has_a_price_now)
 
     def add(self, caller: Caller, amount: Amount) -> None:
@@ -99,23 +95,13 @@ class Budgets:
             del self._reservations[key]
 
     def note_uncounted(self, session: str, calls: Uncounted) -> None:
-        for _, period, _ in self._lasting_periods(session):
-            if (period, calls) not in self._noted:
-                with self.doubts.noting("an uncounted call cannot be noted"):
-                    self._uncounted_journal.append({"period": period} | calls._asdict())
-                    self._noted.add((period, calls))
+        for ledger in (self._of_today(), self._of_session(session)):
+            ledger.note_uncounted(calls)
 
     def uncounted(self, session: str) -> list[tuple[str, Uncounted]]:
         """Return the calls of other runs that a limit could not count, each after that limit's scope."""
-        found: list[tuple[str, Uncounted]] = []
-        for scope, period, ledger in self._lasting_periods(session):
-            if ledger.stored:
-                found += ((scope, each) for each in ledger.stored.unpriced)
-            with self.doubts.noting("the uncounted calls cannot be read"):
-                for row in self._uncounted_journal.new_rows():
-                    self._uncounted[str(row.get("period"))].append(Uncounted.read(row))
-                found += ((scope, each) for each in self._uncounted.get(period, ()) if not self._has_a_price_now(each))
-        return [(scope, each) for scope, each in found if scope in self._scopes_of_cost or not each.unpriced_model]
+        ledgers = self._of_today(), self._of_session(session)
+        return [(ledger.scope, calls) for ledger in ledgers for calls in ledger.uncounted(self._has_a_price_now)]
 
     def refresh(self) -> None:
         """Read the spend of runs that keep no ledger. Another thread may call it, so that no call waits."""
@@ -127,19 +113,13 @@ class Budgets:
                 day.stored = self._stored.of_day(date.fromisoformat(day.period))
 
     def close(self) -> None:
-        for each in (self._stored, self._of_day, self._of_latest_session, self._uncounted_journal):
+        for each in (self._stored, self._of_day, self._of_latest_session):
             each.close()
 
     def _ledgers_of(self, caller: Caller) -> list[Ledger]:
         if caller.is_recorded_elsewhere:
             return [self._of_run]
         return [self._of_run, self._of_session(caller.session), self._of_today()]
-
-    def _lasting_periods(self, session: str) -> list[tuple[str, str, Ledger]]:
-        """Return the day's and the session's scope, digest and ledger, where a limit on spend outlasts this run."""
-        ledgers = {DAY: self._of_today(), SESSION: self._of_session(session)}
-        lasting = {scope: each for scope, each in ledgers.items() if each.journal and each.limits_spend}
-        return [(scope, digest(f"{scope} {each.period}").hex(), each) for scope, each in lasting.items()]
 
     def _of_today(self) -> Ledger:
         if self._of_day.journal and (today := str(date.today())) != self._of_day.period:
@@ -153,7 +133,7 @@ class Budgets:
         if ledger is not self._of_latest_session:  # A daemon has too many sessions to keep all their files open.
             self._of_latest_session.close()
             self._of_latest_session = ledger
-        if ledger.journal and not ledger.stored:
+        if ledger.journal and ledger.stored is UNREAD:
             with self.doubts.noting("the session's earlier spend cannot be read"):
                 ledger.stored = self._stored.of_session(session)
         return ledger
@@ -162,7 +142,7 @@ class Budgets:
         limits = [each for each in self._policy.limits if each.scope == scope]
         name = period if scope == DAY else f"sessions/{digest(period).hex()}"
         journal = Journal(self._folder / f"{name}.jsonl", self._run) if limits and period else None
-        return Ledger(limits, period, journal, self.doubts)
+        return Ledger(scope, period, limits, journal, self.doubts)
 
 
 def _remove_old_ledgers(folder: Path) -> None:
@@ -183,7 +163,6 @@ class Stops:
         self._budgets = budgets
         self._is_daemon = is_daemon
         self._restart = _RESTART if is_daemon else ""
-        self._of_run: Decision | None = None
         self._held: Lru[str, Decision] = Lru(10_000)
         self._barred: dict[tuple[str, str], Decision] = {}
         self._warned: Lru[tuple[str, str], bool] = Lru(10_000)
@@ -213,7 +192,7 @@ class Stops:
         return next(filter(None, map(self._barred.get, kinds)), None)
 
     def held(self, session: str) -> Decision | None:
-        return self._of_run or self._held.get(session if self._is_daemon else "")
+        return self._held.get(session if self._is_daemon else "")
 
     def new_warnings(self, standings: list[Standing]) -> list[Decision]:
         warnings = []
@@ -229,9 +208,6 @@ class Stops:
 
     def cannot_hold(self, cause: str) -> Decision:
         return self.stop(CANNOT_HOLD, f"the policy cannot hold. {cause}")
-
-    def stop_run(self, cause: str) -> None:
-        self._of_run = self.cannot_hold(cause)
 
     def note_loop(self, session: str, tool: str, *, is_hooked: bool) -> Decision:
         way_on = "send another prompt" if self._is_daemon else "resume the session with other instructions"
@@ -265,8 +241,8 @@ class Stops:
             mend = "Run relay prices update, or give the model a price under [prices] in config.toml that covers it."
             self._bar(session, Uncounted(f"{gaps[0].model}: {gaps[0].cause}. {mend}", model))
 
-    def note_helplessness(self, session: str, cause: str) -> Decision:
-        """Stop a run that made a call which relay could not refuse. A daemon cannot end its agent, so it only warns."""
+    def note_unenforceable(self, session: str, cause: str) -> Decision:
+        """Stop a run in which the policy cannot hold. A daemon cannot end its agent, so it only warns."""
         stop = self.cannot_hold(cause)
         return Decision(WARN, stop.rule, stop.reason) if self._is_daemon else self._hold(session, stop)
 

@@ -189,7 +189,7 @@ class Enforcer:
 
     def stop_run(self, cause: str) -> None:
         """Have a budget or loop guard refuse every further model call. `cause` is whole sentences, with the way on."""
-        self._stops.stop_run(cause)
+        self._stops.note_unenforceable("", cause)
 
     def close(self) -> None:
         self.catch_up()

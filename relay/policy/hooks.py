@@ -120,7 +120,7 @@ class HookJudge:
                 if stop := self._stops.against(context.session):
                     context.stop(stop)
             case seen.Noted(name=seen.SIDE_CALLS_UNSEEN) if self._policy.limits:
-                context.decisions.append(self._stops.note_helplessness(context.session, _SIDE_CALLS_UNSEEN))
+                context.decisions.append(self._stops.note_unenforceable(context.session, _SIDE_CALLS_UNSEEN))
 
     def _tool_started(self, context: HookContext, tool: ToolRequest, folder: str) -> None:
         self._loops.note_start(context.conversation, tool)
@@ -183,5 +183,5 @@ class HookJudge:
             self._unstoppable(context)
 
     def _unstoppable(self, context: HookContext) -> None:
-        context.decisions.append(self._stops.note_helplessness(context.session, _UNASKED))
+        context.decisions.append(self._stops.note_unenforceable(context.session, _UNASKED))
         self._end_agent()

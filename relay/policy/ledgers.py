@@ -6,6 +6,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -115,6 +116,9 @@ class Spent:
     unpriced: list[Uncounted] = field(default_factory=list)
 
 
+UNREAD = Spent()  # stands in until the store has been read
+
+
 class Doubts(dict[str, str]):
     """Holds why a figure may be short, until the step that failed succeeds."""
 
@@ -174,17 +178,19 @@ class Journal:
 class Ledger:
     """Owns the figures of one run, session or day. With a `journal`, it shares them with the other runs."""
 
-    def __init__(self, limits: list[Limit], period: str, journal: Journal | None, doubts: Doubts) -> None:
+    def __init__(self, scope: str, period: str, limits: list[Limit], journal: Journal | None, doubts: Doubts) -> None:
+        self.scope = scope
         self.period = period
         self.journal = journal
         self.limits_spend = any(limit.measure != CALLS for limit in limits)
-        self.stored: Spent | None = None  # until the store has been read
+        self.stored = UNREAD
         self.reserved = Amount()
         self._limits = limits
         self._doubts = doubts
         self._spent = Amount()
         self._spent_by_others: defaultdict[str, Amount] = defaultdict(Amount)
         self._reserved_by_others: dict[str, tuple[int, Amount]] = {}  # with the time at which each said so
+        self._uncounted_by_others: dict[Uncounted, None] = {}
 
     def add(self, amount: Amount) -> None:
         self._spent.update(amount)
@@ -196,12 +202,25 @@ class Ledger:
             self.reserved = self.reserved + amount - former
             self._share({"reserved": self.reserved, "at": now()})
 
+    def note_uncounted(self, calls: Uncounted) -> None:
+        if self.limits_spend:
+            self._share({"uncounted": calls._asdict()})
+
+    def uncounted(self, has_a_price_now: Callable[[Uncounted], bool]) -> list[Uncounted]:
+        """Return the calls of other runs that these limits could not count. Only a limit on cost needs a price."""
+        if not (self.journal and self.limits_spend):
+            return []
+        self._read_journal()
+        found = [*self.stored.unpriced, *filterfalse(has_a_price_now, self._uncounted_by_others)]
+        limits_cost = any(limit.measure == COST for limit in self._limits)
+        return [each for each in found if limits_cost or not each.unpriced_model]
+
     def standings(self) -> list[Standing]:
-        """The journal is ahead of the store and has estimates, but lacks runs with no such limit. The more counts."""
+        """Count each other run by the journal or the store, whichever has more: the store lags, but has every run."""
         if not self._limits:
             return []
         self._read_journal()
-        stored, total = self.stored.by_run if self.stored else {}, self._spent
+        stored, total = self.stored.by_run, self._spent
         for run in stored.keys() | self._spent_by_others.keys():
             total = total + (self._spent_by_others[run] | stored.get(run, Amount()))
         return [Standing(limit, used(total, limit.measure), self.period) for limit in self._limits]
@@ -228,13 +247,13 @@ class Ledger:
 
     def _share(self, row: Json) -> None:
         if self.journal:
-            with self._doubts.noting(f"the {self._limits[0].scope}'s ledger cannot be written"):
+            with self._doubts.noting(f"the {self.scope}'s ledger cannot be written"):
                 self.journal.append(row)
 
     def _read_journal(self) -> None:
         if not self.journal:
             return
-        with self._doubts.noting(f"the {self._limits[0].scope}'s ledger cannot be read"):
+        with self._doubts.noting(f"the {self.scope}'s ledger cannot be read"):
             for row in self.journal.new_rows():
                 run = label(row.get("run"))
                 self._spent_by_others[run].update(_amount(row.get("used")))
@@ -242,6 +261,8 @@ class Ledger:
                     self._reserved_by_others[run] = _whole(row.get("at")), reserved
                 elif "reserved" in row:
                     self._reserved_by_others.pop(run, None)
+                if "uncounted" in row:
+                    self._uncounted_by_others[Uncounted.read(obj(row["uncounted"]))] = None
 
 
 def _amount(figures: object) -> Amount:
