@@ -131,9 +131,8 @@ class Proxy:
         raw = RawRequest(now(), str(uuid.uuid4()), route.api, target, route.base, list(request.headers.items()), body)
         copy = RawResponse("", route.api, is_fetch=route.is_fetch)
         answer = None
-        if self._enforcer and route.may_be_billed:
-            answer = self._enforcer.on_unread_request(raw, route.provider, is_ours=is_ours)
-        elif self._enforcer and route.api and not route.is_fetch:
+        is_call = bool(route.api or route.may_be_billed)
+        if self._enforcer and is_call and not route.is_fetch:
             answer = await self._enforcer.on_request(raw, copy, route.provider, is_ours=is_ours)
         if route.api:
             is_submitted = is_ours and (route.is_fetch or self._submit(raw))
@@ -143,7 +142,6 @@ class Proxy:
             return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type)
         if raw.target != target:  # a fork has named another model
             route = replace(route, url=route.url.replace(place_of(target).model, place_of(raw.target).model))
-        is_call = bool(route.api or route.may_be_billed)
         self.calls_under_way += is_call
         self._health.calls_recorded_elsewhere += is_call and not is_ours
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -108,7 +108,7 @@ class Enforcer:
         self.awaits_first_hook = policy.guards_tools and bool(agent)  # An enforcer that takes over a run clears it.
         self._budgets = budgets
         self._health = health
-        self._answers = {each.name: each.answers() for each in registry.agents}
+        self._answers = defaultdict(Answers, {each.name: each.answers() for each in registry.agents})
         self._callers = Callers(registry, agent, run.project)
         self._stops = Stops(policy, budgets, is_daemon=not run.wraps_a_program)
         self._meter = Meter(
@@ -122,53 +122,33 @@ class Enforcer:
     async def on_request(
         self, raw: RawRequest, response: RawResponse, provider: Provider, *, is_ours: bool
     ) -> LocalResponse | None:
-        """Judge a model call. Return None to let it go, perhaps with another body and after a wait.
+        """Judge a request that may be billed. Return None to let it go, perhaps with another body and after a wait.
 
-        `response` is filled as it comes.
+        `raw.api` is empty if relay cannot read the request. `response` is filled as it comes.
         """
-        if self.playback and (played := await self.playback.on_request(raw, provider)):
+        if raw.api and self.playback and (played := await self.playback.on_request(raw, provider)):
             return played
         caller = Caller()
         try:
             caller = self._callers.of_request(raw)._replace(is_recorded_elsewhere=not is_ours)
-            # An agent runs a hook for its prompt before any work, unless settings that no launcher sees forbid it.
-            if self.awaits_first_hook and not _is_side_call(self._read(raw), caller):
-                decisions = [self._stops.stop(CANNOT_HOLD, _NO_HOOKS)]
-            else:
-                decisions = await self._judge(raw, caller) if self.policy.may_stop else []
+            decisions = await self._judge(raw, caller) if raw.api else self._judge_unread(raw, caller)
         except Exception as error:
             decisions = self._undecided(_described(error))
         if stop := next((each for each in decisions if each.stops), None):
             self._meter.release(raw.exchange)
-            self.outcome.has_stopped_work |= self._ends_work(raw, caller)
-        else:
+            self.outcome.has_stopped_work |= self._ends_work(raw, caller) if raw.api else not caller.agent
+        elif raw.api:
             decisions += self._admit(raw, response, caller)
         raw.decisions = [*raw.decisions, *decisions]
         self.outcome.note(decisions)
-        return self._answers_of(caller.agent).refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
-
-    def on_unread_request(self, raw: RawRequest, provider: Provider, *, is_ours: bool) -> LocalResponse | None:
-        """Judge a request that may be billed, in an API that relay cannot read. Return None to let it go."""
-        caller = Caller()
-        try:
-            # `Callers.of_request` would take the request for the model call that a hook has announced.
-            _, origin = self._registry.adapters.read_traffic(lowered(raw.headers), Request())
-            session = origin.session or (self.latest_session if self._agent else "")
-            caller = Caller(origin.agent or self._agent, session, is_recorded_elsewhere=not is_ours)
-            decisions = self._judge_unread(raw, caller) if self.policy.may_stop else []
-        except Exception as error:
-            decisions = self._undecided(_described(error))
-        stop = next((each for each in decisions if each.stops), None)
-        self.outcome.has_stopped_work |= bool(stop) and not caller.agent
-        self.outcome.note(decisions)
-        return self._answers_of(caller.agent).refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
+        return self._answers[caller.agent].refusal(raw, provider, OWN_WORDS + stop.reason) if stop else None
 
     def on_response(self, response: RawResponse) -> None:
         self._meter.ended(response)
 
     def on_hook(self, raw: RawHook) -> Json:
         self.awaits_first_hook = False
-        context = HookContext(raw, seen.Origin(), "", self._answers_of(raw.agent), self._registry.adapters[raw.agent])
+        context = HookContext(raw, seen.Origin(), "", self._answers[raw.agent], self._registry.adapters[raw.agent])
         observations: list[seen.Observation] = []
         try:
             observations, context.origin = context.adapter.read_hook(raw.payload, self._run)
@@ -212,10 +192,15 @@ class Enforcer:
 
     async def _judge(self, raw: RawRequest, caller: Caller) -> list[Decision]:
         """An estimate stops no call. It only has the call wait until the true figures can judge it."""
+        # An agent runs a hook for its prompt before any work, unless settings that no launcher sees forbid it.
+        if self.awaits_first_hook and not _is_side_call(self._read(raw), caller):
+            return [self._stops.stop(CANNOT_HOLD, _NO_HOOKS)]
+        if not self.policy.may_stop:
+            return []
         session = self.latest_session = caller.session
         while True:
             self.catch_up()
-            has_room = self._meter.reserve_request(caller, raw)
+            has_room = self._meter.reserve(raw.exchange, caller, raw)
             standings = self._standings_of(caller)
             stop = self._stops.against(session, standings)
             stop = stop or self._stops.against_model(session, lambda: self._read(raw, with_history=False))
@@ -229,8 +214,12 @@ class Enforcer:
 
     def _judge_unread(self, raw: RawRequest, caller: Caller) -> list[Decision]:
         """Most of what an agent posts besides its model calls is its own bookkeeping, and always passes."""
-        if urls.cancels_work(raw.target) or (caller.agent and not urls.asks_a_model(raw.target, raw.body)):
+        if not self.policy.may_stop or urls.cancels_work(raw.target):
             return []
+        if caller.agent and not urls.asks_a_model(raw.target, raw.body):
+            return []
+        if self._agent and not caller.session:
+            caller = caller._replace(session=self.latest_session)
         self.catch_up()
         stop = self._stops.against(caller.session, self._standings_of(caller)) or self._against_unread(raw, caller)
         if not (stop and stop.stops):
@@ -254,7 +243,7 @@ class Enforcer:
         return self._stops.stop(CANNOT_HOLD, f"relay does not read the API at {path}, so it cannot {harm}.")
 
     def _must_pass(self, raw: RawRequest, caller: Caller) -> bool:
-        candidates = [self._answers_of(caller.agent)] if caller.agent else self._answers.values()
+        candidates = [self._answers[caller.agent]] if caller.agent else self._answers.values()
         return any(each.must_pass(raw) for each in candidates)
 
     def _read(self, raw: RawRequest, *, with_history: bool = True) -> Request:
@@ -316,9 +305,6 @@ class Enforcer:
     def _end_agent(self) -> None:
         if not self.policy.only_observes:
             self.outcome.end_agent()
-
-    def _answers_of(self, agent: str) -> Answers:
-        return self._answers.get(agent) or Answers()
 
 
 def _is_side_call(request: Request, caller: Caller) -> bool:

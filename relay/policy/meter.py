@@ -39,7 +39,7 @@ class UnansweredCall:
     """A call that has no reply yet."""
 
     call: ModelCall
-    prices: Prices  # of its session
+    caller: Caller
     unread_bytes: int = 0  # of text that its request was read without
 
     @property
@@ -66,7 +66,8 @@ class _Precedent(NamedTuple):
 class Estimates:
     """Owns what this run's calls have shown."""
 
-    def __init__(self) -> None:
+    def __init__(self, prices_of: Callable[[Caller], Prices]) -> None:
+        self._prices_of = prices_of
         self._precedents: Lru[_Kind, _Precedent] = Lru(256)
         self._histories: Lru[tuple[str, str], Usage] = Lru(10_000)  # those that providers keep
         self._cached: Lru[tuple[str, bytes], tuple[int, int]] = Lru(4096)  # tokens and time, by a prompt's opening
@@ -125,7 +126,7 @@ class Estimates:
 
     def _cost(self, prompt: UnansweredCall, usage: Usage, precedent: _Precedent | None) -> int:
         call = prompt.call
-        charges = prompt.prices.of_call(replace(call, reply=replace(call.reply, usage=usage))).charges
+        charges = self._prices_of(prompt.caller).of_call(replace(call, reply=replace(call.reply, usage=usage))).charges
         if any(each.is_unpriced for each in charges):  # Its reply may name a priced model, or report the cost.
             rate = precedent.cost_a_token if precedent else None
             return _UNKNOWN_COST if rate is None else min(round(rate * _tokens(usage)), _UNKNOWN_COST)
@@ -193,38 +194,29 @@ class Meter:
         self._prices_of = prices_of
         self._budgets = budgets
         self._listener = listener
-        self._estimates = Estimates()
+        self._estimates = Estimates(prices_of)
         self._metered: dict[str, _MeteredCall] = {}
         self._latest_estimate: Amount | None = None
         self._reserved_at: dict[Hashable, int] = {}  # for the calls that do not pass through the gateway
         self._in_background: dict[str, _MeteredCall] = {}  # by the id of the reply that is to be fetched
         self._fetches: list[RawResponse] = []
 
-    def reserve_request(self, caller: Caller, raw: RawRequest) -> bool:
-        """Make a call's reservation. Return False if it must wait, since the calls in flight may use up a limit.
-
-        Reading the request would delay it, and only later calls are judged by its estimate. So the estimate of the
-        call before stands in until `catch_up`, which precedes every judgement in this process.
-        """
-        if not self._budgets.limits_spend:
-            return True
-        if not self._has_room(caller):
-            return False
-        if self._latest_estimate is None:
-            self._latest_estimate = self._estimates.of_call(self._prompt_in(raw, caller))
-        return self._budgets.reserve(raw.exchange, caller, self._latest_estimate)
-
-    def reserve(self, key: Hashable, caller: Caller, announced: CallAnnounced) -> bool:
-        """Do as `reserve_request` does, for a call that will not pass through the gateway."""
+    def reserve(self, key: Hashable, caller: Caller, call: RawRequest | CallAnnounced) -> bool:
+        """Make a call's reservation. Return False if it must wait, since the calls in flight may use up a limit."""
         self.release(key)
         if not self._budgets.limits_spend:
             return True
-        if not self._has_room(caller):
+        if not self._budgets.has_room(caller):
+            self._release_overdue()
             return False
-        if not self._budgets.reserve(key, caller, self._estimates.of_call(self._announced(caller, announced, now()))):
-            return False
-        self._reserved_at[key] = now()
-        return True
+        if isinstance(call, CallAnnounced):
+            self._reserved_at[key] = now()
+            return self._budgets.reserve(key, caller, self._estimates.of_call(self._announced(caller, call, now())))
+        # Reading the request would delay it, and only later calls are judged by its estimate. So the estimate of the
+        # call before stands in until `catch_up`, which precedes every judgement in this process.
+        if self._latest_estimate is None:
+            self._latest_estimate = self._estimates.of_call(self._prompt_in(call, caller))
+        return self._budgets.reserve(key, caller, self._latest_estimate)
 
     def release(self, key: Hashable) -> None:
         self._reserved_at.pop(key, None)
@@ -250,9 +242,7 @@ class Meter:
         call = replace(prompt.call, reply=reply)
         if estimates and _lacks_counts(reply):
             call = self._estimates.of_uncounted(prompt, reply)
-        counted = self._count(caller, call, one_call())
-        if _lacks_counts(call.reply):
-            self._count(caller, self._estimates.of_uncounted(prompt, reply), counted)
+        self._count(prompt, call, one_call(), has_ended=True)
         if reply.usage.prompt and announced.whole_history:
             self._estimates.learn(prompt, call)
         self._listener(caller, call)
@@ -288,17 +278,14 @@ class Meter:
             self._latest_estimate = self._estimates.of_call(metered.prompt)
             self._budgets.set_reservation(metered.request.exchange, metered.caller, self._latest_estimate)
 
-    def _has_room(self, caller: Caller) -> bool:
-        """If there is none, release the calls whose end no connection tells of, as a wait for them might not end."""
-        if self._budgets.has_room(caller):
-            return True
+    def _release_overdue(self) -> None:
+        """Release the calls whose end no connection tells of, since a wait for them might never end."""
         at = now()
         for key in [key for key, since in self._reserved_at.items() if at - since > LONGEST_CALL]:
             self.release(key)
         for metered in self._in_background.values():
             if at - metered.fetched_at > _PATIENCE_FOR_A_FETCH:
                 self._count_as_estimated(metered)
-        return False
 
     def _count_as_estimated(self, metered: _MeteredCall) -> None:
         """The provider bills a call in the background, whether it is fetched or not."""
@@ -319,11 +306,11 @@ class Meter:
     def _prompt(self, raw: RawRequest, caller: Caller, *, with_history: bool) -> UnansweredCall:
         request = request_in(raw, self._codecs[raw.api], with_history=with_history)
         call = call_of(request, Reply(), raw.at, without_credentials(raw.upstream))
-        return UnansweredCall(call, self._prices_of(caller), 0 if with_history or request.history else raw.size)
+        return UnansweredCall(call, caller, 0 if with_history or request.history else raw.size)
 
     def _announced(self, caller: Caller, announced: CallAnnounced, at: int) -> UnansweredCall:
         call = call_of(announced.request, Reply(), at, announced.upstream)
-        return UnansweredCall(replace(call, provider=announced.provider), self._prices_of(caller))
+        return UnansweredCall(replace(call, provider=announced.provider), caller)
 
     def _may_be_whole(self, metered: _MeteredCall) -> bool:
         response = metered.response
@@ -367,9 +354,7 @@ class Meter:
         if is_cut_short and not request.streamed and is_blank(reply):  # The provider wrote a reply that nobody read.
             reply = replace(reply, usage=Usage(completion=self._estimates.usual_output(request)))
         call = self._estimates.of_uncounted(prompt, reply) if is_cut_short else replace(prompt.call, reply=reply)
-        metered.counted = self._count(metered.caller, call, metered.counted)
-        if is_uncounted:
-            metered.counted = self._count(metered.caller, self._estimates.of_uncounted(prompt, reply), metered.counted)
+        metered.counted = self._count(prompt, call, metered.counted, has_ended=metered.has_ended)
         if metered.is_final:
             return
         # A stream that seems finished may be in the middle of the event that has its counts.
@@ -391,11 +376,14 @@ class Meter:
             rest = self._estimates.of_call(metered.prompt, so_far) - metered.counted
             self._budgets.set_reservation(metered.request.exchange, metered.caller, rest)
 
-    def _count(self, caller: Caller, call: ModelCall, counted: Amount) -> Amount:
+    def _count(self, prompt: UnansweredCall, call: ModelCall, counted: Amount, *, has_ended: bool) -> Amount:
         """Add what is new in a call's spend, and return all that is now counted of it."""
-        call.pricing = self._prices_of(caller).of_call(call)
+        prices = self._prices_of(prompt.caller)
+        call.pricing = prices.of_call(call)
         whole = amount_of(call.pricing.charges) | counted
-        self._budgets.add(caller, whole - counted)
+        if has_ended and _lacks_counts(call.reply):
+            whole |= amount_of(prices.of_call(self._estimates.of_uncounted(prompt, call.reply)).charges)
+        self._budgets.add(prompt.caller, whole - counted)
         return whole
 
 

@@ -122,7 +122,7 @@ class Callers:
         named = origin.session or origin.common_session
         if origin.common_parent:
             self._roots.put(named, self._root_of(origin.common_parent))
-        if not origin.agent and (announcer := self._announcer(raw.at)):
+        if raw.api and not origin.agent and (announcer := self._announcer(raw.at)):
             return announcer
         session = self._noted(named, observations) or (self._latest_session if self._wrapped_agent else "")
         return Caller(origin.agent or self._wrapped_agent, session)

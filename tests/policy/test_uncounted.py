@@ -130,3 +130,10 @@ def test_a_call_is_not_redirected_past_its_budget(world):
     ):
         answer = ask(gateway)
         assert (answer.status, answer.getheader("location"), b"redirects" in answer.body) == (400, None, True)
+
+
+def test_a_request_that_relay_cannot_read_counts_for_the_session_that_a_common_header_names(world):
+    world.user_config("policy.session.max_calls = 1")
+    with RawServer(whole(b"{}")) as server, world.gateway(server.url) as gateway:
+        headers = [{"x-session-id": name} for name in ("one", "other", "one")]
+        assert [gateway.request("POST", "/v1/audio/speech", {}, each).status for each in headers] == [200, 200, 400]
