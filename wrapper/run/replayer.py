@@ -19,7 +19,7 @@ from relay.model.trace import FORKED_AT, REPLAY_OF
 from relay.net.addresses import host_and_port
 from relay.net.outbound import BASE_URL, PROXY
 from relay.policy.replay import EXIT_CODE
-from relay.policy.replay.fork import Fork, fork_of
+from relay.policy.replay.fork import Fork
 from relay.policy.replay.matcher import Difference
 from relay.policy.replay.places import Places, folder_swaps
 from relay.policy.replay.playback import Playback
@@ -90,7 +90,7 @@ def replay(recording: Recording, given: AgentCommand | None, settings: Settings,
         raise RelayError(
             f"that session is itself a replay. Replay its source: relay replay {recording.trace.replay_of}"
         )
-    fork = fork_of(recording, options.fork_at, options.model or "") if options.fork_at else None
+    fork = Fork(recording, options.fork_at, options.model or "") if options.fork_at else None
     check(recording, allows_masks=options.force)
     commands = [given] if given else _recorded_commands(recording)
     agent = commands[0].agent
@@ -278,7 +278,7 @@ def _introduce(
 
 def _conclude(recording: Recording, playback: Playback, code: int, *, is_strict: bool) -> int:
     """Say how the replay went, and return the exit code."""
-    drifts, unused = list(playback.drifts), playback.matcher.unused()
+    drifts, unused = list(playback.matcher.drifts), playback.matcher.unused()
     if playback.replay.is_offline and not playback.matcher.used:
         unused = unused or recording.calls  # a recording may have only side calls, such as embeddings
     for drift in drifts[:_LISTED_DRIFTS]:

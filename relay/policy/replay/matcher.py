@@ -8,7 +8,7 @@ by their order.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from relay.model.messages import MASK, Media, Message, Request, after_last_reply, digest
@@ -76,11 +76,13 @@ def _setup_of(request: Request) -> tuple[str, ...]:
 
 
 class Matcher:
-    """Owns which recorded calls have been used."""
+    """Owns which recorded calls have been used, and how the requests that used them differed."""
 
     def __init__(self, calls: list[RecordedCall], adapter: Adapter, places: Places, *, is_agent: bool) -> None:
         self.used: set[RecordedCall] = set()
+        self.drifts: dict[Difference, None] = {}
         self._calls = calls
+        self._adapter = adapter
         self._places = places
         self._is_agent = is_agent
         self._harness = adapter.injected_prefixes + adapter.compaction_prefixes
@@ -177,32 +179,22 @@ class Matcher:
         what = f"a call's history is not that of {nearest.name}, in what the model had said"
         return Difference.between(what, " | ".join(trail), " | ".join(cue.trail))
 
-
-def drift_of_results(
-    call: str, earlier: Request, request: Request, adapter: Adapter, places: Places
-) -> Iterator[Difference]:
-    """Yield the tool results that differ from those of `earlier`, and learn the ids that the agent has made anew.
-
-    `call` is the name under which people see the recorded request.
-    """
-    volatile = adapter.volatile_patterns()
-    names = {tool.id: tool.name for message in request.history[-50:] for tool in message.tool_requests}
-
-    def gist(result: Message) -> str:
-        return places.neutral(adapter.lasting_part(result.text))
-
-    recorded, now = _results(earlier), _results(request)
-    if {each.tool_id for each in recorded} == {each.tool_id for each in now}:  # parallel tools end in any order
-        recorded, now = (sorted(results, key=lambda each: each.tool_id) for results in (recorded, now))
-    if len(recorded) != len(now):
-        yield Difference(f"{call} had {len(recorded)} tool results before it, and now has {len(now)}")
-    for old, new in zip(recorded, now, strict=False):
-        for pattern in volatile.ids:
-            for pair in zip(re.findall(pattern, old.text), re.findall(pattern, new.text), strict=False):
-                places.note_id(*pair)
-        if not is_same(gist(old), gist(new)):
-            name = names.get(new.tool_id) or new.tool_name or "a tool"
-            yield Difference.between(f"{name} gave another result, before {call}", gist(old), gist(new))
+    def compare_results(self, call: str, earlier: Request, request: Request) -> None:
+        """Note the tool results that differ from those before `call`, and learn the ids that the agent made anew."""
+        names = {tool.id: tool.name for message in request.history[-50:] for tool in message.tool_requests}
+        recorded, now = _results(earlier), _results(request)
+        if {each.tool_id for each in recorded} == {each.tool_id for each in now}:  # parallel tools end in any order
+            recorded, now = (sorted(results, key=lambda each: each.tool_id) for results in (recorded, now))
+        if len(recorded) != len(now):
+            self.drifts[Difference(f"{call} had {len(recorded)} tool results before it, and now has {len(now)}")] = None
+        for old, new in zip(recorded, now, strict=False):
+            for pattern in self._adapter.volatile_patterns().ids:
+                for pair in zip(re.findall(pattern, old.text), re.findall(pattern, new.text), strict=False):
+                    self._places.note_id(*pair)
+            gists = [self._places.neutral(self._adapter.lasting_part(each.text)) for each in (old, new)]
+            if not is_same(*gists):
+                name = names.get(new.tool_id) or new.tool_name or "a tool"
+                self.drifts[Difference.between(f"{name} gave another result, before {call}", *gists)] = None
 
 
 def _results(request: Request) -> list[Message]:

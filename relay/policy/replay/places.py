@@ -1,7 +1,7 @@
 """Swaps the words that differ between a recording and its replay: folders, and the ids that the agent makes."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from relay.util.jsonio import as_text, parse_object
@@ -9,19 +9,14 @@ from relay.util.jsonio import as_text, parse_object
 _SIGNED = ("thinking", "signature", "encrypted_content", "reasoningContent", "thoughtSignature", "data")
 
 
-class _Swaps:
-    """Replaces whole words, and whole starts of paths."""
-
-    def __init__(self, swaps: Mapping[str, str]) -> None:
-        self._swaps = swaps
-        longest_first = sorted(swaps, key=len, reverse=True)
-        # With an extension a folder's name is another folder's, while an id is still that id.
-        choices = "|".join(re.escape(each) + (r"(?!\.\w)" if "/" in each else "") for each in longest_first) or "(?!)"
-        # In a script's string, a path may follow an escape such as \n; in a command, a flag such as -I.
-        self._pattern = re.compile(rf"(?:(?<![\w.-])|(?<=\\[nrt])|(?<=\s-\w))(?:{choices})(?![\w-])")
-
-    def __call__(self, text: str) -> str:
-        return self._pattern.sub(lambda found: self._swaps[found[0]], text)
+def _swapper(swaps: Mapping[str, str]) -> Callable[[str], str]:
+    """Return a function that replaces whole words, and whole starts of paths."""
+    longest_first = sorted(swaps, key=len, reverse=True)
+    # With an extension a folder's name is another folder's, while an id is still that id.
+    choices = "|".join(re.escape(each) + (r"(?!\.\w)" if "/" in each else "") for each in longest_first) or "(?!)"
+    # In a script's string, a path may follow an escape such as \n; in a command, a flag such as -I.
+    pattern = re.compile(rf"(?:(?<![\w.-])|(?<=\\[nrt])|(?<=\s-\w))(?:{choices})(?![\w-])")
+    return lambda text: pattern.sub(lambda found: swaps[found[0]], text)
 
 
 class Places:
@@ -39,10 +34,10 @@ class Places:
             self._renew()
 
     def _renew(self) -> None:
-        self.moved = _Swaps(self._folders | self._ids)
+        self.moved = _swapper(self._folders | self._ids)
         folders = dict.fromkeys((*self._folders, *self._folders.values()), "<project>")
         earlier_ids = {now: recorded for recorded, now in self._ids.items()}
-        self.neutral = _Swaps(dict.fromkeys(self._homes, "~") | folders | earlier_ids)
+        self.neutral = _swapper(dict.fromkeys(self._homes, "~") | folders | earlier_ids)
 
     def moved_json(self, value: Any, key: str = "") -> Any:
         """Swap the words in a JSON value, which stands under `key`. What a provider has signed is left as it is."""
@@ -66,7 +61,7 @@ class Places:
 
 
 def folder_swaps(project: str, folder: str, home: str, now: str, *, is_a_like_root: bool) -> dict[str, str]:
-    """Map recorded folders to the replay's. `now` stands for `folder`, or for `project` if it is a like root."""
+    """Map recorded folders to the replay's. `now` replaces `project` with `is_a_like_root`, and else `folder`."""
     within = folder.removeprefix(project)
     swaps = {project: now}
     if within and not is_a_like_root:

@@ -1,4 +1,4 @@
-"""Answers the enforcer from a recording, and keeps what came of it."""
+"""Answers requests and hooks from a recording, and notes where the agent departs from it."""
 
 import asyncio
 import logging
@@ -17,8 +17,8 @@ from relay.model.entries import Call
 from relay.model.messages import Request, ToolRequest
 from relay.model.raw import RawHook, RawRequest
 from relay.model.spans import Compaction, DecisionMark, ToolCall
-from relay.policy.replay.fork import Fork, PlayedHistories, change_model
-from relay.policy.replay.matcher import Cue, Difference, Matcher, drift_of_results, is_same
+from relay.policy.replay.fork import Fork
+from relay.policy.replay.matcher import Cue, Difference, Matcher, is_same
 from relay.policy.replay.pacer import Pacer
 from relay.policy.replay.places import Places
 from relay.policy.replay.recording import RecordedCall, Recording
@@ -125,10 +125,7 @@ class Refusals:
         return Decision.read(stop.data)
 
     def denial_of(self, tool: ToolRequest) -> Decision | None:
-        """Find a tool call's recorded denial.
-
-        Some agents' hooks give it an id of their own, so its arguments must tell.
-        """
+        """Find a tool call's recorded denial: by its id, or by its arguments if the hook has an id of its own."""
         has_models_id = tool.id in self._matcher.given_ids
         for denial in self._denials:
             denied = denial.refused
@@ -160,7 +157,6 @@ class Playback:
         self.replay = Replay(fork is None, skips_tools, recording.trace.model, apis)
         self.miss: Difference | None = None  # the first; every call after it is refused
         self.doubt: Difference | None = None  # of the first call that was refused as a side call
-        self.drifts: dict[Difference, None] = {}
         self.has_forked = False
         self.session = ""  # as the agent names it
         self.places, self._registry, self._fork = places, registry, fork
@@ -170,7 +166,7 @@ class Playback:
         self._wraps_an_agent = agent is not None
         self.matcher = Matcher(recording.calls, self._adapter, places, is_agent=self._is_agent)
         self._pacer = Pacer(recording.calls, is_agent=self._is_agent)
-        decision_marks = [each for each in recording.refusals if not fork or each.started < fork.started]
+        decision_marks = [each for each in recording.refusals if not fork or each.started < fork.call.started]
         self._recorded_refusals = Refusals(decision_marks, self.matcher, places)
         self._results: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
         for tool in (each for trace in (recording.trace, *recording.others) for each in trace.spans(ToolCall)):
@@ -178,7 +174,7 @@ class Playback:
         has_their_calls = any(stored.call.side == seen.COMPACTION and stored.is_playable for stored in recording.calls)
         compactions = [] if has_their_calls else recording.trace.spans(Compaction)
         self._summaries = deque(each.summary for each in compactions if each.summary)  # as a log or a hook gave them
-        self._chains, self._histories = Chains(), PlayedHistories()
+        self._chains = Chains()
         self.begin_run(lambda: None)
 
     def begin_run(self, end_agent: Callable[[], None]) -> None:
@@ -237,9 +233,7 @@ class Playback:
             return self._played(stored, raw, request, cue)
         if self._fork and self._may_go_live(cue, is_side=may_be_side and stored is None):
             self.has_forked = True
-            self._histories.fill_in(raw, codec)
-            if self._fork.model and request.model == self._fork.recorded_model:
-                change_model(raw, self._fork.model)
+            self._fork.make_live(raw, request.model, codec)
             return None
         if not may_be_side:
             return self._missed(self.matcher.difference(cue))
@@ -263,7 +257,7 @@ class Playback:
         if request.tools or not is_side:  # as the enforcer judges whether a stop has ended the agent's work
             self.repeated_stop = decision
         if isinstance(stop.refused, Request) and stop.refused.history and not is_side:
-            self._note_results("the stop", stop.refused, request)  # no recorded call holds the last tools' results
+            self.matcher.compare_results("the stop", stop.refused, request)  # no recorded call holds these results
         self._count_refusal()
         return decision
 
@@ -275,10 +269,7 @@ class Playback:
         return told or ("other" if self._answers.is_side_call(request) else "")
 
     def _may_go_live(self, cue: Cue, *, is_side: bool) -> bool:
-        """Tell whether a call is past the fork.
-
-        The first may have another prompt, and parallel work may still be before it.
-        """
+        """Tell whether a call is past the fork. The first may have a new prompt, and parallel work may lag behind."""
         if not self.matcher.unused():
             return True
         if is_side:
@@ -290,8 +281,8 @@ class Playback:
         if self.replay.skips_tools and stored.call.tools and not self._has_heard_middleware:
             return self._missed(Difference("the agent has not loaded relay's plugin, so its tools would really run"))
         if not (stored.call.side and self._is_agent):
-            self._note_results(stored.name, stored.call.request, request)
-        self.drifts |= dict.fromkeys(self.matcher.setup_drift(stored, cue))
+            self.matcher.compare_results(stored.name, stored.call.request, request)
+        self.matcher.drifts |= dict.fromkeys(self.matcher.setup_drift(stored, cue))
         codec = self._registry.codecs[raw.api]
         if (answer := answer_of(stored, request, raw.target, codec, self.places)) is None:
             what = f"{stored.name} cannot be put in this call's API"
@@ -300,17 +291,11 @@ class Playback:
         # The reply is remembered, since the next request may name it in place of its history.
         body = codec.assemble(answer.body).body if codec.is_stream(answer.body) else parse_object(answer.body) or {}
         if (reply := codec.read_reply(body)) and self._chains.note(request, reply) and self._fork:
-            self._histories.note(raw, reply.id, body)
+            self._fork.note_played(raw, reply.id, body)
         return answer._replace(turn=partial(self._pacer.turn_of, stored))
 
-    def _note_results(self, name: str, recorded: Request, request: Request) -> None:
-        self.drifts |= dict.fromkeys(drift_of_results(name, recorded, request, self._adapter, self.places))
-
     def _result_of(self, tool: ToolRequest) -> str | None:
-        """Return a tool's recorded result, or None to let it run.
-
-        One that only starts subagents runs: their calls are recorded.
-        """
+        """Return a tool's recorded result, or None to run one that starts subagents, whose calls are recorded."""
         if self._adapter.spawn(tool) and not self.miss:
             return None
         recorded = self._results[tool.id].popleft() if self._results[tool.id] else None

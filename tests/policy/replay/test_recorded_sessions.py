@@ -59,4 +59,4 @@ def test_each_request_gets_its_own_reply_in_the_recorded_order(name, monkeypatch
 
     asyncio.run(all_at_once())
     assert answered == [stored.call.reply.message.key for stored in sorted(calls, key=lambda stored: stored.ended)]
-    assert (playback.matcher.unused(), playback.drifts) == ([], {})
+    assert (playback.matcher.unused(), playback.matcher.drifts) == ([], {})
