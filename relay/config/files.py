@@ -33,17 +33,6 @@ def dotted(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
 
 
-def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from leaves(item, (*key, name))
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
-        for index, item in enumerate(value):
-            yield from leaves(item, (*key, index))
-    else:
-        yield key, value
-
-
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     import difflib
 
@@ -66,12 +55,12 @@ class ConfigFile:
     def __init__(self, path: Path, registry: Registry, text: str | None = None) -> None:
         self.path = path
         self.warnings: list[str] = []
-        self._text = re.sub(r"\r\n?", "\n", read_text(path) if text is None else text)
+        self.text = re.sub(r"\r\n?", "\n", read_text(path) if text is None else text)
         self._policy: Json = {}
         try:
-            document = tomllib.loads(self._text)
+            document = tomllib.loads(self.text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            hint = _syntax_hint(self._text, str(error))
+            hint = _syntax_hint(self.text, str(error))
             raise RelayError(f"{path} is not valid TOML: {error}.{hint} Fix that line.") from None
         is_plugins = path.name == PLUGINS
         self._shape = components_shape(registry) if is_plugins else config_shape(registry)
@@ -189,9 +178,9 @@ class ConfigFile:
         position, found = 0, None
         for part in key:
             name = re.compile(rf"^[^#\n]*?(?<![\w/-])({re.escape(str(part))})[\"']?\s*[=.\]]", re.MULTILINE)
-            if isinstance(part, str) and (found := name.search(self._text, position)):
+            if isinstance(part, str) and (found := name.search(self.text, position)):
                 position = found.start()
-        line = self._text.count("\n", 0, position) + 1
+        line = self.text.count("\n", 0, position) + 1
         return f"{self.path}, line {line}" if found or position else str(self.path)
 
 

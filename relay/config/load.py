@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from relay.config import trust
-from relay.config.files import CONFIG, PLUGINS, ConfigFile, dotted, leaves, read_text
+from relay.config.files import CONFIG, PLUGINS, ConfigFile, Key, dotted, read_text
 from relay.config.schema import DOLLARS, LIMIT_RULES, REPEATS
 from relay.config.settings import Limits, PriceTable, Privacy, Settings
 from relay.model.destination import Destination
@@ -92,7 +92,7 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
     merged: Json = {}
     origins: dict[str, str] = {}
     for origin, values in layers + overrides:
-        origins |= {dotted(key): origin for key, _ in leaves(values)}
+        origins |= dict.fromkeys(_keys_in(values), origin)
         _merge(merged, values)
 
     warnings = [warning for file in files for warning in file.warnings]
@@ -105,8 +105,8 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
     prices = {project: _merged_prices(files)}
 
     @cache
-    def read_prices(folder: str) -> PriceTable:
-        other = nearest_project(Path(folder)) if os.path.isabs(folder) else None
+    def prices_for(folder: str) -> PriceTable:
+        other = nearest_project(Path(folder)) if os.path.isabs(folder) and not explicit else None
         if other not in prices:
             prices[other] = _merged_prices(system + (_files_with_prices(other, registry, own) if other else []) + user)
         return prices[other]
@@ -124,7 +124,7 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         record_hosts=tuple(merged.get("record_hosts", ())),
         agents=_agent_tables(merged.get("agents", {}), registry),
         prices=prices[project],
-        read_prices=None if explicit else read_prices,
+        prices_for=prices_for,
         destinations=tuple({destination.key: destination for destination in found}.values()),
         export_options=_export_options(merged.get("observability", {})),
         files=tuple(file.path for file in files),
@@ -132,6 +132,17 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         warnings=tuple(warnings),
         untrusted=tuple(map(str, untrusted)),
     )
+
+
+def _keys_in(value: object, key: Key = ()) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _keys_in(item, (*key, name))
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for index, item in enumerate(value):
+            yield from _keys_in(item, (*key, index))
+    else:
+        yield dotted(key)
 
 
 def _merged_prices(files: list[ConfigFile]) -> PriceTable:

@@ -1,6 +1,7 @@
 """Lists every key that the two files may hold: relay's own, and those that the registry's specs bring."""
 
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from relay.config.settings import Limits
@@ -49,13 +50,9 @@ def _unless_lower(use: Use) -> Danger | None:
     return _LOOSENS if use.value > (_own_value(use) or use.value) else None
 
 
-def _unless_enforcing(use: Use) -> Danger | None:
-    return _LOOSENS if use.value == OBSERVE != _own_value(use) and use.own.get("policy") else None
-
-
-def _unless_closed(use: Use) -> Danger | None:
-    is_closed = use.own.get("policy") and _own_value(use) is not False
-    return _LOOSENS if is_closed and not use.value else None
+def _unless_already(loose: object, use: Use) -> Danger | None:
+    """The `loose` value is a danger if the user has a policy that does not set it too."""
+    return _LOOSENS if use.value == loose != _own_value(use) and use.own.get("policy") else None
 
 
 def _unless_no_cost_limit(use: Use) -> Danger | None:
@@ -65,8 +62,8 @@ def _unless_no_cost_limit(use: Use) -> Danger | None:
 
 _LIMITS = {f"max_{measure}": judged(rule, _unless_lower) for measure, rule in LIMIT_RULES.items()}
 POLICY_SHAPE: Json = {
-    "mode": judged(Choice(("enforce", OBSERVE)), _unless_enforcing),
-    "fail_closed": judged(FLAG, _unless_closed),
+    "mode": judged(Choice(("enforce", OBSERVE)), partial(_unless_already, OBSERVE)),
+    "fail_closed": judged(FLAG, partial(_unless_already, False)),
     "max_repeats": judged(REPEATS, _unless_lower),
     **dict.fromkeys(SCOPES, _LIMITS),
     "deny": [{"tool": harmless(NAME), "arguments": harmless(PATTERN), "reason": harmless(NAME)}],

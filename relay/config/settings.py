@@ -45,14 +45,10 @@ class Settings:
     record_hosts: tuple[str, ...] = ()
     agents: dict[str, Json] = field(default_factory=dict)  # by recorded name
     prices: PriceTable = field(default_factory=dict)  # for sessions in the current folder
-    read_prices: Callable[[str], PriceTable] | None = field(default=None, compare=False)
+    prices_for: Callable[[str], PriceTable] = field(default=lambda _: {}, compare=False)  # sessions in any folder
     destinations: tuple[Destination, ...] = ()
     export_options: Json = field(default_factory=dict)  # those of every format, whether or not its exporter is on
     files: tuple[Path, ...] = ()
     origins: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     untrusted: tuple[str, ...] = ()  # project settings that were left out
-
-    def prices_for(self, folder: str) -> PriceTable:
-        """Return the prices for sessions in a folder: the system's, that project's and the user's."""
-        return self.read_prices(folder) if self.read_prices else self.prices

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from relay.config import trust
-from relay.config.editing import Draft
+from relay.config.draft import Draft
 from relay.config.files import CONFIG, PLUGINS
 from relay.config.load import PROJECT_FOLDER, SYSTEM_FOLDER, first_run_mark, folder_of, nearest_project, project_risks
 from relay.config.settings import DEFAULT_BIND

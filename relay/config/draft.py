@@ -1,6 +1,5 @@
 """Edits a TOML file, keeping its comments, order, encoding and line ends."""
 
-import re
 from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,11 @@ class Draft:
     def __init__(self, path: Path, registry: Registry, tag: str = "") -> None:
         """Start an edit. New keys get `tag` as a comment, by which `remove_tagged` finds them again."""
         self.path = path
-        self.registry = registry
+        self._registry = registry
         self._tag = tag
         self._original = read_text(path) if path.exists() else ""
-        self.before = re.sub(r"\r\n?", "\n", self._original)
-        self.file = ConfigFile(path, registry, self.before)
+        self.file = ConfigFile(path, registry, self._original)
+        self.before = self.file.text
         self.values = self.file.values
         self._document = tomlkit.parse(self.before)
         self._is_touched = False
@@ -37,7 +36,7 @@ class Draft:
         if not self._is_touched:
             return self.before
         text = tomlkit.dumps(self._document).rstrip("\n") + "\n"
-        ConfigFile(self.path, self.registry, text)
+        ConfigFile(self.path, self._registry, text)
         return text if text.strip() else ""
 
     def put(self, key: tuple[str, ...], value: Any) -> None:
