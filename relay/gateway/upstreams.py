@@ -25,6 +25,19 @@ _NEVER_BILLED = re.compile(r"/(?:oauth2?|token|login|telemetry|analytics(?:-even
 _LONGEST_ENDING = 2500  # Bedrock's ids of models run to 2,048
 
 
+@dataclass(frozen=True, slots=True)
+class Route:
+    provider: Provider
+    base: str
+    url: str
+    api: str  # empty unless the request is a model call, or fetches the result of one
+    is_fetch: bool = False
+    may_be_billed: bool = False  # though no API reads it
+    keeps_host: bool = False  # the client named this very host, and may have signed its header
+    serves_models: bool = True
+    is_recorded_elsewhere: bool = False  # it comes from another relay, which records to our store
+
+
 class KeyCheck:
     """Keeps a key and its prompt from an upstream that their program did not mean.
 
@@ -38,15 +51,18 @@ class KeyCheck:
         self._dotenvs = dotenvs
         self._doubt = functools.lru_cache(maxsize=64)(self._find_doubt)
 
-    def refusal(self, provider: Provider, base: str, url: str, headers: Mapping[str, str], body: bytes) -> str:
-        """Return why the request may not go to `base`, or nothing if it may."""
+    def refusal(self, route: Route, headers: Mapping[str, str], body: bytes, *, is_agents_own: bool) -> str:
+        """Return why the request may not go where its route leads, or nothing if it may."""
+        provider, base, keys = route.provider, route.base, tuple(_keys_in(route.url, headers))
         if provider.name not in PROVIDERS:
             return ""
-        keys = tuple(_keys_in(url, headers))
-        if not keys and (not body or provider.needs_no_key(url, headers)):
+        if not keys and (not body or provider.needs_no_key(route.url, headers)):
+            return ""
+        # relay knows where the agent's calls go, but a tool may start another copy of it, with a .env of its own.
+        if is_agents_own and not self._is_for_another_url(provider, base, keys):
             return ""
         # Parsing a long history costs far more than searching it, and is needed only if some candidate is doubtful.
-        in_path = place_of(url).model
+        in_path = place_of(route.url).model
         candidates = {in_path} if in_path else {each.decode(errors="replace") for each in _MODEL_FIELD.findall(body)}
         if not any(self._doubt(provider, base, keys, model) for model in candidates or [""]):
             return ""
@@ -58,12 +74,8 @@ class KeyCheck:
             f"program means, pass --route proxy. Or name its upstream with {provider.flag}."
         )
 
-    def is_for_another_url(self, provider: Provider, base: str, url: str, headers: Mapping[str, str]) -> bool:
-        """Tell whether the request's key is from a file that names another upstream."""
-        return any(self._is_for_another_url(provider, base, key) for key in _keys_in(url, headers))
-
     def _find_doubt(self, provider: Provider, base: str, keys: tuple[str, ...], model: str) -> str:
-        if any(self._is_for_another_url(provider, base, key) for key in keys):
+        if self._is_for_another_url(provider, base, keys):
             return f"its key is from a .env file that sets another {provider.client_variable}"
         own = PROVIDERS[provider.name]
         host, _ = host_and_port(base) or ("", 0)
@@ -79,11 +91,13 @@ class KeyCheck:
             return f"its model is not one of {own.title}'s"
         return ""
 
-    def _is_for_another_url(self, provider: Provider, base: str, key: str) -> bool:
-        if key in self._environment.values():
-            return False
-        urls = [values.get(provider.client_variable, base) for values in self._dotenvs if key in values.values()]
-        return bool(urls) and host_and_port(base) not in map(host_and_port, urls)
+    def _is_for_another_url(self, provider: Provider, base: str, keys: tuple[str, ...]) -> bool:
+        """Tell whether a key is only from files that name another upstream."""
+        for key in keys:
+            urls = [values.get(provider.client_variable, base) for values in self._dotenvs if key in values.values()]
+            if urls and key not in self._environment.values() and host_and_port(base) not in map(host_and_port, urls):
+                return True
+        return False
 
     def _issuer(self, key: str, model: str, base: str) -> Vendor | None:
         if issuer := issuer_of(key):
@@ -101,19 +115,6 @@ def _keys_in(url: str, headers: Mapping[str, str]) -> Iterator[str]:
             yield words[-1][:_LONGEST_KEY]
     if "key=" in url:
         yield from parse_qs(url.partition("?")[2]).get("key", ())
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    provider: Provider
-    base: str
-    url: str
-    api: str  # empty unless the request is a model call, or fetches the result of one
-    is_fetch: bool = False
-    may_be_billed: bool = False  # though no API reads it
-    keeps_host: bool = False  # the client named this very host, and may have signed its header
-    serves_models: bool = True
-    is_recorded_elsewhere: bool = False  # it comes from another relay, which records to our store
 
 
 class Upstreams:
@@ -161,8 +162,7 @@ class Upstreams:
         named = _first(self._providers, lambda each: each.path_prefix and target.startswith(f"{each.path_prefix}/"))
         if named:
             target = target.removeprefix(named.path_prefix)
-        path = path_of(target)
-        provider = self._only or named or self._provider(path, headers)
+        provider = self._only or named or self._provider(path_of(target), headers)
         base = provider.base_for(self.bases[provider.name], headers)
         return Route(provider, base, provider.url_for(base, target), *self._kind(method, target))
 
@@ -175,10 +175,7 @@ class Upstreams:
         if route.keeps_host or route.provider.name in self._named:
             return ""
         is_agents_own = self.own_client is not None and client.startswith(self.own_client)
-        # A tool may start another copy of the agent, with a .env of its own.
-        if is_agents_own and not self.keys.is_for_another_url(route.provider, route.base, route.url, headers):
-            return ""
-        return self.keys.refusal(route.provider, route.base, route.url, headers, body)
+        return self.keys.refusal(route, headers, body, is_agents_own=is_agents_own)
 
     def route_at(self, origin: str, method: str, target: str, headers: Mapping[str, str]) -> Route:
         """Route a request that came by proxy to where its client sent it, unless a flag replaced that upstream."""
@@ -204,6 +201,7 @@ class Upstreams:
         return self._kind_of(method, path_of(target)[-_LONGEST_ENDING:])
 
     def _find_kind(self, method: str, path: str) -> tuple[str, bool, bool]:
+        """Return a route's `api`, `is_fetch` and `may_be_billed`."""
         callers = (api for api in self._apis if api.is_call(path) and not api.is_free(path))
         if method == "POST" and (called := next(callers, None)):
             return called.name, False, False

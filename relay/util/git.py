@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from relay.util.jsonio import Json
+from relay.util.jsonio import Json, present
 
 _PATIENCE_SECONDS = 0.5  # the agent's start waits for it
 _MOST_LOCAL_CLONES = 4  # two folders may be each other's remote
@@ -37,11 +37,11 @@ def repository_state(folder: str) -> Json:
     changes = _git(root, "status", "--porcelain")
     state = {
         "root": root,
-        "commit": _git(root, "rev-parse", "--verify", "--quiet", "HEAD") or None,
-        "branch": branch_at(root) or _git(root, "symbolic-ref", "--short", "--quiet", "HEAD") or None,
+        "commit": _git(root, "rev-parse", "--verify", "--quiet", "HEAD"),
+        "branch": branch_at(root) or _git(root, "symbolic-ref", "--short", "--quiet", "HEAD"),
         "dirty": None if changes is None else bool(changes),
     }
-    return {key: value for key, value in state.items() if value is not None}
+    return present(state)
 
 
 def branch_at(root: str) -> str:
