@@ -14,6 +14,7 @@ from relay.model import facts
 from relay.model.facts import RESULTS, SCHEMAS, ContextRow, RequestRow, Row, ShareRow
 from relay.model.messages import BYTES_A_TOKEN, Message, ToolSchema
 from relay.model.money import Sums
+from relay.model.parts import common_length
 from relay.model.spans import AgentTotal, ModelCall, Subagent
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import as_text
@@ -129,8 +130,7 @@ class Context:
         """Return the stays that have ended, and each result that is new or has moved, with where it starts."""
         kept, ended = len(conversation.history), []
         if history[:kept] != conversation.history:
-            pairs = enumerate(zip(conversation.history, history, strict=False))
-            kept = next((place for place, (was, now) in pairs if was.key != now.key), min(kept, len(history)))
+            kept = common_length([each.key for each in conversation.history], [each.key for each in history])
             conversation.history_weights = Counter()
             for message in history[:kept]:
                 conversation.history_weights[_key_of(message, self.tools)] += message.weight

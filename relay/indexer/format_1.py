@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from relay.indexer.rebuild import Pages, Rebuild
+from relay.indexer.rebuild import PAGE, Pages, Rebuild
 from relay.model.captures import Capture, ResponseCapture
 from relay.model.messages import digest
 from relay.model.observations import Decoded, Observation, SubagentSeen, TurnEnded
@@ -25,7 +25,6 @@ from relay.tracker.spans import Ids, SpanKey, uuid7
 from relay.util.errors import RelayError
 
 log = logging.getLogger("relay")
-_PAGE = 50
 _TRIES = 20  # other relay processes take the store's lock all the time
 # The kinds of span that format 1 had. Whatever the tracker newly emits must take a kind of its own.
 _WORK = ("segment", "turn", "subagent", "side task", "model call", "tool call")
@@ -52,8 +51,8 @@ def upgrade_through(writer: Writer, registry: Registry, session: str) -> None:
 def _upgrade_of(old: Outdated, pages: Pages, registry: Registry) -> Upgrade:
     """Track the session as format 1 did, and return what must be stored."""
     counter = _EventCounter(old.session, registry)
-    for start in range(0, old.captures, _PAGE):
-        if (page := pages(start, min(start + _PAGE, old.captures))) is None:
+    for start in range(0, old.captures, PAGE):
+        if (page := pages(start, min(start + PAGE, old.captures))) is None:
             raise RelayError(f"session {old.session} cannot be upgraded until the store can be read")
         for capture in page:
             counter.feed(capture)

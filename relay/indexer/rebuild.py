@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from relay.model.captures import Capture
 from relay.model.observations import Decoded
-from relay.model.trace import ForgottenError, Trace
+from relay.model.trace import Event, ForgottenError, Trace
 from relay.spec.registry import Registry
 from relay.tracker.decode import decode_capture
 from relay.tracker.pending_calls import Pricer
@@ -14,7 +14,7 @@ from relay.tracker.tracker import Tracker
 
 log = logging.getLogger("relay")
 PAGE = 50
-MOST_WEIGHT = 16 << 20  # bytes of trace, past which one that nothing exports is pruned. Few sessions reach it.
+_MOST_WEIGHT = 16 << 20  # bytes of trace, past which one that nothing exports is pruned. Few sessions reach it.
 _FAULTS_KEPT = 20
 _NO_END = 1 << 62
 
@@ -62,3 +62,33 @@ class Rebuild:
             log.debug("cannot interpret a capture", exc_info=True)
             self.faults.append(f"capture {capture.position} of session {self.trace.id}: {error!r}")
             self.trace.faults = [*self.trace.faults, self.faults[-1]][:_FAULTS_KEPT]
+
+
+class BoundedRebuild(Rebuild):
+    """A rebuild whose trace is pruned whenever it has grown large, and read again if a capture needs what is gone."""
+
+    def __init__(self, session: str, registry: Registry, price: Pricer, pages: Pages) -> None:
+        super().__init__(session, registry, price)
+        self.pages = pages
+        self._price = price
+        self._prunes = True
+
+    @property
+    def is_large(self) -> bool:
+        return self._prunes and self.tracker.weight > _MOST_WEIGHT
+
+    def take(self, capture: Capture) -> list[Event]:
+        """Feed one capture, and return the events that it adds."""
+        try:
+            self.feed(capture)
+        except ForgottenError:
+            self.start_over()
+            self.feed(capture)
+        return self.trace.events[self.trace.events_before(self.trace.captures - 1) :]
+
+    def start_over(self) -> None:
+        """Rebuild what was pruned, and keep all of it from now on, so that no session is read more than twice."""
+        stop = self.trace.captures
+        super().__init__(self.trace.id, self.registry, self._price)
+        self._prunes = False
+        self.catch_up(self.pages, stop)

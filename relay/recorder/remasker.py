@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from relay.config.settings import Privacy
-from relay.indexer.rebuild import MOST_WEIGHT, Pages, Rebuild
+from relay.indexer.rebuild import BoundedRebuild, Pages
 from relay.masking.known_secrets import credentials_in
 from relay.model.captures import (
     Attribution,
@@ -23,7 +23,6 @@ from relay.model.captures import (
     Traffic,
 )
 from relay.model.spans import Subagent, ToolCall
-from relay.model.trace import Event, ForgottenError
 from relay.prices.pricing import Prices
 from relay.recorder.redaction import Redactor, salt_of
 from relay.spec.registry import Registry
@@ -33,31 +32,6 @@ from relay.store.database import Database
 from relay.util.lru import Lru
 
 log = logging.getLogger("relay")
-
-
-class _Unmasked:
-    """Owns a session's trace as it is stored, and prunes it whenever it has grown large."""
-
-    def __init__(self, new_rebuild: Callable[[], Rebuild], pages: Pages) -> None:
-        self._new_rebuild = new_rebuild
-        self._pages = pages
-        self._rebuild = new_rebuild()
-        self._prunes = True
-
-    def events_of(self, capture: Capture) -> list[Event]:
-        if self._prunes and self._rebuild.tracker.weight > MOST_WEIGHT:
-            self._rebuild.tracker.prune()
-        try:
-            return self._feed(capture)
-        except ForgottenError:  # All is kept from now on, so that no session is read more than twice.
-            self._rebuild, self._prunes = self._new_rebuild(), False
-            self._rebuild.catch_up(self._pages, capture.position)
-            return self._feed(capture)
-
-    def _feed(self, capture: Capture) -> list[Event]:
-        before = len(self._rebuild.trace.events)
-        self._rebuild.feed(capture)
-        return self._rebuild.trace.events[before:]
 
 
 class Remasker:
@@ -82,8 +56,7 @@ class Remasker:
         """Return a function that masks this session's captures, given in their order."""
         if not self._omits:
             return self._remask
-        new_rebuild = partial(Rebuild, session, self._registry, self._prices.of_call)
-        return partial(self._remask_with_findings, _Unmasked(new_rebuild, pages))
+        return partial(self._remask_with_findings, BoundedRebuild(session, self._registry, self._prices.of_call, pages))
 
     def captures_of(self, database: Database, session: str) -> Iterator[Capture]:
         remask = self.for_session(session, captures.pages_of(database, session))
@@ -93,10 +66,12 @@ class Remasker:
         remasked = (capture for session in sessions for capture in self.captures_of(source, session))
         list(captures.append_in_batches(target, remasked))
 
-    def _remask_with_findings(self, unmasked: _Unmasked, capture: Capture) -> Capture:
+    def _remask_with_findings(self, unmasked: BoundedRebuild, capture: Capture) -> Capture:
         """Mask a capture, but first note what only its content tells: failures, and which call began a subagent."""
         failed, spawners = [], {}
-        for event in unmasked.events_of(capture):
+        if unmasked.is_large:
+            unmasked.tracker.prune()
+        for event in unmasked.take(capture):
             match event.span:
                 case ToolCall() as tool if event.is_end and tool.error:
                     failed.append(self._sanitizer.id(tool.request.id))

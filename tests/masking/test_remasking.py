@@ -111,12 +111,12 @@ def test_metadata_only_finds_the_same_in_a_pruned_trace(world, monkeypatch, name
     store_session(world, name, SESSIONS[name]["modes"][0] if name in SESSIONS else "log")
     with reader() as store:
         whole = {session: omitted(store, session) for session in store.database.column("SELECT id FROM sessions")}
-        monkeypatch.setattr("relay.recorder.remasker.MOST_WEIGHT", 0)
+        monkeypatch.setattr("relay.indexer.rebuild._MOST_WEIGHT", 0)
         assert {session: omitted(store, session) for session in whole} == whole
 
 
 def test_metadata_only_prunes_and_reads_again_only_for_what_was_forgotten(monkeypatch):
-    monkeypatch.setattr("relay.recorder.remasker.MOST_WEIGHT", 0)
+    monkeypatch.setattr("relay.indexer.rebuild._MOST_WEIGHT", 0)
     with Rig() as rig:
         for number, previous in enumerate([None, "resp_0", "resp_1", "resp_0"]):
             body = {"model": "gpt-4o", "input": [user(f"Step {number}")], "previous_response_id": previous}

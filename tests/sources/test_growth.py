@@ -108,7 +108,7 @@ def test_rows_written_during_a_pruned_import_equal_those_made_anew(world, monkey
     append = SessionIndex.add
     monkeypatch.setattr(SessionIndex, "add", append_and_spoil if is_rebuilt_meanwhile else append)
     monkeypatch.setattr("relay.store.captures._CAPTURES_AT_ONCE", 1)
-    monkeypatch.setattr("relay.indexer.session.MOST_WEIGHT", 0)
+    monkeypatch.setattr("relay.indexer.rebuild._MOST_WEIGHT", 0)
     lay_out(world.home, release)
     imported()
     before = reports()

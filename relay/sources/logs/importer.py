@@ -240,7 +240,7 @@ class LogImporter:
     def _take_back_close(self, index: SessionIndex, capture: Capture) -> bool:
         """Remove the close with which an earlier import cut work short, unless the session has gone on since."""
         is_an_imports_close = isinstance(capture, CloseCapture) and capture.reason == _IMPORTED
-        if not (self._capturer and is_an_imports_close and index.has_unended_work):
+        if not (self._capturer and is_an_imports_close and index.tracker.has_unended_work):
             return False
         with self._database.transaction():
             is_last = sessions.captures_in(self._database, index.trace.id) - 1 == capture.position
@@ -274,9 +274,9 @@ class LogImporter:
     def _finish(self, found: FoundLog, index: SessionIndex, state: LogState, *, is_over: bool) -> None:
         """Close the session and note its log as read. Work that may be going on stays open, and is read again."""
         database, log, trace = self._database, found.log, index.trace
-        is_waiting = (index.has_unended_work or log.has_kept_back) and not is_over
+        is_waiting = (index.tracker.has_unended_work or log.has_kept_back) and not is_over
         with database.transaction():
-            if index.is_open and not is_waiting:
+            if index.tracker.is_open and not is_waiting:
                 close = CloseCapture(at=trace.updated, reason=_IMPORTED, attribution=Attribution(log.session))
                 (close.position,) = captures.append(database, [close], None)
                 index.add([close])
