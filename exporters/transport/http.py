@@ -29,7 +29,7 @@ from relay.net.outbound import Network
 if TYPE_CHECKING:
     import ssl
 
-    import httpx
+    import httpx2
 
 USER_AGENT = f"relay/{__version__}"
 _TIMEOUT_MILLIS = 10_000
@@ -44,7 +44,7 @@ def timeout_of(destination: Destination) -> float:
 
 
 class Poster:
-    """Follows no redirect, since the headers may be credentials. httpx is imported with the first post."""
+    """Follows no redirect, since the headers may be credentials. httpx2 is imported with the first post."""
 
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
@@ -54,10 +54,10 @@ class Poster:
         self._options = destination.options
 
     @cached_property
-    def _client(self) -> "httpx.Client":
-        import httpx
+    def _client(self) -> "httpx2.Client":
+        import httpx2
 
-        return httpx.Client(
+        return httpx2.Client(
             headers={"User-Agent": USER_AGENT},
             verify=self._tls() if self._url.startswith("https:") else False,
             proxy=Network().proxy_for(self._url),
@@ -76,36 +76,36 @@ class Poster:
 
         Raise OSError, of a kind in `failures` if the backend was reached.
         """
-        import httpx
+        import httpx2
 
         try:
-            response, answer = self._exchange(body, httpx.Headers(self._headers | headers, encoding="utf-8"))
-        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            response, answer = self._exchange(body, httpx2.Headers(self._headers | headers, encoding="utf-8"))
+        except (httpx2.ReadTimeout, httpx2.WriteTimeout):
             raise SlowError(f"no answer within {self._timeout:g} s") from None
-        except (httpx.HTTPError, httpx.InvalidURL, ImportError) as error:  # a SOCKS proxy needs an extra of httpx
+        except (httpx2.HTTPError, httpx2.InvalidURL, ImportError) as error:  # a SOCKS proxy needs an extra
             raise OSError(shown(str(error), self._destination) or type(error).__name__) from None
         if failure := self._failure_in(response, answer):
             raise failure
         return answer
 
-    def _exchange(self, body: bytes, headers: "httpx.Headers") -> "tuple[httpx.Response, bytes]":
-        import httpx
+    def _exchange(self, body: bytes, headers: "httpx2.Headers") -> "tuple[httpx2.Response, bytes]":
+        import httpx2
 
-        url = httpx.URL(self._url)
-        if "authorization" in headers:  # httpx would replace it with the login in the URL
+        url = httpx2.URL(self._url)
+        if "authorization" in headers:  # httpx2 would replace it with the login in the URL
             url = url.copy_with(userinfo=b"")
         answer = b""
         headers["Content-Length"] = str(len(body))
-        content = iter([body])  # httpx keeps each request in a cycle, which would hold bytes until it is collected
+        content = iter([body])  # httpx2 keeps each request in a cycle, which would hold bytes until it is collected
         with self._client.stream("POST", url, content=content, headers=headers) as response:
-            deadline = time.monotonic() + self._timeout  # httpx times each read, so an answer could trickle for ever
+            deadline = time.monotonic() + self._timeout  # httpx2 times each read, so an answer could trickle for ever
             for part in response.iter_bytes():
                 answer += part
                 if len(answer) > _LONGEST_ANSWER or time.monotonic() > deadline:
                     break
         return response, answer[:_LONGEST_ANSWER]
 
-    def _failure_in(self, response: "httpx.Response", answer: bytes) -> OSError | None:
+    def _failure_in(self, response: "httpx2.Response", answer: bytes) -> OSError | None:
         status, content_type = response.status_code, response.headers.get("content-type", "").lower()
         if response.is_success and not (is_page(answer, content_type) or is_refusal(answer)):
             return None
@@ -121,7 +121,7 @@ class Poster:
         return _ABOUT_CONTENT.get(status, RefusedError)(message)
 
 
-def _asked_wait(headers: "httpx.Headers") -> float | None:
+def _asked_wait(headers: "httpx2.Headers") -> float | None:
     """Return Retry-After in seconds. A date is compared with the backend's clock, which may differ from ours."""
     value = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):

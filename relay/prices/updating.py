@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import genai_prices
-import httpx
+import httpx2
 from genai_prices import data_snapshot
 from genai_prices.update_prices import DEFAULT_UPDATE_URL
 
@@ -30,7 +30,7 @@ def update_prices(origin: str | None) -> int:
     try:
         text = decode_text(_download(origin) if is_url else _read(Path(name)))
         models = _checked_models(parse_prices(text))
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, ImportError) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ImportError) as error:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise RelayError(
             f"cannot get prices from {name}: {cause}. Nothing changed; --from names another source."
@@ -50,7 +50,7 @@ def _read(path: Path) -> bytes:
 
 def _download(url: str) -> bytes:
     headers, data = {"User-Agent": f"relay/{__version__}"}, bytearray()
-    client = httpx.Client(
+    client = httpx2.Client(
         verify=Network().tls_context(),
         proxy=Network().proxy_for(url),
         trust_env=False,

@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 # Python or a library reads these only as it loads, so a fork would ignore them.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "SSL_", "LD_", "AIOHTTP_", "GRPC_")
 _SERVER_ENV = {"LANG": "C.UTF-8"}
-_LAZY_LIBRARIES = ("certifi", "dotenv", "filelock", "google.rpc.status_pb2", "httpx", "platformdirs")
+_LAZY_LIBRARIES = ("certifi", "dotenv", "filelock", "google.rpc.status_pb2", "httpx2", "platformdirs")
 # This suits any Python program. A fork may ignore it, since relay sets the collector's threshold itself.
 RARE_COLLECTIONS = {"PYTHONPATH": os.path.join(os.path.dirname(__file__), "site")}
 

@@ -68,12 +68,12 @@ def check_agent(agent: AgentSpec, settings: Settings, *, is_wanted: bool) -> Ite
 
 
 def _answers_as_gateway(url: str) -> bool:
-    import httpx
+    import httpx2
 
     token = {TOKEN_HEADER: os.environ.get("NEMO_RELAY_GATEWAY_TOKEN", "")}
     try:
-        answer = httpx.get(httpx.URL(url).join("/healthz"), headers=token, timeout=2, trust_env=False)
-    except (httpx.HTTPError, httpx.InvalidURL):
+        answer = httpx2.get(httpx2.URL(url).join("/healthz"), headers=token, timeout=2, trust_env=False)
+    except (httpx2.HTTPError, httpx2.InvalidURL):
         return False
     return b'"queued_bytes"' in answer.content
 
