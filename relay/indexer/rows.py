@@ -136,8 +136,8 @@ def _charges(place: _Place, terms: Terms, listed: tuple[Charge, ...], prices: Pr
         usage, where = charge.usage, (place.span, line, terms.at, place.run, place.is_own)
         priced = charge.model, charge.requested_model, charge.basis, charge.factor, "\n".join(charge.missing)
         tokens = usage.prompt, usage.completion, usage.cache_read, usage.cache_write, usage.long_cache_write
-        row = ChargeRow(*where, *priced, charge.calls, *tokens, charge.dollars)
-        yield row._replace(**_rates(terms, listed, prices)) if line == place.line else row
+        rates = _rates(terms, listed, prices) if line == place.line else {}
+        yield ChargeRow(*where, *priced, charge.calls, *tokens, charge.dollars, **rates)
 
 
 def repriced(stored: list[tuple[ChargeRow, str | None]], prices: Prices) -> list[ChargeRow] | None:

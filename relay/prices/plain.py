@@ -1,6 +1,5 @@
 """The price of an ordinary call of plain text, found without genai-prices, which is slow to load and to ask."""
 
-from dataclasses import replace
 from datetime import date
 from decimal import Decimal
 from typing import NamedTuple
@@ -50,9 +49,11 @@ def plain_charge(line: Charge, listed: ListedRates, day: date) -> Charge | None:
     prompt = usage.prompt or 0
     of_prompt = sum(_dollars(rates.get(name, []), number, prompt) for name, number in _prompt_parts(usage, rates))
     of_completion = _dollars(rates.get("output_mtok", []), usage.completion or 0, prompt)
-    return replace(
-        line,
-        basis="catalogue",
+    return Charge(
+        line.model,
+        "catalogue",
+        usage,
+        requested_model=line.requested_model,
         dollars=float(of_prompt + of_completion),
         prompt_dollars=float(of_prompt),
         completion_dollars=float(of_completion),

@@ -1,9 +1,9 @@
 """A call's bill, line by line, and the user's own prices laid over it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from relay.model.money import Charge, Pricing
@@ -78,6 +78,8 @@ class Prices:
         return sum(dollars) if dollars else None
 
     def overlaid(self, listed: Charge) -> Charge:
+        if not self._configured:
+            return listed
         rates = self.configured_rates(listed.model) or self.configured_rates(listed.requested_model)
         if not rates or listed.basis not in _THE_USERS_TO_PRICE:
             return listed
@@ -97,18 +99,16 @@ class Prices:
 
         return find_listing(self.stamp, model, "", "") is None
 
-    def _charges(self, terms: Terms, bill: Bill) -> Iterator[Charge]:
-        """Yield the line for a bill's tokens, and one for whatever else it is billed for."""
-        requested = "" if bill.model else terms.requested_model
-        line = Charge(bill.model or terms.model, "uncounted", bill.usage, requested_model=requested)
+    def _charges(self, terms: Terms, bill: Bill) -> list[Charge]:
+        """Return the line for a bill's tokens, and one for whatever else it is billed for."""
+        line = partial(Charge, bill.model or terms.model, requested_model="" if bill.model else terms.requested_model)
         if (usage := _billable(_with_lifetime(bill.usage, terms))) is None:
-            yield replace(line, basis="refused") if terms.is_refused else line
-        elif usage.is_waived:
-            yield replace(line, basis="waived", dollars=0.0)
-        elif is_self_hosted(terms, line.model):
-            yield replace(line, basis="self-hosted", usage=usage)
-        else:
-            yield from self._at_list_prices(terms, replace(line, basis="unpriced", usage=usage))
+            return [line("refused" if terms.is_refused else "uncounted", bill.usage)]
+        if usage.is_waived:
+            return [line("waived", bill.usage, dollars=0.0)]
+        if is_self_hosted(terms, bill.model or terms.model):
+            return [line("self-hosted", usage)]
+        return self._at_list_prices(terms, line("unpriced", usage))
 
     def _at_list_prices(self, terms: Terms, line: Charge) -> list[Charge]:
         wanted, at = _wanted_by(terms, line), moment(terms.at)
@@ -140,6 +140,8 @@ def _billable(usage: Usage) -> Usage | None:
     written = usage.cache_write or 0
     if (usage.cache_read or 0) + written > usage.prompt:
         return None
+    if usage.long_cache_write <= written:
+        return usage
     written_1h = min(usage.cache_write_1h or 0, written)
     return replace(
         usage, cache_write_1h=written_1h, cache_write_12h=min(usage.cache_write_12h or 0, written - written_1h)

@@ -3,7 +3,7 @@
 import contextlib
 from datetime import date
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,9 @@ class RateCache:
     def __init__(self, stamp: str, *, saves: bool) -> None:
         self._stamp = stamp
         self._saves = saves
+        self.of = lru_cache(_MOST_MODELS)(self._look_up)
 
-    def of(self, wanted: Wanted) -> ListedRates:
+    def _look_up(self, wanted: Wanted) -> ListedRates:
         key = digest(list(wanted)).hex()  # names and hosts stay in the store, from which they can be removed
         if (listed := self._known.get(key)) is None:
             from relay.prices.catalogue import has_lists_of
