@@ -10,7 +10,6 @@ from relay.model.facts import ShareRow
 from relay.model.messages import BYTES_A_TOKEN
 from relay.model.money import Sums
 from relay.model.usage import known_sum
-from relay.prices.pricing import Prices
 from relay.query.reader import Reader
 from relay.store import charges, spans
 from relay.store.database import Database
@@ -165,23 +164,26 @@ class Explanation:
 
 
 def explanation_of(reader: Reader, session: StoredSession) -> Explanation:
-    database, prices = reader.database, reader.prices.in_folder(session.summary.folder)
-    stored = charges.of_cache_misses(database, Filter(session=session.id), only_spent=False)
-    misses = [cache_miss(each, prices) for each in stored]
+    misses = cache_misses(reader, Filter(session=session.id), only_spent=False)[session.number]
     return Explanation(
         session=session.id,
         findings=_findings(reader, session),
-        tokens=_token_shares(database, session),
+        tokens=_token_shares(reader.database, session),
         cache_miss_causes=by_cause(misses),
         cache_misses=misses,
-        calls_without_cache_counts=spans.calls_without_cache_counts(database, session.number),
+        calls_without_cache_counts=spans.calls_without_cache_counts(reader.database, session.number),
         lost_captures=session.summary.lost_captures,
     )
 
 
-def cache_miss(stored: charges.Miss, prices: Prices) -> CacheMiss:
-    dollars = prices.overlaid(stored.charge).dollars
-    return CacheMiss(scope=stored.span_id, cost_lost_usd=dollars and round(dollars, 10), **loads(stored.details))
+def cache_misses(reader: Reader, chosen: Filter, *, only_spent: bool) -> defaultdict[int, list[CacheMiss]]:
+    """Return each session's misses in order, by its number."""
+    misses = defaultdict(list)
+    for each in charges.of_cache_misses(reader.database, chosen, only_spent=only_spent):
+        dollars = reader.priced(each.folder, each.charge).dollars
+        miss = CacheMiss(scope=each.span_id, cost_lost_usd=dollars and round(dollars, 10), **loads(each.details))
+        misses[each.session].append(miss)
+    return misses
 
 
 def by_cause(misses: Iterable[CacheMiss]) -> list[MissCause]:
@@ -202,17 +204,15 @@ def kind_of(miss: CacheMiss | MissCause) -> str:
 
 def _findings(reader: Reader, session: StoredSession) -> list[Finding]:
     """Return the findings, the worst kinds first."""
-    chosen, prices = Filter(session=session.id), reader.prices.in_folder(session.summary.folder)
+    chosen = Filter(session=session.id)
     found: defaultdict[str, list[StoredFinding]] = defaultdict(list)
     for each in spans.findings(reader.database, chosen, *_KINDS):
         found[each.row.kind].append(each)
-    repeats: defaultdict[int, Sums] = defaultdict(Sums)
-    for _, loop, charge in charges.of_loops(reader.database, chosen, only_spent=False):
-        repeats[loop].add_charge(prices.overlaid(charge))
+    repeats = reader.sums(charges.of_loops(reader.database, chosen, only_spent=False))
     loops = sorted(found[facts.LOOP], key=lambda each: -loads(each.row.details)["steps"])
     return [
         *(_finding(first, len(found[facts.STOP])) for first in found[facts.STOP][:1]),
-        *(_loop(each, repeats[each.row.span]) for each in loops),
+        *(_loop(each, repeats[session.number, each.row.span]) for each in loops),
         *_failed_tools(found[facts.FAILED_TOOL]),
         *_failed_calls(found[facts.FAILED_CALL], spans.last_calls(reader.database, session.number)),
         *map(_finding, nlargest(_LISTED, found[facts.CONTEXT_JUMP], key=lambda each: each.row.tokens or 0)),

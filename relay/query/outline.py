@@ -32,7 +32,7 @@ def header(reader: Reader, session: StoredSession) -> Header:
     started, updated = timestamp(session.summary.started), timestamp(session.summary.updated)
     found = Header.of(session, started_at=started, updated_at=updated, files=_changed_files(reader, session))
     for spend in charges.of_sessions(reader.database, Filter(session=session.id)):
-        found.add_charge(reader.prices.in_folder(spend.folder).overlaid(spend.charge))
+        found.add_charge(reader.priced(spend.folder, spend.charge))
     return found
 
 
@@ -53,11 +53,11 @@ def rows_and_nodes(
 ) -> list[tuple[SpanRow, Node]]:
     if not (stored := spans.in_order(reader.database, session.number, among, after)):
         return []
-    prices, bills = reader.prices.in_folder(session.summary.folder), defaultdict[int, list[Charge]](list)
+    bills: defaultdict[int, list[Charge]] = defaultdict(list)
     agent_costs: dict[int, float | None] = {}
     first, last = stored[0].row.span, stored[-1].row.span
     for span, agent_cost, charge in charges.of_spans(reader.database, session.number, first, last):
-        bills[span].append(prices.overlaid(charge))
+        bills[span].append(reader.priced(session.summary.folder, charge))
         agent_costs[span] = agent_cost
     return [(each.row, _node(each, bills[each.row.span], agent_costs.get(each.row.span))) for each in stored]
 

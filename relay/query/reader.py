@@ -1,11 +1,13 @@
 """The store, opened for reading, with the extensions and prices that give it meaning."""
 
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from relay.model.money import Charge, Sums
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
 from relay.store import sessions
@@ -18,6 +20,7 @@ from relay.util.jsonio import clean
 if TYPE_CHECKING:
     from relay.model.trace import Trace
 
+K = TypeVar("K")
 NOTHING_RECORDED = "no session has been recorded yet. Record one with a command from relay --help, or try relay demo."
 
 
@@ -32,6 +35,17 @@ class Reader:
         self.prices = prices
         self.registry = registry
         self._importable = cache(importable)  # The page asks every second.
+
+    def priced(self, folder: str, listed: Charge) -> Charge:
+        """Return a stored charge at the user's own prices for its session's folder."""
+        return self.prices.in_folder(folder).overlaid(listed)
+
+    def sums(self, charges: Iterable[tuple[K, str, Charge]]) -> defaultdict[K, Sums]:
+        """Add up stored charges by their keys. Each is given as its key, its folder and itself."""
+        sums: defaultdict[K, Sums] = defaultdict(Sums)
+        for key, folder, charge in charges:
+            sums[key].add_charge(self.priced(folder, charge))
+        return sums
 
     def session(self, session: str) -> StoredSession:
         """Return the session with exactly this id."""

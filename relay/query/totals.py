@@ -74,7 +74,7 @@ def session_rows(reader: Reader, chosen: Filter, limit: int | None = None) -> li
     }
     for each in charges.of_sessions(database, chosen, limit):
         if each.session in rows:  # else it became one of the newest a moment ago
-            rows[each.session].add_charge(reader.prices.in_folder(each.folder).overlaid(each.charge))
+            rows[each.session].add_charge(reader.priced(each.folder, each.charge))
     return list(rows.values())
 
 
@@ -109,7 +109,7 @@ class OwnSpend:
 
     def __init__(self, reader: Reader, chosen: Filter, *, by_time: bool = False) -> None:
         self.sessions = {each.number: each for each in sessions.newest_first(reader.database, chosen)}
-        self._prices = reader.prices
+        self._priced = reader.priced
         stored = charges.of_sessions(reader.database, chosen, only_spent=True, by_time=by_time)
         self._lines = [line for line in stored if line.session in self.sessions]
         self.total = self._summed("total", self._lines)
@@ -138,7 +138,7 @@ class OwnSpend:
             row.lost_captures += summary.lost_captures
             row.note_unseen(summary.unseen_calls)
         for line in lines:
-            row.add_charge(self._prices.in_folder(line.folder).overlaid(line.charge))
+            row.add_charge(self._priced(line.folder, line.charge))
         return row
 
 

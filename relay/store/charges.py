@@ -12,7 +12,7 @@ from relay.store.database import Database
 from relay.store.sessions import LATEST, Filter
 from relay.store.spans import STRETCH, Stretch
 
-QUARTER_HOUR = 900_000_000  # Every time zone's midnight falls on one.
+_QUARTER_HOUR = 900_000_000  # Every time zone's midnight falls on one.
 # Lines on the same terms may be summed.
 _TERMS = "charges.model, requested_model, basis, factor, missing"
 _TOKENS = """sum(calls), sum(charges.prompt_tokens), sum(charges.completion_tokens), sum(charges.cached_tokens),
@@ -21,6 +21,7 @@ _TOKENS = """sum(calls), sum(charges.prompt_tokens), sum(charges.completion_toke
 _WITHIN = f"""charges.at >= coalesce(:since, 0) AND charges.at < coalesce(:until, {sys.maxsize})
     AND charges.run = coalesce(:run, charges.run)"""
 _SPENT = f"charges.is_own AND basis != 'replayed' AND {_WITHIN}"
+_FOLDER = "(SELECT folder FROM summaries WHERE session = charges.session)"  # whose settings may hold prices
 
 
 class Spend(NamedTuple):
@@ -42,13 +43,12 @@ def of_sessions(
 ) -> Iterator[Spend]:
     """Yield the sums for each session and run, and with `by_time` for each quarter of an hour.
 
-    With a `limit`, only the most recently active sessions count. With `only_spent`, here and below, only the calls do
-    that the user paid for in the filter's period and run.
+    A `limit` keeps the most recently active sessions. Here and below, `only_spent` keeps the calls that the user paid
+    for in the filter's period and run.
     """
-    query = f"""SELECT session, folder, min(at), charges.run, {_TERMS}, {_TOKENS}, sum(cost_usd)
-        FROM charges JOIN summaries USING (session)
+    query = f"""SELECT session, {_FOLDER}, min(at), run, {_TERMS}, {_TOKENS}, sum(cost_usd) FROM charges
         WHERE session IN ({chosen.selection} {LATEST}) AND {_SPENT if only_spent else "TRUE"}
-        GROUP BY session, folder, {f"at / {QUARTER_HOUR}," * by_time} charges.run, {_TERMS}
+        GROUP BY session, {f"at / {_QUARTER_HOUR}," * by_time} run, {_TERMS}
         ORDER BY session, min(span), min(line)"""
     for session, folder, at, run, *row in database.execute(query, chosen.parameters(limit)):
         yield Spend(session, folder, at, run, _charge(row))
@@ -63,18 +63,20 @@ def of_spans(database: Database, session: int, first: int, last: int) -> Iterato
         yield span, agent_cost, _charge(row)
 
 
-def of_loops(database: Database, chosen: Filter, *, only_spent: bool) -> Iterator[tuple[int, int, Charge]]:
-    """Yield the sums of the calls that asked for a loop's tools again, with the session and the loop."""
-    query = f"""SELECT session, loop, {_TERMS}, {_TOKENS}, sum(coalesce(cost_usd, CASE line WHEN 0 THEN agent_cost END))
+def of_loops(database: Database, chosen: Filter, *, only_spent: bool) -> Iterator[tuple[tuple[int, int], str, Charge]]:
+    """Yield the sums of the calls that asked for a loop's tools again, with their session and loop, and the folder."""
+    query = f"""SELECT session, loop, {_FOLDER}, {_TERMS}, {_TOKENS},
+            sum(coalesce(cost_usd, CASE line WHEN 0 THEN agent_cost END))
         FROM repeats JOIN charges USING (session, span) JOIN call_facts USING (session, span)
         WHERE session IN ({chosen.selection}) AND {_SPENT if only_spent else "TRUE"}
         GROUP BY session, loop, {_TERMS}"""
-    for session, loop, *row in database.execute(query, chosen.parameters()):
-        yield session, loop, _charge(row)
+    for session, loop, folder, *row in database.execute(query, chosen.parameters()):
+        yield (session, loop), folder, _charge(row)
 
 
 class Miss(NamedTuple):
     session: int
+    folder: str
     span_id: str
     details: str
     charge: Charge  # what it cost beyond a hit
@@ -82,21 +84,21 @@ class Miss(NamedTuple):
 
 def of_cache_misses(database: Database, chosen: Filter, *, only_spent: bool) -> Iterator[Miss]:
     """Yield the misses in order. One with a `subject` counts only if the session has seen one of those models cache."""
-    query = f"""SELECT session, subject, id, details, charges.model, requested_model, factor, tokens,
+    query = f"""SELECT session, {_FOLDER}, subject, id, details, charges.model, requested_model, factor, tokens,
             coalesce(cache_write_tokens, 0), long_write_tokens, fresh_rate, read_rate, write_rate
         FROM finding_facts AS miss JOIN spans USING (session, span) JOIN charges USING (session, span)
         WHERE session IN ({chosen.selection}) AND miss.kind = '{facts.CACHE_MISS}' AND line = 0
             AND {_SPENT if only_spent else "TRUE"}
         ORDER BY session, span"""
     caching_models = cache(partial(_caching_models, database))
-    for session, subject, span_id, details, *row in database.execute(query, chosen.parameters()):
+    for session, folder, subject, span_id, details, *row in database.execute(query, chosen.parameters()):
         if subject and not any(f" {each} " in subject for each in caching_models(session)):
             continue
         model, requested, factor, lost, all_written, long, fresh, read, write = row
         written = min(lost, all_written)
         usage = Usage(0, 0, -lost, written, cache_write_1h=min(written, long))
         dollars = None if fresh == read else (lost - written) * fresh + written * write - lost * read
-        yield Miss(session, span_id, details, Charge(model, "catalogue", usage, dollars, 0, requested, factor))
+        yield Miss(session, folder, span_id, details, Charge(model, "catalogue", usage, dollars, 0, requested, factor))
 
 
 def _caching_models(database: Database, session: int) -> list[str]:
@@ -104,8 +106,8 @@ def _caching_models(database: Database, session: int) -> list[str]:
     return database.column(query, session)
 
 
-def of_stretches(database: Database, chosen: Filter, kind: str) -> Iterator[tuple[Stretch, Charge]]:
-    """Yield what it cost to send each large result, or each set of tool schemas, call after call."""
+def of_stretches(database: Database, chosen: Filter, kind: str) -> Iterator[tuple[Stretch, str, Charge]]:
+    """Yield what it cost to send each large result or set of tool schemas call after call, with its folder."""
     start = "start + history_start" if kind == facts.RESULTS else "start"
     # SQLite keeps the order of a CROSS JOIN. By itself it would go through every charge for each stretch.
     query = f"""WITH stretches AS (
@@ -122,16 +124,16 @@ def of_stretches(database: Database, chosen: Filter, kind: str) -> Iterator[tupl
                 AND (charges.session, charges.span, line) = (requests.session, requests.span, 0)
                 AND tokens_a_byte > 0 AND {_SPENT}
         )
-        SELECT {STRETCH}, count(*), model, requested_model, factor,
+        SELECT {STRETCH}, {_FOLDER}, count(*), model, requested_model, factor,
             sum(tokens * (cached * read_rate + (1 - cached) * (written * write_rate + (1 - written) * fresh_rate))),
             sum(tokens), sum(tokens * cached), sum(tokens * (1 - cached) * written),
             sum(tokens * (1 - cached) * written * long)
-        FROM sent GROUP BY {STRETCH}, model, requested_model, factor"""
+        FROM sent AS charges GROUP BY {STRETCH}, model, requested_model, factor"""
     for row in database.execute(query, chosen.parameters()):
-        calls, model, requested, factor, dollars, *tokens = row[4:]
+        folder, calls, model, requested, factor, dollars, *tokens = row[4:]
         prompt, read, written, long = map(round, tokens)
         usage = Usage(prompt, 0, read, written, cache_write_1h=long)
-        yield row[:4], Charge(model, "catalogue", usage, dollars, calls, requested, factor)
+        yield row[:4], folder, Charge(model, "catalogue", usage, dollars, calls, requested, factor)
 
 
 def _share(part: str, whole: str) -> str:
