@@ -14,12 +14,10 @@ from relay.masking.known_secrets import credentials_in
 from relay.model.captures import RunInfo
 from relay.recorder.capturer import Capturer, capturer_for
 from relay.recorder.remasker import remasker_for
-from relay.sources.bundles import SUFFIX
-from relay.sources.bundles.file import is_bundle, opened, salvaged
-from relay.sources.bundles.importer import BundleImporter
-from relay.sources.logs import discovery
-from relay.sources.logs.discovery import FoundLog
-from relay.sources.logs.importer import LogImporter
+from relay.sources import BUNDLE_SUFFIX, discovery
+from relay.sources.bundles import BundleImporter, is_bundle, opened, salvaged
+from relay.sources.discovery import FoundLog
+from relay.sources.logs import LogImporter
 from relay.sources.outcome import ImportOutcome
 from relay.spec.agent import AgentSpec
 from relay.spec.logs import Skipped
@@ -81,7 +79,7 @@ class Import:
         logs = self._logs([path for path in paths if path not in named_bundles], ids)
         bundles = [
             *named_bundles,
-            *(each for path in paths if path.is_dir() for each in sorted(path.rglob(f"*{SUFFIX}"))),
+            *(each for path in paths if path.is_dir() for each in sorted(path.rglob(f"*{BUNDLE_SUFFIX}"))),
         ]
         with self._store() as database:
             try:

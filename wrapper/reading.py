@@ -65,7 +65,7 @@ def open_reader(
 
 def reader_of(database: Database, settings: Settings) -> Reader:
     def importable() -> int:
-        from relay.sources.logs import discovery
+        from relay.sources import discovery
 
         return discovery.importable(database, REGISTRY.agents, os.environ)
 

@@ -1,1 +1,3 @@
 """Producers that read files: agents' own logs, and bundles."""
+
+BUNDLE_SUFFIX = ".relay"

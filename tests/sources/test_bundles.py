@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from relay.sources.bundles.file import VERSION
+from relay.sources.bundles import VERSION
 from relay.util.compression import zstd
 from relay.wrapper.registry import REGISTRY
 from support.checks import everything_kept
@@ -141,7 +141,7 @@ def test_an_opened_bundle_has_no_name_on_the_disk_for_a_kill_to_leave(world):
     converse(1, answer=random.Random(1).randbytes(4_000_000).hex())  # more than SQLite keeps in memory
     (folder := world.root / "tmp").mkdir()
     source = """import os, pathlib, sys
-from relay.sources.bundles.file import opened
+from relay.sources.bundles import opened
 from relay.wrapper.registry import REGISTRY
 with opened(pathlib.Path(sys.argv[1]), REGISTRY): os.kill(os.getpid(), 9)"""
     argv = [sys.executable, "-c", source, exported(world, "s")]
@@ -181,7 +181,7 @@ def test_the_limits_on_length(world, monkeypatch):
     converse(2)
     path = exported(world, "s")
     for name, cause in (("MOST_LINES", "more than 3 lines"), ("MOST_BYTES", "once decompressed")):
-        monkeypatch.setattr(f"relay.sources.bundles.file.{name}", 3)
+        monkeypatch.setattr(f"relay.sources.bundles.{name}", 3)
         assert cause in imported(path).errors[0]
 
 

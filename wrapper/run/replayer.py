@@ -26,7 +26,7 @@ from relay.policy.replay.playback import Playback
 from relay.policy.replay.recording import Recording, check, recording_of
 from relay.prices.pricing import Prices
 from relay.query.reader import Reader
-from relay.sources.bundles.file import is_bundle, opened
+from relay.sources.bundles import is_bundle, opened
 from relay.spec.agent import AgentSpec
 from relay.spec.policy import NO_POLICY, Policy, ToolRule
 from relay.store import sessions

@@ -14,7 +14,7 @@ from relay.model.observations import LOG
 from relay.model.trace import Trace
 from relay.prices.pricing import Prices
 from relay.recorder.capturer import Capturer
-from relay.sources.logs.discovery import FoundLog
+from relay.sources.discovery import FoundLog
 from relay.sources.outcome import ImportOutcome
 from relay.spec.logs import Log
 from relay.spec.registry import Registry

@@ -1,4 +1,6 @@
-"""Writes a bundle, and opens one in a store of its own. Anyone may have written it, so all of it is checked.
+"""Bundles, which carry sessions' masked captures to another store in one file.
+
+Anyone may have written a bundle, so it is checked and opened in a store of its own before anything is imported.
 
 A bundle is JSON lines, compressed with Zstandard. Values and documents are packed as in the store.
 
@@ -12,25 +14,33 @@ import hashlib
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import is_dataclass
-from functools import cache, partial
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import UnionType
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from relay.config.settings import MIB
 from relay.indexer.reindex import reindex, stale_sessions
-from relay.model.captures import Capture
-from relay.sources.bundles import SUFFIX
+from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, RunInfo
+from relay.model.messages import STAND_IN
+from relay.sources import BUNDLE_SUFFIX
+from relay.sources.outcome import ImportOutcome
 from relay.spec.registry import Registry
-from relay.store import captures
+from relay.store import captures, charges, imports, ownership, sessions
 from relay.store.blobs import DEEPEST, BasePacker, Unpacker, blobs_by_level
-from relay.store.captures import capture_from
+from relay.store.captures import capture_from, document_of
 from relay.store.database import Database
+from relay.store.imports import LogState
 from relay.store.repair import salvage
+from relay.store.sessions import Filter, StoredSession
+from relay.util.account import local_account
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, clean, dumps, dumps_exact, loads, parse_object
+from relay.util.jsonio import Json, as_text, clean, dumps, dumps_exact, loads, parse_object
+
+if TYPE_CHECKING:  # A replay opens a bundle before the agent starts, and masks nothing.
+    from relay.recorder.remasker import Remasker
 
 _NAME = "relay-bundle"
 VERSION = 1
@@ -146,7 +156,7 @@ class _LinePacker(BasePacker):
 
 
 def is_bundle(path: Path) -> bool:
-    return path.is_file() and (path.suffix == SUFFIX or _header_of(path).get("format") == _NAME)
+    return path.is_file() and (path.suffix == BUNDLE_SUFFIX or _header_of(path).get("format") == _NAME)
 
 
 def _header_of(path: Path) -> Json:
@@ -191,7 +201,7 @@ def _check_whole(path: Path) -> None:
             _check_length(size, lines)
     header = _header_of(path)
     if header.get("format") != _NAME or type(header.get("version")) is not int:
-        raise RelayError(f"{path} is no bundle. Make one with: relay export SESSION -o NAME{SUFFIX}")
+        raise RelayError(f"{path} is no bundle. Make one with: relay export SESSION -o NAME{BUNDLE_SUFFIX}")
     if header["version"] > VERSION:
         raise RelayError(
             f"{path} was written by a newer relay (bundle format {header['version']}; this one reads up to {VERSION}). "
@@ -257,3 +267,71 @@ def _fits(value: Any, hint: Any) -> bool:
     if hint is Any or origin is not None:
         return True
     return isinstance(value, hint) and not (is_dataclass(value) and _wrong_field(value))
+
+
+@dataclass
+class BundleImporter:
+    """Copies sessions from an opened bundle, and masks them. One that the store has may only be continued."""
+
+    database: Database
+    registry: Registry
+    remasker: "Remasker"
+    outcome: ImportOutcome
+    writes: bool
+    is_own_store: bool  # the sessions come from a damaged copy of this store, so they keep their owners
+
+    def __post_init__(self) -> None:
+        self._here = self.remasker.run(RunInfo(**local_account()._asdict()))
+        self._judged_run = lru_cache(maxsize=64)(self._judge_run)
+
+    def take(self, bundle: Database, bundled: StoredSession, path: Path, *, is_named: bool) -> None:
+        database, outcome = self.database, self.outcome
+        session = bundled.id if database.number_of(bundled.id) else self.remasker.session_id(bundled.id)
+        theirs = map(self._judged, self.remasker.captures_of(bundle, bundled.id))
+        had = sessions.captures_in(database, session)
+        outcome.bundles[session] = str(path)
+        if imports.state_of(database, session).is_removed and not (is_named or had):
+            outcome.removed.append(session)
+        elif session in ownership.in_use(database):
+            outcome.in_use.append(session)
+        elif not self._is_same_so_far(session, theirs):
+            outcome.conflicting.append(session)
+        else:
+            has_grown = sessions.captures_in(bundle, bundled.id) > had
+            outcome.note(session, bundled.agent, was_stored=had > 0, has_grown=has_grown)
+            if has_grown:
+                outcome.model_calls += _calls_in(bundle, bundled.id) - _calls_in(database, session)
+            if has_grown and self.writes:
+                self._append(session, theirs)
+                imports.copy_tags_and_cursors(bundle, database, session)
+
+    def _judged(self, capture: Capture) -> Capture:
+        if isinstance(capture, HookCapture | LogCapture | RequestCapture) and not self.is_own_store:
+            capture.gateway = self._judged_run(capture.gateway)
+        return capture
+
+    def _judge_run(self, run: RunInfo) -> RunInfo:
+        """A run is this user's own only if the same account made it. What the sender's store thought does not count."""
+        here = self._here
+        return replace(run, is_own=(run.user, run.host, run.home) == (here.user, here.host, here.home))
+
+    def _is_same_so_far(self, session: str, theirs: Iterator[Capture]) -> bool:
+        """Compare the two under today's settings, since either may have been masked under others."""
+        is_equal, lacks_content = True, False
+        for one, other in zip(self.remasker.captures_of(self.database, session), theirs, strict=False):
+            if (one.kind, one.at) != (other.kind, other.at):
+                return False
+            if document_of(self._judged(one)) != (document := document_of(other)):
+                is_equal = False
+                lacks_content = lacks_content or STAND_IN.search(as_text(document)) is not None
+        return is_equal or lacks_content  # without its content, only its times tell that it is the same
+
+    def _append(self, session: str, rest: Iterator[Capture]) -> None:
+        database = self.database
+        renamed = (replace(each, attribution=replace(each.attribution, session=session)) for each in rest)
+        list(captures.append_in_batches(database, renamed, lambda _: imports.save_state(database, session, LogState())))
+        self.outcome.faults += reindex(database, self.registry, stale_sessions(database, Filter(session=session)))
+
+
+def _calls_in(database: Database, session: str) -> int:
+    return sum(each.charge.calls for each in charges.of_sessions(database, Filter(session=session)))

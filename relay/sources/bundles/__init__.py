@@ -1,3 +1,0 @@
-"""Bundles: sessions' masked captures in one file, for another store."""
-
-SUFFIX = ".relay"

@@ -1,1 +1,0 @@
-"""Imports the sessions that agents have logged."""
