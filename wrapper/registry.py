@@ -10,17 +10,7 @@ REGISTRY = Registry(
         "relay.hooks.opencode",
         "relay.hooks.gemini",
     ],
-    api_rows=[
-        "relay.apis.chat",
-        "relay.apis.responses",
-        "relay.apis.messages",
-        "relay.apis.gemini",
-        "relay.apis.converse",
-        "relay.apis.invoke",
-        "relay.apis.completions",
-        "relay.apis.embeddings",
-        "relay.apis.images",
-    ],
+    api_rows=["relay.apis.specs"],
     format_rows=[
         "relay.exporters.atif",
         "relay.exporters.atof",

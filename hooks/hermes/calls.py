@@ -4,12 +4,12 @@ import ast
 import warnings
 from dataclasses import replace
 
-from relay.apis.chat.codec import CHAT, read_usage
+from relay.apis.chat import CHAT, read_usage
 from relay.apis.content import Content
-from relay.apis.converse.codec import CONVERSE
+from relay.apis.converse import CONVERSE
 from relay.apis.fields import read_error
-from relay.apis.messages.codec import MESSAGES
-from relay.apis.responses.codec import RESPONSES
+from relay.apis.messages import MESSAGES
+from relay.apis.responses import RESPONSES
 from relay.hooks.hermes.plugin import AGGREGATOR, MIXTURE, SUMMARY
 from relay.model import observations as seen
 from relay.model.captures import RunInfo

@@ -1,1 +1,1 @@
-"""Reads the wire APIs. Each has a folder, and the modules here hold what they share."""
+"""Reads the wire APIs. `specs` describes them, and each has a codec that builds on `base`."""

@@ -11,7 +11,6 @@ from http import HTTPStatus
 from typing import Any
 
 from relay.apis import sse
-from relay.apis.content import Content
 from relay.apis.fields import COMMON, first_string, read_error, read_tools
 from relay.apis.sse import Events
 from relay.apis.urls import place_of
@@ -218,17 +217,3 @@ def _note_gaps(reply: Reply, assembly: Assembly, capture: ResponseCapture) -> No
 
 def _system_block(block: Json) -> Message:
     return Message("system", (string(block.get("text")),))
-
-
-def plain_request(api: str, body: Json, input_fields: tuple[str, ...]) -> Request:
-    """Read a request to an API that takes a text, or several, and no conversation."""
-    given = next((body[key] for key in input_fields if key in body), None)
-    is_tokens = isinstance(given, list) and not any(isinstance(item, str | dict) for item in given)
-    content = Content(is_data=True).add(as_text(given) if is_tokens else given)
-    return Request(
-        api=api,
-        model=label(body.get("model")),
-        history=(content.message("user"),) if given else (),
-        parameters={key: value for key, value in body.items() if key not in input_fields},
-        streamed=body.get("stream") is True,
-    )

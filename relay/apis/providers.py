@@ -6,17 +6,11 @@ from collections.abc import Mapping
 from relay.apis.vendors import PROVIDERS, issuer_of
 from relay.net.addresses import has_version, join
 from relay.spec.api import Provider
-from relay.spec.kept import Kept
 from relay.util.jsonio import Json
 
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
 _OPENAI_USER_AGENTS = ("OpenAI/", "AsyncOpenAI/", "Agents/")  # of its SDKs
 _OPENAI_ERRORS = {413: "request_too_large", 502: "api_error", 504: "timeout_error"}
-
-KEPT_BY_OPENAI = Kept(
-    headers=("openai-beta", "openai-processing-ms", "x-should-retry", "x-stainless-"),
-    query=("api-version",),
-)
 
 _ANTHROPIC_ERRORS = {402: "billing_error", 413: "request_too_large", 502: "api_error", 504: "timeout_error"}
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from relay.apis.chat.codec import CHAT
-from relay.apis.messages.codec import MESSAGES
-from relay.apis.responses.codec import RESPONSES
+from relay.apis.chat import CHAT
+from relay.apis.messages import MESSAGES
+from relay.apis.responses import RESPONSES
 from relay.util.jsonio import Json
 
 

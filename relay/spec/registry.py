@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Registry:
-    """Each row names a module that has a `SPEC`. A kind's modules are imported when it is first asked for."""
+    """Each row names a module with a `SPEC`, or several `SPECS`. It is imported when its kind is first asked for."""
 
     agent_rows: list[str]
     api_rows: list[str]
@@ -31,19 +31,19 @@ class Registry:
 
     @cached_property
     def agents(self) -> list[AgentSpec]:
-        return [_spec(row) for row in self.agent_rows]
+        return _specs(self.agent_rows)
 
     @cached_property
     def apis(self) -> list[ApiSpec]:
-        return [_spec(row) for row in self.api_rows]
+        return _specs(self.api_rows)
 
     @cached_property
     def formats(self) -> dict[str, FormatSpec]:
-        return {spec.name: spec for spec in map(_spec, self.format_rows)}
+        return {spec.name: spec for spec in _specs(self.format_rows)}
 
     @cached_property
     def program(self) -> AgentSpec:
-        spec: AgentSpec = _spec(self.program_row)
+        spec: AgentSpec = _specs([self.program_row])[0]
         return spec
 
     @cached_property
@@ -96,8 +96,11 @@ class Registry:
         raise RelayError(f'this relay knows no destination of the kind "{kind}". Use the version that configured it.')
 
 
-def _spec(row: str) -> Any:
-    return importlib.import_module(row).SPEC
+def _specs(rows: list[str]) -> list[Any]:
+    specs: list[Any] = []
+    for module in map(importlib.import_module, rows):
+        specs += module.SPECS if hasattr(module, "SPECS") else [module.SPEC]
+    return specs
 
 
 def exporter_for(destination: "Destination", registry: Registry, health: "Health") -> "Exporter":

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relay.apis.messages.codec import MESSAGES
+from relay.apis.messages import MESSAGES
 from support.agents import METADATA_ONLY
 from support.rig import (
     Rig,

@@ -1,4 +1,4 @@
-"""Reads Converse's requests, replies and streams. Amazon's own models take the same shapes under `invoke`."""
+"""Reads and writes Bedrock's Converse. Amazon's own models take the same shapes under `invoke`."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Reads Messages requests, replies and streams."""
+"""Reads and writes Anthropic's Messages."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Finds the API that a body is in, and hands it to that API's codec."""
+"""Reads Bedrock's `invoke` and Vertex's `rawPredict`, by the codec of whichever API a body is in."""
 
 import re
 from collections.abc import Iterable
@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from relay.apis import eventstream
 from relay.apis.base import BaseCodec, is_only_words
-from relay.apis.chat.codec import CHAT
-from relay.apis.completions.codec import COMPLETIONS
-from relay.apis.converse.codec import CONVERSE, BedrockCodec
-from relay.apis.embeddings.codec import EMBEDDINGS
-from relay.apis.messages.codec import MESSAGES
+from relay.apis.chat import CHAT
+from relay.apis.converse import CONVERSE, BedrockCodec
+from relay.apis.messages import MESSAGES
+from relay.apis.prompts import COMPLETIONS, EMBEDDINGS
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Reply, Request
 from relay.spec.kept import counts, either

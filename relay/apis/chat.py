@@ -1,4 +1,4 @@
-"""Reads Chat Completions requests, replies and streams."""
+"""Reads and writes OpenAI's Chat Completions, which many servers nearly speak."""
 
 import re
 from collections import defaultdict

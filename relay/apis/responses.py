@@ -1,4 +1,4 @@
-"""Reads Responses requests, replies and streams."""
+"""Reads and writes OpenAI's Responses."""
 
 import re
 from collections import Counter, defaultdict
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from relay.apis.base import BaseCodec
-from relay.apis.chat.codec import read_usage, with_timings
+from relay.apis.chat import read_usage, with_timings
 from relay.apis.content import Content, has_refusal, read_role, tool_result
 from relay.apis.fields import (
     COMMON,
