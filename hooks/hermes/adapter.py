@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from relay.apis.chat import CHAT_SHAPE, MESSAGE
 from relay.apis.content import Content
 from relay.apis.converse import CONVERSE_SHAPE
-from relay.apis.fields import PART, read_arguments
+from relay.apis.fields import read_arguments
 from relay.apis.messages import MESSAGES_SHAPE
 from relay.apis.replies import ReplyParts, can_render, streamed_reply, whole_reply
 from relay.apis.responses import ITEM, RESPONSES_SHAPE
+from relay.apis.shapes import PART
 from relay.hooks.common.adapter import CommonTools
 from relay.hooks.common.conventions import HOOK_SHAPE, MCP_TOOL_NAME, UUID, exit_code_failure
 from relay.hooks.hermes.calls import (

@@ -4,10 +4,10 @@ import ast
 import warnings
 from dataclasses import replace
 
-from relay.apis.chat import CHAT, read_usage
+from relay.apis.chat import CHAT
 from relay.apis.content import Content
 from relay.apis.converse import CONVERSE
-from relay.apis.fields import read_error
+from relay.apis.fields import read_error, read_usage
 from relay.apis.messages import MESSAGES
 from relay.apis.responses import RESPONSES
 from relay.hooks.hermes.plugin import AGGREGATOR, MIXTURE, SUMMARY

@@ -11,7 +11,8 @@ from http import HTTPStatus
 from typing import Any
 
 from relay.apis import sse
-from relay.apis.fields import COMMON, first_string, read_error, read_tools
+from relay.apis.fields import first_string, read_error, read_tools
+from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
 from relay.apis.urls import place_of
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
@@ -19,7 +20,7 @@ from relay.model.messages import Message, Reply, Request
 from relay.model.sharing import once
 from relay.spec.codec import Codec
 from relay.spec.kept import Fields
-from relay.util.jsonio import Json, as_text, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, label, obj, objects, parse_object, string, without
 
 _CODES = ("code", "status_code", "error_code", "__type")  # AWS answers a path that it does not know with the last
 _GOOD_CODES = ("", "0", "200", "ok", "success")
@@ -159,7 +160,6 @@ class BaseCodec(Codec):
         if string(items):
             messages = [Message("user", (string(items),))]
         leading = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
-        content_fields = (self.history_field, self.system_field, "tools")
         system = tuple(self.read_system(body.get(self.system_field)))
         return Request(
             api=self.api,
@@ -168,7 +168,7 @@ class BaseCodec(Codec):
             system_blocks=len(system),
             history=tuple(messages[leading:]),
             tools=read_tools(body.get("tools")),
-            parameters={key: value for key, value in body.items() if key not in content_fields},
+            parameters=without(body, self.history_field, self.system_field, "tools"),
             caching=self.caching,
             streamed=body.get("stream") is True,
         )
@@ -217,3 +217,17 @@ def _note_gaps(reply: Reply, assembly: Assembly, capture: ResponseCapture) -> No
 
 def _system_block(block: Json) -> Message:
     return Message("system", (string(block.get("text")),))
+
+
+def update_known(target: Json, source: Any) -> None:
+    """Copy fields into `target`. The latest value wins, but a null never erases one."""
+    target.update((key, value) for key, value in obj(source).items() if value is not None)
+
+
+def joined_arguments(fragments: list[str]) -> str:
+    """Join streamed arguments. Some servers repeat all so far in each fragment, or all of them again in the last."""
+    joined, last = "".join(fragments), next(filter(None, reversed(fragments)), "")
+    is_repeated = joined != last and last.startswith(next(filter(None, fragments), ""))
+    if is_repeated and parse_object(joined) is None and parse_object(last) is not None:
+        return last
+    return joined

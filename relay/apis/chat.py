@@ -6,32 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from relay.apis.base import BaseCodec
+from relay.apis.base import BaseCodec, joined_arguments, update_known
 from relay.apis.content import Content, has_refusal, read_role
-from relay.apis.fields import (
-    COMMON,
-    MARKER,
-    OPENAI_CACHING,
-    PART,
-    TOOL,
-    counted,
-    first_count,
-    first_string,
-    joined_arguments,
-    read_arguments,
-    read_error,
-    reported_cost,
-    schema_fields,
-    update_known,
-)
+from relay.apis.fields import first_string, read_arguments, read_error, schema_fields, tool_request, usage_in
 from relay.apis.prompt_cache import diagnosis_of, marked, openai_seconds
+from relay.apis.shapes import COMMON, MARKER, OPENAI_CACHING, PART, TOOL
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
-from relay.model.usage import Usage
 from relay.spec.kept import ERROR, Fields, contents, counts, labels
-from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string, without
 
-_LATEST = (
+_LATEST = (  # the fields whose last value in a stream is the reply's
     "id",
     "model",
     "service_tier",
@@ -42,11 +27,8 @@ _LATEST = (
     "search_results",
     "prompt_cache_diagnostics",
 )
-_LISTED = ("images", "annotations")
-
+_LISTED = ("images", "annotations")  # the lists that grow with each delta
 _LAST_EVENT = b"data: [DONE]\n\n"
-
-_CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cache_read_input_tokens")
 
 _TOOL_CALL = labels("name") | contents("arguments input")
 MESSAGE: Fields = {
@@ -92,22 +74,6 @@ def _inner_of(call: Json) -> tuple[Json, bool]:
     return function or call, False
 
 
-def assemble_chunks(events: Iterable[Json]) -> Assembly:
-    body: Json = {}
-    usage: Json = {}
-    choices: defaultdict[int, _Choice] = defaultdict(_Choice)
-    for event in events:
-        for key in _LATEST:
-            if event.get(key):  # Azure sends late chunks with a blank id and model
-                body[key] = event[key]
-        update_known(usage, event.get("usage") or obj(event.get("x_groq")).get("usage"))
-        for choice in objects(event.get("choices")):
-            choices[count(choice.get("index")) or 0].add(choice)
-            update_known(usage, choice.get("usage"))
-    body |= {"choices": [choices[index].whole() for index in sorted(choices)], "usage": usage}
-    return Assembly(body, any(choice.finish_reason for choice in choices.values()))
-
-
 @dataclass(slots=True)
 class _ToolCall:
     id: str = ""
@@ -121,6 +87,8 @@ class _ToolCall:
 
 
 class _Choice:
+    """Gathers the deltas of one choice in a stream."""
+
     def __init__(self) -> None:
         self.finish_reason = ""
         self._error: Any = None
@@ -197,61 +165,6 @@ class _Choice:
         return choice | {"finish_reason": self.finish_reason} | ({"error": self._error} if self._error else {})
 
 
-def _chunks_of(body: Json) -> list[Json]:
-    head = {"id": "", "created": 0} | {key: value for key, value in body.items() if key not in ("choices", "usage")}
-    head["object"] = "chat.completion.chunk"
-    chunks = []
-    for index, choice in enumerate(objects(body.get("choices"))):
-        delta = {"role": "assistant"} | obj(choice.get("message"))
-        if calls := objects(delta.get("tool_calls")):
-            delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
-        chunks.append(head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]})
-        chunks.append(head | {"choices": [{"index": index, "delta": {}, "finish_reason": choice.get("finish_reason")}]})
-    return [*chunks, head | {"choices": [], "usage": body["usage"]}] if body.get("usage") else chunks
-
-
-def read_usage(usage: Json, service_tier: Any) -> Usage:
-    """Read usage by the names of both Chat Completions and Responses, since some servers mix them."""
-    given = obj(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-    made = obj(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
-    prompt = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
-    completion = first_count(usage.get("completion_tokens"), usage.get("output_tokens"))
-    reasoning = first_count(made.get("reasoning_tokens"), usage.get("reasoning_tokens"))
-    reads = [given.get("cached_tokens"), *map(usage.get, _CACHE_READS)]
-    if prompt is not None and completion is not None:
-        # Gemini's and xAI's endpoints bill thinking that only the total counts.
-        unlisted = (count(usage.get("total_tokens")) or 0) - prompt - completion
-        if unlisted > 0:
-            completion, reasoning = completion + unlisted, reasoning or unlisted
-    units = {
-        "input_audio_tokens": given.get("audio_tokens"),
-        "output_audio_tokens": made.get("audio_tokens"),
-        "input_image_tokens": given.get("image_tokens"),
-        "output_image_tokens": made.get("image_tokens"),
-    }
-    return Usage(
-        prompt=prompt,
-        completion=completion,
-        cache_read=first_count(*filter(None, reads), *reads),
-        cache_write=first_count(given.get("cache_write_tokens"), usage.get("cache_creation_input_tokens")),
-        cache_write_12h=count(obj(given.get("cache_write_tokens_details")).get("ttl_12h_tokens")),
-        reasoning=reasoning,
-        reported_cost=reported_cost(usage),
-        service_tier=label(service_tier),
-        units=counted(units),
-    )
-
-
-def with_timings(usage: Json, timings: Json) -> Json:
-    """Add llama.cpp's counts, which it gives as `timings`. Its `prompt_n` leaves out what was cached."""
-    fresh, cached = count(timings.get("prompt_n")), count(timings.get("cache_n"))
-    if fresh is None:
-        return usage
-    counts = {"prompt_tokens": fresh + (cached or 0), "completion_tokens": timings.get("predicted_n")}
-    has_own = "prompt_tokens" in usage or "input_tokens" in usage
-    return {"cached_tokens": cached} | ({} if has_own else counts) | usage
-
-
 class ChatCompletions(BaseCodec):
     api = "chat"
     shape = CHAT_SHAPE
@@ -294,10 +207,9 @@ class ChatCompletions(BaseCodec):
         content = _content(message or {"content": choice.get("text")})
         content.cite(_sources(body))
         error = read_error(body.get("error") or choice.get("error"))
-        counts = obj(body.get("usage") or choice.get("usage"))
         return Reply(
             message=content.message("assistant"),
-            usage=read_usage(with_timings(counts, obj(body.get("timings"))), body.get("service_tier")),
+            usage=usage_in(body, obj(body.get("usage") or choice.get("usage"))),
             model=label(body.get("model")),
             id=label(body.get("id")),
             finish_reason=reason,
@@ -311,10 +223,33 @@ class ChatCompletions(BaseCodec):
         )
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        return assemble_chunks(events)
+        body: Json = {}
+        usage: Json = {}
+        choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+        for event in events:
+            for key in _LATEST:
+                if event.get(key):  # Azure sends late chunks with a blank id and model
+                    body[key] = event[key]
+            update_known(usage, event.get("usage") or obj(event.get("x_groq")).get("usage"))
+            for choice in objects(event.get("choices")):
+                choices[count(choice.get("index")) or 0].add(choice)
+                update_known(usage, choice.get("usage"))
+        body |= {"choices": [choices[index].whole() for index in sorted(choices)], "usage": usage}
+        return Assembly(body, any(choice.finish_reason for choice in choices.values()))
 
     def to_events(self, body: Json) -> list[Json]:
-        return _chunks_of(body)
+        head = {"id": "", "created": 0} | without(body, "choices", "usage")
+        head["object"] = "chat.completion.chunk"
+        chunks = []
+        for index, choice in enumerate(objects(body.get("choices"))):
+            delta = {"role": "assistant"} | obj(choice.get("message"))
+            if calls := objects(delta.get("tool_calls")):
+                delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
+            chunks.append(head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]})
+            chunks.append(
+                head | {"choices": [{"index": index, "delta": {}, "finish_reason": choice.get("finish_reason")}]}
+            )
+        return [*chunks, head | {"choices": [], "usage": body["usage"]}] if body.get("usage") else chunks
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
         stream, content_type = super().stream_of(body, target)
@@ -327,7 +262,7 @@ def _content(item: Json, *, is_data: bool = False) -> Content:
     if (audio := obj(item.get("audio"))) and any(audio.values()):
         if not content.texts:
             content.add(audio.get("transcript"))
-        content.keep("audio", {key: value for key, value in audio.items() if key != "transcript"})
+        content.keep("audio", without(audio, "transcript"))
     content.cite(item.get("annotations"))
     content.tools = [
         *map(_executed_tool, objects(item.get("executed_tools"))),
@@ -345,8 +280,8 @@ def _sources(body: Json) -> list[Json]:
 
 def _tool_request(call: Json) -> ToolRequest:
     inner, is_custom = _inner_of(call)
-    arguments = {"input": as_text(inner.get("input"))} if is_custom else read_arguments(inner.get("arguments"))
-    return ToolRequest(label(call.get("id")), label(inner.get("name")), arguments)
+    arguments = {"input": as_text(inner.get("input"))} if is_custom else inner.get("arguments")
+    return tool_request(call.get("id"), inner.get("name"), arguments)
 
 
 def _executed_tool(tool: Json) -> ToolRequest:

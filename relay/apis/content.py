@@ -7,7 +7,7 @@ from typing import Any
 
 from relay.apis.fields import first_string
 from relay.model.messages import NO_EXTRAS, Block, Citation, Extras, Media, Message, Role, ToolRequest, digest
-from relay.util.jsonio import Json, as_text, clean, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, clean, label, obj, objects, string, without
 
 _MEDIA_KINDS = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
@@ -78,7 +78,7 @@ class Content:
 
     def keep(self, kind: str, part: Json) -> None:
         """Keep a part of a kind that has no place of its own."""
-        data = {key: value for key, value in part.items() if key != "cache_control"}
+        data = without(part, "cache_control")
         if self.is_data:
             self.texts.append(as_text(data))
         else:
@@ -128,6 +128,10 @@ class Content:
         return Message(
             role, texts, reasoning, tools, media, tool_id, failed, tool_name=tool_name, extras=self._extras()
         )
+
+    def after(self, results: list[Message], role: Role) -> tuple[Message, ...]:
+        """Return the tool results that came among the parts, and then a message, unless there was nothing else."""
+        return tuple(results) if results and self == Content() else (*results, self.message(role))
 
     def _extras(self) -> Extras:
         if not (self.citations or self.blocks or self.late_results or self.compaction):

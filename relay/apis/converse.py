@@ -6,21 +6,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from relay.apis import eventstream
-from relay.apis.base import BaseCodec
+from relay.apis.base import BaseCodec, joined_arguments, update_known
 from relay.apis.content import Content, read_role
-from relay.apis.fields import COMMON, first_count, joined_arguments, read_arguments, read_error, update_known
+from relay.apis.fields import first_count, read_arguments, read_error, tool_request, tool_schema
+from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
 from relay.model.captures import Assembly
-from relay.model.messages import Caching, Citation, Media, Message, Reply, Request, ToolRequest, ToolSchema
+from relay.model.messages import Caching, Citation, Media, Message, Reply, Request, ToolSchema
 from relay.model.sharing import once
 from relay.model.usage import Usage
 from relay.spec.kept import Fields, contents, labels
-from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, string, without
 
 _OF_THE_END = ("stopReason", "additionalModelResponseFields")
+_MEDIA = ("image", "document", "video", "audio")
 
 _POINT: Fields = {"cachePoint": labels("type ttl")}
-_PLAIN: Fields = contents("text json") | dict.fromkeys(("image", "document", "video", "audio"), labels("format"))
+_PLAIN: Fields = contents("text json") | dict.fromkeys(_MEDIA, labels("format"))
 _BLOCK: Fields = {
     **_PLAIN,
     **_POINT,
@@ -42,29 +44,10 @@ CONVERSE_SHAPE: Fields = {
     "toolConfig": contents("toolChoice") | {"tools": _POINT | {"toolSpec": _TOOL, "systemTool": _TOOL}},
 }
 
-_MEDIA = ("image", "document", "video", "audio")
-
-
-def _assemble_blocks(events: Iterable[Json]) -> Assembly:
-    body: Json = {}
-    blocks: list[_Block] = []
-    by_index: dict[int | None, _Block] = {}
-    for event in events:
-        start, delta = obj(event.get("contentBlockStart")), obj(event.get("contentBlockDelta"))
-        index = count((start or delta).get("contentBlockIndex"))
-        if start or (delta and index not in by_index):
-            blocks.append(_Block(obj(start.get("start"))))
-            by_index[index] = blocks[-1]
-        if delta:
-            by_index[index].add(obj(delta.get("delta")))
-        update_known(body, event.get("messageStop") or event.get("metadata") or {"error": event.get("error")})
-    message = {"role": "assistant", "content": [part for block in blocks for part in block.whole()]}
-    is_stopped = "stopReason" in body
-    gap = "the stream ended before its token counts" if is_stopped and "usage" not in body else ""
-    return Assembly(body | {"output": {"message": message}}, is_stopped, gap=gap)
-
 
 class _Block:
+    """Gathers the deltas of one content block in a stream."""
+
     def __init__(self, start: Json) -> None:
         self._start = start
         self._fragments: defaultdict[str, list[str]] = defaultdict(list)
@@ -86,9 +69,8 @@ class _Block:
         said, lists = {key: "".join(parts) for key, parts in self._fragments.items()}, dict(self._lists)
         parts: list[Json] = []
         if "reasoning" in said:
-            parts.append(
-                {"reasoningContent": {"reasoningText": {"text": said["reasoning"], "signature": said["signature"]}}}
-            )
+            thought = {"text": said["reasoning"], "signature": said["signature"]}
+            parts.append({"reasoningContent": {"reasoningText": thought}})
         if citations := lists.pop("citation", None):
             parts.append({"citationsContent": {"content": [{"text": said.get("text")}], "citations": citations}})
         elif said.get("text"):
@@ -102,29 +84,6 @@ class _Block:
                 value = obj(value) | {key: item for each in lists.pop(kind) for key, item in each.items()}
             parts.append({kind: value})
         return parts + [{kind: value} for kind, values in lists.items() for value in values]
-
-
-def events_of(body: Json) -> list[Json]:
-    """Return a reply's events, each as `{its type: its payload}`."""
-    events: list[Json] = [{"messageStart": {"role": "assistant"}}]
-    for index, block in enumerate(objects(obj(obj(body.get("output")).get("message")).get("content"))):
-        place = {"contentBlockIndex": index}
-        for kind, value in block.items():
-            start, deltas = _start_of(kind, value), _deltas_of(kind, value)
-            events += [{"contentBlockStart": place | {"start": start}}] if start else []
-            events += [{"contentBlockDelta": place | {"delta": delta}} for delta in deltas]
-        events.append({"contentBlockStop": place})
-    return [
-        *events,
-        {"messageStop": {key: body[key] for key in _OF_THE_END if key in body}},
-        {"metadata": {key: value for key, value in body.items() if key not in ("output", *_OF_THE_END)}},
-    ]
-
-
-def _start_of(kind: str, value: object) -> Json:
-    if kind not in ("toolUse", "toolResult"):
-        return {}
-    return {kind: {key: item for key, item in obj(value).items() if key not in ("input", "content")}}
 
 
 def _deltas_of(kind: str, value: object) -> Iterator[Json]:
@@ -154,9 +113,8 @@ class BedrockCodec(BaseCodec):
     def first_output(self, stream: bytes) -> int | None:
         if not eventstream.is_event_stream(stream):
             return super().first_output(stream)
-        return next(
-            (each.start for each in eventstream.frames(stream) if self.first_token.search(dumps(each.event))), None
-        )
+        frames = eventstream.frames(stream)
+        return next((start for start, event in frames if self.first_token.search(dumps(event))), None)
 
 
 class Converse(BedrockCodec):
@@ -174,12 +132,10 @@ class Converse(BedrockCodec):
         request, config = super().read_request(body), obj(body.get("toolConfig"))
         tools = objects(config.get("tools"))
         request.tools = tuple(each for tool in tools for each in once(_read_tool, tool))
-        request.parameters.pop("toolConfig", None)
-        request.parameters |= {key: value for key, value in config.items() if key != "tools"}
+        request.parameters = without(request.parameters, "toolConfig") | without(config, "tools")
         blocks = [block for message in objects(body.get("messages")) for block in objects(message.get("content"))]
-        points = [
-            obj(each["cachePoint"]) for each in (*tools, *objects(body.get("system")), *blocks) if "cachePoint" in each
-        ]
+        parts = (*tools, *objects(body.get("system")), *blocks)
+        points = [obj(part["cachePoint"]) for part in parts if "cachePoint" in part]
         request.cache_seconds = max((3600 if point.get("ttl") == "1h" else 300 for point in points), default=0)
         return request
 
@@ -193,7 +149,7 @@ class Converse(BedrockCodec):
         if role == "assistant":  # so these are of tools that Bedrock ran
             content.give_results({result.tool_id: result.captioned for result in results})
             return (content.message(role),)
-        return tuple(results) if results and content == Content() else (*results, content.message(role))
+        return content.after(results, role)
 
     def read_reply(self, body: Json) -> Reply | None:
         if not ("output" in body or body.get("error")):
@@ -211,10 +167,36 @@ class Converse(BedrockCodec):
         )
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        return _assemble_blocks(events)
+        body: Json = {}
+        blocks: list[_Block] = []
+        by_index: dict[int | None, _Block] = {}
+        for event in events:
+            start, delta = obj(event.get("contentBlockStart")), obj(event.get("contentBlockDelta"))
+            index = count((start or delta).get("contentBlockIndex"))
+            if start or (delta and index not in by_index):
+                blocks.append(_Block(obj(start.get("start"))))
+                by_index[index] = blocks[-1]
+            if delta:
+                by_index[index].add(obj(delta.get("delta")))
+            update_known(body, event.get("messageStop") or event.get("metadata") or {"error": event.get("error")})
+        message = {"role": "assistant", "content": [part for block in blocks for part in block.whole()]}
+        is_stopped = "stopReason" in body
+        gap = "the stream ended before its token counts" if is_stopped and "usage" not in body else ""
+        return Assembly(body | {"output": {"message": message}}, is_stopped, gap=gap)
 
     def to_events(self, body: Json) -> list[Json]:
-        return events_of(body)
+        """Return a reply's events, each as `{its type: its payload}`."""
+        events: list[Json] = [{"messageStart": {"role": "assistant"}}]
+        for index, block in enumerate(objects(obj(obj(body.get("output")).get("message")).get("content"))):
+            place = {"contentBlockIndex": index}
+            for kind, value in block.items():
+                if kind in ("toolUse", "toolResult"):
+                    start = {kind: without(obj(value), "input", "content")}
+                    events.append({"contentBlockStart": place | {"start": start}})
+                events += [{"contentBlockDelta": place | {"delta": delta}} for delta in _deltas_of(kind, value)]
+            events.append({"contentBlockStop": place})
+        ending = {key: body[key] for key in _OF_THE_END if key in body}
+        return [*events, {"messageStop": ending}, {"metadata": without(body, "output", *_OF_THE_END)}]
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
         frames = (eventstream.written(*each) for event in self.to_events(body) for each in event.items())
@@ -222,13 +204,8 @@ class Converse(BedrockCodec):
 
 
 def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:
-    if not (spec := obj(tool.get("toolSpec") or tool.get("systemTool"))):
-        return ()
-    return (
-        ToolSchema(
-            label(spec.get("name")), string(spec.get("description")), obj(obj(spec.get("inputSchema")).get("json"))
-        ),
-    )
+    spec = obj(tool.get("toolSpec") or tool.get("systemTool"))
+    return (tool_schema(spec, obj(spec.get("inputSchema")).get("json")),) if spec else ()
 
 
 def _read_blocks(blocks: Any, content: Content) -> Content:
@@ -249,16 +226,13 @@ def _add_block(content: Content, kind: str, value: Any) -> None:
         if "text" in source or "content" in source:
             _read_blocks([{"text": source.get("text")}, *objects(source.get("content"))], content)
         else:
-            content.media.append(
-                Media(kind, form if kind == "document" else f"{kind}/{form}", string(source.get("bytes")), place)
-            )
+            media_type = form if kind == "document" else f"{kind}/{form}"
+            content.media.append(Media(kind, media_type, string(source.get("bytes")), place))
     elif kind == "reasoningContent":
         content.thoughts.append(string(obj(fields.get("reasoningText")).get("text")))
     elif kind == "toolUse":
-        tool_id, name = label(fields.get("toolUseId")), label(fields.get("name"))
-        content.tools.append(
-            ToolRequest(tool_id, name, read_arguments(fields.get("input")), fields.get("type") == "server_tool_use")
-        )
+        call = fields.get("toolUseId"), fields.get("name"), fields.get("input")
+        content.tools.append(tool_request(*call, run_by_provider=fields.get("type") == "server_tool_use"))
     elif kind == "citationsContent":
         _read_blocks(fields.get("content"), content)
         content.citations += map(_citation, objects(fields.get("citations")))

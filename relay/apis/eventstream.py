@@ -4,49 +4,42 @@ import base64
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from relay.apis.sse import Events
 from relay.util.jsonio import Json, dumps, parse_object, string
 
+CONTENT_TYPE = "application/vnd.amazon.eventstream"
+_STRING = 7  # a header's type
 _PRELUDE = struct.Struct(">III")  # the whole length, the headers' length, and the CRC of those two
 _CRC_BYTES = 4
 _FIXED_BYTES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # by a header's type; the others give their length
 
 
-class Frame(NamedTuple):
-    start: int
-    event: Json | None  # None if it cannot be read
-
-
-def is_event_stream(body: bytes) -> bool:
-    return _has_prelude(body, 0)
+def is_event_stream(body: bytes, at: int = 0) -> bool:
+    """Tell whether a frame begins at this offset."""
+    return len(body) >= at + _PRELUDE.size and zlib.crc32(body[at : at + 8]) == _PRELUDE.unpack_from(body, at)[2]
 
 
 def read(body: bytes) -> Events:
-    events = [frame.event for frame in frames(body)]
+    events = [event for _, event in frames(body)]
     return Events([event for event in events if event is not None], events.count(None))
 
 
-def frames(body: bytes) -> Iterator[Frame]:
-    """Yield each frame, but not a last one that was cut short."""
+def frames(body: bytes) -> Iterator[tuple[int, Json | None]]:
+    """Yield each frame's offset and event, which is None if it is damaged. A last one that was cut is left out."""
     at = 0
     while at + _PRELUDE.size <= len(body):
         length, headers_length, _ = _PRELUDE.unpack_from(body, at)
-        if not _has_prelude(body, at) or length < _PRELUDE.size + headers_length + _CRC_BYTES:
-            yield Frame(at, None)
+        if not is_event_stream(body, at) or length < _PRELUDE.size + headers_length + _CRC_BYTES:
+            yield at, None
             return
         if at + length > len(body):
             return
         frame, crc = body[at : at + length - _CRC_BYTES], body[at + length - _CRC_BYTES : at + length]
         headers, payload = frame[_PRELUDE.size :][:headers_length], frame[_PRELUDE.size + headers_length :]
         is_intact = zlib.crc32(frame) == int.from_bytes(crc)
-        yield Frame(at, _event(_headers(headers), payload) if is_intact else None)
+        yield at, _event(_headers(headers), payload) if is_intact else None
         at += length
-
-
-def _has_prelude(body: bytes, at: int) -> bool:
-    return len(body) >= at + _PRELUDE.size and zlib.crc32(body[at : at + 8]) == _PRELUDE.unpack_from(body, at)[2]
 
 
 def _headers(data: bytes) -> dict[str, str]:
@@ -75,10 +68,6 @@ def _event(headers: dict[str, str], payload: bytes) -> Json | None:
         return parse_object(base64.b64decode(string(content.get("bytes"))))
     except ValueError:
         return None
-
-
-CONTENT_TYPE = "application/vnd.amazon.eventstream"
-_STRING = 7  # a header's type
 
 
 def written(kind: str, payload: Json) -> bytes:

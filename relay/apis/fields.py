@@ -1,12 +1,12 @@
-"""Reads the fields that several APIs have in common, and lists what `metadata_only` keeps of them."""
+"""Reads the fields that several APIs have in common."""
 
 from dataclasses import replace
 from typing import Any
 
-from relay.model.messages import ToolSchema
+from relay.model.messages import ToolRequest, ToolSchema
 from relay.model.sharing import once
-from relay.spec.kept import ERROR, IDENTIFIERS, Fields, contents, counts, labels, one_of
-from relay.util.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, parse_object, string
+from relay.model.usage import Usage
+from relay.util.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, string, without
 
 _ARGUMENT_DEPTH = 64
 
@@ -14,38 +14,7 @@ _TABLES = ("generationConfig", "generation_config", "inferenceConfig")  # where 
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
 _CHOICES = ("n", "candidateCount", "candidate_count")
 
-# A tool's result may be any JSON, so within content a key such as `type` or `name` can be the user's own.
-_PART_TYPES = one_of(
-    "text refusal thinking redacted_thinking input_text output_text summary_text reasoning_text encrypted_content "
-    "image image_url input_image computer_screenshot document document_url file input_file input_audio audio_url "
-    "video_url input_video search_result tool_reference"
-)
-MARKER: Fields = {"cache_control": {"type": one_of("ephemeral"), "ttl": one_of("5m 1h")}}
-PART: Fields = {"type": _PART_TYPES} | contents("text refusal thinking") | MARKER
-
-_FUNCTION = labels("type name model defer_loading") | contents("description parameters input_schema") | MARKER
-TOOL: Fields = _FUNCTION | {"function": _FUNCTION, "custom": _FUNCTION, "tools": _FUNCTION}
-
-COMMON: Fields = {
-    **IDENTIFIERS,
-    **ERROR,
-    **labels("id type object model stream service_tier temperature top_p max_tokens system_fingerprint"),
-    **counts("usage timings"),
-    **contents("message Message msg detail status_msg error_msg errmsg errorMessage"),
-    "errors": counts("code") | contents("message"),
-    **counts("code status_code error_code success"),
-    "Output": labels("__type"),
-    "base_resp": counts("status_code") | contents("status_msg"),
-    "metadata": IDENTIFIERS,
-}
-OPENAI_CACHING = (
-    contents("prompt_cache_key")
-    | labels("prompt_cache_retention")
-    | {
-        "prompt_cache_options": labels("mode ttl"),
-        "prompt_cache_diagnostics": labels("type reason cache_missed_tokens"),
-    }
-)
+_CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens", "cache_read_input_tokens")
 
 
 def read_tools(value: Any) -> tuple[ToolSchema, ...]:
@@ -61,10 +30,18 @@ def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:
             replace(each, name=f"{prefix}.{each.name}", is_deferred=is_deferred or each.is_deferred) for each in members
         )
     inner = obj(tool.get("function")) or obj(tool.get("custom")) or tool
-    settings = {key: value for key, value in inner.items() if key not in ("name", "description", "cache_control")}
+    settings = without(inner, "name", "description", "cache_control")
     parameters = inner.get("parameters", inner.get("input_schema", settings))
     name = label(inner.get("name")) or label(tool.get("type")) or "unnamed"
     return (ToolSchema(name, string(inner.get("description")), obj(parameters), tool.get("defer_loading") is True),)
+
+
+def tool_schema(fields: Json, parameters: Any) -> ToolSchema:
+    return ToolSchema(label(fields.get("name")), string(fields.get("description")), obj(parameters))
+
+
+def tool_request(call_id: Any, name: Any, arguments: Any, *, run_by_provider: bool = False) -> ToolRequest:
+    return ToolRequest(label(call_id), label(name), read_arguments(arguments), run_by_provider)
 
 
 def read_arguments(value: Any) -> Json:
@@ -82,21 +59,55 @@ def read_arguments(value: Any) -> Json:
     return value if isinstance(value, dict) else {"input": value}
 
 
-def joined_arguments(fragments: list[str]) -> str:
-    """Join streamed arguments. Some servers repeat all so far in each fragment, or all of them again in the last."""
-    joined, last = "".join(fragments), next(filter(None, reversed(fragments)), "")
-    is_repeated = joined != last and last.startswith(next(filter(None, fragments), ""))
-    if is_repeated and parse_object(joined) is None and parse_object(last) is not None:
-        return last
-    return joined
-
-
 def read_error(error: Any) -> str:
     if not error:
         return ""
     kind = label(obj(error).get("type")) or string(obj(error).get("status")) or label(obj(error).get("code"))
     message = string(obj(error).get("message"))
     return (": ".join(filter(None, (kind, message))) or as_text(error))[:2000]
+
+
+def read_usage(usage: Json, service_tier: Any) -> Usage:
+    """Read usage by the names of both Chat Completions and Responses, since some servers mix them."""
+    given = obj(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    made = obj(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    prompt = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
+    completion = first_count(usage.get("completion_tokens"), usage.get("output_tokens"))
+    reasoning = first_count(made.get("reasoning_tokens"), usage.get("reasoning_tokens"))
+    reads = [given.get("cached_tokens"), *map(usage.get, _CACHE_READS)]
+    if prompt is not None and completion is not None:
+        # Gemini's and xAI's endpoints bill thinking that only the total counts.
+        unlisted = (count(usage.get("total_tokens")) or 0) - prompt - completion
+        if unlisted > 0:
+            completion, reasoning = completion + unlisted, reasoning or unlisted
+    units = {
+        "input_audio_tokens": given.get("audio_tokens"),
+        "output_audio_tokens": made.get("audio_tokens"),
+        "input_image_tokens": given.get("image_tokens"),
+        "output_image_tokens": made.get("image_tokens"),
+    }
+    return Usage(
+        prompt=prompt,
+        completion=completion,
+        cache_read=first_count(*filter(None, reads), *reads),
+        cache_write=first_count(given.get("cache_write_tokens"), usage.get("cache_creation_input_tokens")),
+        cache_write_12h=count(obj(given.get("cache_write_tokens_details")).get("ttl_12h_tokens")),
+        reasoning=reasoning,
+        reported_cost=reported_cost(usage),
+        service_tier=label(service_tier),
+        units=counted(units),
+    )
+
+
+def usage_in(body: Json, usage: Json) -> Usage:
+    """Read a reply's usage, with the counts that llama.cpp gives as `timings`. Its `prompt_n` leaves out the cache."""
+    timings = obj(body.get("timings"))
+    fresh, cached = count(timings.get("prompt_n")), count(timings.get("cache_n"))
+    if fresh is not None:
+        counts = {"prompt_tokens": fresh + (cached or 0), "completion_tokens": timings.get("predicted_n")}
+        has_own = "prompt_tokens" in usage or "input_tokens" in usage
+        usage = {"cached_tokens": cached} | ({} if has_own else counts) | usage
+    return read_usage(usage, body.get("service_tier"))
 
 
 def reported_cost(usage: Json) -> float | None:
@@ -115,12 +126,8 @@ def _dollars(value: Any) -> float | None:
 
 
 def schema_fields(output_format: Any) -> tuple[str, ...]:
+    """Return the names of the fields in the JSON schema that a reply must follow."""
     return tuple(obj(obj(obj(output_format).get("schema")).get("properties")))
-
-
-def update_known(target: Json, source: Any) -> None:
-    """Copy fields into `target`. The latest value wins, but a null never erases one."""
-    target.update((key, value) for key, value in obj(source).items() if value is not None)
 
 
 def first_string(holder: Json, *keys: str) -> str:

@@ -11,9 +11,10 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from relay.apis.base import BaseCodec
+from relay.apis.base import BaseCodec, update_known
 from relay.apis.content import Content, media_kind, read_role
-from relay.apis.fields import COMMON, counted, read_arguments, read_error, schema_fields, update_known
+from relay.apis.fields import counted, read_arguments, read_error, schema_fields, tool_request, tool_schema
+from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
@@ -21,14 +22,12 @@ from relay.model.sharing import once
 from relay.model.usage import NO_USAGE, Usage, known_sum
 from relay.net.addresses import path_of
 from relay.spec.kept import Fields, contents, counts, labels
-from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, parse_object, present, string
+from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, parse_object, present, string, without
 
 _ARRAY_OPENING = re.compile(rb"\s*\[\s*\{")
 _BETWEEN_ITEMS = re.compile(r"[\s,\[]*")
 _VALUES = ("stringValue", "numberValue", "boolValue", "nullValue")
-
 _BESIDE_A_PART = ("thought", "thoughtSignature", "videoMetadata", "mediaResolution", "partMetadata")
-
 _CODE_ASSIST_PATH = re.compile(r"/v1internal:(\w+)$")
 
 _MODALITIES = {"IMAGE": "image", "VIDEO": "video", "AUDIO": "audio", "2": "image", "3": "video", "4": "audio"}
@@ -64,7 +63,6 @@ _GEMINI_SHAPE: Fields = {**_BODY, **labels("traceId"), "request": _BODY, "respon
 
 _REASONS = {"1": "STOP", "2": "MAX_TOKENS", "3": "SAFETY", "4": "RECITATION"}  # older SDKs ask for enums as numbers
 _REFUSALS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
-_CONTENT_FIELDS = ("contents", "systemInstruction", "tools")
 
 
 def _read_array(stream: bytes) -> Events:
@@ -77,29 +75,6 @@ def _read_array(stream: bytes) -> Events:
             break
         events.read += objects([parse_object(text[gap.end() : at])])
     return events
-
-
-def assemble_chunks(events: Iterable[Json]) -> Assembly:
-    body: Json = {}
-    usage: Json = {}
-    candidates: defaultdict[int, Json] = defaultdict(dict)
-    parts: defaultdict[int, list[Json]] = defaultdict(list)
-    for event in events:
-        update_known(body, event)
-        if "promptTokenCount" in obj(event.get("usageMetadata")):  # each is whole, and leaves out what is zero
-            usage = event["usageMetadata"]
-        for candidate in objects(event.get("candidates")):
-            index = count(candidate.get("index")) or 0
-            candidates[index] |= {key: value for key, value in candidate.items() if value}
-            parts[index] += objects(obj(candidate.get("content")).get("parts"))
-    whole = [
-        candidates[index] | {"content": {"role": "model", "parts": _joined(parts[index])}}
-        for index in sorted(candidates)
-    ]
-    is_finished = any(each.get("finishReason") for each in whole) or bool(
-        obj(body.get("promptFeedback")).get("blockReason")
-    )
-    return Assembly(body | {"candidates": whole, "usageMetadata": usage}, is_finished)
 
 
 def _joined(parts: list[Json]) -> list[Json]:
@@ -160,7 +135,7 @@ def _camel(key: str) -> str:
     return re.sub(r"_([a-z])", lambda found: found[1].upper(), key)
 
 
-def listed(value: Any) -> list[Json]:
+def _listed(value: Any) -> list[Json]:
     """Return a list of objects. Where a list is wanted, Google also takes its one item."""
     return [_in_camel_case(each) for each in objects(value if isinstance(value, list) else [value])]
 
@@ -168,15 +143,13 @@ def listed(value: Any) -> list[Json]:
 def read_parts(value: Any) -> tuple[Content, list[Message]]:
     """Return what the parts say, and the results of the client's tools among them."""
     content, results, outcomes = Content(), [], {}
-    for number, part in enumerate(listed(value)):
+    for number, part in enumerate(_listed(value)):
         if "text" in part:
             (content.thoughts if part.get("thought") else content.texts).append(string(part["text"]))
         elif media := _media_of(part):
             content.media.append(media)
         elif call := obj(part.get("functionCall")):
-            content.tools.append(
-                ToolRequest(label(call.get("id")), label(call.get("name")), read_arguments(call.get("args")))
-            )
+            content.tools.append(tool_request(call.get("id"), call.get("name"), call.get("args")))
         elif response := obj(part.get("functionResponse")):
             results.append(_result(response))
         elif hosted := _hosted_call(part, number):
@@ -204,15 +177,13 @@ def _media_of(part: Json) -> Media | None:
 def _result(response: Json) -> Message:
     value = response.get("response")
     content = Content(texts=[as_text(value)], media=read_parts(response.get("parts"))[0].media)
-    failed = bool(obj(value).get("error"))
-    return content.message(
-        "tool", tool_id=label(response.get("id")), tool_name=label(response.get("name")), failed=failed
-    )
+    tool_id, name = label(response.get("id")), label(response.get("name"))
+    return content.message("tool", tool_id=tool_id, tool_name=name, failed=bool(obj(value).get("error")))
 
 
 def _hosted_call(part: Json, number: int) -> ToolRequest | None:
     if code := obj(part.get("executableCode")):
-        name, arguments = "code_execution", {key: value for key, value in code.items() if key != "id"}
+        name, arguments = "code_execution", without(code, "id")
     elif code := _in_camel_case(part.get("toolCall")):
         name, arguments = label(code.get("toolType")).lower(), read_arguments(code.get("args"))
     else:
@@ -230,7 +201,7 @@ def _unwrapped_reply(body: Json) -> Json:
     return present({"responseId": body.get("traceId")}) | inner if inner else body
 
 
-def usage_of(body: Json, grounding: Json) -> Usage:
+def _usage_of(body: Json, grounding: Json) -> Usage:
     """Read a reply's usage. Google leaves out a count that is zero."""
     counts = obj(body.get("usageMetadata"))
     prompt, thoughts = count(counts.get("promptTokenCount")), count(counts.get("thoughtsTokenCount"))
@@ -292,17 +263,15 @@ class GenerateContent(BaseCodec):
             system=tuple(Message("system", (text,)) for text in system),
             history=tuple(message for item in items for message in once(self.read_message, item)),
             tools=tuple(each for tool in objects(tools) or objects([tools]) for each in once(_read_tool, tool)),
-            parameters={key: value for key, value in fields.items() if key not in _CONTENT_FIELDS},
+            parameters=without(fields, "contents", "systemInstruction", "tools"),
             output_fields=schema_fields({"schema": config.get("responseJsonSchema") or config.get("responseSchema")}),
             caching=self.caching,
         )
 
     def read_message(self, item: Json) -> tuple[Message, ...]:
         content, results = read_parts(item.get("parts"))
-        if results and content == Content():
-            return tuple(results)
         role = read_role(item.get("role"))
-        return (*results, content.message("user" if role == "tool" else role))
+        return content.after(results, "user" if role == "tool" else role)
 
     def read_reply(self, body: Json) -> Reply | None:
         body = _unwrapped_reply(body)
@@ -315,7 +284,7 @@ class GenerateContent(BaseCodec):
         reason = _REASONS.get(reason, reason) or blocked
         return Reply(
             message=_answer(body, candidate),
-            usage=usage_of(body, obj(candidate.get("groundingMetadata"))),
+            usage=_usage_of(body, obj(candidate.get("groundingMetadata"))),
             model=label(body.get("modelVersion")).removeprefix("models/"),
             id=label(body.get("responseId")),
             finish_reason=reason,
@@ -332,7 +301,24 @@ class GenerateContent(BaseCodec):
         return _read_array(stream) if _ARRAY_OPENING.match(stream) else super().events_of(stream)
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        return assemble_chunks(map(_unwrapped_reply, events))
+        body: Json = {}
+        usage: Json = {}
+        candidates: defaultdict[int, Json] = defaultdict(dict)
+        parts: defaultdict[int, list[Json]] = defaultdict(list)
+        for event in map(_unwrapped_reply, events):
+            update_known(body, event)
+            if "promptTokenCount" in obj(event.get("usageMetadata")):  # each is whole, and leaves out what is zero
+                usage = event["usageMetadata"]
+            for candidate in objects(event.get("candidates")):
+                index = count(candidate.get("index")) or 0
+                candidates[index] |= {key: value for key, value in candidate.items() if value}
+                parts[index] += objects(obj(candidate.get("content")).get("parts"))
+        for index, candidate in candidates.items():
+            candidate["content"] = {"role": "model", "parts": _joined(parts[index])}
+        whole = [candidates[index] for index in sorted(candidates)]
+        is_blocked = bool(obj(body.get("promptFeedback")).get("blockReason"))
+        is_finished = is_blocked or any(each.get("finishReason") for each in whole)
+        return Assembly(body | {"candidates": whole, "usageMetadata": usage}, is_finished)
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
         chunk = {"response": _unwrapped_reply(body)} if _CODE_ASSIST_PATH.search(path_of(target)) else body
@@ -342,14 +328,8 @@ class GenerateContent(BaseCodec):
 def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:
     """Read one entry of `tools`, which declares any number of functions, or turns on tools that Google runs."""
     fields = _in_camel_case(tool)
-    functions = [
-        ToolSchema(
-            label(each.get("name")),
-            string(each.get("description")),
-            obj(each.get("parameters") or each.get("parametersJsonSchema")),
-        )
-        for each in listed(fields.pop("functionDeclarations", None))
-    ]
+    declared = _listed(fields.pop("functionDeclarations", None))
+    functions = [tool_schema(each, each.get("parameters") or each.get("parametersJsonSchema")) for each in declared]
     return (*functions, *(ToolSchema(label(name), "", obj(settings)) for name, settings in fields.items()))
 
 

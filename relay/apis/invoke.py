@@ -13,7 +13,7 @@ from relay.apis.prompts import COMPLETIONS, EMBEDDINGS
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Reply, Request
 from relay.spec.kept import counts, either
-from relay.util.jsonio import Json, count, obj, objects, string
+from relay.util.jsonio import Json, count, obj, objects, string, without
 
 _METRICS = "amazon-bedrock-invocationMetrics"  # in a stream's last event. An unstreamed reply has them as headers.
 _COUNTS = {
@@ -64,7 +64,7 @@ class Invoke(BedrockCodec):
         return assembly
 
     def stream_of(self, body: Json, target: str) -> tuple[bytes, str]:
-        own = {key: value for key, value in body.items() if key != _METRICS}
+        own = without(body, _METRICS)
         if "output" in body or "content" in body:
             events = (CONVERSE if "output" in body else MESSAGES).to_events(own)
         else:

@@ -5,30 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from relay.apis.base import BaseCodec
+from relay.apis.base import BaseCodec, joined_arguments, update_known
 from relay.apis.content import Content, read_role, tool_result
-from relay.apis.fields import (
-    COMMON,
-    MARKER,
-    PART,
-    TOOL,
-    counted,
-    joined_arguments,
-    read_arguments,
-    read_error,
-    reported_cost,
-    schema_fields,
-    update_known,
-)
+from relay.apis.fields import counted, read_arguments, read_error, reported_cost, schema_fields, tool_request
 from relay.apis.prompt_cache import diagnosis_of, marked, marked_seconds
+from relay.apis.shapes import COMMON, MARKER, PART, TOOL
 from relay.model.captures import Assembly
-from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
+from relay.model.messages import Caching, Message, Reply, Request
 from relay.model.usage import Bill, Usage, with_tokens_of
 from relay.spec.kept import Fields, contents, labels
-from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
 
 _DELTA_FIELDS = ("text", "thinking", "partial_json", "signature", "content", "encrypted_content")
-
 _OF_THE_END = ("stop_reason", "stop_sequence")
 
 # A refusal that comes before any output is free, unless it is in one of these.
@@ -62,6 +50,8 @@ MESSAGES_SHAPE: Fields = {
 
 
 class _Block:
+    """Gathers the deltas of one content block in a stream."""
+
     def __init__(self, start: Json) -> None:
         self._start = start
         self._fragments: defaultdict[str, list[str]] = defaultdict(list)
@@ -89,65 +79,11 @@ class _Block:
         return block
 
 
-class MessageStream:
-    def __init__(self) -> None:
-        self._body: Json = {}
-        self._usage: Json = {}
-        self._blocks: list[_Block] = []
-        self._by_index: dict[int, _Block] = {}
-        self._has_started = self._has_stopped = False
-
-    def add(self, event: Json) -> None:
-        kind = event.get("type")
-        if kind == "content_block_delta":
-            index = count(event.get("index")) or 0
-            (self._by_index.get(index) or self._open(index, {})).add(obj(event.get("delta")))
-        elif kind == "content_block_start":  # a fallback's block may take the index of the one that it cuts short
-            self._open(count(event.get("index")) or 0, obj(event.get("content_block")))
-        elif kind == "message_start":
-            self._has_started = True
-            self._body |= obj(event.get("message"))
-            update_known(self._usage, self._body.get("usage"))
-        elif kind == "message_delta":
-            update_known(self._body, event.get("delta"))
-            update_known(self._body, {key: value for key, value in event.items() if key not in ("type", "delta")})
-            self._update_usage(obj(event.get("usage")))
-        elif kind == "message_stop":
-            self._has_stopped = True
-        elif event.get("error"):
-            self._body["error"] = event["error"]
-
-    def _open(self, index: int, start: Json) -> _Block:
-        self._by_index[index] = block = _Block(start)
-        self._blocks.append(block)
-        return block
-
-    def _update_usage(self, counts: Json) -> None:
-        # No prompt is empty, so a delta whose input counts are all zero does not know them.
-        if not any(value for key, value in counts.items() if "input" in key):
-            counts = {key: value for key, value in counts.items() if not ("input" in key and self._usage.get(key))}
-        update_known(self._usage, counts)
-
-    def whole(self) -> Assembly:
-        content = [*objects(self._body.get("content")), *(block.whole() for block in self._blocks)]
-        is_finished = self._has_stopped or bool(self._body.get("stop_reason"))
-        lacks_start = not self._has_started and bool(content or self._usage)
-        gap = "the stream had no opening event, so its token counts may be too low" if lacks_start else ""
-        return Assembly(self._body | {"content": content, "usage": self._usage}, is_finished, gap=gap)
-
-
-def events_of(body: Json) -> list[Json]:
-    opening: Json = {"type": "message", "role": "assistant", "usage": {}} | body | {"content": []}
-    return [
-        {"type": "message_start", "message": opening | dict.fromkeys(_OF_THE_END)},
-        *(event for index, block in enumerate(objects(body.get("content"))) for event in _block_events(index, block)),
-        {
-            "type": "message_delta",
-            "delta": {key: body.get(key) for key in _OF_THE_END},
-            "usage": {"output_tokens": obj(body.get("usage")).get("output_tokens")},
-        },
-        {"type": "message_stop"},
-    ]
+def _update_usage(usage: Json, counts: Json) -> None:
+    # No prompt is empty, so a delta whose input counts are all zero does not know them.
+    if not any(value for key, value in counts.items() if "input" in key):
+        counts = {key: value for key, value in counts.items() if not ("input" in key and usage.get(key))}
+    update_known(usage, counts)
 
 
 def _block_events(index: int, block: Json) -> Iterator[Json]:
@@ -165,7 +101,7 @@ def _block_events(index: int, block: Json) -> Iterator[Json]:
     yield {"type": "content_block_stop", "index": index}
 
 
-def usage_of(body: Json) -> Usage:
+def _usage_of(body: Json) -> Usage:
     usage, details = _counts(obj(body.get("usage"))), obj(body.get("stop_details"))
     if body.get("stop_reason") == "refusal" and details and _is_free_refusal(usage, details):
         return replace(usage, is_waived=True)
@@ -211,9 +147,8 @@ def _bills_of(body: Json, own: Usage, handovers: list[Json]) -> list[Bill]:
         kind, model = label(iteration.get("type")), label(iteration.get("model"))
         usage = replace(_counts(iteration), service_tier=own.service_tier, region=own.region)
         if kind not in _ANSWERING:
-            others.append(
-                Bill(kind.removesuffix("_message"), model, usage if model else replace(usage, speed=own.speed))
-            )
+            usage = usage if model else replace(usage, speed=own.speed)
+            others.append(Bill(kind.removesuffix("_message"), model, usage))
         elif fallback in (None, model):
             answering.append(usage)
         elif not _is_free_refusal(usage, triggers.get(model) or next(iter(triggers.values()), {})):
@@ -259,20 +194,17 @@ class AnthropicMessages(BaseCodec):
             block = obj(part)
             kind, answered = string(block.get("type")), label(block.get("tool_use_id"))
             if kind == "tool_result":
-                results.append(
-                    tool_result(block.get("content"), tool_id=answered, failed=block.get("is_error") is True)
-                )
+                failed = block.get("is_error") is True
+                results.append(tool_result(block.get("content"), tool_id=answered, failed=failed))
             elif kind.endswith("tool_use"):
-                tool_id, name = label(block.get("id")), label(block.get("name"))
-                content.tools.append(ToolRequest(tool_id, name, read_arguments(block.get("input")), kind != "tool_use"))
+                call = block.get("id"), block.get("name"), block.get("input")
+                content.tools.append(tool_request(*call, run_by_provider=kind != "tool_use"))
             elif kind.endswith("_tool_result"):
                 provider_results[answered] = as_text(block.get("content"))
             else:
                 content.add(part)
         content.give_results(provider_results)
-        if results and content == Content():
-            return tuple(results)
-        return (*results, content.message(read_role(item.get("role"))))
+        return content.after(results, read_role(item.get("role")))
 
     def with_cache_markers(self, request: bytes) -> tuple[Json, int] | None:
         return marked(request)
@@ -293,7 +225,7 @@ class AnthropicMessages(BaseCodec):
         answered_by = obj(handovers[-1].get("to")).get("model") if handovers else None
         reply = Reply(
             message=self.read_message({"role": "assistant", "content": body.get("content")})[-1],
-            usage=usage_of(body),
+            usage=_usage_of(body),
             model=label(answered_by or body.get("model")),
             id=label(body.get("id")),
             finish_reason=reason,
@@ -308,13 +240,47 @@ class AnthropicMessages(BaseCodec):
         return reply
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        stream = MessageStream()
+        body: Json = {}
+        usage: Json = {}
+        blocks: list[_Block] = []
+        by_index: dict[int, _Block] = {}
+        has_started = has_stopped = False
         for event in events:
-            stream.add(event)
-        return stream.whole()
+            kind, index = event.get("type"), count(event.get("index")) or 0
+            if kind == "content_block_delta":
+                if index not in by_index:
+                    by_index[index] = _Block({})
+                    blocks.append(by_index[index])
+                by_index[index].add(obj(event.get("delta")))
+            elif kind == "content_block_start":  # a fallback's block may take the index of the one that it cuts short
+                by_index[index] = _Block(obj(event.get("content_block")))
+                blocks.append(by_index[index])
+            elif kind == "message_start":
+                has_started = True
+                body |= obj(event.get("message"))
+                update_known(usage, body.get("usage"))
+            elif kind == "message_delta":
+                update_known(body, event.get("delta"))
+                update_known(body, without(event, "type", "delta"))
+                _update_usage(usage, obj(event.get("usage")))
+            elif kind == "message_stop":
+                has_stopped = True
+            elif event.get("error"):
+                body["error"] = event["error"]
+        content = [*objects(body.get("content")), *(block.whole() for block in blocks)]
+        lacks_start = not has_started and bool(content or usage)
+        gap = "the stream had no opening event, so its token counts may be too low" if lacks_start else ""
+        is_finished = has_stopped or bool(body.get("stop_reason"))
+        return Assembly(body | {"content": content, "usage": usage}, is_finished, gap=gap)
 
     def to_events(self, body: Json) -> list[Json]:
-        return events_of(body)
+        opening: Json = {"type": "message", "role": "assistant", "usage": {}} | body | {"content": []}
+        events: list[Json] = [{"type": "message_start", "message": opening | dict.fromkeys(_OF_THE_END)}]
+        for index, block in enumerate(objects(body.get("content"))):
+            events += _block_events(index, block)
+        ending = {key: body.get(key) for key in _OF_THE_END}
+        usage = {"output_tokens": obj(body.get("usage")).get("output_tokens")}
+        return [*events, {"type": "message_delta", "delta": ending, "usage": usage}, {"type": "message_stop"}]
 
 
 def _without_markers(message: Json) -> Json:
@@ -322,7 +288,7 @@ def _without_markers(message: Json) -> Json:
     blocks = objects(message.get("content"))
     if not any("cache_control" in block for block in blocks):
         return message
-    return message | {"content": [{key: each[key] for key in each if key != "cache_control"} for each in blocks]}
+    return message | {"content": [without(block, "cache_control") for block in blocks]}
 
 
 MESSAGES = AnthropicMessages()

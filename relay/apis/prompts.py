@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from relay.apis.base import BaseCodec
-from relay.apis.chat import CHAT, read_usage
+from relay.apis.base import BaseCodec, update_known
+from relay.apis.chat import CHAT
 from relay.apis.content import Content
-from relay.apis.fields import COMMON, counted, first_count, first_string, read_error, reported_cost, update_known
+from relay.apis.fields import counted, first_count, first_string, read_error, read_usage, reported_cost
 from relay.apis.gemini import read_parts
+from relay.apis.shapes import COMMON
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Media, Message, Reply, Request, text_message
 from relay.model.usage import Usage
 from relay.spec.kept import contents, counts, labels
-from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
 
 _PROMPTS = ("prompt", "inputText", "message")
 _TEXTS = ("completion", "generation", "outputText", "text")
@@ -36,7 +37,7 @@ def _plain_request(api: str, body: Json, input_fields: tuple[str, ...]) -> Reque
         api=api,
         model=label(body.get("model")),
         history=(content.message("user"),) if given else (),
-        parameters={key: value for key, value in body.items() if key not in input_fields},
+        parameters=without(body, *input_fields),
         streamed=body.get("stream") is True,
     )
 
@@ -50,9 +51,7 @@ class Completions(BaseCodec):
     first_token = re.compile(rb'"(?:completion|generation|outputText|text)": ?"[^"]')
 
     def read_request(self, body: Json) -> Request:
-        request = _plain_request(self.api, body, _PROMPTS)
-        request.is_standalone = True
-        return request
+        return replace(_plain_request(self.api, body, _PROMPTS), is_standalone=True)
 
     def read_reply(self, body: Json) -> Reply | None:
         if "choices" in body:
@@ -81,7 +80,7 @@ class Completions(BaseCodec):
         texts = []
         for fields in map(_flattened, chunks):
             texts.append(first_string(fields, *_TEXTS))
-            update_known(body, {key: value for key, value in fields.items() if key not in _TEXTS})
+            update_known(body, without(fields, *_TEXTS))
         return Assembly(body | {"text": "".join(texts)}, bool(first_string(body, *_REASONS)))
 
     def to_events(self, body: Json) -> list[Json]:
@@ -98,7 +97,7 @@ class Completions(BaseCodec):
 def _flattened(body: Json) -> Json:
     """Return a body with the fields of its first choice at the top."""
     first = next((choice for key in _CHOICES for choice in objects(body.get(key))), {})
-    return {key: value for key, value in body.items() if key not in _CHOICES} | first
+    return without(body, *_CHOICES) | first
 
 
 class Embeddings(BaseCodec):
@@ -117,8 +116,7 @@ class Embeddings(BaseCodec):
         contents = [each.get("content") for each in objects(body.get("requests") or body.get("instances") or [body])]
         texts = [text for each in contents for text in read_parts(obj(each).get("parts") or {"text": each})[0].texts]
         request = _plain_request(self.api, body | {"input": texts} if texts else body, _INPUTS)
-        request.side = "embedding"
-        return request
+        return replace(request, side="embedding")
 
     def read_reply(self, body: Json) -> Reply | None:
         if not (body.keys() & _OUTPUTS or body.get("error")):
@@ -150,9 +148,7 @@ class Images(BaseCodec):
     first_token = re.compile(rb'"b64_json"')
 
     def request_of(self, capture: RequestCapture) -> Request:
-        request = super().request_of(capture)
-        request.side = "image generation"
-        return request
+        return replace(super().request_of(capture), side="image generation")
 
     def fields_of(self, content_type: str, text: str) -> Json | None:
         return _form_fields(content_type, text) if content_type.startswith("multipart/") else None
@@ -165,15 +161,10 @@ class Images(BaseCodec):
         if not ("data" in body or "predictions" in body or body.get("error")):
             return None
         media_type = f"image/{label(body.get('output_format')) or 'png'}"
-        media = [
-            Media(
-                "image",
-                label(each.get("mimeType")) or media_type,
-                first_string(each, "b64_json", "bytesBase64Encoded"),
-                string(each.get("url")),
-            )
-            for each in objects(body.get("data") or body.get("predictions"))
-        ]
+        media = []
+        for image in objects(body.get("data") or body.get("predictions")):
+            data = first_string(image, "b64_json", "bytesBase64Encoded")
+            media.append(Media("image", label(image.get("mimeType")) or media_type, data, string(image.get("url"))))
         usage = read_usage(obj(body.get("usage")), None)
         return Reply(
             message=Message("assistant", media=tuple(media)),
@@ -186,12 +177,11 @@ class Images(BaseCodec):
         """Keep the final images, and leave out the drafts that come first."""
         final = [each for each in events if string(each.get("type")).endswith(".completed") or each.get("error")]
         body = {key: value for each in final for key, value in each.items() if key != "b64_json"}
-        return Assembly(
-            body | {"data": [{"b64_json": each["b64_json"]} for each in final if "b64_json" in each]}, bool(final)
-        )
+        images = [{"b64_json": each["b64_json"]} for each in final if "b64_json" in each]
+        return Assembly(body | {"data": images}, bool(final))
 
     def to_events(self, body: Json) -> list[Json]:
-        common = {"type": "image_generation.completed"} | {key: value for key, value in body.items() if key != "data"}
+        common = {"type": "image_generation.completed"} | without(body, "data")
         return [common | image for image in objects(body.get("data"))]
 
 

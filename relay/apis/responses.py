@@ -6,29 +6,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from relay.apis.base import BaseCodec
-from relay.apis.chat import read_usage, with_timings
+from relay.apis.base import BaseCodec, update_known
 from relay.apis.content import Content, has_refusal, read_role, tool_result
-from relay.apis.fields import (
-    COMMON,
-    OPENAI_CACHING,
-    PART,
-    TOOL,
-    counted,
-    read_arguments,
-    read_error,
-    read_tools,
-    schema_fields,
-    update_known,
-)
+from relay.apis.fields import counted, read_arguments, read_error, read_tools, read_usage, schema_fields, usage_in
 from relay.apis.prompt_cache import diagnosis_of, openai_seconds
+from relay.apis.shapes import COMMON, OPENAI_CACHING, PART, TOOL
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.sharing import once
 from relay.model.usage import Bill, Usage
 from relay.net.addresses import path_of
 from relay.spec.kept import Fields, Keep, contents, counts, labels
-from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _DELTAS = {  # event: the item's type, its field, and the type of the part that the field lists
@@ -39,10 +28,7 @@ _DELTAS = {  # event: the item's type, its field, and the type of the part that 
     "response.function_call_arguments.delta": ("function_call", "arguments", ""),
     "response.custom_tool_call_input.delta": ("custom_tool_call", "input", ""),
 }
-
 _TEXT_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
-
-_BILLED_BY_TIME = ("code_interpreter_call",)
 
 ITEM: Fields = {
     **labels("type id call_id role name namespace status execution"),
@@ -67,43 +53,11 @@ RESPONSES_SHAPE: Fields = {
     "tools": TOOL,
 }
 
-_RUN_BY_CLIENT = (
-    "function_call",
-    "custom_tool_call",
-    "local_shell_call",
-    "shell_call",
-    "apply_patch_call",
-    "computer_call",
-)
+_RUN_BY_CLIENT = (*_TEXT_FIELDS, "local_shell_call", "shell_call", "apply_patch_call", "computer_call")
 _BOOKKEEPING = ("type", "role", "id", "call_id", "status", "name", "execution")
 _RESULT_FIELDS = ("output", "outputs", "result", "results", "tools", "error")
 _OTHER_TOOLS = ("mcp_list_tools", "program")  # their types do not end in "_call", and are part of their spans' ids
 _UNFINISHED = ("queued", "in_progress")
-
-
-def _assemble_response(events: Iterable[Json]) -> Assembly:
-    body: Json = {}
-    output = _Output()
-    finished = False
-    for event in events:
-        kind = string(event.get("type"))
-        if kind in _DELTAS:
-            output.add_delta(kind, event)
-        elif kind in ("response.output_item.added", "response.output_item.done"):
-            output.add_item(event, is_whole=kind.endswith("done"))
-        elif kind == "error" or event.get("error"):
-            body["error"] = event.get("error") or {"code": event.get("code"), "message": event.get("message")}
-        elif "response" in event:
-            update_known(body, event["response"])
-            update_known(body, {"timings": event.get("timings")})
-            if kind in _TERMINAL:
-                finished, body["status"] = True, obj(event["response"]).get("status") or kind.partition(".")[2]
-    # The ChatGPT backend ends with an empty output, so the items are all there is.
-    body["output"] = objects(body.get("output")) or output.items()
-    # The rest of what it echoes of the request is long, and known. The image tool names a model that is billed.
-    body["tools"] = [tool for tool in objects(body.get("tools")) if tool.get("type") == "image_generation"]
-    body.pop("instructions", None)
-    return Assembly(body, finished)
 
 
 class _Output:
@@ -142,16 +96,6 @@ class _Output:
         return list(self._items.values())
 
 
-def events_of(body: Json) -> list[Json]:
-    ending = body["status"] if body.get("status") in ("incomplete", "failed") else "completed"
-    opening: Json = body | {"status": "in_progress", "output": [], "usage": None}
-    events: list[Json] = [{"type": "response.created", "response": opening}]
-    for index, item in enumerate(objects(body.get("output"))):
-        events += [event | {"output_index": index} for event in _item_events(item)]
-    events.append({"type": f"response.{ending}", "response": body})
-    return [event | {"sequence_number": number} for number, event in enumerate(events)]
-
-
 def _item_events(item: Json) -> Iterator[Json]:
     kind, about = string(item.get("type")), {"item_id": item.get("id")}
     if kind == "message":
@@ -177,23 +121,19 @@ def _part_events(part: Json) -> Iterator[Json]:
 
 
 def _usage_with_tools(body: Json, items: list[Json]) -> Usage:
-    usage = read_usage(with_timings(obj(body.get("usage")), obj(body.get("timings"))), body.get("service_tier"))
+    usage = usage_in(body, obj(body.get("usage")))
     kinds = Counter(string(item.get("type")) for item in items)
     actions = [obj(item.get("action")) for item in items if item.get("type") == "web_search_call"]
     searches = len([action for action in actions if action.get("type", "search") == "search"])  # opening a page is free
     billed = count(obj(obj(body.get("tool_usage")).get("web_search")).get("num_requests"))
     units = {"web_searches": searches if billed is None else billed, "storage_searches": kinds["file_search_call"]}
     unknown = []
-    if any(kinds[kind] for kind in _BILLED_BY_TIME) or any(map(_is_hosted_shell, items)):
+    if kinds["code_interpreter_call"] or any(map(_is_hosted_shell, items)):  # these are billed by time
         unknown.append("hosted containers")
     if kinds["image_generation_call"] and not _image_usage(body).prompt:
         unknown.append("generated images")
-    return replace(
-        usage,
-        web_searches=searches or billed or None,
-        units={**usage.units, **counted(units)},
-        unknown_charges=tuple(unknown),
-    )
+    units = {**usage.units, **counted(units)}
+    return replace(usage, web_searches=searches or billed or None, units=units, unknown_charges=tuple(unknown))
 
 
 def _is_hosted_shell(item: Json) -> bool:
@@ -239,7 +179,7 @@ class Responses(BaseCodec):
 
     def with_history(self, body: Json, earlier: Json, reply: Json) -> Json:
         items = [*_input_items(earlier), *objects(reply.get("output")), *_input_items(body)]
-        return {key: value for key, value in body.items() if key != "previous_response_id"} | {"input": items}
+        return without(body, "previous_response_id") | {"input": items}
 
     def read_message(self, item: Json) -> tuple[Message, ...]:
         kind = string(item.get("type")) or "message"
@@ -277,10 +217,37 @@ class Responses(BaseCodec):
         return reply
 
     def assemble_events(self, events: Iterable[Json]) -> Assembly:
-        return _assemble_response(events)
+        body: Json = {}
+        output = _Output()
+        finished = False
+        for event in events:
+            kind = string(event.get("type"))
+            if kind in _DELTAS:
+                output.add_delta(kind, event)
+            elif kind in ("response.output_item.added", "response.output_item.done"):
+                output.add_item(event, is_whole=kind.endswith("done"))
+            elif kind == "error" or event.get("error"):
+                body["error"] = event.get("error") or {"code": event.get("code"), "message": event.get("message")}
+            elif "response" in event:
+                update_known(body, event["response"])
+                update_known(body, {"timings": event.get("timings")})
+                if kind in _TERMINAL:
+                    finished, body["status"] = True, obj(event["response"]).get("status") or kind.partition(".")[2]
+        # The ChatGPT backend ends with an empty output, so the items are all there is.
+        body["output"] = objects(body.get("output")) or output.items()
+        # The rest of what it echoes of the request is long, and known. The image tool names a model that is billed.
+        body["tools"] = [tool for tool in objects(body.get("tools")) if tool.get("type") == "image_generation"]
+        body.pop("instructions", None)
+        return Assembly(body, finished)
 
     def to_events(self, body: Json) -> list[Json]:
-        return events_of(body)
+        ending = body["status"] if body.get("status") in ("incomplete", "failed") else "completed"
+        opening: Json = body | {"status": "in_progress", "output": [], "usage": None}
+        events: list[Json] = [{"type": "response.created", "response": opening}]
+        for index, item in enumerate(objects(body.get("output"))):
+            events += [event | {"output_index": index} for event in _item_events(item)]
+        events.append({"type": f"response.{ending}", "response": body})
+        return [event | {"sequence_number": number} for number, event in enumerate(events)]
 
 
 def _input_items(body: Json) -> list[Json]:
@@ -341,7 +308,7 @@ def _tool_request(kind: str, item: Json) -> ToolRequest:
     elif "arguments" in item or kind == "function_call":
         arguments = read_arguments(item.get("arguments"))
     else:
-        arguments = {key: value for key, value in item.items() if key not in (*_BOOKKEEPING, *_RESULT_FIELDS)}
+        arguments = without(item, *_BOOKKEEPING, *_RESULT_FIELDS)
     if kind in _RUN_BY_CLIENT or item.get("execution") == "client":
         return ToolRequest(_call_id(item), name, arguments)
     outcome = next((item[key] for key in _RESULT_FIELDS if item.get(key)), item.get("status"))

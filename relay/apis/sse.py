@@ -16,6 +16,7 @@ class Events:
     is_done: bool = False  # the framing itself said so
 
 
+CONTENT_TYPE = "text/event-stream"
 _OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data:|event:|id:|retry:|:)")
 _USUAL_EVENT = re.compile(rb"^(?:event: ([\w.]++)\n)?data: (.*+)\n\n", re.MULTILINE)
 
@@ -68,9 +69,6 @@ def read(body: bytes) -> Events:
         elif data.strip():
             found.unreadable += 1
     return found
-
-
-CONTENT_TYPE = "text/event-stream"
 
 
 def written(events: Iterable[Json]) -> bytes:

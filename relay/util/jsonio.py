@@ -116,6 +116,10 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else dumps(value).decode()
 
 
+def without(fields: Json, *keys: str) -> Json:
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
 def present(fields: Json) -> Json:
     """Return the fields that are not empty. Zero and False are kept."""
     return {key: value for key, value in fields.items() if value is not None and value not in ("", [], {}, ())}
