@@ -195,8 +195,8 @@ class ChatCompletions(BaseCodec):
         role = read_role(item.get("role"))
         return (_content(item, is_data=role == "tool").message(role, tool_id=label(item.get("tool_call_id"))),)
 
-    def with_cache_markers(self, request: bytes) -> tuple[Json, int] | None:
-        return marked(request, only_for="claude")
+    def with_cache_markers(self, request: bytes, upstream: str) -> tuple[Json, int] | None:
+        return marked(request, only_for="claude", upstream=upstream)
 
     def read_reply(self, body: Json) -> Reply | None:
         choices = objects(body.get("choices"))

@@ -206,7 +206,7 @@ class AnthropicMessages(BaseCodec):
         content.give_results(provider_results)
         return content.after(results, read_role(item.get("role")))
 
-    def with_cache_markers(self, request: bytes) -> tuple[Json, int] | None:
+    def with_cache_markers(self, request: bytes, upstream: str) -> tuple[Json, int] | None:
         return marked(request)
 
     def with_history(self, body: Json, earlier: Json, reply: Json) -> Json:

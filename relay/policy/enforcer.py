@@ -52,7 +52,7 @@ def _add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> list[
     headers = lowered(raw.headers)
     if "content-encoding" in headers or headers.get("authorization", "").startswith(_SIGNED):
         return []
-    if (marked := codec.with_cache_markers(raw.body)) is None:
+    if (marked := codec.with_cache_markers(raw.body, raw.upstream)) is None:
         return []
     body, number = marked
     if not only_observes:

@@ -61,7 +61,7 @@ class Codec(ABC):
         """Return the fields of a request that is not JSON, if the API takes such requests."""
         return None
 
-    def with_cache_markers(self, request: bytes) -> tuple[Json, int] | None:
+    def with_cache_markers(self, request: bytes, upstream: str) -> tuple[Json, int] | None:
         """Add markers to a request that has none, if its model takes them. Return the body and their number."""
         return None
 

@@ -4,7 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from relay.apis.chat import CHAT
 from relay.apis.prompt_cache import marked
+from relay.model.raw import RawRequest
+from relay.policy.enforcer import _add_markers
 from support.clouds import as_json
 from support.rig import claude_reply
 from support.upstreams import RawServer
@@ -63,8 +66,9 @@ def test_a_chat_request_is_marked_only_for_claude(world):
 )
 def test_a_tool_message_is_marked_only_where_that_is_known_to_work(upstream, roles):
     messages = [{"role": role, "content": "Words."} for role in ("user", "assistant", "tool")]
-    body, _ = marked(json.dumps(BODY | {"messages": messages}).encode(), upstream=upstream)
-    assert [each["role"] for each in body["messages"] if each not in messages] == roles
+    raw = RawRequest(0, "x", "chat", "/", upstream, [], json.dumps(BODY | {"messages": messages}).encode())
+    _add_markers(raw, CHAT, only_observes=False)
+    assert [each["role"] for each in json.loads(raw.body)["messages"] if each not in messages] == roles
 
 
 def test_its_other_keys_are_named_as_having_no_effect(world):
