@@ -34,21 +34,22 @@ class Queries:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self.reading: dict[str, Answerer] = {
-            "/api/sessions": self._sessions,
-            "/api/choices": self._choices,
-            "/api/overview": lambda query: totals.overview_of(reader, _filter(reader, query)),
-            "/api/savings": lambda query: savings_of(reader, _filter(reader, query)),
-            "/api/search": lambda query: search(reader.database, query["text"], int(query["limit"])),
-            "/api/session": self._session,
-            "/api/spans": self._spans,
-            "/api/explain": lambda query: explanation_of(reader, self._indexed(query)),
-            "/api/diff": self._diff,
-            "/api/request": lambda query: requests.compared(reader, self._indexed(query), int(query["call"])),
-            "/api/sent": self._as_sent,
+        self.routes: dict[str, Answerer] = {
+            "GET /api/sessions": self._sessions,
+            "GET /api/choices": self._choices,
+            "GET /api/overview": lambda query: totals.overview_of(reader, _filter(reader, query)),
+            "GET /api/savings": lambda query: savings_of(reader, _filter(reader, query)),
+            "GET /api/search": lambda query: search(reader.database, query["text"], int(query["limit"])),
+            "GET /api/session": self._session,
+            "GET /api/spans": self._spans,
+            "GET /api/explain": lambda query: explanation_of(reader, self._indexed(query)),
+            "GET /api/diff": self._diff,
+            "GET /api/request": lambda query: requests.compared(reader, self._indexed(query), int(query["call"])),
+            "GET /api/sent": self._as_sent,
+            "POST /api/tag": self._tag,
         }
 
-    def tag(self, query: Query) -> Json:
+    def _tag(self, query: Query) -> Json:
         session = self._id(query)
         with contextlib.closing(Database(self._reader.database.path)) as writable:
             tags.change(writable, session, [query["tag"]], removes=bool(query.get("remove")))
@@ -103,6 +104,5 @@ class Queries:
 
     def _as_sent(self, query: Query) -> requests.AsSent:
         session = self._indexed(query)
-        return requests.as_sent(
-            self._reader, session.id, requests.call_numbered(self._reader, session, int(query["call"]))
-        )
+        call = requests.call_numbered(self._reader, session, int(query["call"]))
+        return requests.as_sent(self._reader, session.id, call)

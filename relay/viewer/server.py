@@ -26,9 +26,8 @@ class Viewer:
         self._listener = listener
         self._token = secrets.token_urlsafe(24)
         self.url = f"{url_of(listener)}/?token={self._token}"
-        queries, self._thread = Queries(reader), ThreadPoolExecutor(1)
-        self._routes: dict[tuple[str, str], Answerer] = {("GET", path): each for path, each in queries.reading.items()}
-        self._routes["POST", "/api/tag"] = queries.tag
+        self._routes = Queries(reader).routes
+        self._thread = ThreadPoolExecutor(1)
 
     def serve(self) -> None:
         app = web.Application()
@@ -59,11 +58,11 @@ class Viewer:
             return refusal[0], "text/plain", refusal[1].encode()
         if not matches(request.headers.get(TOKEN_HEADER) or request.query.get("token", ""), self._token):
             return 401, "text/plain", b"Open the whole address that relay ui printed: it holds the token."
-        if (request.method, request.path) == ("GET", "/"):
+        route = f"{request.method} {request.path}"
+        if route == "GET /":
             return 200, "text/html", page()
-        if (request.method, request.path) not in self._routes:
+        if (answerer := self._routes.get(route)) is None:
             return 404, "text/plain", b"There is no such page."
-        answerer = self._routes[request.method, request.path]
         try:
             found = await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, answerer, request.query)
         except (RelayError, KeyError, ValueError, OverflowError, sqlite3.Error) as error:
