@@ -25,15 +25,8 @@ from relay.wrapper.render.terminal import one_line, plural
 _MADE_BY_TOOLS = (".git", "node_modules", "__pycache__")
 _SIGNS_OF_A_CACHE = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
 _LINK, _SUBMODULE = "120000", "160000"  # modes in git's index
-
-
-class Size(NamedTuple):
-    files: int
-    megabytes: int
-
-
-_MOST_WORK = Size(20_000, 1000)
-_MOST_IGNORED = Size(1000, 50)  # for each thing that git ignores, since a large one is most often a build's output
+_MOST_WORK = 20_000, 1000  # files, and megabytes
+_MOST_IGNORED = 1000, 50  # for each thing that git ignores, since a large one is most often a build's output
 
 
 class Work(NamedTuple):
@@ -57,16 +50,17 @@ def work_in(root: Path) -> Work:
     if any(map(Path.cwd().is_relative_to, ignored)):  # the user works there, so it is no build's output
         changed.append(Path.cwd())
     changed = [path for path in changed if path.parent == path.parent.resolve()]  # a link may have replaced a folder
-    if (files := _within(_MOST_WORK, changed)) is None:
+    if (files := _within(changed, *_MOST_WORK)) is None:
+        most_files, megabytes = _MOST_WORK
         raise RelayError(
             f"the replay's tools could overwrite what is not committed in {root}, and that is too much to back up "
-            f"(over {_MOST_WORK.files:,} files or {_MOST_WORK.megabytes:,} MB). Commit it, replay in another folder, "
+            f"(over {most_files:,} files or {megabytes:,} MB). Commit it, replay in another folder, "
             "or pass --no-backup."
         )
     left_out: list[Path] = []
 
     def if_small(path: Path, name: Path) -> list[Path]:
-        if (found := _within(_MOST_IGNORED, [path])) is None:
+        if (found := _within([path], *_MOST_IGNORED)) is None:
             left_out.append(name)
         return found or []
 
@@ -77,9 +71,8 @@ def work_in(root: Path) -> Work:
 
 def warn_of_gaps(work: Work) -> None:
     if work.left_out:
-        terminal.warn(
-            f"not backed up, being large and linked to or ignored by git: {_listed(work.left_out, work.root)}."
-        )
+        listed = _listed(work.left_out, work.root)
+        terminal.warn(f"not backed up, being large and linked to or ignored by git: {listed}.")
 
 
 @contextlib.contextmanager
@@ -109,8 +102,9 @@ def _copied(root: Path, files: list[Path]) -> Iterator[None]:
 def _status(root: Path) -> _Status:
     """Ask git what has changed, in submodules too. Where it cannot tell, the whole folder counts as changed."""
     options = ("--no-renames", "--ignored", "--untracked-files=normal", "--ignore-submodules=all")
-    lines = _git(root, "status", "--porcelain", *options) if (root / ".git").exists() else None
-    if lines is None or (index := _git(root, "ls-files", "-v", "--stage")) is None:
+    can_ask = (root / ".git").exists() and shutil.which("git")
+    lines = _git(root, "status", "--porcelain", "-z", *options) if can_ask else None
+    if lines is None or (index := _git(root, "ls-files", "-v", "--stage", "-z")) is None:
         return _Status([root], [], [])
     status = _Status([], [], [])
     for line in lines:
@@ -136,17 +130,15 @@ def _links_out_of(root: Path, paths: Iterable[Path]) -> dict[Path, Path]:
     }
 
 
-def _git(root: Path, *arguments: str) -> list[str] | None:
-    argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(root), *arguments, "-z"]
-    try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return os.fsdecode(done.stdout).split("\0")[:-1]
+def _git(folder: Path | str, *arguments: str) -> list[str] | None:
+    """Run git without the repository's own programs. Return the entries that -z gives, or None if it fails."""
+    argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-c", "core.hooksPath=/dev/null"]
+    done = subprocess.run([*argv, "-C", folder, *arguments], stdin=subprocess.DEVNULL, capture_output=True)
+    return None if done.returncode else os.fsdecode(done.stdout).split("\0")[:-1]
 
 
-def _within(most: Size, paths: Iterable[Path]) -> list[Path] | None:
-    """List the files and links at or under these paths. Return None as soon as they exceed `most`."""
+def _within(paths: Iterable[Path], most_files: int, megabytes: int) -> list[Path] | None:
+    """List the files and links at or under these paths. Return None as soon as they exceed a limit."""
     files, size, unvisited, own_data = [], 0, list(paths), data_folder().resolve()
     while unvisited:
         path = unvisited.pop()
@@ -157,7 +149,7 @@ def _within(most: Size, paths: Iterable[Path]) -> list[Path] | None:
                 size += found.st_size
             elif stat.S_ISDIR(found.st_mode) and path != own_data and not _can_be_made_again(path):
                 unvisited += path.iterdir()
-        if len(files) > most.files or size > most.megabytes * 1e6:
+        if len(files) > most_files or size > megabytes * 1e6:
             return None
     return files
 
@@ -223,7 +215,7 @@ def scratch_checkout(trace: Trace) -> Iterator[None]:
             "--scratch needs the session's commit, and none was recorded. Replay it in a copy of your own."
         )
     roots = filter(None, map(repository_root, (os.getcwd(), trace.project)))
-    origin = next((root for root in roots if _git_succeeds(root, "cat-file", "-e", f"{commit}^{{commit}}")), None)
+    origin = next((root for root in roots if _git(root, "cat-file", "-e", f"{commit}^{{commit}}") is not None), None)
     if origin is None:
         raise RelayError(f"no repository here has the commit {commit[:12]}. Run this in one that does, or fetch it.")
     if trace.git.get("dirty"):
@@ -231,10 +223,10 @@ def scratch_checkout(trace: Trace) -> Iterator[None]:
     before = os.getcwd()
     with temporary_folder("relay-scratch-") as temporary:
         root = temporary / "project"
-        if not (
-            _git_succeeds(str(temporary), "clone", "--no-checkout", "--shared", origin, str(root))
-            and _git_succeeds(str(root), "checkout", "--detach", commit)
-            and _git_succeeds(str(root), "remote", "remove", "origin")
+        if (
+            _git(temporary, "clone", "--no-checkout", "--shared", origin, str(root)) is None
+            or _git(root, "checkout", "--detach", commit) is None
+            or _git(root, "remote", "remove", "origin") is None
         ):
             raise RelayError(f"git could not check out {commit[:12]} from {origin}. Replay it in a copy of your own.")
         twin = (root / os.path.relpath(trace.folder or trace.project, trace.project)).resolve()
@@ -248,8 +240,3 @@ def scratch_checkout(trace: Trace) -> Iterator[None]:
 def _enter(folder: str) -> None:
     os.chdir(folder)
     os.environ["PWD"] = folder
-
-
-def _git_succeeds(folder: str, *arguments: str) -> bool:
-    argv = ["git", "-c", "core.hooksPath=/dev/null", "-C", folder, *arguments]
-    return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
