@@ -300,7 +300,7 @@ def test_the_first_command_after_an_upgrade_may_be_an_export(world):
 _KILL_AT_EVERY_WRITE = """
 import itertools, os, shutil, sqlite3, sys
 from relay.config.load import load
-from relay.wrapper.reading import open_reader
+from relay.wrapper.store import open_reader
 from relay.wrapper.registry import REGISTRY
 
 READS = ("SELECT", "--", "PRAGMA")

@@ -84,7 +84,7 @@ class _Root(click.Group):
         try:
             return super().invoke(ctx)
         except sqlite3.Error as error:
-            from relay.wrapper.reading import repair_after
+            from relay.wrapper.store import repair_after
 
             repair_after(error)
         if _MODULES.get(ctx.invoked_subcommand or "") in (None, "launch") or ctx.invoked_subcommand == "replay":

@@ -18,9 +18,9 @@ from relay.store.database import Database
 from relay.util.errors import RelayError
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 from relay.util.jsonio import dumps
-from relay.wrapper.reading import catch_up
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
+from relay.wrapper.store import catch_up
 
 
 def _destination(spec: FormatSpec, settings: Settings, endpoint: str | None = None) -> Destination:

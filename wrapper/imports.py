@@ -30,7 +30,7 @@ from relay.util.errors import RelayError
 from relay.util.health import Health
 from relay.util.jsonio import Json
 from relay.util.locks import locked_file
-from relay.wrapper import reading
+from relay.wrapper import store
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.render.terminal import one_line, plural
@@ -98,15 +98,15 @@ class Import:
             with contextlib.closing(Database.temporary()) as empty:
                 yield empty
             return
-        with contextlib.closing(reading.open_store(to_write=self._writes)) as database:
-            reading.upgrade_old_sessions(database)
+        with contextlib.closing(store.open_store(to_write=self._writes)) as database:
+            store.upgrade_old_sessions(database)
             if not self._writes:
                 database.forbid_writes()
                 yield database
                 return
             lock = database.path.with_name("import.lock")
             with locked_file(lock, lambda: terminal.say("waiting for another relay import to finish.")):
-                reading.recover_dead_runs(database, self._settings)  # or what they recorded would come in again
+                store.recover_dead_runs(database, self._settings)  # or what they recorded would come in again
                 yield database
 
     def _logs(self, paths: list[Path], ids: list[str]) -> list[FoundLog]:
@@ -176,7 +176,7 @@ class Import:
                 for destination in self._settings.destinations:
                     cursors.mark_pending(database, session, destination.storable())
         if not self._result.is_stopped:
-            reading.recover(database, self._settings, math.inf)
+            store.recover(database, self._settings, math.inf)
 
 
 def _is_damaged_copy(path: Path) -> bool:

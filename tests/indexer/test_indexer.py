@@ -20,8 +20,8 @@ from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.facts import Outcome
 from relay.store.sessions import Filter
-from relay.wrapper import reading
 from relay.wrapper.registry import REGISTRY
+from relay.wrapper.store import open_reader
 from support.checks import all_rows
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
@@ -227,14 +227,15 @@ def test_status_indexes_the_session_that_it_is_asked_about(world, store):
 @pytest.mark.parametrize("wanted", [{"needs_totals": True}, {"named": ["s"]}])
 def test_a_report_waits_for_a_live_run_to_index_what_it_has_stored(store, monkeypatch, wanted):
     may_index, index = threading.Event(), LiveSession._index
-    monkeypatch.setattr(reading, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: may_index.set()))
+    clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: may_index.set())
+    monkeypatch.setattr("relay.wrapper.store.time", clock)
     with Rig() as rig:
         rig.converse([0])
         eventually(lambda: indexed_up_to(store, "s") == 2)
         monkeypatch.setattr(LiveSession, "_index", lambda live: may_index.wait(30) and index(live))
         rig.converse([1])
         eventually(lambda: sessions.captures_in(store, "s") == 4)
-        reading.open_reader(load(REGISTRY), **wanted).database.close()
+        open_reader(load(REGISTRY), **wanted).database.close()
         assert indexed_up_to(store, "s") == 4
 
 

@@ -10,9 +10,9 @@ from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.model.spans import ToolCall
 from relay.recorder.recorder import Launched
-from relay.wrapper.reading import open_reader
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.run.runtime import recorder_for
+from relay.wrapper.store import open_reader
 from support.playback import RECORDED_ORIGIN, api_of, hook_payload, timeline
 
 PORT = 4040

@@ -46,8 +46,8 @@ def _update(origin: str | None) -> None:
     from relay.prices.updating import update_prices
     from relay.query.totals import OwnSpend
     from relay.store.sessions import Filter
-    from relay.wrapper.reading import open_reader
     from relay.wrapper.render.costs import gap_lines
+    from relay.wrapper.store import open_reader
 
     settings = settings_for(quiet=True)
     terminal.say(f"saved the prices of {plural(update_prices(origin), 'model')}.")
@@ -81,8 +81,8 @@ def _show_recorded(*, as_json: bool) -> None:
     from relay.prices.quotes import Quote, quote, sources
     from relay.query.totals import OwnSpend
     from relay.store.sessions import Filter
-    from relay.wrapper.reading import open_reader
     from relay.wrapper.render.costs import gap_lines
+    from relay.wrapper.store import open_reader
 
     store, today = open_reader(settings_for(quiet=True), needs_totals=True), datetime.now(UTC)
     spend = OwnSpend(store, Filter())

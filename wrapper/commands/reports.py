@@ -24,7 +24,7 @@ _USAGE_HEADINGS = (">CALLS", ">TOKENS IN", ">CACHED", ">OUT", ">COST")
 
 
 def reader(*named: str, needs_totals: bool = False, needs_search: bool = False) -> "Reader":
-    from relay.wrapper.reading import open_reader
+    from relay.wrapper.store import open_reader
 
     return open_reader(settings_for(quiet=True), needs_totals=needs_totals, needs_search=needs_search, named=named)
 
@@ -286,7 +286,7 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
 
     from relay.net.addresses import listen
     from relay.viewer.server import Viewer
-    from relay.wrapper.reading import reopen_after
+    from relay.wrapper.store import reopen_after
 
     store = reader(needs_totals=True, needs_search=True)
     fragment = f"#/{quote(store.resolve(session), safe='')}" if session else ""

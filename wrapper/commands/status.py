@@ -38,7 +38,7 @@ def status(session: str | None, as_json: bool) -> None:
     from relay.net.addresses import loopback_port
     from relay.query.totals import status_of
     from relay.store.ownership import in_use
-    from relay.wrapper.reading import await_live_runs, catch_up_with, open_store, reader_of
+    from relay.wrapper.store import await_live_runs, catch_up_with, open_store, reader_of
 
     with contextlib.closing(open_store(to_write=False)) as database:  # a status line cannot wait for recovery
         if session:

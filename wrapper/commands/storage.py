@@ -89,7 +89,7 @@ def tag(session: str, given: tuple[str, ...], remove: bool, as_json: bool) -> No
     SESSION is an id, a unique prefix of one, or "last". With no TAG, lists the session's tags.
     """
     from relay.store import tags
-    from relay.wrapper.reading import open_store
+    from relay.wrapper.store import open_store
 
     session, database = reader().resolve(session), open_store(to_write=bool(given))
     if given:
@@ -114,7 +114,7 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
     from relay.query.reader import resolve
     from relay.store import ownership, removal
     from relay.store.sessions import Filter
-    from relay.wrapper.reading import open_store
+    from relay.wrapper.store import open_store
 
     store = reader()
     try:
@@ -155,7 +155,7 @@ def prune(before: int, yes: bool, as_json: bool) -> None:
 def _remove(rows: "list[SessionRow]", *, yes: bool, as_json: bool) -> None:
     from relay.store.problems import check_integrity
     from relay.store.removal import remove
-    from relay.wrapper.reading import open_store
+    from relay.wrapper.store import open_store
 
     database = open_store()
     if rows:
@@ -193,7 +193,7 @@ def rebuild() -> None:
     After an upgrade, relay does this by itself.
     """
     from relay.store import facts
-    from relay.wrapper.reading import catch_up, open_store, recover_dead_runs
+    from relay.wrapper.store import catch_up, open_store, recover_dead_runs
 
     database = open_store()
     recover_dead_runs(database, settings_for(quiet=True))
@@ -209,17 +209,17 @@ def recover() -> None:
     is still pending. It also repairs any damage in the store, and finishes an rm or prune that was cut short.
     """
     from relay.store import cursors, liveness, ownership, problems, removal
-    from relay.wrapper import reading
+    from relay.wrapper import store
 
-    database = reading.open_store()
-    reading.recover(database, settings_for(quiet=True), math.inf)
+    database = store.open_store()
+    store.recover(database, settings_for(quiet=True), math.inf)
     database.check_current()  # recovery may have met damage, and repaired the store
     if ownership.dead_runs(database):
         raise RelayError("the store could not take what an earlier run left. Run relay doctor.")
     if liveness.sessions_being_recovered(database.path) or liveness.is_recovering_a_run(database.path):
         raise RelayError("another relay is already finishing these exports. Try again when it is done.")
     problems.check_integrity(database)
-    reading.catch_up(database)
+    store.catch_up(database)
     if not removal.erase_deleted(database):
         raise RelayError(_NOT_ERASED)
     if pending := cursors.pending(database):

@@ -34,12 +34,12 @@ from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from relay.util.git import repository_root
 from relay.util.jsonio import as_text
-from relay.wrapper.reading import open_reader
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.render.terminal import one_line, plural
 from relay.wrapper.run import backup
 from relay.wrapper.run.launch import Launch
+from relay.wrapper.store import open_reader
 
 
 class AgentCommand(NamedTuple):
