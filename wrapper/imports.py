@@ -4,22 +4,19 @@ import contextlib
 import math
 import os
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from relay.config.settings import Settings
 from relay.masking.known_secrets import credentials_in
 from relay.model.captures import RunInfo
-from relay.recorder.capturer import Capturer, capturer_for
+from relay.recorder.capturer import capturer_for
 from relay.recorder.remasker import remasker_for
 from relay.sources import BUNDLE_SUFFIX, discovery
 from relay.sources.bundles import BundleImporter, is_bundle, opened, salvaged
 from relay.sources.discovery import FoundLog
 from relay.sources.logs import LogImporter
 from relay.sources.outcome import ImportOutcome
-from relay.spec.agent import AgentSpec
 from relay.spec.logs import Skipped
 from relay.store import cursors, sessions
 from relay.store.database import Database
@@ -38,67 +35,48 @@ from relay.wrapper.render.terminal import one_line, plural
 _LISTED = 5
 
 
-class Wanted(NamedTuple):
-    names: tuple[str, ...]  # paths, or ids of sessions
-    agent: AgentSpec | None
-    since: int | None
-
-    @property
-    def stored(self) -> Filter:
-        return Filter(self.agent.name if self.agent else None, since=self.since)
-
-
-@dataclass
-class Result:
-    wanted: Wanted
-    is_dry_run: bool
-    outcome: ImportOutcome = field(default_factory=ImportOutcome)
-    skipped: Skipped = field(default_factory=Skipped)
-    errors: list[str] = field(default_factory=list)  # of what was named
-    is_stopped: bool = False
+class Import:
+    def __init__(
+        self, settings: Settings, names: Sequence[str], agent: str | None, since: int | None, *, writes: bool
+    ) -> None:
+        """`names` are paths, or ids of sessions."""
+        self._settings = settings
+        self._names = names
+        self._agent = REGISTRY.agents_by_name[agent] if agent else None
+        self._agents = [self._agent] if self._agent else REGISTRY.agents
+        self._since = since
+        self._writes = writes
+        self._progress = terminal.Progress(after=1)
+        self._is_stopped = False
+        self.outcome = ImportOutcome()
+        self.skipped = Skipped()
+        self.errors: list[str] = []  # of what was named
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.errors or self.outcome.conflicting or self.is_stopped)
+        return bool(self.errors or self.outcome.conflicting or self._is_stopped)
 
-
-class Import:
-    """Owns the result so far."""
-
-    def __init__(self, settings: Settings, wanted: Wanted, *, writes: bool) -> None:
-        self._settings = settings
-        self._wanted = wanted
-        self._writes = writes
-        self._result = Result(wanted, is_dry_run=not writes)
-        self._progress = terminal.Progress(after=1)
-
-    def run(self, *, exports: bool) -> Result:
-        paths = [path for name in self._wanted.names if name and (path := Path(name).expanduser()).exists()]
-        ids = [name for name in self._wanted.names if Path(name).expanduser() not in paths or not name]
+    def run(self, *, exports: bool) -> None:
+        paths = [path for name in self._names if name and (path := Path(name).expanduser()).exists()]
+        ids = [name for name in self._names if Path(name).expanduser() not in paths or not name]
         named_bundles = [path for path in paths if _is_damaged_copy(path) or is_bundle(path)]
+        found_bundles = [each for path in paths if path.is_dir() for each in sorted(path.rglob(f"*{BUNDLE_SUFFIX}"))]
         logs = self._logs([path for path in paths if path not in named_bundles], ids)
-        bundles = [
-            *named_bundles,
-            *(each for path in paths if path.is_dir() for each in sorted(path.rglob(f"*{BUNDLE_SUFFIX}"))),
-        ]
         with self._store() as database:
             try:
-                for bundle in filter(Path.is_file, bundles):
+                for bundle in filter(Path.is_file, [*named_bundles, *found_bundles]):
                     self._take_bundle(database, bundle, is_named=bundle in named_bundles)
                 self._take_logs(database, logs)
             except KeyboardInterrupt:
-                self._result.is_stopped = True
+                self._is_stopped = True
             if exports and self._writes:
                 self._export(database)
-        return self._result
 
     @contextlib.contextmanager
     def _store(self) -> Iterator[Database]:
-        if not (self._writes or store_path().exists()):
-            with contextlib.closing(Database.temporary()) as empty:
-                yield empty
-            return
-        with contextlib.closing(store.open_store(to_write=self._writes)) as database:
+        is_needed = self._writes or store_path().exists()
+        database = store.open_store(to_write=self._writes) if is_needed else Database.temporary()
+        with contextlib.closing(database):
             store.upgrade_old_sessions(database)
             if not self._writes:
                 database.forbid_writes()
@@ -110,31 +88,29 @@ class Import:
                 yield database
 
     def _logs(self, paths: list[Path], ids: list[str]) -> list[FoundLog]:
-        wanted, skipped = self._wanted, self._result.skipped
-        agents = [wanted.agent] if wanted.agent else REGISTRY.agents
-        if wanted.agent and not (wanted.names or wanted.agent.logs()):
-            raise RelayError(
-                f"relay reads no logs of {wanted.agent.title}. Record it with: relay {wanted.agent.command}"
-            )
-        found = (
-            discovery.logs_at(paths, agents, skipped)
-            if wanted.names
-            else discovery.usual_logs(agents, os.environ, skipped)
-        )
+        agent, agents, skipped = self._agent, self._agents, self.skipped
+        if agent and not (self._names or agent.logs()):
+            raise RelayError(f"relay reads no logs of {agent.title}. Record it with: relay {agent.command}")
+        if not self._names:
+            return discovery.usual_logs(agents, os.environ, skipped)
+        found = discovery.logs_at(paths, agents, skipped)
         for path in paths:
             if path.is_dir() or any(path in each.log.files for each in found):
                 continue
             if path in skipped.files:
-                self._result.errors.append(f"{path}: {skipped.files.pop(path)}.")
+                self.errors.append(f"{path}: {skipped.files.pop(path)}.")
             elif not path.stat().st_size:
-                self._result.errors.append(f"{path}: it is empty.")
+                self.errors.append(f"{path}: it is empty.")
         usual = discovery.usual_logs(agents, os.environ, Skipped()) if ids else []
         return found + [discovery.named(name, usual) for name in ids]
 
     def _take_logs(self, database: Database, logs: list[FoundLog]) -> None:
-        capturer, since = self._capturer(database), self._wanted.since
-        importer = LogImporter(database, REGISTRY, capturer, now(), self._result.outcome)
-        older = {each.log for each in logs if since is not None and each.log.active_at() < since}
+        capturer = None
+        if self._writes:
+            capturer = capturer_for(database.path, self._settings, REGISTRY, Health(), RunInfo())
+            capturer.learn(credentials_in(os.environ))
+        importer = LogImporter(database, REGISTRY, capturer, now(), self.outcome)
+        older = {each.log for each in logs if self._since is not None and each.log.active_at() < self._since}
         due = importer.due([each for each in logs if each.log not in older])
         importer.spare_originals(older, due)
         for done, found in enumerate(due):
@@ -143,92 +119,90 @@ class Import:
             for _ in importer.take(found):
                 self._say_progress(done, len(due))
 
-    def _capturer(self, database: Database) -> Capturer | None:
-        if not self._writes:
-            return None
-        capturer = capturer_for(database.path, self._settings, REGISTRY, Health(), RunInfo())
-        capturer.learn(credentials_in(os.environ))
-        return capturer
-
     def _take_bundle(self, database: Database, path: Path, *, is_named: bool) -> None:
         remasker = remasker_for(store_path(), self._settings.privacy, REGISTRY, writes=self._writes)
-        outcome, is_own = self._result.outcome, _is_damaged_copy(path)
+        is_own = _is_damaged_copy(path)
         if is_own and path.name.endswith(("-wal", "-shm", "-journal")):  # a pattern names a store's side files too
             return
-        importer = BundleImporter(database, REGISTRY, remasker, outcome, writes=self._writes, is_own_store=is_own)
+        importer = BundleImporter(database, REGISTRY, remasker, self.outcome, writes=self._writes, is_own_store=is_own)
         try:
             with salvaged(path, REGISTRY, terminal.warn) if is_own else opened(path, REGISTRY) as bundle:
-                chosen = sessions.newest_first(bundle, self._wanted.stored)
+                chosen = sessions.newest_first(
+                    bundle, Filter(self._agent.name if self._agent else None, since=self._since)
+                )
                 for done, session in enumerate(reversed(chosen)):
                     self._say_progress(done, len(chosen))
                     importer.take(bundle, session, path, is_named=is_named)
         except RelayError as error:
-            self._result.errors.append(str(error))
+            self.errors.append(str(error))
 
     def _say_progress(self, done: int, total: int) -> None:
-        calls = plural(self._result.outcome.model_calls, "model call")
+        calls = plural(self.outcome.model_calls, "model call")
         self._progress.say(f"reading session {done + 1:,} of {total:,}; {calls} so far.")
 
     def _export(self, database: Database) -> None:
         """Export what was imported. It is marked pending first, so that a later run delivers what this one cannot."""
         with database.transaction():
-            for session in self._result.outcome.changed:
+            for session in self.outcome.changed:
                 for destination in self._settings.destinations:
                     cursors.mark_pending(database, session, destination.storable())
-        if not self._result.is_stopped:
+        if not self._is_stopped:
             store.recover(database, self._settings, math.inf)
+
+    def as_json(self) -> Json:
+        outcome, skipped = self.outcome, self.skipped
+        return {
+            "dry_run": not self._writes,
+            "sessions": outcome.changed,
+            "new": outcome.new.total(),
+            "grown": outcome.grown,
+            "unchanged": outcome.unchanged,
+            "model_calls": outcome.model_calls,
+            "removed": outcome.removed,
+            "in_use": outcome.in_use,
+            "conflicting": outcome.conflicting,
+            "torn_lines": skipped.torn_lines,
+            "damaged_rows": skipped.damaged_rows,
+            "unknown_rows": dict(skipped.unknown_rows),
+            "skipped_files": {str(path): cause for path, cause in skipped.files.items()},
+            "errors": self.errors,
+        }
+
+    def report(self) -> None:
+        outcome = self.outcome
+        if outcome.changed:
+            terminal.say(_changes(outcome, is_dry_run=not self._writes))
+        elif not self.has_failed:
+            terminal.say(self._no_change())
+        terminal.say(*_left_alone(outcome))
+        terminal.warn(*_skipped(self.skipped))
+        if outcome.faults:
+            terminal.warn(f"left out {plural(len(outcome.faults), 'capture')}. The first: {outcome.faults[0]}")
+        for session in outcome.conflicting:
+            terminal.fail(
+                f"the store has another recording of {session}. To take the bundle's, first run: relay rm {session}"
+            )
+        for error in self.errors:
+            terminal.fail(error)
+        if self._is_stopped:
+            terminal.warn("stopped. To go on from here, run relay import again.")
+        elif outcome.changed and self._writes:
+            first, *others = outcome.changed
+            terminal.say("to see them: relay sessions" if others else f"to see it: relay show {first}")
+
+    def _no_change(self) -> str:
+        if self.outcome.unchanged or self.outcome.removed or self.outcome.in_use:
+            return "nothing is new."
+        if self._since is not None:
+            return "found no session that was active since then. Leave out --since to import older ones."
+        if self._names:
+            return "found no session there."
+        titles = ", ".join(agent.title for agent in self._agents if agent.logs())
+        return f"found no past sessions of {titles}. If the logs are elsewhere, name their folder: relay import PATH"
 
 
 def _is_damaged_copy(path: Path) -> bool:
     return any(map(path.samefile, damaged_copies(store_path())))
-
-
-def as_json(result: Result) -> Json:
-    outcome, skipped = result.outcome, result.skipped
-    return {
-        "dry_run": result.is_dry_run,
-        "sessions": outcome.changed,
-        "new": outcome.new.total(),
-        "grown": outcome.grown,
-        "unchanged": outcome.unchanged,
-        "model_calls": outcome.model_calls,
-        "removed": outcome.removed,
-        "in_use": outcome.in_use,
-        "conflicting": outcome.conflicting,
-        "torn_lines": skipped.torn_lines,
-        "damaged_rows": skipped.damaged_rows,
-        "unknown_rows": dict(skipped.unknown_rows),
-        "skipped_files": {str(path): cause for path, cause in skipped.files.items()},
-        "errors": result.errors,
-    }
-
-
-def report(result: Result) -> None:
-    outcome = result.outcome
-    if outcome.changed:
-        terminal.say(_changes(outcome, is_dry_run=result.is_dry_run))
-    elif not result.has_failed:
-        terminal.say(_no_change(result))
-    for line in _left_alone(outcome):
-        terminal.say(line)
-    for line in _skipped(result.skipped):
-        terminal.warn(line)
-    if outcome.faults:
-        terminal.warn(f"left out {plural(len(outcome.faults), 'capture')}. The first: {outcome.faults[0]}")
-    for session in outcome.conflicting:
-        terminal.fail(
-            f"the store has another recording of {session}. To take the bundle's, first run: relay rm {session}"
-        )
-    for error in result.errors:
-        terminal.fail(error)
-    if result.is_stopped:
-        terminal.warn("stopped. To go on from here, run relay import again.")
-    elif outcome.changed and not result.is_dry_run:
-        terminal.say(
-            f"to see it: relay show {outcome.changed[0]}"
-            if len(outcome.changed) == 1
-            else "to see them: relay sessions"
-        )
 
 
 def _changes(outcome: ImportOutcome, *, is_dry_run: bool) -> str:
@@ -240,18 +214,6 @@ def _changes(outcome: ImportOutcome, *, is_dry_run: bool) -> str:
     if outcome.grown:
         parts.append(f"{added} to {plural(outcome.grown, 'session')}")
     return f"{' and '.join(parts)}, with {'about ' if is_dry_run else ''}{plural(outcome.model_calls, 'model call')}."
-
-
-def _no_change(result: Result) -> str:
-    outcome, wanted = result.outcome, result.wanted
-    if outcome.unchanged or outcome.removed or outcome.in_use:
-        return "nothing is new."
-    if wanted.since is not None:
-        return "found no session that was active since then. Leave out --since to import older ones."
-    if wanted.names:
-        return "found no session there."
-    titles = ", ".join(agent.title for agent in ([wanted.agent] if wanted.agent else REGISTRY.agents) if agent.logs())
-    return f"found no past sessions of {titles}. If the logs are elsewhere, name their folder: relay import PATH"
 
 
 def _left_alone(outcome: ImportOutcome) -> Iterator[str]:

@@ -19,9 +19,9 @@ LONG_AFTER = 1 << 52
 
 def imported(*names, at=LONG_AFTER, may_fault=False):
     """`relay import` in this process, at a time of the test's choice."""
-    wanted = imports.Wanted(tuple(map(str, names)), None, None)
+    result = imports.Import(load(REGISTRY), list(map(str, names)), None, None, writes=True)
     with patch.object(imports, "now", lambda: at):
-        result = imports.Import(load(REGISTRY), wanted, writes=True).run(exports=False)
+        result.run(exports=False)
     assert may_fault or result.outcome.faults == []
     return result
 

@@ -5,7 +5,6 @@ import click
 from relay.util.errors import RelayError
 from relay.wrapper.commands.filters import Moment
 from relay.wrapper.commands.options import AGENT, json_option, settings_for
-from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
 
@@ -30,10 +29,10 @@ def import_(
     settings = settings_for(quiet=not exports)
     if exports and not settings.destinations:
         raise RelayError("--export needs an exporter, and none is configured. Add one with: relay plugins edit")
-    wanted = imports.Wanted(names, REGISTRY.agents_by_name[agent] if agent else None, since)
-    result = imports.Import(settings, wanted, writes=not dry_run).run(exports=exports)
+    result = imports.Import(settings, names, agent, since, writes=not dry_run)
+    result.run(exports=exports)
     if as_json:
-        terminal.print_json(imports.as_json(result))
-    imports.report(result)
+        terminal.print_json(result.as_json())
+    result.report()
     if result.has_failed:
         raise click.exceptions.Exit(1)

@@ -7,13 +7,15 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
 
 import click
 
 from relay.util.text import plural as plural
 
+T = TypeVar("T")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -36,12 +38,14 @@ def faint(*parts: str) -> str:
     return paint(inert(" · ".join(filter(None, parts))), dim=True)
 
 
-def say(message: str) -> None:
-    click.echo(f"{paint('relay:', dim=True)} {inert(message)}", err=True)
+def say(*messages: str) -> None:
+    for message in messages:
+        click.echo(f"{paint('relay:', dim=True)} {inert(message)}", err=True)
 
 
-def warn(message: str) -> None:
-    click.echo(f"{paint('relay: warning:', fg='yellow')} {inert(message)}", err=True)
+def warn(*messages: str) -> None:
+    for message in messages:
+        click.echo(f"{paint('relay: warning:', fg='yellow')} {inert(message)}", err=True)
 
 
 def fail(message: str) -> None:
@@ -76,6 +80,13 @@ def print_json(value: object) -> None:
     click.echo(inert_json(dumps(value, indent=True).decode()))
 
 
+def print_result(result: T, lines_of: Callable[[T], Iterable[str]], *, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        click.echo("\n".join(lines_of(result)))
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Print a table. A heading that starts with ">" aligns its column to the right."""
     table = [[heading.lstrip(">") for heading in headings], *([inert(cell) for cell in row] for row in rows)]
@@ -99,6 +110,20 @@ def tokens(number: int | None) -> str:
     return "?" if number is None else f"{number:,}"
 
 
+def local_time(stamp: str, pattern: str = "%Y-%m-%d %H:%M") -> str:
+    return datetime.fromisoformat(stamp).astimezone().strftime(pattern)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "running"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
 def first_few(names: Sequence[str], most: int = 5) -> str:
     listed = ", ".join(names[:most])
     return f"{listed} and {len(names) - most} more" if len(names) > most else listed
@@ -107,18 +132,14 @@ def first_few(names: Sequence[str], most: int = 5) -> str:
 class LogHandler(logging.Handler):
     """Holds its messages back while an agent has the terminal."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.held: deque[logging.LogRecord] | None = None
+    held: deque[logging.LogRecord] | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.held is not None:
             self.held.append(record)
             return
-        try:
+        with contextlib.suppress(OSError):  # stderr is on the full disk too
             (warn if record.levelno >= logging.WARNING else say)(self.format(record))
-        except OSError:  # stderr is on the full disk too
-            return
 
 
 LOG = LogHandler()
