@@ -3,29 +3,37 @@
 import importlib
 import logging
 import os
-from pathlib import Path
+import sys
 from typing import Any
 
 import click
 
 from relay import __version__
 from relay.util.errors import RelayError
-from relay.wrapper.commands.options import policy_options, upstream_options
+from relay.wrapper.commands.options import gateway_options, settings_for
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {  # each command, by the module that defines it
-    "Record": {"launch": (*(agent.command for agent in REGISTRY.agents), "run", "demo"), "imports": ("import",)},
+    "Record": {"launch": (*(agent.command for agent in REGISTRY.agents), "run", "demo"), "storage": ("import",)},
     "Look": {
-        "reports": ("sessions", "show", "search", "usage", "explain", "ui"),
-        "status": ("status",),
+        "reports": ("sessions", "show", "search", "usage", "explain", "ui", "status"),
         "storage": ("tag", "export"),
         "prices": ("prices",),
     },
-    "Try again": {"replay": ("replay", "diff")},
+    "Try again": {"launch": ("replay",), "reports": ("diff",)},
     "Set up": {
-        "setup": ("config", "plugins", "trust", "install", "uninstall"),
-        "diagnose": ("doctor", "agents", "completions", "hook-forward"),
+        "setup": (
+            "config",
+            "plugins",
+            "trust",
+            "install",
+            "uninstall",
+            "doctor",
+            "agents",
+            "completions",
+            "hook-forward",
+        )
     },
     "Tidy": {"storage": ("rm", "prune", "rebuild", "recover")},
 }
@@ -62,41 +70,31 @@ class _Root(click.Group):
         """The options come last, since most are only for the daemon."""
         with formatter.section("Examples"):
             formatter.write_dl(list(_EXAMPLES.items()))
-        self.format_commands(ctx, formatter)
-        click.Command.format_options(self, ctx, formatter)
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, modules in _SECTIONS.items():
             commands = [self.get_command(ctx, name) for names in modules.values() for name in names]
+            rows = [(str(each.name).ljust(12), each.get_short_help_str(64)) for each in commands if each]
             with formatter.section(title):
-                formatter.write_dl(
-                    [(str(each.name).ljust(12), each.get_short_help_str(64)) for each in commands if each]
-                )
+                formatter.write_dl(rows)
+        click.Command.format_options(self, ctx, formatter)
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta["arguments"] = list(args)
-        return super().parse_args(ctx, args)
+    def _invoke_again(self, ctx: click.Context) -> Any:
+        if _MODULES.get(ctx.invoked_subcommand or "") in (None, "launch"):  # an agent must not run twice unasked
+            raise RelayError("the store can be used now. Run the command again.")
+        with self.make_context(ctx.info_name, sys.argv[1:]) as again:
+            return super().invoke(again)
 
-    def _invoke_with_repair(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> Any:
         """Run the command. If it meets damage in the store, repair the store and run the command once more."""
         import sqlite3
 
         try:
-            return super().invoke(ctx)
-        except sqlite3.Error as error:
-            from relay.wrapper.store import repair_after
+            try:
+                return super().invoke(ctx)
+            except sqlite3.Error as error:
+                from relay.wrapper.store import repair_after
 
-            repair_after(error)
-        if _MODULES.get(ctx.invoked_subcommand or "") in (None, "launch") or ctx.invoked_subcommand == "replay":
-            raise RelayError("the store can be used now. Run the command again.")  # an agent must not run twice unasked
-        with self.make_context(ctx.info_name, ctx.meta["arguments"]) as again:
-            return super().invoke(again)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        import sqlite3
-
-        try:
-            return self._invoke_with_repair(ctx)
+                repair_after(error)
+            return self._invoke_again(ctx)
         except BrokenPipeError:
             raise
         except RelayError as error:
@@ -115,8 +113,7 @@ class _Root(click.Group):
 @click.option(
     "--bind", metavar="HOST:PORT", help="With no command: run as a daemon that records what is sent to this address."
 )
-@policy_options
-@upstream_options
+@gateway_options
 @click.option("--max-hook-payload-bytes", metavar="N", help="The largest hook payload to accept.")
 @click.option("--max-passthrough-body-bytes", metavar="N", help="The largest request to forward.")
 @click.option("--allow-remote", is_flag=True, help="Allow --bind beyond loopback; needs NEMO_RELAY_GATEWAY_TOKEN.")
@@ -129,18 +126,17 @@ class _Root(click.Group):
 )
 @click.version_option(__version__, "-V", "--version", prog_name="relay", message="%(prog)s %(version)s")
 @click.pass_context
-def cli(ctx: click.Context, /, log_level: str, allow_remote: bool, **options: str | Path | None) -> None:
+def cli(ctx: click.Context, /, log_level: str, allow_remote: bool, **options: str | None) -> None:
     """A local flight recorder for coding agents."""
     logging.getLogger().addHandler(terminal.LOG)  # libraries' messages too, so that none lands on an agent's screen
     logging.getLogger("relay").setLevel(log_level.upper())
-    ctx.obj = {name: value for name, value in options.items() if value is not None}
     if ctx.invoked_subcommand:
         return
     variables = ("GATEWAY_BIND", *(provider.key.upper() for provider in REGISTRY.providers))
-    if not (ctx.obj or allow_remote or any(os.environ.get(f"NEMO_RELAY_{name}") for name in variables)):
+    is_flagged = any(value is not None for value in options.values())
+    if not (is_flagged or allow_remote or any(os.environ.get(f"NEMO_RELAY_{name}") for name in variables)):
         click.echo(ctx.get_help())
         return
-    from relay.wrapper.commands.options import settings_for
     from relay.wrapper.run.daemon import serve
 
-    serve(settings_for(), ctx.obj.get("bind") or os.environ.get("NEMO_RELAY_GATEWAY_BIND"), allow_remote=allow_remote)
+    serve(settings_for(), options["bind"] or os.environ.get("NEMO_RELAY_GATEWAY_BIND"), allow_remote=allow_remote)

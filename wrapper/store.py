@@ -1,4 +1,4 @@
-"""What a command does before it reads the store."""
+"""Opens the store for a command, and first repairs, recovers and indexes what needs it."""
 
 import contextlib
 import os
@@ -178,8 +178,7 @@ def catch_up(database: Database, chosen: Filter | None = None, *, for_search: bo
             if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
                 raise
             faults = ["the store's disk is full, so totals and search may be out of date. Free space with: relay prune"]
-    for fault in faults:
-        terminal.warn(fault)
+    terminal.warn(*faults)
     return len(stale)
 
 

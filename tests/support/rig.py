@@ -11,7 +11,7 @@ from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.model.spans import ToolCall
 from relay.recorder.recorder import Launched
 from relay.wrapper.registry import REGISTRY
-from relay.wrapper.run.runtime import recorder_for
+from relay.wrapper.run.runtime import Runtime
 from relay.wrapper.store import open_reader
 from support.playback import RECORDED_ORIGIN, api_of, hook_payload, timeline
 
@@ -62,9 +62,8 @@ class Rig:
     def __init__(self, at=DECEMBER_2026, expected_faults=(), project="", **launched):
         """With a `project` it wraps a program, and otherwise it is a daemon."""
         self.at, self.expected_faults = at, list(expected_faults)
-        self.recorder = recorder_for(
-            load(REGISTRY), Launched(RunInfo(port=PORT, project=project), **launched), clock=lambda: self.at
-        )
+        launched = Launched(RunInfo(port=PORT, project=project), **launched)
+        self.recorder = Runtime(load(REGISTRY), launched, clock=lambda: self.at).recorder
 
     def __enter__(self):
         self.recorder.start()

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import click
 
 from relay.util.errors import RelayError
-from relay.wrapper.commands.options import json_option, settings_for
+from relay.wrapper.commands.options import json_option, reader, settings_for
 from relay.wrapper.render import terminal
+from relay.wrapper.render.costs import gap_lines
 from relay.wrapper.render.terminal import one_line, plural
 
 if TYPE_CHECKING:
@@ -46,7 +47,6 @@ def _update(origin: str | None) -> None:
     from relay.prices.updating import update_prices
     from relay.query.totals import OwnSpend
     from relay.store.sessions import Filter
-    from relay.wrapper.render.costs import gap_lines
     from relay.wrapper.store import open_reader
 
     settings = settings_for(quiet=True)
@@ -54,8 +54,7 @@ def _update(origin: str | None) -> None:
     store = open_reader(settings, needs_totals=True)
     total = OwnSpend(store, Filter()).total
     terminal.say(f"repriced {plural(total.sessions, 'session')}. A running relay may use the old prices until it ends.")
-    for line in gap_lines(total.cost_gaps):
-        terminal.say(line)
+    terminal.say(*gap_lines(total.cost_gaps))
 
 
 def _show_one(model: str, *, as_json: bool) -> None:
@@ -68,9 +67,8 @@ def _show_one(model: str, *, as_json: bool) -> None:
     if as_json:
         terminal.print_json(found)
         return
-    click.echo(
-        terminal.paint(one_line(model, 80), bold=True) + "  " + terminal.faint(found.listed_as or "", _origin(found))
-    )
+    about = terminal.faint(found.listed_as or "", _origin(found))
+    click.echo(f"{terminal.paint(one_line(model, 80), bold=True)}  {about}")
     columns = {"standard": found.rates, **found.variants}
     names = dict.fromkeys(name for rates in columns.values() for name in rates)
     rows = [[_rate_name(name), *(_rate(rates.get(name)) for rates in columns.values())] for name in names]
@@ -81,10 +79,8 @@ def _show_recorded(*, as_json: bool) -> None:
     from relay.prices.quotes import Quote, quote, sources
     from relay.query.totals import OwnSpend
     from relay.store.sessions import Filter
-    from relay.wrapper.render.costs import gap_lines
-    from relay.wrapper.store import open_reader
 
-    store, today = open_reader(settings_for(quiet=True), needs_totals=True), datetime.now(UTC)
+    store, today = reader(needs_totals=True), datetime.now(UTC)
     spend = OwnSpend(store, Filter())
     used, total = spend.grouped("model"), spend.total
     quotes = [Quote(row.group) if row.cost_usd is None else quote(store.prices, row.group, today) for row in used]
@@ -99,11 +95,9 @@ def _show_recorded(*, as_json: bool) -> None:
             [one_line(each.model, 60), *(_rate(each.rates.get(name)) for name in _COLUMNS), _origin(each)]
             for each in quotes
         ]
-        terminal.print_table(
-            ("$ A MILLION TOKENS", *(f">{_rate_name(name).upper()}" for name in _COLUMNS), "SOURCE"), rows
-        )
-    for line in gap_lines(total.cost_gaps):
-        terminal.say(line)
+        headings = [f">{_rate_name(name).upper()}" for name in _COLUMNS]
+        terminal.print_table(("$ A MILLION TOKENS", *headings, "SOURCE"), rows)
+    terminal.say(*gap_lines(total.cost_gaps))
 
 
 def _origin(found: "Quote") -> str:

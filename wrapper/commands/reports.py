@@ -1,32 +1,39 @@
-"""Commands that answer from the store."""
+"""Defines the commands that answer from the store."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Sequence
+import threading
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import click
 
 from relay.model.money import Sums
+from relay.net.addresses import listen, loopback_port
+from relay.spec.policy import COST, Limit
 from relay.util.errors import RelayError
-from relay.wrapper.commands.filters import filter_of, filter_options, is_any_given, no_match
-from relay.wrapper.commands.options import json_option, settings_for
+from relay.wrapper.commands import options
+from relay.wrapper.commands.options import filter_of, filter_options, is_any_given, json_option, reader
 from relay.wrapper.render import terminal
 from relay.wrapper.render.costs import caveats, total_cost
-from relay.wrapper.render.terminal import one_line, tokens
+from relay.wrapper.render.terminal import local_time, one_line, plural, tokens
 
 if TYPE_CHECKING:
     from relay.query.reader import Reader
     from relay.query.totals import SessionRow
-    from relay.store.sessions import StoredSession
 
 _USAGE_HEADINGS = (">CALLS", ">TOKENS IN", ">CACHED", ">OUT", ">COST")
-
-
-def reader(*named: str, needs_totals: bool = False, needs_search: bool = False) -> "Reader":
-    from relay.wrapper.store import open_reader
-
-    return open_reader(settings_for(quiet=True), needs_totals=needs_totals, needs_search=needs_search, named=named)
+_OF_A_SESSION = (
+    "agent",
+    "status",
+    "model",
+    "model_calls",
+    "context_tokens",
+    "cost_usd",
+    "unpriced_calls",
+    "cost_is_floor",
+)
 
 
 def _usage_cells(row: Sums, costliest: float) -> list[str]:
@@ -34,18 +41,14 @@ def _usage_cells(row: Sums, costliest: float) -> list[str]:
     return [*map(tokens, counts), total_cost(row, beside=costliest) or "-"]
 
 
-def _say_gaps(rows: Sequence[Sums]) -> None:
-    for line in caveats(rows):
-        terminal.say(line)
+def _say_empty(store: "Reader", message: str) -> None:
+    terminal.say(message)
+    if offer := store.import_offer():
+        terminal.say(offer)
 
 
 def _no_call(chosen: dict[str, Any]) -> str:
     return "no model call matches." if is_any_given(chosen) else "no model call has been recorded yet."
-
-
-def _offer_import(store: "Reader") -> None:
-    if offer := store.import_offer():
-        terminal.say(offer)
 
 
 def _labels(row: "SessionRow") -> str:
@@ -53,15 +56,6 @@ def _labels(row: "SessionRow") -> str:
     counts = {"lost": row.lost_captures, "failed": row.failed_calls + row.failed_tool_calls}
     counted = "".join(f"[{number} {word}] " for word, number in counts.items() if number)
     return status + counted + "".join(f"#{tag} " for tag in row.tags)
-
-
-def _say_losses(sessions: "list[StoredSession]") -> None:
-    if sessions:
-        lost = terminal.plural(sum(each.summary.lost_captures for each in sessions), "capture")
-        where = terminal.plural(len(sessions), "session")
-        terminal.warn(
-            f"these totals are incomplete: {lost} lost in {where}. To see where, run: relay show {sessions[0].id}"
-        )
 
 
 def _width() -> int:
@@ -86,7 +80,6 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
     from relay.query import totals
     from relay.query.reader import NOTHING_RECORDED
     from relay.store.sessions import total as total_of
-    from relay.wrapper.render.tree import local_time
 
     store = reader(needs_totals=True)
     wanted = filter_of(store, chosen)
@@ -95,8 +88,7 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
     if as_json:
         terminal.print_json(rows)
     elif not rows:
-        terminal.say(no_match(store, chosen) if is_any_given(chosen) else NOTHING_RECORDED)
-        _offer_import(store)
+        _say_empty(store, options.no_match(chosen) if is_any_given(chosen) else NOTHING_RECORDED)
     else:
         costliest = max(row.cost_usd or 0 for row in rows)
         room = max(24, _width() - 104 - max(len(row.id) for row in rows))
@@ -112,7 +104,7 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
             for row in rows
         ]
         terminal.print_table(("SESSION", "AGENT", "PROJECT", "STARTED", *_USAGE_HEADINGS, "FIRST PROMPT"), table)
-        _say_gaps(rows)
+        terminal.say(*caveats(rows))
         if (total := total_of(store.database, wanted)) > len(rows):
             first = "costliest" if sort == "cost" else "newest"
             terminal.say(f"these are the {first} {len(rows)} of {total:,}; --limit shows more.")
@@ -130,7 +122,6 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
     """
     from relay.query import outline
     from relay.wrapper.render import tree
-    from relay.wrapper.render.follow import follow_session
 
     store = reader(session)
     stored = store.named(session)
@@ -143,16 +134,13 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
         (node,) = outline.nodes(store, stored, range(call.span, call.span + 1))
         terminal.print_json(node.as_json() | vars(requests.as_sent(store, stored.id, call)))
     elif follow:
-        follow_session(store, stored.id, _width(), as_json=as_json)
+        tree.follow(store, stored.id, _width(), as_json=as_json)
     elif as_json:
         nodes = [node.as_json() for node in outline.tree(store, stored)]
         terminal.print_json(outline.header(store, stored).as_json() | {"tree": nodes})
     else:
-        lines = [
-            *tree.header_lines(outline.header(store, stored)),
-            *tree.tree_lines(outline.tree(store, stored), _width()),
-        ]
-        click.echo("\n".join(lines))
+        header = tree.header_lines(outline.header(store, stored))
+        click.echo("\n".join([*header, *tree.tree_lines(outline.tree(store, stored), _width())]))
 
 
 @click.command()
@@ -167,7 +155,6 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
     Finds the passages that contain every word, ignoring case. Words match from their start: "fail" finds "failed".
     """
     from relay.query.search import search as find
-    from relay.wrapper.render.tree import local_time
 
     store = reader(needs_totals=True, needs_search=True)
     hits = find(store.database, " ".join(text), limit + 1)
@@ -180,8 +167,7 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
     if len(hits) > limit:
         terminal.say(f"these are the newest {limit}; --limit shows more.")
     elif not (hits or as_json):
-        terminal.say("nothing matches.")
-        _offer_import(store)
+        _say_empty(store, "nothing matches.")
 
 
 @click.command()
@@ -206,20 +192,20 @@ def usage(by: str, as_json: bool, **chosen: Any) -> None:
     if as_json:
         terminal.print_json([row.as_json(by) for row in rows])
     elif not rows:
-        terminal.say(_no_call(chosen))
-        _offer_import(store)
+        _say_empty(store, _no_call(chosen))
     else:
         table = [
             [one_line(row.group, 80) or "(none)", str(row.sessions), *_usage_cells(row, total.cost_usd or 0)]
             for row in [*rows, total]
         ]
         terminal.print_table((by.upper(), ">SESSIONS", *_USAGE_HEADINGS), table)
-        _say_gaps(rows)
+        terminal.say(*caveats(rows))
     if others := calls_of_others(store.database, wanted):
-        terminal.say(
-            f"left out {terminal.plural(others, 'model call')} that you did not pay for, from bundles or the demo."
-        )
-    _say_losses(spend.with_losses())
+        terminal.say(f"left out {plural(others, 'model call')} that you did not pay for, from bundles or the demo.")
+    if lossy := spend.with_losses():
+        lost = plural(sum(each.summary.lost_captures for each in lossy), "capture")
+        incomplete = f"these totals are incomplete: {lost} lost in {plural(len(lossy), 'session')}."
+        terminal.warn(f"{incomplete} To see where, run: relay show {lossy[0].id}")
 
 
 @click.command()
@@ -235,34 +221,21 @@ def explain(session: str | None, as_json: bool, **chosen: Any) -> None:
     SESSION is an id, a unique prefix of one, or "last", which is the default.
     """
     from relay.query.explanation import explanation_of
-    from relay.wrapper.render.explanation import explanation_lines
-
-    if is_any_given(chosen):
-        if session:
-            raise RelayError("give either a session or filters, not both.")
-        _explain_many(chosen, as_json=as_json)
-        return
-    store = reader(name := session or "last")
-    explanation = explanation_of(store, store.named(name))
-    if as_json:
-        terminal.print_json(explanation)
-    else:
-        click.echo("\n".join(explanation_lines(explanation)))
-
-
-def _explain_many(chosen: dict[str, Any], *, as_json: bool) -> None:
     from relay.query.savings import savings_of
-    from relay.wrapper.render.explanation import savings_lines
+    from relay.wrapper.render.explanation import explanation_lines, savings_lines
 
+    if not is_any_given(chosen):
+        store = reader(name := session or "last")
+        terminal.print_result(explanation_of(store, store.named(name)), explanation_lines, as_json=as_json)
+        return
+    if session:
+        raise RelayError("give either a session or filters, not both.")
     store = reader(needs_totals=True)
     savings = savings_of(store, filter_of(store, chosen))
-    if as_json:
-        terminal.print_json(savings)
-    elif savings.sessions:
-        click.echo("\n".join(savings_lines(savings)))
+    if savings.sessions or as_json:
+        terminal.print_result(savings, savings_lines, as_json=as_json)
     else:
-        terminal.say(_no_call(chosen))
-        _offer_import(store)
+        _say_empty(store, _no_call(chosen))
 
 
 @click.command()
@@ -280,11 +253,8 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
 
     SESSION is an id, a unique prefix of one, or "last". If given, the page opens at that session.
     """
-    import threading
     import webbrowser
-    from urllib.parse import quote
 
-    from relay.net.addresses import listen
     from relay.viewer.server import Viewer
     from relay.wrapper.store import reopen_after
 
@@ -296,3 +266,60 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
     if open_browser and terminal.can_ask():
         threading.Thread(target=webbrowser.open, args=(viewer.url + fragment,), daemon=True).start()
     viewer.serve()
+
+
+@click.command()
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@json_option
+def diff(first: str, second: str, as_json: bool) -> None:
+    """Compare two sessions, step by step.
+
+    A and B are each an id, a unique prefix of one, or "last".
+    """
+    from relay.query.diff import diff_of
+    from relay.wrapper.render.diff import diff_lines
+
+    store = reader(first, second)
+    found = diff_of(store, store.named(first), store.named(second))
+    terminal.print_result(found, diff_lines, as_json=as_json)
+
+
+@click.command()
+@click.argument("session", required=False)
+@json_option
+def status(session: str | None, as_json: bool) -> None:
+    """Show a live session's cost, context and budget in one line.
+
+    SESSION is an id, a unique prefix of one, or "last". When an agent that relay launched runs this, as for its
+    status line, the default is that agent's session.
+    """
+    from relay.query.totals import status_of
+    from relay.store.ownership import in_use
+    from relay.wrapper.store import await_live_runs, catch_up_with, open_store, reader_of
+
+    with contextlib.closing(open_store(to_write=False)) as database:  # a status line cannot wait for recovery
+        if session:
+            catch_up_with(database, session)
+        else:
+            await_live_runs(database, in_use(database))
+        reader = reader_of(database, options.settings_for(quiet=True))
+        found = status_of(reader, session, loopback_port(os.environ.get("NEMO_RELAY_GATEWAY_URL", "")))
+    if as_json:
+        figures = {name: getattr(found.session, name, None) for name in _OF_A_SESSION}
+        terminal.print_json({"session": found.session and found.session.id, **figures, "budgets": found.budgets})
+        return
+    parts = ["no live session"]
+    if row := found.session:
+        context = "" if row.context_tokens is None else f"{tokens(row.context_tokens)} in context"
+        parts = [total_cost(row), context, plural(row.model_calls, "call")]
+    if found.budgets:
+        parts.append(_tightest(found.budgets))
+    click.echo(" · ".join(filter(None, parts)))
+
+
+def _tightest(budgets: list[dict[str, Any]]) -> str:
+    budget = max(budgets, key=lambda each: each["used"] / each["limit"])
+    limit, used = Limit(budget["scope"], budget["measure"], budget["limit"]), budget["used"]
+    noun = "" if limit.measure == COST else f" {limit.measure}"
+    return f"{limit.scope} budget {limit.spelled(used)} of {limit.spelled(limit.most)}{noun} ({used / limit.most:.0%})"

@@ -1,38 +1,35 @@
-"""Defines the commands that change configuration."""
+"""Defines the commands that set relay up, and check how it is set up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
 from relay.net.outbound import ROUTES
 from relay.util.errors import RelayError
-from relay.wrapper.commands.options import AGENT, F, agent_commands, flag_of, with_options, yes_option
+from relay.wrapper.commands.options import AGENT, agent_commands, combined, json_option, settings_for, yes_option
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 _dry_run = click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing.")
 
 
-def _output_options(command: F) -> F:
-    options: list[Callable[[F], F]] = [
-        click.option("--project", "scope", flag_value="project", help="Use this project's config, in .nemo-relay."),
-        click.option("--user", "scope", flag_value="user", help="Use your own config, in ~/.config/nemo-relay."),
-    ]
+def _format_options() -> Iterator[Callable[[Any], Any]]:
     for name, spec in REGISTRY.formats.items():
         if offer := spec.offer:
-            options += [
-                click.option(f"--{name}/--no-{name}", default=None, help=f"{offer.question}."),
-                click.option(
-                    flag_of(offer.flag),
-                    metavar=offer.metavar,
-                    help=f"Where --{name} output goes. [default: {offer.default}]",
-                ),
-            ]
-    yes = click.option(
-        "-y", "--yes", is_flag=True, help="Do not ask; use the default wherever no flag gives the answer."
-    )
-    return with_options(command, [*options, yes, _dry_run])
+            where = f"Where --{name} output goes. [default: {offer.default}]"
+            yield click.option(f"--{name}/--no-{name}", default=None, help=f"{offer.question}.")
+            yield click.option(f"--{offer.flag.replace('_', '-')}", metavar=offer.metavar, help=where)
+
+
+_output_options = combined(
+    click.option("--project", "scope", flag_value="project", help="Use this project's config, in .nemo-relay."),
+    click.option("--user", "scope", flag_value="user", help="Use your own config, in ~/.config/nemo-relay."),
+    *_format_options(),
+    click.option("-y", "--yes", is_flag=True, help="Do not ask; use the default wherever no flag gives the answer."),
+    _dry_run,
+)
 
 
 def _asks(*, is_told: bool) -> bool:
@@ -67,16 +64,13 @@ AGENT is {agent_commands()}; with none, those on PATH are suggested.
     help="Leave hooks in the agent's own config, so that a daemon can record it.",
 )
 @_output_options
-def config(
-    names: tuple[str, ...], more_names: tuple[str, ...], reset: bool, yes: bool, dry_run: bool, **flags: Any
-) -> None:
+def config(names: tuple[str, ...], more_names: tuple[str, ...], reset: bool, yes: bool, **flags: Any) -> None:
     from relay.wrapper.setup import wizard
 
     agents = list(dict.fromkeys(REGISTRY.agents_by_name[name] for name in (*names, *more_names)))
-    is_told = yes or ((reset or dry_run) and not terminal.can_ask())
-    (wizard.reset if reset else wizard.set_up)(
-        agents, wizard.Interview(flags, asks=_asks(is_told=is_told)), dry_run=dry_run
-    )
+    is_told = yes or ((reset or flags["dry_run"]) and not terminal.can_ask())
+    action = wizard.reset if reset else wizard.set_up
+    action(agents, wizard.Interview(flags, _asks(is_told=is_told)))
 
 
 @click.group()
@@ -96,8 +90,9 @@ def edit(scope: str | None, yes: bool, dry_run: bool, **flags: Any) -> None:
     from relay.config.load import nearest_project
     from relay.wrapper.setup import wizard
 
-    interview = wizard.Interview(flags, asks=_asks(is_told=yes or any(value is not None for value in flags.values())))
-    wizard.edit_plugins(scope or ("project" if nearest_project() else "user"), interview, dry_run=dry_run)
+    is_told = yes or any(value is not None for value in flags.values())
+    interview = wizard.Interview(flags | {"dry_run": dry_run}, _asks(is_told=is_told))
+    wizard.edit_plugins(scope or ("project" if nearest_project() else "user"), interview)
 
 
 @click.command()
@@ -128,14 +123,89 @@ def _plugin_command(name: str, text: str, *, is_wanted: bool) -> click.Command:
     @click.option("-p", "--profile", metavar="NAME", help="The agent's profile to change. [default: the active one]")
     @_dry_run
     def command(agent: str, profile: str | None, dry_run: bool) -> None:
-        from relay.wrapper.setup.wizard import carry_out, daemon_advice
+        from relay.wrapper.setup.wizard import Interview, daemon_advice
 
         change = agents[agent].plugin_change(profile, is_wanted=is_wanted)
-        if carry_out([], [change], ask=False, dry_run=dry_run):
-            terminal.say(f"installed. {daemon_advice(agents[agent])}" if is_wanted else "removed.")
+        if_written = f"installed. {daemon_advice(agents[agent])}" if is_wanted else "removed."
+        Interview({"dry_run": dry_run}, asks=False).carry_out([], [change], if_written)
 
     return command
 
 
 install = _plugin_command("install", "Install relay's plugin in {}.", is_wanted=True)
 uninstall = _plugin_command("uninstall", "Remove relay's plugin from {}.", is_wanted=False)
+
+
+@click.command()
+@click.argument("name", metavar="[AGENT]", required=False, type=AGENT)
+@json_option
+def doctor(name: str | None, as_json: bool) -> None:
+    """Check the set-up, and say how to fix each problem.
+
+    Run this when nothing is recorded. AGENT limits the checks of agents to that one. Exits 1 if a check fails.
+    """
+    from relay.config.settings import Settings
+    from relay.wrapper.setup.doctor import checks
+
+    try:
+        settings, fault = settings_for(quiet=True), ""
+    except RelayError as error:
+        settings, fault = Settings(), str(error)
+    findings = list(checks(settings, fault, name))
+    is_well = all(finding.status != "fail" for finding in findings)
+    if as_json:
+        sources = {"files": list(map(str, settings.files)), "settings": settings.origins}
+        terminal.print_json({"ok": is_well, "checks": [each._asdict() for each in findings]} | sources)
+    else:
+        for finding in findings:
+            status = terminal.paint(finding.status.ljust(4), fg=_COLOURS[finding.status])
+            click.echo(f"{status}  {finding.name:<21} {terminal.inert(finding.detail)}")
+            if finding.mend:
+                click.echo(f"{'':<28}→ {finding.mend}")
+        if settings.origins:
+            click.echo()
+            terminal.print_table(("SETTING", "FROM"), list(settings.origins.items()))
+    click.get_current_context().exit(int(not is_well))
+
+
+@click.command("agents")
+@json_option
+def list_agents(as_json: bool) -> None:
+    """List the supported agents and their installed versions."""
+    from relay.wrapper.setup.doctor import describe
+
+    settings = settings_for()
+    rows = [describe(agent, settings) for agent in REGISTRY.agents]
+    if as_json:
+        terminal.print_json(rows)
+        return
+    table = [
+        [row["name"], row["version"] or "-", row["path"] or f"not found; {agent.install}"]
+        for agent, row in zip(REGISTRY.agents, rows, strict=True)
+    ]
+    terminal.print_table(("AGENT", "VERSION", "PATH"), table)
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completions(shell: str) -> None:
+    """Print a shell's completion script.
+
+    \b
+      eval "$(relay completions bash)"    in ~/.bashrc; zsh likewise
+      relay completions fish | source     in config.fish
+    """
+    from click.shell_completion import get_completion_class
+
+    completion = get_completion_class(shell)
+    assert completion
+    click.echo(completion(click.get_current_context().find_root().command, {}, "relay", "_RELAY_COMPLETE").source())
+
+
+@click.command("hook-forward", context_settings={"ignore_unknown_options": True}, add_help_option=False)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def hook_forward(arguments: tuple[str, ...]) -> None:
+    """Send a hook from stdin to relay; agents run this."""
+    from relay.hooks.forward import main
+
+    click.get_current_context().exit(main(list(arguments)))

@@ -1,4 +1,4 @@
-"""Commands that take sessions out of the store, or tidy it."""
+"""Defines the commands that bring sessions into the store, take them out, or tidy it."""
 
 import math
 import os
@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from relay.util.errors import RelayError
-from relay.wrapper.commands.filters import Moment, filter_of, filter_options, is_any_given, no_match
-from relay.wrapper.commands.options import json_option, settings_for, yes_option
-from relay.wrapper.commands.reports import reader
+from relay.wrapper.commands import options
+from relay.wrapper.commands.options import json_option, reader, settings_for, yes_option
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
@@ -22,6 +21,36 @@ _NOT_ERASED = (
     "deleted text is still in the store's file: the disk had no room to compact it, or another program is reading it. "
     "When that has changed, run: relay recover"
 )
+
+
+@click.command("import")
+@click.argument("names", metavar="[PATH]...", nargs=-1)
+@click.option("--agent", type=options.AGENT, metavar="AGENT", help="Only this agent.")
+@click.option("--since", type=options.Moment(), help="Only sessions active since WHEN: an age such as 7d, or a date.")
+@click.option("--export", "exports", is_flag=True, help="Also send them to the configured exporters.")
+@click.option("--dry-run", is_flag=True, help="Show what would be imported, and write nothing.")
+@json_option
+def import_(
+    names: tuple[str, ...], agent: str | None, since: int | None, exports: bool, dry_run: bool, as_json: bool
+) -> None:
+    """Import past sessions from agents' logs, or from a bundle.
+
+    With no PATH, relay looks where each agent keeps its logs. It never changes them. PATH is a log, a folder of logs,
+    a bundle (a .relay file from relay export), a relay.db.corrupt-… file beside the store, or the id of a logged
+    session. Importing again adds only what is new.
+    """
+    from relay.wrapper import imports
+
+    settings = settings_for(quiet=not exports)
+    if exports and not settings.destinations:
+        raise RelayError("--export needs an exporter, and none is configured. Add one with: relay plugins edit")
+    result = imports.Import(settings, names, agent, since, writes=not dry_run)
+    result.run(exports=exports)
+    if as_json:
+        terminal.print_json(result.as_json())
+    result.report()
+    if result.has_failed:
+        raise click.exceptions.Exit(1)
 
 
 @click.command()
@@ -35,7 +64,7 @@ _NOT_ERASED = (
 @click.option("-o", "--output", "place", type=click.Path(), help="The file or folder to write. [default: stdout]")
 @click.option("--endpoint", metavar="URL", help="Send to the backend at this URL instead.")
 @click.option("--metadata-only", is_flag=True, help="Keep names, ids, counts and times, and leave out all content.")
-@filter_options
+@options.filter_options
 def export(
     names: tuple[str, ...],
     kind: str | None,
@@ -57,15 +86,15 @@ def export(
     names_a_folder = place is not None and (place.endswith("/") or os.path.isdir(place))
     if output and endpoint:
         raise RelayError("give --output or --endpoint, not both.")
-    if bool(names) == is_any_given(chosen):
+    if bool(names) == options.is_any_given(chosen):
         raise click.UsageError("give either sessions or filters, such as: last, or --since 7d")
     spec = REGISTRY.formats[kind] if kind else exports.format_for(output)
     store, settings = reader(*(names if spec.reads_facts else ()), needs_totals=not names), settings_for(quiet=True)
     if metadata_only:
         settings = replace(settings, privacy=replace(settings.privacy, metadata_only=True))
-    matching = [] if names else [each.id for each in reversed(newest_first(store.database, filter_of(store, chosen)))]
-    if not (sessions := matching or list(dict.fromkeys(map(store.resolve, names)))):
-        raise RelayError(no_match(store, chosen))
+    matching = [] if names else reversed(newest_first(store.database, options.filter_of(store, chosen)))
+    if not (sessions := [each.id for each in matching] or list(dict.fromkeys(map(store.resolve, names)))):
+        raise RelayError(options.no_match(chosen))
     output = None if str(output) == "-" else output
     if endpoint:
         for session in sessions:
@@ -134,7 +163,7 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
 @click.option(
     "--older-than",
     "before",
-    type=Moment(),
+    type=options.Moment(),
     required=True,
     help="Only sessions last active before WHEN: an age such as 30d, or a date.",
 )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from relay.model.money import Gap, Sums
-from relay.wrapper.render.terminal import dollars, first_few, one_line
+from relay.wrapper.render.terminal import dollars, first_few, one_line, paint, plural
 
 
 def cost_text(amount: float | None, *, unpriced: int = 0, is_floor: bool = False, beside: float = 0) -> str:
@@ -37,3 +37,8 @@ def gap_lines(gaps: Iterable[Gap]) -> Iterator[str]:
         models[gap.cause, gap.mend].append(one_line(gap.model, 80))
     for (cause, mend), names in models.items():
         yield f"{first_few(names)}: {cause}. {mend}"
+
+
+def loss_lines(lost: int) -> Iterator[str]:
+    if lost:
+        yield paint(f"This record is incomplete: {plural(lost, 'capture')} lost.", fg="red")

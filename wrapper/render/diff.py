@@ -5,8 +5,7 @@ from itertools import groupby
 
 from relay.model.parts import excerpts
 from relay.query.diff import Diff, Pair, Side, Step
-from relay.wrapper.render.terminal import dollars, faint, one_line, paint, plural, tokens
-from relay.wrapper.render.tree import duration
+from relay.wrapper.render.terminal import dollars, duration, faint, one_line, paint, plural, tokens
 
 _CONTEXT = 2  # like steps that are shown beside a difference
 

@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from relay.query.explanation import CacheMiss, Explanation, Finding, ToolShare
 from relay.query.savings import Savings
-from relay.wrapper.render.costs import caveats, total_cost
+from relay.wrapper.render.costs import caveats, loss_lines, total_cost
 from relay.wrapper.render.terminal import dollars, faint, inert, one_line, paint, plural, tokens
-from relay.wrapper.render.tree import loss_lines
 
 _BAR = 24
 _LISTED_TOOLS = 10
 _LISTED_FINDINGS = 15
-
-_LISTED = 10
+_LISTED_SAVINGS = 10
 
 
 def explanation_lines(explanation: Explanation) -> Iterator[str]:
@@ -87,13 +85,12 @@ def savings_lines(found: Savings) -> Iterator[str]:
         return
     yield faint("These are estimates, and they overlap: the same tokens may count in several.")
     most = max(each.cost_usd or 0 for each in found.savings)
-    for saving in found.savings[:_LISTED]:
+    for saving in found.savings[:_LISTED_SAVINGS]:
         amount = "unpriced" if saving.cost_usd is None else dollars(saving.cost_usd, beside=most)
         extent = faint(f"{tokens(saving.tokens)} tokens", plural(saving.sessions, "session"))
         yield f"\n{paint(f'{amount:>9}', bold=True, fg='green')}  {one_line(saving.summary, 160)}  {extent}"
-        yield from (
-            f"{'':11}{faint(one_line(each.session, 40))} {one_line(each.summary, 160)}" for each in saving.evidence
-        )
+        for each in saving.evidence:
+            yield f"{'':11}{faint(one_line(each.session, 40))} {one_line(each.summary, 160)}"
         yield f"{'':11}{paint('To do:', fg='yellow')} {saving.advice}"
-    if rest := found.savings[_LISTED:]:
+    if rest := found.savings[_LISTED_SAVINGS:]:
         yield "\n" + faint(f"and {len(rest)} more; --json lists all")

@@ -11,7 +11,7 @@ from relay.spec.api import Provider
 from relay.spec.launch import Plan, Proxying
 from relay.store.location import store_path
 from relay.wrapper.registry import REGISTRY
-from relay.wrapper.render.policy import policy_lines
+from relay.wrapper.render.summary import policy_lines
 
 
 def describe_plan(plan: Plan, settings: Settings, route: str, flagged: Sequence[Provider]) -> str:

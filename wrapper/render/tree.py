@@ -1,30 +1,22 @@
-"""A session's tree, as lines for a terminal."""
+"""Shows a session's tree in the terminal, whole or as it grows."""
 
+import contextlib
+import time
 from collections.abc import Iterator
-from datetime import datetime
+
+import click
 
 from relay.model.decisions import DENY, STOP
-from relay.model.facts import Node
+from relay.model.facts import Node, SpanRow
 from relay.model.money import Sums
 from relay.model.trace import FORKED_AT, REPLAY_OF
-from relay.query.outline import Header
+from relay.query.outline import Header, rows_and_nodes
+from relay.query.reader import Reader
+from relay.query.totals import state_of
 from relay.util.jsonio import Json, as_text
-from relay.wrapper.render.costs import caveats, cost_text, total_cost
-from relay.wrapper.render.terminal import faint, inert, one_line, paint, plural, tokens
-
-
-def local_time(stamp: str, pattern: str = "%Y-%m-%d %H:%M") -> str:
-    return datetime.fromisoformat(stamp).astimezone().strftime(pattern)
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "running"
-    if seconds < 1:
-        return f"{seconds * 1000:.0f} ms"
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+from relay.wrapper.render import terminal
+from relay.wrapper.render.costs import caveats, cost_text, loss_lines, total_cost
+from relay.wrapper.render.terminal import duration, faint, inert, local_time, one_line, paint, plural, tokens
 
 
 def _waited_within(node: Node) -> float:
@@ -54,9 +46,8 @@ def _usage(counts: Sums | Node) -> str:
 
 
 def header_lines(header: Header) -> Iterator[str]:
-    about = faint(
-        f"{header.agent} {header.version}".strip(), local_time(header.started_at), header.project, _git(header.git)
-    )
+    agent = f"{header.agent} {header.version}".strip()
+    about = faint(agent, local_time(header.started_at), header.project, _git(header.git))
     yield f"{paint(inert(header.id), bold=True)}  {about}"
     nouns = {
         "turn": header.turns,
@@ -85,12 +76,7 @@ def _git(git: Json) -> str:
     return " ".join(filter(None, words))
 
 
-def loss_lines(lost: int) -> Iterator[str]:
-    if lost:
-        yield paint(f"This record is incomplete: {plural(lost, 'capture')} lost.", fg="red")
-
-
-def node_lines(node: Node, width: int) -> Iterator[str]:
+def _node_lines(node: Node, width: int) -> Iterator[str]:
     """The first line names the node; the others are what was said."""
     yield _title(node, width)
     for label, text in (*_said(node), ("error", node.error)):
@@ -104,9 +90,7 @@ def _title(node: Node, width: int) -> str:
     name, took = one_line(node.name, 60), _time_of(node)
     match node.kind:
         case "call":
-            cost = cost_text(
-                node.cost_usd, unpriced=1 if node.unpriced else 0, is_floor="cost_is_floor" in node.details
-            )
+            cost = cost_text(node.cost_usd, unpriced=int(bool(node.unpriced)), is_floor="cost_is_floor" in node.details)
             cost += " (the agent's figure)" if node.details.get("cost_basis") == "agent" else ""
             usage = ("replayed",) if "replayed" in node.details else (_usage(node), cost)
             return f"{paint(f'call {node.call}', fg='blue')} {name}  {faint(*usage, took)}"
@@ -138,10 +122,8 @@ def _said(node: Node) -> Iterator[tuple[str, str]]:
     yield "answer", node.text
     if node.children is not None and not any(child.text for child in node.children):  # else a call shows it
         yield "answer", node.answer
-    yield (
-        "sources",
-        ", ".join(each.get("source") or each.get("title", "") for each in node.details.get("citations", ())),
-    )
+    citations = node.details.get("citations", ())
+    yield "sources", ", ".join(each.get("source") or each.get("title", "") for each in citations)
     yield "also holds", ", ".join(each["kind"] for each in node.details.get("other_blocks", ()))
     yield "incomplete", node.incomplete
     yield "result", node.result
@@ -157,7 +139,47 @@ def tree_lines(nodes: list[Node], width: int, indent: str | None = None) -> Iter
             branch, below = f"{indent}└─ ", f"{indent}   "
         else:
             branch, below = f"{indent}├─ ", f"{indent}│  "
-        title, *said = node_lines(node, width - len(below) - 3)
+        title, *said = _node_lines(node, width - len(below) - 3)
         yield paint(branch, dim=True) + title
         yield from (paint(below + ("│  " if node.children else "   "), dim=True) + line for line in said)
         yield from tree_lines(node.children or [], width, below)
+
+
+def follow(reader: Reader, session: str, width: int, *, as_json: bool) -> None:
+    """Print a session's spans as they come, until it ends."""
+    revision = 0
+    shown: set[tuple[int, bool]] = set()
+    indents: dict[int | None, str] = {None: ""}  # of each span's children
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            stored = reader.session(session)
+            is_live = state_of(reader.database, stored) == "live"
+            changed, revision = rows_and_nodes(reader, stored, after=revision), stored.summary.indexed
+            for row, _ in changed:
+                indents[row.span] = indents.get(row.parent, "") + "  " * (row.kind != "call")
+            due = [(at, row.span, is_end, row, node) for row, node in changed for at, is_end in _moments(row, node)]
+            for _, span, is_end, row, node in sorted(due):
+                if (span, is_end) not in shown:
+                    shown.add((span, is_end))
+                    _show(node, indents.get(row.parent, ""), width, as_json=as_json)
+            if not is_live:
+                cut_short = "its relay has stopped, and the latest steps may be missing. To see them, run: relay show"
+                terminal.say("the session has ended." if stored.summary.ended else f"{cut_short} {session}")
+                return
+            time.sleep(0.25)
+
+
+def _moments(row: SpanRow, node: Node) -> Iterator[tuple[int, bool]]:
+    """Yield when a span is shown: a task as it starts and again if it fails, and any other once it has ended."""
+    is_task = row.kind in ("turn", "subagent", "side")
+    if is_task:
+        yield row.started, False
+    if row.ended is not None and (node.error or not is_task):
+        yield row.ended, True
+
+
+def _show(node: Node, indent: str, width: int, *, as_json: bool) -> None:
+    if as_json:
+        click.echo(terminal.inert_json(as_text(node.as_json())))
+    else:
+        click.echo(indent + f"\n{indent}  ".join(_node_lines(node, width - len(indent) - 2)))

@@ -13,13 +13,11 @@ from relay.net.addresses import is_loopback, listen, url_of
 from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE, Guard
 from relay.recorder.ingest_queue import IngestQueue
 from relay.util.errors import RelayError
-from relay.wrapper.render import policy
 from relay.wrapper.run.preflight import checked_upstreams
-from relay.wrapper.run.server import raise_file_limit, serving
+from relay.wrapper.run.server import gateway_for, raise_file_limit
 
 if TYPE_CHECKING:
-    from relay.recorder.recorder import Recorder
-    from relay.wrapper.run.enforcement import Enforcement
+    from relay.wrapper.run.runtime import Runtime
 
 log = logging.getLogger("relay")
 _SHORTEST_TOKEN = 16
@@ -45,46 +43,40 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
         stops.append(signal.SIGHUP)
 
     async def run() -> None:
-        stop = asyncio.Event()
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in stops:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            loop.add_signal_handler(number, stop.set)
         start = partial(_start_recording, settings, queue, listener.getsockname()[1])
-        early, enforcement = (
-            start() if settings.daemon_policy else (None, None)
-        )  # no call may pass before the enforcer is there
-        served = serving(
-            settings, upstreams, guard, queue, listener, enforcer=enforcement.enforcer if enforcement else None
-        )
-        async with enforcement.supplied() if enforcement else contextlib.nullcontext(), served:
+        early = start() if settings.daemon_policy else None  # No call may pass before the enforcer is there.
+        gateway = gateway_for(settings, upstreams, guard, queue, early.enforcer if early else None)
+        async with early.enforcing() if early else contextlib.nullcontext(), gateway.serving(listener):
             log.info("listening on %s", url_of(listener))
-            recorder = early or (await asyncio.to_thread(start))[0]
+            runtime = early or await asyncio.to_thread(start)
             await stop.wait()
         for number in stops:
-            asyncio.get_running_loop().add_signal_handler(number, recorder.hurry)
-        await asyncio.to_thread(_stop_recording, recorder)
-        if enforcement:
-            policy.report(enforcement.enforcer, recorder.tally.totals.model_calls)
+            loop.add_signal_handler(number, runtime.recorder.hurry)
+        await asyncio.to_thread(_stop_recording, runtime)
 
     asyncio.run(run())
 
 
-def _start_recording(settings: Settings, queue: IngestQueue, port: int) -> "tuple[Recorder, Enforcement | None]":
+def _start_recording(settings: Settings, queue: IngestQueue, port: int) -> "Runtime":
     """Start the recorder, and any enforcer. With no policy, the gateway already serves while this loads."""
     from relay.model.captures import RunInfo
     from relay.recorder.recorder import Launched
-    from relay.wrapper.run import runtime
+    from relay.wrapper.render import summary
+    from relay.wrapper.run.runtime import Runtime
 
-    launched = Launched(RunInfo(port=port))
-    recorder = runtime.recorder_for(settings, launched, queue=queue)
-    if enforcement := runtime.enforcement_for(settings.daemon_policy, settings, launched, recorder):
-        enforcement.enforcer.outcome.on_first = policy.tell
-        log.info("policy: %s", "; ".join(policy.policy_lines(settings.daemon_policy)))
-    recorder.start()
-    return recorder, enforcement
+    runtime = Runtime(settings, Launched(RunInfo(port=port)), settings.daemon_policy, queue=queue)
+    if runtime.enforcer:
+        runtime.enforcer.outcome.on_first = summary.tell
+        log.info("policy: %s", "; ".join(summary.policy_lines(settings.daemon_policy)))
+    runtime.recorder.start()
+    return runtime
 
 
-def _stop_recording(recorder: "Recorder") -> None:
+def _stop_recording(runtime: "Runtime") -> None:
     from relay.wrapper.render import summary
 
-    summary.stop_with_progress(recorder)
-    summary.report(recorder.runner)
+    runtime.stop()
+    summary.report(runtime.recorder.runner, runtime.enforcer)

@@ -16,7 +16,10 @@ STORE_VARIABLE = "NEMO_RELAY_OUTER_STORE"  # tells a relay inside a wrapped run 
 
 def relay_ports() -> frozenset[int]:
     """Return the ports of the other relays that record to our store."""
-    return frozenset([*(run["port"] for run in live_runs(store_path()).values()), *_outer_ports()])
+    ports = [run["port"] for run in live_runs(store_path()).values()]
+    if _is_inside_a_run():  # A wrapper starts its program first, so the store may not know of it yet.
+        ports += filter(None, map(loopback_port, [os.environ.get("NEMO_RELAY_GATEWAY_URL", ""), outer_proxy()]))
+    return frozenset(ports)
 
 
 def outer_proxy() -> str:
@@ -27,12 +30,6 @@ def outer_proxy() -> str:
 
 def _is_inside_a_run() -> bool:
     return os.environ.get(STORE_VARIABLE) == str(store_path())
-
-
-def _outer_ports() -> list[int]:
-    """A wrapper starts its program first, so the store may not know of it yet."""
-    urls = [os.environ.get("NEMO_RELAY_GATEWAY_URL", ""), outer_proxy()] if _is_inside_a_run() else []
-    return list(filter(None, map(loopback_port, urls)))
 
 
 def checked_upstreams(upstream: Upstream, listener: socket.socket, only: str = "") -> Upstreams:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,22 +24,22 @@ from relay.policy.replay.matcher import Difference
 from relay.policy.replay.places import Places, folder_swaps
 from relay.policy.replay.playback import Playback
 from relay.policy.replay.recording import Recording, check, recording_of
-from relay.prices.pricing import Prices
-from relay.query.reader import Reader
 from relay.sources.bundles import is_bundle, opened
 from relay.spec.agent import AgentSpec
-from relay.spec.policy import NO_POLICY, Policy, ToolRule
+from relay.spec.policy import NO_POLICY, ToolRule
 from relay.store import sessions
 from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from relay.util.git import repository_root
-from relay.util.jsonio import as_text
+from relay.util.jsonio import Json, as_text
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.render.terminal import one_line, plural
 from relay.wrapper.run import backup
 from relay.wrapper.run.launch import Launch
-from relay.wrapper.store import open_reader
+from relay.wrapper.store import open_reader, reader_of
+
+_LISTED_DRIFTS = 10
 
 
 class AgentCommand(NamedTuple):
@@ -49,20 +49,6 @@ class AgentCommand(NamedTuple):
     run: str = ""  # the recorded one that it repeats
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReplayOptions:
-    yes: bool
-    tools: str | None
-    scratch: bool
-    no_backup: bool
-    strict: bool
-    force: bool
-    fork_at: int | None
-    model: str | None
-    route: str | None
-    flagged: frozenset[str]
-
-
 def read_recording(name: str, settings: Settings) -> Recording:
     if not is_bundle(path := Path(name)):
         if path.suffix == ".relay" or (os.sep in name and path.exists()):
@@ -70,14 +56,10 @@ def read_recording(name: str, settings: Settings) -> Recording:
         store = open_reader(settings, needs_totals=True)
         return recording_of(store, store.resolve(name))
     with opened(path, REGISTRY) as database:
-        held = sorted(
-            sessions.newest_first(database, Filter()), key=lambda each: (-each.summary.turns, each.started_at)
-        )
-        if not held:
+        if not (held := sessions.newest_first(database, Filter())):
             raise RelayError(f"{name} holds no session. Have it exported again.")
-        recording = recording_of(
-            Reader(database, Prices(settings.prices, of_folder=settings.prices_for), REGISTRY), held[0].id
-        )
+        longest = min(held, key=lambda each: (-each.summary.turns, each.started_at))
+        recording = recording_of(reader_of(database, settings), longest.id)
     if len(held) > 1 + len(recording.others):
         raise RelayError(
             f"{name} holds sessions of several launches. Run relay import {name}, and replay one by its id."
@@ -85,19 +67,18 @@ def read_recording(name: str, settings: Settings) -> Recording:
     return recording
 
 
-def replay(recording: Recording, given: AgentCommand | None, settings: Settings, options: ReplayOptions) -> int:
-    if recording.trace.replay_of:
-        raise RelayError(
-            f"that session is itself a replay. Replay its source: relay replay {recording.trace.replay_of}"
-        )
-    fork = Fork(recording, options.fork_at, options.model or "") if options.fork_at else None
-    check(recording, allows_masks=options.force)
+def replay(recording: Recording, given: AgentCommand | None, settings: Settings, flags: Json) -> int:
+    if source := recording.trace.replay_of:
+        raise RelayError(f"that session is itself a replay. Replay its source: relay replay {source}")
+    fork = Fork(recording, flags["fork_at"], flags.get("model", "")) if "fork_at" in flags else None
+    check(recording, allows_masks=flags["force"])
     commands = [given] if given else _recorded_commands(recording)
     agent = commands[0].agent
-    skips_tools = _skips_tools(agent, options)
-    at_risk = [] if skips_tools or options.no_backup else [backup.work_in(each) for each in _reach(recording, options)]
+    skips_tools = _skips_tools(agent, flags.get("tools"), forks=bool(fork))
+    folders = [] if skips_tools or flags["no_backup"] else _reach(recording, is_scratch=flags["scratch"])
+    at_risk = list(map(backup.work_in, folders))
     with contextlib.ExitStack() as stack:
-        if options.scratch:
+        if flags["scratch"]:
             stack.enter_context(backup.scratch_checkout(recording.trace))
         places = _places_for(recording, runs_tools=not skips_tools)
         if agent and not given and recording.trace.id in commands[0].arguments:  # the command chose its id
@@ -105,30 +86,29 @@ def replay(recording: Recording, given: AgentCommand | None, settings: Settings,
         playback = Playback(recording, places, REGISTRY, agent, fork, skips_tools=skips_tools)
 
         def launch_of(command: AgentCommand) -> Launch:
-            moved = command if given else _moved(command, places)
-            return _routed(_launch(moved, recording, settings, playback, options), recording, options)
+            return _launch(command if given else _moved(command, places), recording, settings, playback, flags)
 
         for work in at_risk:
             backup.warn_of_gaps(work)
-        _introduce(recording, [launch_of(each) for each in commands], playback, fork, asks=not options.yes)
+        _introduce(recording, [launch_of(each) for each in commands], playback, fork, asks=not flags["yes"])
         for work in at_risk:
             stack.enter_context(backup.backed_up(work))
         code = 0
         for command in commands:
-            code = launch_of(command).run(show_plan=False)
+            code = launch_of(command).run()
             code = os.EX_TEMPFAIL if playback.repeated_stop else code
             is_behind = any(stored.call.run == command.run for stored in playback.matcher.unused())
             if playback.miss or is_behind or code < 0 or playback.was_stopped(code):
                 break
             if playback.session:  # the next command may resume it by its id
                 places.note_id(recording.trace.id, playback.session)
-    return _conclude(recording, playback, code, is_strict=options.strict)
+    return _conclude(recording, playback, code, is_strict=flags["strict"])
 
 
-def _reach(recording: Recording, options: ReplayOptions) -> list[Path]:
+def _reach(recording: Recording, *, is_scratch: bool) -> list[Path]:
     """List the folders that the tools may write in. A path that relay cannot rewrite leads to the recorded project."""
     here, project = os.getcwd(), recording.trace.project
-    folders = [] if options.scratch else [repository_root(here) or here]
+    folders = [] if is_scratch else [repository_root(here) or here]
     if project and repository_root(project) == project:
         folders.append(project)
     return list(dict.fromkeys(Path(folder).resolve() for folder in folders))
@@ -166,14 +146,14 @@ def _is_installed(program: Path) -> bool:
     return program.parent.name == ".bin" or (program.parent.parent / "pyvenv.cfg").exists()
 
 
-def _skips_tools(agent: AgentSpec | None, options: ReplayOptions) -> bool:
+def _skips_tools(agent: AgentSpec | None, tools: str | None, *, forks: bool) -> bool:
     can_skip = bool(agent and agent.can_skip_tools)
-    if options.tools == "recorded" and options.fork_at:
+    if tools == "recorded" and forks:
         raise RelayError("a fork runs its tools, since the live model must find the folder as they left it.")
-    if options.tools == "recorded" and not can_skip:
+    if tools == "recorded" and not can_skip:
         able = " and ".join(each.title for each in REGISTRY.agents if each.can_skip_tools)
         raise RelayError(f"only {able} can take recorded tool results. To keep this folder as it is, pass --scratch.")
-    return can_skip and options.tools != "run" and not options.fork_at
+    return can_skip and tools != "run" and not forks
 
 
 def _places_for(recording: Recording, *, runs_tools: bool) -> Places:
@@ -200,54 +180,43 @@ def _plain(path: str) -> str:
     return "".join("a" if character.isalnum() else character for character in path)
 
 
-def _launch(
-    command: AgentCommand, recording: Recording, settings: Settings, playback: Playback, options: ReplayOptions
-) -> Launch:
-    if playback.replay.is_offline:  # nothing is spent, and nothing is to stand in the recording's way
-        policy = replace(settings.policy, limits=(), max_repeats=None, adds_cache_markers=False)
-        settings = replace(settings, policy=policy)
-        for provider in (api.provider for api in REGISTRY.apis if api.name in playback.replay.apis):
-            if provider and provider.shares_traffic and provider.name not in settings.upstream.base_urls:
-                settings = replace(settings, upstream=settings.upstream.with_base(provider.name, provider.default_url))
-    if _must_deny(recording, playback):
-        settings = replace(settings, policy=_asking_about_tools(settings.policy))
-    metadata = {REPLAY_OF: recording.trace.id} | ({FORKED_AT: options.fork_at} if options.fork_at else {})
-    agent, words, arguments, _ = command
-    return Launch(settings, agent, words, arguments, options.flagged, metadata=metadata, playback=playback)
-
-
-def _routed(launch: Launch, recording: Recording, options: ReplayOptions) -> Launch:
-    """Put a launch on the first route on which no call can escape."""
-    launch.require_executable()
+def _launch(command: AgentCommand, recording: Recording, settings: Settings, playback: Playback, flags: Json) -> Launch:
+    """Return the command's launch on the first route on which no call can escape."""
+    must_deny = not playback.replay.skips_tools and any(Decision.read(each.data).denies for each in recording.refusals)
+    settings, agent = _settings_for(settings, playback, must_deny=must_deny), command.agent
+    fork = {FORKED_AT: flags["fork_at"]} if "fork_at" in flags else {}
+    own = {each.key: flags[each.key] for each in REGISTRY.providers if each.key in flags}
+    own["session_metadata"] = {REPLAY_OF: recording.trace.id} | fork
+    own["record_host"] = sorted(filter(host_and_port, {stored.call.upstream for stored in recording.calls}))
     was_proxied = any(run.opened_hosts for run in recording.launches)
-    usual = (launch.agent.replay_route if launch.agent else "") or (PROXY if was_proxied else BASE_URL)
-    hosts = sorted({stored.call.upstream for stored in recording.calls if host_and_port(stored.call.upstream)})
+    usual = (agent.replay_route if agent else "") or (PROXY if was_proxied else BASE_URL)
+    needs_plugin = agent and agent.can_skip_tools
     cause = ""
-    for route in [options.route] if options.route else dict.fromkeys((usual, PROXY)):
-        routed = replace(launch, flagged_route=route, flagged_hosts=hosts if route == PROXY else ())
-        plan = routed.plan("http://127.0.0.1:1")
-        needs_plugin = routed.agent and routed.agent.can_skip_tools
+    for route in [flags["route"]] if "route" in flags else dict.fromkeys((usual, PROXY)):
+        launch = Launch(settings, agent, command.command, command.arguments, own, playback, route)
+        launch.require_executable()
+        plan = launch.plan("http://127.0.0.1:1")
         if plan.is_routed and not plan.left_alone and (plan.asks_the_enforcer or not needs_plugin):
-            if routed.playback and _must_deny(recording, routed.playback) and not plan.can_deny_tools:
+            if must_deny and not plan.can_deny_tools:
                 obstacle = plan.hook_obstacle or "Replay it with the agent that was recorded."
                 raise RelayError(f"a tool call was denied in the recording, and here it would really run. {obstacle}")
-            return routed
+            return launch
         cause = cause or " ".join(plan.left_alone or plan.notices)
     raise RelayError(f"a replay must see every model call, and here it would not. {cause or 'Run relay doctor.'}")
 
 
-def _must_deny(recording: Recording, playback: Playback) -> bool:
-    return not playback.replay.skips_tools and any(Decision.read(each.data).denies for each in recording.refusals)
-
-
-def _asking_about_tools(policy: Policy) -> Policy:
-    """Some agents ask before a tool only under tool rules, so this adds one."""
-    policy = NO_POLICY if policy.only_observes else policy
-    no_tool = ToolRule("what the recording denied", (), None, "", "")  # the playback does the denying
-    return replace(policy, tool_rules=(*policy.tool_rules, no_tool))
-
-
-_LISTED_DRIFTS = 10
+def _settings_for(settings: Settings, playback: Playback, *, must_deny: bool) -> Settings:
+    policy, upstream = settings.policy, settings.upstream
+    if playback.replay.is_offline:  # nothing is spent, and nothing is to stand in the recording's way
+        policy = replace(policy, limits=(), max_repeats=None, adds_cache_markers=False)
+        for provider in (api.provider for api in REGISTRY.apis if api.name in playback.replay.apis):
+            if provider and provider.shares_traffic and provider.name not in upstream.base_urls:
+                upstream = upstream.with_base(provider.name, provider.default_url)
+    if must_deny:  # Some agents ask before a tool only under tool rules, so this adds one.
+        policy = NO_POLICY if policy.only_observes else policy
+        no_tool = ToolRule("what the recording denied", (), None, "", "")  # the playback does the denying
+        policy = replace(policy, tool_rules=(*policy.tool_rules, no_tool))
+    return replace(settings, policy=policy, upstream=upstream)
 
 
 def _introduce(
@@ -287,10 +256,9 @@ def _conclude(recording: Recording, playback: Playback, code: int, *, is_strict:
     if drifts[_LISTED_DRIFTS:]:
         terminal.warn(f"and {len(drifts) - _LISTED_DRIFTS} more differences; relay diff shows the tools' results.")
     required = [stored for stored in recording.calls if stored.is_required]
+    replayed = len(playback.matcher.used.intersection(required))
     live = ", then went live" if playback.has_forked else ""
-    terminal.say(
-        f"replayed {len(playback.matcher.used.intersection(required))} of {plural(len(required), 'main call')}{live}."
-    )
+    terminal.say(f"replayed {replayed} of {plural(len(required), 'main call')}{live}.")
     if playback.repeated_stop:
         terminal.say(f"stopped where the recording was: {one_line(playback.repeated_stop.reason, 300)}")
     if playback.miss:

@@ -1,115 +1,85 @@
-"""Builds a recorder and an enforcer from settings, and runs a gateway with them on a thread of its own."""
+"""Builds what stands behind a gateway: a run's recorder and its enforcer."""
 
 import asyncio
 import contextlib
 import os
-import socket
-import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relay.config.settings import Settings
-from relay.gateway.upstreams import Upstreams
 from relay.masking.known_secrets import credentials_in
-from relay.net.guard import Guard
+from relay.prices.pricing import Prices
 from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.recorder import Launched, Recorder
 from relay.spec.policy import NO_POLICY, Policy
 from relay.store.location import store_path
 from relay.util.clock import Clock, now
 from relay.wrapper.registry import REGISTRY
-from relay.wrapper.render import summary
-from relay.wrapper.render.terminal import Progress
-from relay.wrapper.run.server import serving
+from relay.wrapper.render.terminal import Progress, plural
 
 if TYPE_CHECKING:
-    from relay.gateway.proxy_run import ProxyRun
+    from relay.policy.enforcer import Enforcer
     from relay.policy.replay.playback import Playback
-    from relay.wrapper.run.enforcement import Enforcement
+
+_REFRESH_SECONDS = 0.5
 
 
-def recorder_for(
-    settings: Settings,
-    launched: Launched,
-    store: Path | None = None,
-    queue: IngestQueue | None = None,
-    clock: Clock = now,
-) -> Recorder:
-    queue = IngestQueue(settings.limits.max_queue_bytes) if queue is None else queue
-    launched = launched._replace(credentials=[*launched.credentials, *credentials_in(os.environ)])
-    return Recorder(store or store_path(), settings, REGISTRY, queue, launched, clock)
-
-
-def enforcement_for(
-    policy: Policy | None,
-    settings: Settings,
-    launched: Launched,
-    recorder: Recorder,
-    playback: "Playback | None" = None,
-) -> "Enforcement | None":
-    """Build the enforcer. With no policy, none of it is even loaded."""
-    if not (policy or playback):
-        return None
-    from relay.wrapper.run.enforcement import Enforcement
-
-    return Enforcement(policy or NO_POLICY, settings, launched, recorder, playback)
-
-
-class BackgroundGateway:
+class Runtime:
     def __init__(
         self,
         settings: Settings,
-        upstreams: Upstreams,
-        listener: socket.socket,
         launched: Launched,
-        store: Path | None = None,
-        proxy_run: "ProxyRun | None" = None,
-        policy: Policy | None = None,
+        policy: Policy = NO_POLICY,
         playback: "Playback | None" = None,
-        token: str = "",
+        store: Path | None = None,
+        queue: IngestQueue | None = None,
+        clock: Clock = now,
     ) -> None:
-        self.recorder = recorder_for(settings, launched, store)
-        enforcement = enforcement_for(policy, settings, launched, self.recorder, playback)
-        self.enforcer = enforcement.enforcer if enforcement else None
-        self.on_slow_exit: Callable[[], None] = lambda: None  # each second, while it waits for calls under way
-        self._loop = asyncio.new_event_loop()
-        self._stop = asyncio.Event()
+        self.settings = settings
+        queue = IngestQueue(settings.limits.max_queue_bytes) if queue is None else queue
+        launched = launched._replace(credentials=[*launched.credentials, *credentials_in(os.environ)])
+        self.recorder = Recorder(store or store_path(), settings, REGISTRY, queue, launched, clock)
+        self.enforcer = self._enforcer(policy or NO_POLICY, launched, playback) if policy or playback else None
 
-        async def serve() -> None:
-            guard = Guard(token, settings.allowed_hosts)
-            # A call that is under way when the agent ends is from a process that lives on and waits for its reply.
-            served = serving(
-                settings, upstreams, guard, self.recorder.queue, listener, proxy_run, self.enforcer, finishes_calls=True
-            )
-            async with enforcement.supplied() if enforcement else contextlib.nullcontext(), served:
-                await self._stop.wait()
+    def _enforcer(self, policy: Policy, launched: Launched, playback: "Playback | None") -> "Enforcer":
+        """Build the enforcer. With no policy, none of it is even loaded."""
+        from relay.policy.budgets import Budgets
+        from relay.policy.enforcer import Enforcer
+        from relay.policy.meter import warm_up
 
-        self._serving = self._loop.create_task(serve())
-        self._thread = threading.Thread(target=self._run, name="gateway", daemon=True)
+        prices = Prices(self.settings.prices, of_folder=self.settings.prices_for)
+        self._budgets = Budgets(policy, store_path(), self.recorder.runner.run.name, prices, REGISTRY)
+        self._budgets.refresh()
+        if policy.may_stop:
+            warm_up(prices, now())
+        health = self.recorder.health
+        return Enforcer(policy, REGISTRY, launched.info, launched.agent, self._budgets, prices, health, playback)
 
-    def __enter__(self) -> "BackgroundGateway":
-        self._thread.start()
-        self.recorder.start()
-        return self
+    @contextlib.asynccontextmanager
+    async def enforcing(self) -> AsyncIterator[None]:
+        """Keep any enforcer's budgets current while the gateway serves."""
+        with contextlib.ExitStack() as stack:
+            if self.enforcer:
+                stack.callback(self._budgets.close)
+                stack.callback(self.enforcer.close)
+                stack.callback(asyncio.create_task(self._refresh_budgets(self.enforcer)).cancel)
+            yield
 
-    def __exit__(self, *_: object) -> None:
-        self._loop.call_soon_threadsafe(self._stop.set)
+    async def _refresh_budgets(self, enforcer: "Enforcer") -> None:
+        """Keep reading what other runs have stored, and leave the budgets in the run's notes for `relay status`."""
+        while enforcer.policy.limits:
+            standings = [each.as_json() for each in enforcer.standings()]
+            await asyncio.to_thread(self.recorder.runner.run.note, budgets=standings)
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.to_thread(self._budgets.refresh)
+
+    def stop(self) -> None:
+        """Stop the recorder, and tell the user how a long wait goes."""
         progress = Progress(after=3)
-        self._thread.join(1)
-        while self._thread.is_alive():
-            self.on_slow_exit()
-            progress.say("a process that the agent left running is in a model call; Ctrl-C cuts it off.")
-            self._thread.join(1)
-        self._loop.close()
-        summary.stop_with_progress(self.recorder)
+        exporting = "everything is stored; finishing an export. Ctrl-C leaves it for later."
 
-    def hurry(self) -> None:
-        """Stop waiting for calls and exports. A signal's handler may call this."""
-        self.recorder.hurry()
-        if self._stop.is_set() and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._serving.cancel)
+        def tell(unstored: int) -> None:
+            progress.say(f"still storing {plural(unstored, 'capture')}; Ctrl-C drops them." if unstored else exporting)
 
-    def _run(self) -> None:
-        with contextlib.suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(self._serving)
+        self.recorder.stop(tell=tell)

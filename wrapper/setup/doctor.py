@@ -1,4 +1,4 @@
-"""The checks of `relay doctor`: the agents, their way to the gateway, and the store. None changes anything."""
+"""The checks of `relay doctor`: the config, the agents, their way to the gateway, and the store."""
 
 import os
 import re
@@ -24,11 +24,34 @@ from relay.util.errors import RelayError
 from relay.util.files import write_fault
 from relay.util.jsonio import Json, dumps
 from relay.wrapper.registry import REGISTRY
+from relay.wrapper.render.summary import policy_lines
 from relay.wrapper.render.terminal import plural
 from relay.wrapper.run.launch import Launch
 from relay.wrapper.run.preflight import relay_command
 
 _RECENT = 7 * 86_400_000_000
+
+
+def checks(settings: Settings, config_fault: str, name: str | None) -> Iterator[Check]:
+    """Yield every check, of one agent if it is named. None changes anything."""
+    if config_fault:
+        yield Check("config", "fail", config_fault, "fix that setting; the other checks ran with no config")
+    else:
+        yield from _check_config(settings)
+    for agent in [REGISTRY.agents_by_name[name]] if name else REGISTRY.agents:
+        yield from _check_agent(agent, settings, is_wanted=bool(name))
+    yield _check_round_trip(settings)
+    yield from (REGISTRY.format_of(each.kind).check(each) for each in settings.destinations)
+    yield from _check_store()
+
+
+def _check_config(settings: Settings) -> Iterator[Check]:
+    read = ", ".join(map(str, settings.files))
+    yield Check("config", "ok", read or "none; sessions go to the store only (relay config adds exporters)")
+    limits = tuple(dict.fromkeys([*settings.policy.limits, *settings.daemon_policy.limits]))
+    yield Check("policy", "ok", "; ".join(policy_lines(replace(settings.policy, limits=limits))) or "none")
+    yield from (Check("config", "warn", warning, "fix or remove it") for warning in settings.warnings)
+    yield from (Check("trust", "warn", f"ignored: {risk}", "run: relay trust") for risk in settings.untrusted)
 
 
 def describe(agent: AgentSpec, settings: Settings) -> Json:
@@ -47,7 +70,7 @@ def _asked_version(command: list[str]) -> str:
     return found[0].decode() if found and not done.returncode else ""
 
 
-def check_agent(agent: AgentSpec, settings: Settings, *, is_wanted: bool) -> Iterator[Check]:
+def _check_agent(agent: AgentSpec, settings: Settings, *, is_wanted: bool) -> Iterator[Check]:
     found = describe(agent, settings)
     if not (found["path"] or is_wanted or agent.name in settings.agents):
         yield Check(agent.command, "ok", "not installed")
@@ -78,36 +101,32 @@ def _answers_as_gateway(url: str) -> bool:
     return b'"queued_bytes"' in answer.content
 
 
-def check_round_trip(settings: Settings) -> Check:
+def _check_round_trip(settings: Settings) -> Check:
     """Send a hook by the command that an agent would run, to a gateway with a store of its own."""
     from relay.recorder.recorder import Launched
-    from relay.wrapper.run.runtime import BackgroundGateway
+    from relay.wrapper.run.runtime import Runtime
+    from relay.wrapper.run.server import BackgroundGateway
 
     agent = next(each for each in REGISTRY.agents if each.sample_hook)
     command = agent.lasting_forwarder() or [*relay_command(), "hook-forward", agent.command]
-    listener, private = listen("127.0.0.1:0"), replace(settings, destinations=())
-    payload = dumps(agent.sample_hook)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        BackgroundGateway(
-            private, Upstreams(REGISTRY, private.upstream), listener, Launched(), Path(folder) / "relay.db"
-        ) as gateway,
-    ):
-        environment = os.environ | {"NEMO_RELAY_GATEWAY_URL": url_of(listener)}
-        try:
-            done = subprocess.run(
-                [*command, "--fail-closed"], input=payload, capture_output=True, env=environment, timeout=10
-            )
-            complaint = done.stderr.decode(errors="replace").strip()[-300:]
-        except (OSError, subprocess.TimeoutExpired) as error:
-            complaint = str(error)
-    if gateway.recorder.tally.sessions:
+    listener, payload = listen("127.0.0.1:0"), dumps(agent.sample_hook)
+    environment = os.environ | {"NEMO_RELAY_GATEWAY_URL": url_of(listener)}
+    with tempfile.TemporaryDirectory() as folder:
+        runtime = Runtime(replace(settings, destinations=()), Launched(), store=Path(folder) / "relay.db")
+        with BackgroundGateway(runtime, Upstreams(REGISTRY, settings.upstream), listener):
+            try:
+                argv = [*command, "--fail-closed"]
+                done = subprocess.run(argv, input=payload, capture_output=True, env=environment, timeout=10)
+                complaint = done.stderr.decode(errors="replace").strip()[-300:]
+            except (OSError, subprocess.TimeoutExpired) as error:
+                complaint = str(error)
+    if runtime.recorder.tally.sessions:
         return Check("round trip", "ok", "a hook sent by hook-forward was recorded")
     detail = f"a hook sent by {shlex.join(command)} did not arrive: {complaint or 'it gave no reason'}"
     return Check("round trip", "fail", detail, f"reinstall relay, then run: relay config {agent.command}")
 
 
-def check_store() -> Iterator[Check]:
+def _check_store() -> Iterator[Check]:
     path = store_path()
     try:
         check_sqlite()
@@ -141,12 +160,12 @@ def _findings(path: Path, found: Inspection | None) -> Iterator[Check]:
     if not found.problems:
         yield Check("losses", "ok", "none this week")
     for destination, pending in found.pending.items():
-        mend = "once it works, run: relay recover"
-        yield Check("pending exports", "warn", f"{pending} for {destination}", mend)
+        yield Check("pending exports", "warn", f"{pending} for {destination}", "once it works, run: relay recover")
     if not found.pending:
         yield Check("pending exports", "ok", "none")
     if found.dead_runs:
-        detail = f"{plural(len(found.dead_runs), 'run')} did not finish"
-        yield Check("killed runs", "warn", detail, "run: relay recover")
+        yield Check(
+            "killed runs", "warn", f"{plural(len(found.dead_runs), 'run')} did not finish", "run: relay recover"
+        )
     else:
         yield Check("killed runs", "ok", "none")

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,7 @@ _ABOUT_THE_PROXY = (
 
 
 class CancelledError(RelayError):
-    def __init__(self) -> None:
-        super().__init__("cancelled; nothing was written.")
+    """The user has declined to write the changes."""
 
 
 def daemon_advice(agent: AgentSpec) -> str:
@@ -50,32 +50,6 @@ def _show_difference(path: Path, before: str, after: str) -> None:
     for line in list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=0, lineterm=""))[2:]:
         if not line.startswith("@@"):
             click.echo(terminal.paint(f"  {terminal.inert(line)}", fg="green" if line[0] == "+" else "red"), err=True)
-
-
-def carry_out(drafts: Sequence[Draft], changes: Sequence[Change], *, ask: bool, dry_run: bool = False) -> bool:
-    """Show the changes, ask, and write them. Return whether anything was written."""
-    drafts = [draft for draft in drafts if draft.text != draft.before]
-    changes = [change for change in changes if change.text != change.before or change.steps]
-    if not (drafts or changes):
-        terminal.say("nothing to change.")
-        return False
-    for draft in drafts:
-        _show_difference(draft.path, draft.before, draft.text)
-    for change in changes:
-        _show_difference(change.path, change.before, change.text)
-        for step in change.steps:
-            click.echo(f"\nAlso: {step}.", err=True)
-    click.echo(err=True)
-    if dry_run:
-        terminal.say("this was a dry run; nothing was written.")
-        return False
-    if ask and not click.confirm("Write this?", default=True, err=True):
-        raise CancelledError
-    for change in changes:
-        change.apply()
-    for draft in drafts:
-        _save(draft)
-    return True
 
 
 def _save(draft: Draft) -> None:
@@ -96,9 +70,10 @@ def _save(draft: Draft) -> None:
         folder.rmdir()
 
 
+@dataclass
 class Interview:
-    def __init__(self, flags: Mapping[str, Any], *, asks: bool) -> None:
-        self.flags, self.asks = flags, asks
+    flags: Mapping[str, Any]
+    asks: bool
 
     def yes_or_no(self, flag: str, question: str, default: bool) -> bool:
         given = self.flags.get(flag)
@@ -115,14 +90,38 @@ class Interview:
                 given = None
         return str(given or default).strip()
 
+    def carry_out(self, drafts: Sequence[Draft], changes: Sequence[Change], if_written: str) -> None:
+        """Show the changes, ask, and write them."""
+        drafts = [draft for draft in drafts if draft.text != draft.before]
+        changes = [change for change in changes if change.text != change.before or change.steps]
+        if not (drafts or changes):
+            terminal.say("nothing to change.")
+            return
+        for draft in drafts:
+            _show_difference(draft.path, draft.before, draft.text)
+        for change in changes:
+            _show_difference(change.path, change.before, change.text)
+            for step in change.steps:
+                click.echo(f"\nAlso: {step}.", err=True)
+        click.echo(err=True)
+        if self.flags.get("dry_run"):
+            terminal.say("this was a dry run; nothing was written.")
+            return
+        if self.asks and not click.confirm("Write this?", default=True, err=True):
+            raise CancelledError("cancelled; nothing was written.")
+        for change in changes:
+            change.apply()
+        for draft in drafts:
+            _save(draft)
+        terminal.say(if_written)
+
 
 def _ask_outputs(draft: Draft, interview: Interview, *, suggests: bool) -> None:
     """With `suggests`, a file that says nothing of outputs yet gets the usual ones."""
-    config = draft.values.get("observability", {})
+    suggests = suggests and not draft.values.get("observability")
     for spec in REGISTRY.formats.values():
         if spec.offer:
-            is_suggested = suggests and spec.offer.is_usual and not config
-            _ask_output(draft, interview, spec, spec.offer, is_suggested=is_suggested)
+            _ask_output(draft, interview, spec, spec.offer, is_suggested=suggests and spec.offer.is_usual)
 
 
 def _ask_output(draft: Draft, interview: Interview, spec: FormatSpec, offer: Offer, *, is_suggested: bool) -> None:
@@ -145,15 +144,14 @@ def _ask_output(draft: Draft, interview: Interview, spec: FormatSpec, offer: Off
             draft.put(("observability", table, offer.key), chosen)
 
 
-def edit_plugins(scope: str, interview: Interview, *, dry_run: bool) -> None:
+def edit_plugins(scope: str, interview: Interview) -> None:
     draft = Draft(folder_of(scope) / PLUGINS, REGISTRY)
     terminal.say(f"editing {draft.path}")
     _ask_outputs(draft, interview, suggests=False)
     was_masking = draft.values.get("masking", {}).get("enabled", True)
     if interview.yes_or_no("masking", "Mask secrets in everything recorded", was_masking) != was_masking:
         draft.put(("masking", "enabled"), not was_masking)
-    if carry_out([draft], [], ask=interview.asks, dry_run=dry_run):
-        terminal.say("saved.")
+    interview.carry_out([draft], [], "saved.")
 
 
 def _ask_scope(interview: Interview, *, is_first: bool) -> str:
@@ -165,7 +163,7 @@ def _ask_scope(interview: Interview, *, is_first: bool) -> str:
     return str(click.prompt(question, default=default, type=choice, err=True)) if interview.asks else default
 
 
-def set_up(named: Sequence[AgentSpec], interview: Interview, *, dry_run: bool = False, is_first: bool = False) -> None:
+def set_up(named: Sequence[AgentSpec], interview: Interview, *, is_first: bool = False) -> None:
     """With `is_first`, the user came to launch an agent, and Enter must change nothing of that agent's."""
     folder = folder_of(_ask_scope(interview, is_first=is_first))
     config, plugins = Draft(folder / CONFIG, REGISTRY, _TAG), Draft(folder / PLUGINS, REGISTRY, _TAG)
@@ -185,9 +183,8 @@ def set_up(named: Sequence[AgentSpec], interview: Interview, *, dry_run: bool = 
             advice += f". {daemon_advice(agent)}"
     _ask_route(config, agents, interview)
     _ask_outputs(plugins, interview, suggests=not known)
-    if carry_out([config, plugins], changes, ask=interview.asks, dry_run=dry_run):
-        start = f"relay {agents[0].command}" if agents else "relay run -- COMMAND"
-        terminal.say(f"done. Record with: {start}{advice}")
+    start = f"relay {agents[0].command}" if agents else "relay run -- COMMAND"
+    interview.carry_out([config, plugins], changes, f"done. Record with: {start}{advice}")
 
 
 def _ask_hook_style(config: Draft, agent: AgentSpec, interview: Interview) -> None:
@@ -211,11 +208,10 @@ def _lasting_set_up(agent: AgentSpec, interview: Interview, *, default: bool) ->
 
 
 def _ask_route(config: Draft, agents: Sequence[AgentSpec], interview: Interview) -> None:
-    tables = {("agents", agent.command): agent.table_in(config.values.get("agents", {})) for agent in agents}
-    usual = config.values.get("route", BASE_URL)
-    current: dict[tuple[str, ...], str] = {
-        place: str(table.get("route", usual)) for place, table in tables.items()
-    } or {(): usual}
+    usual, tables = config.values.get("route", BASE_URL), config.values.get("agents", {})
+    current: dict[tuple[str, ...], str] = {} if agents else {(): usual}  # by the table that sets it
+    for agent in agents:
+        current["agents", agent.command] = str(agent.table_in(tables).get("route", usual))
     route, was_proxy = interview.flags.get("route"), set(current.values()) == {PROXY}
     if route is None and interview.asks:
         click.echo(_ABOUT_THE_PROXY, err=True)
@@ -232,7 +228,7 @@ def _wants(agent: AgentSpec, interview: Interview, known: Json) -> bool:
     return interview.yes_or_no(agent.command, question, agent.command in known if known else is_found)
 
 
-def reset(named: Sequence[AgentSpec], interview: Interview, *, dry_run: bool) -> None:
+def reset(named: Sequence[AgentSpec], interview: Interview) -> None:
     scopes = [interview.flags["scope"]] if interview.flags.get("scope") else ["project", "user"]
     agents, drafts = named or REGISTRY.agents, []
     trusted: list[tuple[Path, Json]] = []
@@ -251,8 +247,7 @@ def reset(named: Sequence[AgentSpec], interview: Interview, *, dry_run: bool) ->
     changes: list[Change] = []
     for agent in agents:
         changes += agent.reset([(base, agent.table_in(tables)) for base, tables in trusted])
-    if carry_out(drafts, changes, ask=interview.asks, dry_run=dry_run):
-        terminal.say("undone. Recorded sessions and exported files stay.")
+    interview.carry_out(drafts, changes, "undone. Recorded sessions and exported files stay.")
 
 
 def before_first_launch(agent: AgentSpec) -> None:
