@@ -33,7 +33,7 @@ from relay.store import cursors, schema
 from relay.store.database import Database
 from relay.store.sessions import Filter
 from relay.tracker import TRACKER_VERSION
-from relay.tracker.pending_calls import CallSpans
+from relay.tracker.conversations import Conversations
 from relay.tracker.spans import SpanKey
 from relay.util.errors import RelayError
 from support.checks import said, spans_received
@@ -64,13 +64,13 @@ def run_sql(world, statement, *parameters):
 
 def upgrade_the_tracker(monkeypatch):
     """To one that adds a mark for each call."""
-    end = CallSpans.end
+    end = Conversations.end
 
     def end_with_a_mark(self, decoded, pending, reply):
         self._spans.mark(pending.conversation, SpanKey("something new", decoded.at), {})
         end(self, decoded, pending, reply)
 
-    monkeypatch.setattr(CallSpans, "end", end_with_a_mark)
+    monkeypatch.setattr(Conversations, "end", end_with_a_mark)
     for module in (indexer, reindex):
         monkeypatch.setattr(module, "TRACKER_VERSION", TRACKER_VERSION + 1)
 

@@ -8,8 +8,7 @@ from relay.model.observations import Decoded
 from relay.model.trace import Event, ForgottenError, Trace
 from relay.spec.registry import Registry
 from relay.tracker.decode import decode_capture
-from relay.tracker.pending_calls import Pricer
-from relay.tracker.spans import Ids
+from relay.tracker.spans import Ids, Pricer
 from relay.tracker.tracker import Tracker
 
 log = logging.getLogger("relay")

@@ -18,34 +18,38 @@ SIDE_CALLS_UNSEEN = "side calls not recorded"  # a mark: the agent's plugin has 
 NO_RUN = RunInfo()
 
 
+class Observation:
+    __slots__ = ()
+
+
 @dataclass(slots=True)
-class SessionStarted:
+class SessionStarted(Observation):
     pass
 
 
 @dataclass(slots=True)
-class SessionEnded:
+class SessionEnded(Observation):
     """The agent says that its session has ended. Subagents and side calls may go on."""
 
     reason: str = ""
 
 
 @dataclass(slots=True)
-class RecordingStopped:
+class RecordingStopped(Observation):
     """relay itself says that nothing more will come for what is open."""
 
     reason: str
 
 
 @dataclass(slots=True)
-class CapturesLost:
+class CapturesLost(Observation):
     number: int
     what: str
     cause: str
 
 
 @dataclass(slots=True)
-class TurnStarted:
+class TurnStarted(Observation):
     prompt: str
     injected: bool = False
     side: str = ""  # the whole turn is a side task
@@ -53,17 +57,17 @@ class TurnStarted:
 
 
 @dataclass(slots=True)
-class TurnAnswered:
+class TurnAnswered(Observation):
     answer: str
 
 
 @dataclass(slots=True)
-class TurnEnded:
+class TurnEnded(Observation):
     error: str = ""
 
 
 @dataclass(slots=True)
-class CallAnnounced:
+class CallAnnounced(Observation):
     """A hook says that a model call is about to be made. Retries may reuse the key."""
 
     key: str
@@ -82,7 +86,7 @@ class CallAnnounced:
 
 
 @dataclass(slots=True)
-class CallReported:
+class CallReported(Observation):
     """A hook says how an announced call went."""
 
     key: str
@@ -95,14 +99,14 @@ class CallReported:
 
 
 @dataclass(slots=True)
-class ReplyQuoted:
+class ReplyQuoted(Observation):
     """The agent's own copy of the last reply, which may have reasoning that the report of the call lacked."""
 
     message: Message
 
 
 @dataclass(slots=True)
-class CallBegan:
+class CallBegan(Observation):
     """A request reached the gateway."""
 
     exchange: str
@@ -113,14 +117,14 @@ class CallBegan:
 
 
 @dataclass(slots=True)
-class CallEnded:
+class CallEnded(Observation):
     exchange: str
     reply: Reply
     first_token_at: int | None = None
 
 
 @dataclass(slots=True)
-class CallLogged:
+class CallLogged(Observation):
     """The agent's own log has a call, which has ended."""
 
     request: Request
@@ -133,25 +137,25 @@ class CallLogged:
 
 
 @dataclass(slots=True)
-class TotalLogged:
+class TotalLogged(Observation):
     total: Total
 
 
 @dataclass(slots=True)
-class ReplyFetched:
+class ReplyFetched(Observation):
     """A client asked how a call that runs in the background has gone."""
 
     reply: Reply
 
 
 @dataclass(slots=True)
-class ToolStarted:
+class ToolStarted(Observation):
     request: ToolRequest
     folder: str = ""  # from which its relative paths start, if that is not the project's
 
 
 @dataclass(slots=True)
-class ToolEnded:
+class ToolEnded(Observation):
     request: ToolRequest
     result: str
     error: str = ""
@@ -162,7 +166,7 @@ class ToolEnded:
 
 
 @dataclass(slots=True)
-class PersonAsked:
+class PersonAsked(Observation):
     """A person is asked whether a tool may run. With no id or name, the tool is the latest."""
 
     request: ToolRequest
@@ -170,7 +174,7 @@ class PersonAsked:
 
 
 @dataclass(slots=True)
-class SubagentSeen:
+class SubagentSeen(Observation):
     id: str
     parent: str | None = None  # "" is the root agent, None is unknown
     role: str = ""
@@ -183,59 +187,31 @@ class SubagentSeen:
 
 
 @dataclass(slots=True)
-class SubagentEnded:
+class SubagentEnded(Observation):
     id: str
     answer: str = ""
     error: str = ""
 
 
 @dataclass(slots=True)
-class CompactionStarted:
+class CompactionStarted(Observation):
     pass
 
 
 @dataclass(slots=True)
-class CompactionEnded:
+class CompactionEnded(Observation):
     summary: str = ""
 
 
 @dataclass(slots=True)
-class Decided:
+class Decided(Observation):
     decision: Decision
 
 
 @dataclass(slots=True)
-class Noted:
+class Noted(Observation):
     name: str
     data: Json
-
-
-Observation = (
-    SessionStarted
-    | SessionEnded
-    | RecordingStopped
-    | CapturesLost
-    | TurnStarted
-    | TurnAnswered
-    | TurnEnded
-    | CallAnnounced
-    | CallReported
-    | ReplyQuoted
-    | CallBegan
-    | CallEnded
-    | CallLogged
-    | TotalLogged
-    | ReplyFetched
-    | ToolStarted
-    | ToolEnded
-    | SubagentSeen
-    | SubagentEnded
-    | CompactionStarted
-    | CompactionEnded
-    | PersonAsked
-    | Decided
-    | Noted
-)
 
 
 @dataclass(slots=True)

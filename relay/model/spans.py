@@ -109,13 +109,17 @@ class Input:
     messages: tuple[Message, ...] = ()
 
 
+NO_INPUT = Input()
+
+
 @dataclass(eq=False, kw_only=True, slots=True)
 class ModelCall(Span):
-    number: int
-    request: Request
-    input: Input
-    opening: tuple[Request, Input]  # as known at the start, before the wire's copy could replace a hook's
-    found_by: str
+    number: int = 0
+    request: Request = field(default_factory=Request)
+    input: Input = NO_INPUT
+    # As known at the start, before the wire's copy could replace a hook's.
+    opening: tuple[Request, Input] = field(default_factory=lambda: (Request(), NO_INPUT))
+    found_by: str = ""
     seen_by: tuple[str, ...]
     unseen: tuple[str, ...] = ()  # the kinds of call that its best source cannot see
     run: str = ""  # that it was made in

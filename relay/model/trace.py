@@ -2,20 +2,13 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from relay.model.money import Sums
 from relay.model.owner import UNKNOWN_OWNER, Owner
-from relay.model.spans import (
-    AgentTotal,
-    ModelCall,
-    Segment,
-    Span,
-    Turn,
-)
+from relay.model.spans import AgentTotal, ModelCall, S, Segment, Span, Turn
 from relay.util.jsonio import Json, label
 
-S = TypeVar("S", bound=Span)
 REPLAY_OF, FORKED_AT = "replay_of", "forked_at"  # in a session's metadata
 
 

@@ -38,7 +38,7 @@ _CONTAINERS = ("collections.Counter", "collections.defaultdict", "builtins.dict"
 
 
 class Checkpoint(NamedTuple):
-    tracker: list[dict[str, Any]]
+    tracker: dict[str, Any]
     indexer: State
     feeds: dict[str, Any]  # by destination
     folder: str = ""

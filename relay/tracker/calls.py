@@ -1,26 +1,17 @@
-"""Model calls: one span for each attempt, whether hooks, middleware, the wire or all of them tell of it.
+"""Model calls: one span for each attempt, whether hooks, middleware, the agent's log or the wire tell of it.
 
-The wire's account wins, then the middleware's. Each stands in where a better source saw nothing that could be read.
+The wire's account wins, then the middleware's, then the log's. Each stands in where a better source saw nothing that
+could be read.
 """
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from relay.model import observations as seen
 from relay.model.messages import Message, Reply, Request, fingerprint_of, merged
-from relay.model.observations import (
-    HOOK,
-    LOG,
-    MIDDLEWARE,
-    WIRE,
-    CallAnnounced,
-    CallBegan,
-    CallEnded,
-    CallLogged,
-    CallReported,
-    Decoded,
-)
+from relay.model.observations import HOOK, LOG, MIDDLEWARE, WIRE, Decoded
 from relay.model.spans import Segment
-from relay.tracker.pending_calls import CallSpans, PendingCall
+from relay.tracker.conversations import Conversations, PendingCall
 from relay.tracker.spans import Conversation, Prunable, SpanKey, Spans
 from relay.util.jsonio import Json
 
@@ -32,7 +23,7 @@ class _Attempts:
     """Everything under one key of a hook: a call and its retries."""
 
     conversation: Conversation
-    announced: tuple[Decoded, CallAnnounced] | None = None
+    announced: tuple[Decoded, seen.CallAnnounced] | None = None
     expected: bool = False  # announced, and neither on the wire nor reported yet
     pending: PendingCall | None = None
     unreported: int = 0  # attempts that a better source has seen, and no hook has reported yet
@@ -48,21 +39,31 @@ class _Attempts:
     def off_the_wire(self) -> PendingCall | None:
         """The attempt that is under way, if the gateway has not seen it."""
         pending = self.pending
-        return pending if pending and pending.call.ended is None and not pending.on_wire else None
+        return pending if pending and pending.call.ended is None and WIRE not in pending.call.seen_by else None
+
+
+class _Report(NamedTuple):
+    conversation: Conversation
+    announcement: Decoded
+    report: Decoded
+    reply: Reply
 
 
 class Calls:
-    """Owns the calls that are announced or in flight."""
+    """Owns the calls that are announced or in flight, and the hooks' reports that wait for the log's copy."""
 
-    def __init__(self, spans: Spans, call_spans: CallSpans) -> None:
+    def __init__(self, spans: Spans, conversations: Conversations) -> None:
         self._spans = spans
-        self._call_spans = call_spans
+        self._conversations = conversations
         self._attempts: Prunable[_Attempts] = Prunable()
         self._expected: dict[Conversation, _Attempts] = {}
         self._unfetched: dict[str, PendingCall] = {}
         self._traffic_in: Segment | None = None
         self.in_flight: dict[str, PendingCall] = {}
-        self.in_background: dict[str, tuple[PendingCall, Reply]] = {}  # by the reply's id
+        self.in_background: dict[str, tuple[PendingCall, Reply]] = {}  # by the reply's id, as are these three:
+        self.awaiting_log: dict[str, _Report] = {}
+        self._logged: set[str] = set()
+        self._left_to_hooks: set[str] = set()
 
     def expects(self, conversation: Conversation) -> bool:
         return conversation in self._expected
@@ -75,7 +76,7 @@ class Calls:
         pending = {each.conversation for each in self._unfetched.values()}
         return pending | {each.conversation for each in self._attempts.values()}
 
-    def withdraw(self, conversation: Conversation) -> Decoded | None:
+    def _withdraw(self, conversation: Conversation) -> Decoded | None:
         """Leave the conversation's call to a better source, if its hook adds nothing to one. Return that hook."""
         attempts = self._expected.get(conversation)
         if not (attempts and attempts.announced and attempts.announced[1].only_without_wire):
@@ -83,53 +84,56 @@ class Calls:
         self._stop_expecting(attempts)
         return attempts.announced[0]
 
-    def announced(self, decoded: Decoded, conversation: Conversation, seen: CallAnnounced) -> None:
-        if seen.only_without_wire and self.has_traffic():
+    def announced(self, decoded: Decoded, conversation: Conversation, told: seen.CallAnnounced) -> None:
+        if told.only_without_wire and self._has_traffic():
             return
-        if not seen.key and not self.expects(conversation):  # with no id, each announcement is a new call
+        if not told.key and not self.expects(conversation):  # with no id, each announcement is a new call
             self._attempts.pop("", None)
-        attempts = self._attempts.setdefault(seen.key, _Attempts(conversation))
-        is_whole = seen.source == MIDDLEWARE
+        attempts = self._attempts.setdefault(told.key, _Attempts(conversation))
+        is_whole = told.source == MIDDLEWARE
         if attempts.is_final or (attempts.expected and not is_whole):
             return
         if not attempts.expected:
-            self.give_up(decoded, conversation, "", seen.request)
-        attempts.announced, attempts.expected = (decoded.without_payload(), seen), True
+            self.give_up(decoded, conversation, "", told.request)
+        attempts.announced, attempts.expected = (decoded.without_payload(), told), True
         self._expected[conversation] = attempts
-        if is_whole and not seen.routed:
+        if is_whole and not told.routed:
             attempts.unreported = 0
         if is_whole and (pending := attempts.off_the_wire):
-            self._call_spans.prefer(decoded, pending, seen.request, MIDDLEWARE)
-            pending.call.unseen = seen.unseen
-        elif not (seen.routed or attempts.unreported):  # else wait for the better copy
+            self._conversations.prefer(decoded, pending, told.request, MIDDLEWARE)
+            pending.call.unseen = told.unseen
+        elif not (told.routed or attempts.unreported):  # else wait for the better copy
             attempts.pending = self._begin_from_hook(attempts)
 
-    def reported(self, decoded: Decoded, conversation: Conversation, seen: CallReported) -> None:
-        if seen.only_without_wire and self.has_traffic():
+    def reported(self, decoded: Decoded, conversation: Conversation, told: seen.CallReported) -> None:
+        if decoded.is_beside_log and told.only_without_wire and told.reply.id and not told.reply.error:
+            self._leave_to_the_log(decoded, conversation, told.reply)  # which has no failed attempt
             return
-        attempts = self._attempts.setdefault(seen.key, _Attempts(conversation))
-        if seen.source == MIDDLEWARE:
-            self._reported_by_middleware(decoded, attempts, seen.reply)
+        if told.only_without_wire and self._has_traffic():
             return
-        report = f"failure {seen.attempt}" if seen.reply.error else "success"
+        attempts = self._attempts.setdefault(told.key, _Attempts(conversation))
+        if told.source == MIDDLEWARE:
+            self._reported_by_middleware(decoded, attempts, told.reply)
+            return
+        report = f"failure {told.attempt}" if told.reply.error else "success"
         if report in attempts.reports:
             return
         attempts.reports.add(report)
-        attempts.is_final |= seen.final
+        attempts.is_final |= told.final
         self._stop_expecting(attempts)
         if attempts.unreported:
             attempts.unreported = 0
-            self._confirm(decoded, attempts, seen.reply)
+            self._confirm(decoded, attempts, told.reply)
         elif pending := attempts.off_the_wire:
-            self._call_spans.end(decoded, pending, seen.reply)
+            self._conversations.end(decoded, pending, told.reply)
         elif attempts.given_up:  # its span has ended, and must not be counted again
             attempts.given_up = False
-            usage = {"prompt_tokens": seen.reply.usage.prompt, "completion_tokens": seen.reply.usage.completion}
-            self._mark(decoded, conversation, "late report", {"key": seen.key, "error": seen.reply.error} | usage)
+            usage = {"prompt_tokens": told.reply.usage.prompt, "completion_tokens": told.reply.usage.completion}
+            self._mark(decoded, conversation, "late report", {"key": told.key, "error": told.reply.error} | usage)
         elif not decoded.attribution.repeats_wire:
-            bare = Request(model=seen.reply.model, incomplete="no hook described the request")
-            attempts.announced = attempts.announced or (decoded, CallAnnounced(seen.key, bare, routed=False))
-            self._call_spans.end(decoded, self._begin_from_hook(attempts), seen.reply)
+            bare = Request(model=told.reply.model, incomplete="no hook described the request")
+            attempts.announced = attempts.announced or (decoded, seen.CallAnnounced(told.key, bare, routed=False))
+            self._conversations.end(decoded, self._begin_from_hook(attempts), told.reply)
 
     def _reported_by_middleware(self, decoded: Decoded, attempts: _Attempts, reply: Reply) -> None:
         """Take middleware's report.
@@ -138,7 +142,7 @@ class Calls:
         """
         if pending := attempts.off_the_wire:
             self._stop_expecting(attempts)
-            self._call_spans.end(decoded, pending, reply)
+            self._conversations.end(decoded, pending, reply)
             attempts.unreported += 1
         elif attempts.pending and attempts.pending.call.ended is None:
             attempts.pending.reported = reply
@@ -148,51 +152,76 @@ class Calls:
             call.later_reasoning = message.reasoning
             self._spans.revise(call)
 
-    def began(self, decoded: Decoded, conversation: Conversation, seen: CallBegan) -> None:
+    def began(self, decoded: Decoded, conversation: Conversation, told: seen.CallBegan) -> None:
         self._traffic_in = self._spans.trace.segments[-1]
-        self.withdraw(conversation)
+        self._withdraw(conversation)
         joins = decoded.attribution.joins
         attempts = None if joins is None else self._attempts.get(joins)
         if pending := attempts.off_the_wire if attempts else None:
-            self._call_spans.prefer(decoded, pending, seen.request, WIRE)
+            self._conversations.prefer(decoded, pending, told.request, WIRE)
         else:
-            pending = self._begin(decoded, attempts.conversation if attempts else conversation, seen.request, attempts)
-        pending.on_wire, pending.call.unseen = True, ()
-        pending.call.upstream, pending.call.vendor = seen.upstream, seen.vendor
-        self.in_flight[seen.exchange] = pending
+            pending = self._begin(decoded, attempts.conversation if attempts else conversation, told.request, attempts)
+        pending.call.upstream, pending.call.vendor, pending.call.unseen = told.upstream, told.vendor, ()
+        self.in_flight[told.exchange] = pending
         if attempts:
             self._stop_expecting(attempts)
             attempts.pending = pending
             attempts.unreported += 1
 
-    def ended(self, decoded: Decoded, seen: CallEnded) -> None:
-        if pending := self.in_flight.pop(seen.exchange, None):
-            pending.call.first_token_at = seen.first_token_at
-            reply, reported = seen.reply, pending.reported
+    def ended(self, decoded: Decoded, told: seen.CallEnded) -> None:
+        if pending := self.in_flight.pop(told.exchange, None):
+            pending.call.first_token_at = told.first_token_at
+            reply, reported = told.reply, pending.reported
             if reply.is_pending and reply.id and not reply.is_final:
                 self._leave_background(decoded, reply.id)
                 self.in_background[reply.id] = pending, reply
                 return
             if reported and not reported.error and (reply.error or reply.incomplete) and (reply.status or 0) < 300:
                 reply = replace(reported, status=reply.status)
-            self._call_spans.end(decoded, pending, reply)
+            self._conversations.end(decoded, pending, reply)
 
     def fetched(self, decoded: Decoded, conversation: Conversation, reply: Reply) -> None:
         if waiting := self.in_background.pop(reply.id, None):
-            self._call_spans.end(decoded, waiting[0], reply)
+            self._conversations.end(decoded, waiting[0], reply)
         elif earlier := self._unfetched.pop(reply.id, None):  # it ended with the run that made it, and was exported
-            self._call_spans.end(decoded, self._call_spans.complete(decoded, earlier), reply)
+            self._conversations.end(decoded, self._conversations.complete(decoded, earlier), reply)
         else:
             request = Request(model=reply.model, incomplete="the result of an earlier call that ran in the background")
-            self._call_spans.end(decoded, self._begin(decoded, conversation, request, None), reply)
+            self._conversations.end(decoded, self._begin(decoded, conversation, request, None), reply)
 
     def _leave_background(self, decoded: Decoded, reply_id: str) -> None:
         if waiting := self.in_background.pop(reply_id, None):
             pending, reply = waiting
             self._unfetched[reply_id] = pending
-            self._call_spans.end(
-                decoded, pending, replace(reply, incomplete="it ran in the background, and this run did not fetch it")
-            )
+            unfetched = replace(reply, incomplete="it ran in the background, and this run did not fetch it")
+            self._conversations.end(decoded, pending, unfetched)
+
+    def logged(self, decoded: Decoded, conversation: Conversation, told: seen.CallLogged) -> None:
+        reply, started = told.reply, told.started
+        is_routed_by_the_user = bool(decoded.run.run) and self._has_traffic()
+        if reply.id in self._left_to_hooks or is_routed_by_the_user:
+            return
+        self._logged.add(reply.id)
+        reported = self.awaiting_log.pop(reply.id or next(iter(self.awaiting_log), ""), None)
+        if announcement := reported.announcement if reported else self._withdraw(conversation):
+            started = min(announcement.at, decoded.at)
+        seen_by = (HOOK, LOG) if announcement else (LOG,)
+        pending = self._conversations.begin(decoded.as_of(started), conversation, told.request, seen_by, told)
+        self._conversations.end(decoded, pending, reply)
+
+    def _leave_to_the_log(self, decoded: Decoded, conversation: Conversation, reply: Reply) -> None:
+        announcement = self._withdraw(conversation) or decoded
+        if self._logged.isdisjoint((reply.id, "")):  # a log with no ids is taken to have every call
+            self.awaiting_log[reply.id] = _Report(conversation, announcement, decoded.without_payload(), reply)
+
+    def give_up_on_the_log(self) -> None:
+        """Record the calls that the log never had, as their hooks reported them."""
+        for conversation, announcement, report, reply in self.awaiting_log.values():
+            self._left_to_hooks.add(reply.id)
+            request = Request(model=reply.model, incomplete="the agent's log lacks this call")
+            pending = self._conversations.begin(announcement, conversation, request, (HOOK,), None)
+            self._conversations.end(report, pending, reply)
+        self.awaiting_log.clear()
 
     def give_up(
         self, decoded: Decoded, conversation: Conversation, error: str, next_request: Request | None = None
@@ -202,10 +231,10 @@ class Calls:
             return
         self._stop_expecting(attempts)
         if (pending := attempts.off_the_wire) is None:
-            seen = attempts.announced[1]
-            if seen.routed or attempts.unreported:  # had it been made, the gateway would have recorded it
-                if not (attempts.pending or seen.only_without_wire):
-                    self._mark(decoded, conversation, "announced call not seen", {"key": seen.key})
+            told = attempts.announced[1]
+            if told.routed or attempts.unreported:  # had it been made, the gateway would have recorded it
+                if not (attempts.pending or told.only_without_wire):
+                    self._mark(decoded, conversation, "announced call not seen", {"key": told.key})
                 return
             pending = self._begin_from_hook(attempts)
         attempts.is_final = attempts.given_up = True
@@ -213,20 +242,20 @@ class Calls:
         if next_request and pending.call.request.history:
             added = next_request.history[len(pending.call.request.history) :]
             reply.message = merged("assistant", [each for each in added if each.role == "assistant"])
-        self._call_spans.end(decoded, pending, reply)
+        self._conversations.end(decoded, pending, reply)
 
     def call_off(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
         """End the announced call that a policy has stopped."""
         if attempts := self._expected.get(conversation):
             self._stop_expecting(attempts)
             if pending := attempts.off_the_wire:
-                self._call_spans.end(decoded, pending, Reply(error=error, was_turned_down=True))
+                self._conversations.end(decoded, pending, Reply(error=error, was_turned_down=True))
 
     def cut_off(self, decoded: Decoded, error: str) -> None:
         for reply_id in list(self.in_background):
             self._leave_background(decoded, reply_id)
         for exchange in list(self.in_flight):
-            self.ended(decoded, CallEnded(exchange, Reply(error=error, incomplete="the reply was not recorded")))
+            self.ended(decoded, seen.CallEnded(exchange, Reply(error=error, incomplete="the reply was not recorded")))
 
     def _stop_expecting(self, attempts: _Attempts) -> None:
         attempts.expected = False
@@ -238,76 +267,24 @@ class Calls:
         if pending and pending.call.ended is None:
             pending.reported = pending.reported or reported
         elif pending and reported.error and not pending.call.error:
-            self._mark(
-                decoded, attempts.conversation, "reply rejected", {"call": pending.call.number, "error": reported.error}
-            )
+            rejection = {"call": pending.call.number, "error": reported.error}
+            self._mark(decoded, attempts.conversation, "reply rejected", rejection)
 
     def _mark(self, decoded: Decoded, conversation: Conversation, name: str, data: Json) -> None:
         self._spans.mark(conversation, SpanKey(name, decoded.at), data)
 
-    def has_traffic(self) -> bool:
+    def _has_traffic(self) -> bool:
         return self._traffic_in is self._spans.trace.segments[-1]
 
     def _begin_from_hook(self, attempts: _Attempts) -> PendingCall:
         assert attempts.announced
-        decoded, seen = attempts.announced
-        return self._begin(decoded, attempts.conversation, seen.request, attempts)
+        decoded, told = attempts.announced
+        return self._begin(decoded, attempts.conversation, told.request, attempts)
 
     def _begin(
         self, decoded: Decoded, conversation: Conversation, request: Request, attempts: _Attempts | None
     ) -> PendingCall:
         announced = attempts.announced[1] if attempts and attempts.announced else None
         sources = (HOOK if attempts else "", announced.source if announced else "", HOOK if decoded.is_hook else WIRE)
-        return self._call_spans.begin(
-            decoded, conversation, request, tuple(dict.fromkeys(filter(None, sources))), announced
-        )
-
-
-class _Report(NamedTuple):
-    conversation: Conversation
-    announcement: Decoded
-    report: Decoded
-    reply: Reply
-
-
-class LoggedCalls:
-    """Owns the hooks' reports that wait for the log's better copy."""
-
-    def __init__(self, calls: Calls, call_spans: CallSpans) -> None:
-        self._calls = calls
-        self._call_spans = call_spans
-        self._waiting: dict[str, _Report] = {}
-        self._logged: set[str] = set()
-        self._left_to_hooks: set[str] = set()
-
-    @property
-    def any_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    def logged(self, decoded: Decoded, conversation: Conversation, seen: CallLogged) -> None:
-        reply, started = seen.reply, seen.started
-        is_routed_by_the_user = bool(decoded.run.run) and self._calls.has_traffic()
-        if reply.id in self._left_to_hooks or is_routed_by_the_user:
-            return
-        self._logged.add(reply.id)
-        reported = self._waiting.pop(reply.id or next(iter(self._waiting), ""), None)
-        if announcement := reported.announcement if reported else self._calls.withdraw(conversation):
-            started = min(announcement.at, decoded.at)
-        seen_by = (HOOK, LOG) if announcement else (LOG,)
-        pending = self._call_spans.begin(decoded.as_of(started), conversation, seen.request, seen_by, seen)
-        self._call_spans.end(decoded, pending, reply)
-
-    def reported(self, decoded: Decoded, conversation: Conversation, reply: Reply) -> None:
-        announcement = self._calls.withdraw(conversation) or decoded
-        if self._logged.isdisjoint((reply.id, "")):  # a log with no ids is taken to have every call
-            self._waiting[reply.id] = _Report(conversation, announcement, decoded.without_payload(), reply)
-
-    def give_up(self) -> None:
-        """Record the calls that the log never had, as their hooks reported them."""
-        for conversation, announcement, report, reply in self._waiting.values():
-            self._left_to_hooks.add(reply.id)
-            request = Request(model=reply.model, incomplete="the agent's log lacks this call")
-            self._call_spans.end(
-                report, self._call_spans.begin(announcement, conversation, request, (HOOK,), None), reply
-            )
-        self._waiting.clear()
+        seen_by = tuple(dict.fromkeys(filter(None, sources)))
+        return self._conversations.begin(decoded, conversation, request, seen_by, announced)

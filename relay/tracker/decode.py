@@ -3,32 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from relay.model import entries
+from relay.model import captures, entries
 from relay.model import observations as seen
-from relay.model.captures import (
-    Capture,
-    CloseCapture,
-    GapCapture,
-    HookCapture,
-    LogCapture,
-    RequestCapture,
-    ResponseCapture,
-    RunInfo,
-)
+from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.decisions import Decision
 from relay.model.messages import Reply, ToolRequest
-from relay.model.observations import (
-    CallAnnounced,
-    CallBegan,
-    CallEnded,
-    CapturesLost,
-    Decoded,
-    Observation,
-    Origin,
-    Reading,
-    RecordingStopped,
-    ReplyFetched,
-)
+from relay.model.observations import Decoded, Observation, Origin
 from relay.model.usage import Usage
 from relay.spec.adapter import OWN_SESSION_HEADER
 from relay.spec.registry import Registry
@@ -38,17 +18,35 @@ _IDENTIFIERS = ("request_id", "generation_id", "conversation_id")
 _LABELS = {"profile": "x-nemo-relay-config-profile", "gateway_mode": "x-nemo-relay-gateway-mode"}
 
 
-def read_entry(capture: LogCapture, registry: Registry) -> Reading:
+def decode_capture(capture: Capture, registry: Registry) -> Decoded:
+    match capture:
+        case captures.HookCapture():
+            return _hook(capture, registry)
+        case captures.RequestCapture():
+            return _request(capture, registry)
+        case captures.ResponseCapture():
+            return Decoded(capture, [_response(capture, registry)])
+        case captures.LogCapture():
+            return Decoded(capture, _told_by_entry(capture, registry), _origin_of_entry(capture))
+        case captures.CloseCapture():
+            return Decoded(capture, [seen.RecordingStopped(capture.reason)])
+        case captures.GapCapture():
+            return Decoded(capture, [seen.CapturesLost(capture.number, capture.what, capture.cause)])
+    raise ValueError("a kind of capture that this version does not know")
+
+
+def _origin_of_entry(capture: LogCapture) -> Origin:
     entry = capture.entry
     origin = Origin(agent=capture.agent, session=capture.attribution.session, subagent=entry.subagent)
     if isinstance(entry, entries.Prompt):
         origin.turn = entry.turn
     elif isinstance(entry, entries.Call):
         origin.side, origin.in_conversation = entry.side, not entry.side
-    return _observations(capture, registry), origin
+    _add_labels(origin, {}, capture.gateway)
+    return origin
 
 
-def _observations(capture: LogCapture, registry: Registry) -> list[Observation]:
+def _told_by_entry(capture: LogCapture, registry: Registry) -> list[Observation]:
     match entry := capture.entry:
         case entries.Prompt():
             is_marked = entry.text.lstrip().startswith(registry.adapters[capture.agent].injected_prefixes)
@@ -92,42 +90,16 @@ def _tool_ended(entry: entries.ToolResult) -> seen.ToolEnded:
     return seen.ToolEnded(request, entry.text, cause, entry.duration, provisional=True, child=entry.child)
 
 
-def decode_capture(capture: Capture, registry: Registry) -> Decoded:
-    match capture:
-        case HookCapture():
-            return _hook(capture, registry)
-        case RequestCapture():
-            return _request(capture, registry)
-        case ResponseCapture():
-            reply = registry.codecs[capture.api].reply_of(capture)
-            if capture.is_replayed:  # no backend may price its tokens again
-                reply = replace(reply, usage=Usage(0, 0, 0), bills=(), answering_usage=None, is_replayed=True)
-            if capture.is_final:
-                reply = replace(reply, is_final=True)
-            if capture.is_fetch:
-                return Decoded(capture, [ReplyFetched(reply)])
-            return Decoded(capture, [CallEnded(capture.exchange, reply, capture.first_token_at)])
-        case LogCapture():
-            observations, origin = read_entry(capture, registry)
-            _add_labels(origin, {}, capture.gateway)
-            return Decoded(capture, observations, origin)
-        case CloseCapture():
-            return Decoded(capture, [RecordingStopped(capture.reason)])
-        case GapCapture():
-            return Decoded(capture, [CapturesLost(capture.number, capture.what, capture.cause)])
-    raise ValueError("a kind of capture that this version does not know")
-
-
 def _hook(capture: HookCapture, registry: Registry) -> Decoded:
     adapter, payload = registry.adapters[capture.agent], capture.payload
     observations, origin = adapter.read_hook(payload, capture.gateway)
     origin.agent = capture.agent
     for observation in observations:
-        if isinstance(observation, CallAnnounced):
+        if isinstance(observation, seen.CallAnnounced):
             observation.vendor = registry.vendor_at(observation.upstream)
             observation.request.incomplete = capture.cut or observation.request.incomplete
     if _was_stopped(capture):
-        observations = [each for each in observations if not isinstance(each, CallAnnounced)]
+        observations = [each for each in observations if not isinstance(each, seen.CallAnnounced)]
     _add_identifiers(origin, capture.headers, [payload, *(obj(payload.get(name)) for name in adapter.nested_fields)])
     _add_labels(origin, capture.headers, capture.gateway)
     return Decoded(capture, observations, origin)
@@ -142,9 +114,20 @@ def _request(capture: RequestCapture, registry: Registry) -> Decoded:
     if request.conversation:
         origin.identifiers.setdefault("conversation_id", request.conversation)
     _add_labels(origin, capture.headers, capture.gateway)
-    began = CallBegan(capture.exchange, request, capture.upstream, registry.vendor_at(capture.upstream))
+    began = seen.CallBegan(capture.exchange, request, capture.upstream, registry.vendor_at(capture.upstream))
     began.is_withheld = _was_stopped(capture)
     return Decoded(capture, [*observations, began], origin)
+
+
+def _response(capture: captures.ResponseCapture, registry: Registry) -> Observation:
+    reply = registry.codecs[capture.api].reply_of(capture)
+    if capture.is_replayed:  # no backend may price its tokens again
+        reply = replace(reply, usage=Usage(0, 0, 0), bills=(), answering_usage=None, is_replayed=True)
+    if capture.is_final:
+        reply = replace(reply, is_final=True)
+    if capture.is_fetch:
+        return seen.ReplyFetched(reply)
+    return seen.CallEnded(capture.exchange, reply, capture.first_token_at)
 
 
 def _was_stopped(capture: HookCapture | RequestCapture) -> bool:

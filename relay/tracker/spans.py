@@ -4,19 +4,32 @@ import uuid
 from collections import Counter, UserDict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from relay.model.captures import Capture
+from relay.model.captures import Attribution, Capture
 from relay.model.messages import MASK, Message, digest
-from relay.model.observations import CapturesLost, Decoded, Observation, ToolEnded, ToolStarted
-from relay.model.spans import Compaction, Loss, Mark, ModelCall, Segment, SideTask, Span, Task, ToolCall, Turn
-from relay.model.trace import Event, ForgottenError, Revision, S, Trace
-from relay.spec.adapter import Adapter
+from relay.model.money import Pricing
+from relay.model.observations import CapturesLost, Decoded, ToolEnded, ToolStarted
+from relay.model.spans import (
+    INTERRUPTED,
+    Compaction,
+    Loss,
+    Mark,
+    ModelCall,
+    S,
+    Segment,
+    SideTask,
+    Span,
+    Task,
+    ToolCall,
+    Turn,
+)
+from relay.model.trace import Event, ForgottenError, Revision, Trace
+from relay.spec.adapter import Adapter, Adapters
 from relay.tracker.history import History
 from relay.util.jsonio import Json, as_text
 
-Pending = list[tuple[Decoded, Observation]]
-AdapterOf = Callable[[Decoded], Adapter]
+Pricer = Callable[[ModelCall], Pricing]
 V = TypeVar("V")
 
 
@@ -54,19 +67,6 @@ def uuid7(at: int, seed: bytes) -> str:
     noise, milliseconds = int.from_bytes(seed), at // 1000 % (1 << 48)
     bits = milliseconds << 80 | 0x7 << 76 | (noise >> 116) << 64 | 2 << 62 | noise % (1 << 62)
     return str(uuid.UUID(int=bits))
-
-
-class Masks:
-    """One line comes many times: in a hook, in a reply, and in later requests. It counts once."""
-
-    def __init__(self) -> None:
-        self._counted: set[bytes] = set()
-
-    def new_in(self, event: Event) -> int:
-        lines = (line.strip() for text in _texts(event) if MASK in text for line in text.splitlines() if MASK in line)
-        new = {key: line.count(MASK) for line in lines if (key := digest(line)) not in self._counted}
-        self._counted.update(new)
-        return sum(new.values())
 
 
 def _texts(event: Event) -> Iterator[str]:
@@ -123,10 +123,22 @@ class Conversation:
     compacting: bool = False
     hooks_report_compaction: bool = False
     summary: str | None = None  # from a compaction call, until the compaction shows
+    beside: "Conversation | None" = None  # the one that a lone side call is made for, until that call ends
 
     @property
-    def is_open(self) -> bool:
-        return self.task is not None and self.task.ended is None
+    def open_task(self) -> Task | None:
+        return self.task if self.task and self.task.ended is None else None
+
+    def note_answer(self, answer: str) -> None:
+        if answer and (task := self.open_task):
+            task.answer = answer
+
+    def error_if_unended(self) -> str:
+        """Return the error for a task that never said it was done."""
+        call, task = self.last_call, self.task
+        if call is None or call.parent is not task:
+            return INTERRUPTED if self.hooked and task and task.prompt and not task.answer else ""
+        return call.error or (INTERRUPTED if call.ended is None or (self.hooked and call.tools) else "")
 
     def prune(self) -> None:
         """Forget the tool calls that have ended."""
@@ -135,20 +147,30 @@ class Conversation:
 
 
 class Spans:
-    """Owns the trace's events."""
+    """Owns the trace's events. Every part of the tracker is given it."""
 
-    def __init__(self, session: str, ids: Ids) -> None:
+    def __init__(self, session: str, ids: Ids, adapters: Adapters, price: Pricer) -> None:
         self.trace = Trace(session)
+        self.adapters = adapters
+        self.price = price
         self.weight = 0
-        self._masks = Masks()
-        self._ids = ids
+        self.attribution = Attribution()  # of the capture that is being fed
         self._position = 0
+        self._ids = ids
+        self._masked_lines: set[bytes] = set()
         self._messages: dict[bytes, Message] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the adapters and the prices out of a checkpoint."""
+        return {name: value for name, value in vars(self).items() if name not in ("adapters", "price")}
 
     def turn_to(self, capture: Capture) -> None:
         """Attribute the events that follow to this capture."""
-        self._position = capture.position or 0
+        self._position, self.attribution = capture.position or 0, capture.attribution
         self._ids.keep_from(capture)
+
+    def adapter_of(self, decoded: Decoded) -> Adapter:
+        return self.adapters[decoded.attribution.agent or self.trace.agent]
 
     def start(self, span: S, key: SpanKey) -> S:
         span.id = self._ids.new(key)
@@ -158,9 +180,15 @@ class Spans:
         if span.parent:
             span.parent.children.append(span)
         self._add(Event(span, False, self._position))
-        self.trace.open_spans += 1
+        self.trace.open_spans += span.ended is None
         self.weight += 1500
         return span
+
+    def start_tool(self, tool: ToolCall) -> ToolCall:
+        if not tool.id:
+            self.start(tool, SpanKey(tool.request.kind, tool.first_seen, tool.request.id))
+            self.trace.tool_calls += 1
+        return tool
 
     def end(self, span: Span, at: int, error: str = "") -> None:
         if span.ended is None:
@@ -170,11 +198,18 @@ class Spans:
 
     def _add(self, event: Event) -> None:
         self.trace.events.append(event)
-        self.trace.masked_values += self._masks.new_in(event)
+        self._count_masks(event)
         span, at = event.span, event.span.ended or event.span.started
         while span.parent and not isinstance(span, Mark | SideTask | Compaction):
             span = span.parent
             span.last_sign_within = max(span.last_sign_within, at)
+
+    def _count_masks(self, event: Event) -> None:
+        """Count each masked line once, though it comes in a hook, in a reply, and in later requests."""
+        lines = (line.strip() for text in _texts(event) if MASK in text for line in text.splitlines() if MASK in line)
+        new = {key: line.count(MASK) for line in lines if (key := digest(line)) not in self._masked_lines}
+        self._masked_lines.update(new)
+        self.trace.masked_values += sum(new.values())
 
     def revise(self, span: Span) -> None:
         """Note a change to a span that may have ended, so that its rows are written again."""
@@ -184,30 +219,18 @@ class Spans:
     def mark(self, conversation: Conversation, key: SpanKey, data: Json) -> None:
         self.add_mark(conversation, Mark(name=key.own or key.kind, started=key.at, data=data), key)
 
-    def add_mark(self, conversation: Conversation, mark: Mark, key: SpanKey) -> None:
+    def add_mark(self, conversation: Conversation | None, mark: Mark, key: SpanKey) -> None:
         mark.parent, mark.ended = self.place_in(conversation, key.at), key.at
         self.start(mark, key)
-        self.trace.open_spans -= 1
 
     def note_loss(self, at: int, lost: CapturesLost) -> None:
         counted = f"{lost.number} {lost.what}" + ("" if lost.number == 1 else "s")
-        loss = Loss(
-            name="captures lost",
-            started=at,
-            ended=at,
-            parent=self.segment(at, reopen=False),
-            error=f"{counted} lost: {lost.cause}",
-            data=asdict(lost),
-        )
-        self.start(loss, SpanKey("loss", at))
-        self.trace.open_spans -= 1
+        loss = Loss(name="captures lost", started=at, error=f"{counted} lost: {lost.cause}", data=asdict(lost))
+        self.add_mark(None, loss, SpanKey("loss", at))
         self.trace.lost_captures += lost.number
 
     def segment(self, at: int, *, reopen: bool) -> Segment:
-        """Return the current segment.
-
-        Without `reopen` an ended one will do, since side calls may come after the end.
-        """
+        """Return the current segment. Without `reopen` an ended one will do, as a side call may follow the end."""
         trace = self.trace
         if not trace.segments or (reopen and trace.segments[-1].ended is not None):
             segment = Segment(name=trace.agent, started=at, version=trace.version, metadata=dict(trace.metadata))
@@ -222,16 +245,15 @@ class Spans:
             self.trace.title = " ".join(prompt.captioned[:400].split())[:200]
         return turn
 
-    def place_in(self, conversation: Conversation, at: int) -> Span:
+    def place_in(self, conversation: Conversation | None, at: int) -> Span:
         """Return the parent for a span that needs no task of its own."""
-        return conversation.task or self.segment(at, reopen=False)
+        return (conversation and conversation.task) or self.segment(at, reopen=False)
 
     def task_of(self, conversation: Conversation, at: int) -> Task:
-        if conversation.task is None or (
-            isinstance(conversation.task, Turn) and not conversation.is_open and not conversation.hooked
-        ):
-            conversation.task = self.start_turn(at, None)
-        return conversation.task
+        task = conversation.task
+        if task is None or (isinstance(task, Turn) and task.ended is not None and not conversation.hooked):
+            task = conversation.task = self.start_turn(at, None)
+        return task
 
     def turn_at(self, at: int) -> Turn | None:
         """Return the latest turn that had begun by then."""

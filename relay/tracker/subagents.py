@@ -10,8 +10,9 @@ from relay.model.messages import Message, text_message
 from relay.model.observations import CallBegan, CallLogged, Decoded, Observation, SubagentSeen
 from relay.model.spans import Span, Subagent, ToolCall
 from relay.spec.adapter import Spawn
-from relay.tracker.spans import AdapterOf, Conversation, Pending, Prunable, SpanKey, Spans
-from relay.tracker.tools import Tools
+from relay.tracker.spans import Conversation, Prunable, SpanKey, Spans
+
+Backlog = list[tuple[Decoded, Observation]]
 
 
 @dataclass(eq=False, slots=True)
@@ -35,17 +36,15 @@ class _Newcomer:
     task: Message | None = None  # its first request's words, if no agent says what its goal is
     answer_tools: tuple[str, ...] = ()
     hints: set[str] = field(default_factory=set)
-    backlog: Pending = field(default_factory=list)
+    backlog: Backlog = field(default_factory=list)
 
 
 class Subagents:
     """Owns the subagents' conversations, and those that wait for a place."""
 
-    def __init__(self, spans: Spans, root: Conversation, adapter_of: AdapterOf) -> None:
-        self._adapter_of = adapter_of
+    def __init__(self, spans: Spans, root: Conversation) -> None:
         self.conversations: Prunable[Conversation] = Prunable()
         self.conversations[""] = root
-        self.known_spawners: dict[str, str] = {}  # see `Attribution`
         self._spans = spans
         self._offers: list[_Offer] = []
         self._newcomers: dict[str, _Newcomer] = {}
@@ -57,14 +56,13 @@ class Subagents:
         return bool(self._newcomers)
 
     def note_tool(self, decoded: Decoded, conversation: Conversation, tool: ToolCall, child: str) -> None:
-        if not child:
-            if spawn := self._adapter_of(decoded).spawn(tool.request):
-                self._offers.append(_Offer(conversation, tool, spawn))
-        elif child not in self.conversations:
+        """Note a tool call that may start subagents: when it is first known, and when its result names its `child`."""
+        spawn = self._spans.adapter_of(decoded).spawn(tool.request)
+        if child and child not in self.conversations:
             self._offers = [each for each in self._offers if each.tool is not tool]
-            self._offers.append(
-                _Offer(conversation, tool, self._adapter_of(decoded).spawn(tool.request) or Spawn(), child)
-            )
+            self._offers.append(_Offer(conversation, tool, spawn or Spawn(), child))
+        elif spawn and not child:
+            self._offers.append(_Offer(conversation, tool, spawn))
 
     def withdraw_offers(self, conversation: Conversation) -> None:
         self._offers = [each for each in self._offers if each.conversation is not conversation or each.child]
@@ -94,12 +92,11 @@ class Subagents:
                 newcomer.task = asked[0] if asked else None
                 newcomer.answer_tools = decoded.origin.answer_tools
 
-    def place_next(self, tools: Tools, *, force: bool) -> Pending | None:
+    def place_next(self, *, force: bool) -> Backlog | None:
         """Place one subagent if that is possible, and return the observations that waited for it."""
         for newcomer in self._newcomers.values():
             if found := self._find_spawner(newcomer, force):
-                offer, found_by = found
-                self._place(newcomer, tools.start(offer.tool) if offer else None, offer, found_by)
+                self._place(newcomer, *found)
                 return newcomer.backlog
         return None
 
@@ -109,12 +106,11 @@ class Subagents:
             return named[0], "identifier"
         if delegating := self._delegating_call(newcomer):
             return delegating, "content"
-        if known := [each for each in self._offers if each.tool.request.id == self.known_spawners.get(newcomer.id)]:
+        spawner = (self._spans.attribution.spawners or {}).get(newcomer.id)
+        if known := [each for each in self._offers if each.tool.request.id == spawner]:
             return known[0], "content"
-        if not force and (
-            newcomer.parent in self._newcomers
-            or any(conversation.early_tools for conversation in self.conversations.data.values())
-        ):
+        has_early_tools = any(conversation.early_tools for conversation in self.conversations.data.values())
+        if not force and (newcomer.parent in self._newcomers or has_early_tools):
             return None
         offers = [each for each in self._offers if newcomer.parent in (None, each.conversation.agent_id)]
         offers = [each for each in offers if not (each.child or each.tool.error)]
@@ -142,7 +138,8 @@ class Subagents:
         newcomer.role = newcomer.role or tool.name
         return _Offer(conversation, tool, Spawn(several=True))
 
-    def _place(self, newcomer: _Newcomer, tool: ToolCall | None, offer: _Offer | None, found_by: str) -> None:
+    def _place(self, newcomer: _Newcomer, offer: _Offer | None, found_by: str) -> None:
+        tool = self._spans.start_tool(offer.tool) if offer else None
         del self._newcomers[newcomer.id]
         if offer and not offer.spawn.several:
             self._offers.remove(offer)
@@ -160,12 +157,11 @@ class Subagents:
             found_by=found_by,
         )
         self._spans.start(span, SpanKey("subagent", newcomer.at, newcomer.id))
-        self.conversations[newcomer.id] = Conversation(
-            newcomer.id, span, hooked=newcomer.hooked, unsent_prompt=goal.strip() or None
-        )
+        conversation = Conversation(newcomer.id, span, hooked=newcomer.hooked, unsent_prompt=goal.strip() or None)
+        self.conversations[newcomer.id] = conversation
         self._spans.trace.subagents += 1
         if tool and newcomer.task:
-            self._delegated[self.conversations[newcomer.id]] = tool, newcomer.answer_tools
+            self._delegated[conversation] = tool, newcomer.answer_tools
 
     def take_returned(self) -> list[Conversation]:
         """Return a program's subagents that failed or answered through a tool, once their parent has gone on."""
@@ -175,7 +171,7 @@ class Subagents:
                 continue
             del self._delegated[conversation]
             works_on = conversation.calls or any(each.name not in answer_tools for each in conversation.waiting)
-            if conversation.is_open and conversation.last_call and not works_on:
+            if conversation.open_task and conversation.last_call and not works_on:
                 conversation.finished_at = conversation.last_call.ended
                 returned.append(conversation)
         return returned
@@ -187,7 +183,5 @@ class Subagents:
                 name=before.name, started=at, parent=before.parent, agent_id=before.agent_id, found_by=before.found_by
             )
             again.title = before.title or (before.prompt.text if before.prompt else "")
-            conversation.task, conversation.unsent_prompt = (
-                self._spans.start(again, SpanKey("subagent", at, before.agent_id)),
-                None,
-            )
+            conversation.task = self._spans.start(again, SpanKey("subagent", at, before.agent_id))
+            conversation.unsent_prompt = None

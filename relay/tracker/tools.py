@@ -1,13 +1,14 @@
 """Tool calls: one span each, whether a reply, a hook or the next request tells of it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from relay.model.messages import Message, Reply, Request, ToolRequest, text_message
 from relay.model.observations import Decoded, PersonAsked, ToolEnded, ToolStarted
-from relay.model.spans import ModelCall, Span, ToolCall
+from relay.model.spans import INTERRUPTED, ModelCall, Span, ToolCall
 from relay.model.trace import ForgottenError
-from relay.tracker.spans import AdapterOf, Conversation, SpanKey, Spans
+from relay.tracker.spans import Conversation, Spans
+from relay.tracker.subagents import Subagents
 
 _UNSEEN = "tool call that was not seen"
 
@@ -15,14 +16,9 @@ _UNSEEN = "tool call that was not seen"
 class Tools:
     """Owns each conversation's tool calls, and the results that a better one may yet replace."""
 
-    def __init__(
-        self, spans: Spans, adapter_of: AdapterOf, on_known: Callable[[Decoded, Conversation, ToolCall, str], None]
-    ) -> None:
-        """`on_known` hears of each tool call, and again when its result names a subagent."""
-        self.known_to_fail: Sequence[str] = ()  # see `Attribution`
+    def __init__(self, spans: Spans, subagents: Subagents) -> None:
         self._spans = spans
-        self._adapter_of = adapter_of
-        self._on_known = on_known
+        self._subagents = subagents
         self._ids: set[str] = set()  # of all conversations, and also as clients have renamed them
         self._provisional: dict[ToolCall, tuple[int, ToolEnded]] = {}
         self._causes: dict[str, str] = {}  # of failures that are known before the end, by the tool call's id
@@ -50,17 +46,16 @@ class Tools:
             self._end_with(conversation, tool, decoded.at, results.pop(tool.request.id, None))
         for tool_id, result in results.items():
             request = ToolRequest(tool_id, "", {}, run_by_provider=True, kind=_UNSEEN)
-            self._end_with(
-                conversation, self._add(decoded, conversation, request, conversation.task), decoded.at, result
-            )
+            tool = self._add(decoded, conversation, request, conversation.task)
+            self._end_with(conversation, tool, decoded.at, result)
 
-    def _end_with(self, conversation: Conversation, tool: ToolCall, at: int, result: str | None) -> None:
-        self._end(conversation, tool, at, None if result is None else text_message("tool", result))
+    def _end_with(self, conversation: Conversation, tool: ToolCall, at: int, text: str | None, error: str = "") -> None:
+        self._end(conversation, tool, at, None if text is None else text_message("tool", text), error)
 
     def observe(
         self, decoded: Decoded, conversation: Conversation, seen: ToolStarted | ToolEnded, *, may_wait: bool = True
     ) -> None:
-        if not self._adapter_of(decoded).hooks_identify_tools and _has_traffic_in_its_turn(conversation):
+        if not self._spans.adapter_of(decoded).hooks_identify_tools and _has_traffic_in_its_turn(conversation):
             return
         tool = self._find(conversation, seen)
         if may_wait and conversation.calls and (tool is None or tool.ended is not None):
@@ -78,10 +73,10 @@ class Tools:
             tool.is_run_untimed = duration is None
         if not tool.id and duration is not None:
             tool.started = max(decoded.at - duration, tool.started if tool.asked_by else 0)
-        self.start(tool)
+        self._spans.start_tool(tool)
         if isinstance(seen, ToolEnded):
             if seen.child:
-                self._on_known(decoded, conversation, tool, seen.child)
+                self._subagents.note_tool(decoded, conversation, tool, seen.child)
             if seen.provisional:
                 self._provisional[tool] = decoded.at, seen
             else:
@@ -132,31 +127,16 @@ class Tools:
         for number, result in enumerate(results):
             asked = _request_of(result, request) or ToolRequest("", result.tool_name, {})
             asked = replace(asked, id=result.tool_id or f"earlier_{decoded.position}_{number}", kind=_UNSEEN)
-            tool = ToolCall(
-                name=asked.name or "unnamed",
-                started=decoded.at,
-                first_seen=decoded.at,
-                parent=conversation.task,
-                request=asked,
-            )
-            tool.subject = self._adapter_of(decoded).subject(asked)
-            conversation.tools[asked.id] = tool
-            conversation.waiting.append(tool)
+            tool = self._new(decoded, conversation, asked, conversation.task)
             self._answer(decoded, conversation, tool, result, "")
 
     def abandon(self, conversation: Conversation, at: int, tools: Iterable[ToolCall] | None = None) -> None:
         """End the tools that will get no better result."""
         for tool in list(reversed(conversation.waiting) if tools is None else tools):
             if held := self._provisional.pop(tool, None):
-                self._end(conversation, tool, held[0], text_message("tool", held[1].result), held[1].error)
+                self._end_with(conversation, tool, held[0], held[1].result, held[1].error)
             elif tool.ended is None:
-                self._end(conversation, tool, at if tool.id else tool.started, None, "interrupted" if tool.id else "")
-
-    def start(self, tool: ToolCall) -> ToolCall:
-        if not tool.id:
-            self._spans.start(tool, SpanKey(tool.request.kind, tool.first_seen, tool.request.id))
-            self._spans.trace.tool_calls += 1
-        return tool
+                self._end(conversation, tool, at if tool.id else tool.started, None, INTERRUPTED if tool.id else "")
 
     def _find(self, conversation: Conversation, seen: ToolStarted | ToolEnded) -> ToolCall | None:
         request = seen.request
@@ -167,57 +147,53 @@ class Tools:
         same = [each for each in named if each.request.arguments == request.arguments]
         return next(iter(same or named), None)
 
-    def _add(self, decoded: Decoded, conversation: Conversation, request: ToolRequest, parent: Span | None) -> ToolCall:
+    def _new(self, decoded: Decoded, conversation: Conversation, request: ToolRequest, parent: Span | None) -> ToolCall:
         at = decoded.at
         tool = ToolCall(name=request.name or "unnamed", started=at, first_seen=at, parent=parent, request=request)
-        adapter = self._adapter_of(decoded)
-        tool.subject, tool.edits = adapter.subject(request), adapter.edits(request)
-        conversation.tools[tool.request.id] = tool
+        tool.subject = self._spans.adapter_of(decoded).subject(request)
+        conversation.tools[request.id] = tool
         conversation.waiting.append(tool)
+        return tool
+
+    def _add(self, decoded: Decoded, conversation: Conversation, request: ToolRequest, parent: Span | None) -> ToolCall:
+        """Add a tool call of this recording, whose edits count, and which may start a subagent."""
+        tool = self._new(decoded, conversation, request, parent)
+        tool.edits = self._spans.adapter_of(decoded).edits(request)
         self._ids.add(request.id)
-        self._on_known(decoded, conversation, tool, "")
+        self._subagents.note_tool(decoded, conversation, tool, "")
         return tool
 
     def _add_unasked(self, decoded: Decoded, conversation: Conversation, request: ToolRequest) -> ToolCall:
         request = replace(request, id=request.id or f"hook_{decoded.position}")
-        outer = [each for each in conversation.waiting if self._adapter_of(decoded).runs_other_tools(each.request)]
-        parent = self.start(outer[0]) if outer else self._spans.task_of(conversation, decoded.at)
+        outer = [
+            each for each in conversation.waiting if self._spans.adapter_of(decoded).runs_other_tools(each.request)
+        ]
+        parent = self._spans.start_tool(outer[0]) if outer else self._spans.task_of(conversation, decoded.at)
         return self._add(decoded, conversation, request, parent)
 
     def _answer(
         self, decoded: Decoded, conversation: Conversation, tool: ToolCall, result: Message, error: str
     ) -> None:
-        inner_failures = self._adapter_of(decoded).inner_failures(result) if tool.children else {}
+        adapter = self._spans.adapter_of(decoded)
+        inner_failures = adapter.inner_failures(result) if tool.children else {}
         for inner in tool.children:
             if isinstance(inner, ToolCall) and (held := self._provisional.pop(inner, None)):
-                output = held[1].result
-                self._end(
-                    conversation,
-                    inner,
-                    held[0],
-                    text_message("tool", output),
-                    inner_failures.get(output, held[1].error),
-                )
+                at, report = held
+                self._end_with(conversation, inner, at, report.result, inner_failures.get(report.result, report.error))
         at, first_report = self._provisional.pop(tool, (decoded.at, None))
-        error = (
-            error
-            or (first_report.error if first_report else "")
-            or self._adapter_of(decoded).failure(tool.request, result)
-        )
+        error = error or (first_report.error if first_report else "") or adapter.failure(tool.request, result)
         for inner in tool.children if error else ():
             if isinstance(inner, ToolCall) and inner.ended is None:  # no hook will tell of its end
                 self._causes.setdefault(inner.request.id, error)
         self._end(conversation, tool, at, result, error)
 
-    def _end(
-        self, conversation: Conversation, tool: ToolCall, at: int, result: Message | None, error: str = ""
-    ) -> None:
+    def _end(self, conversation: Conversation, tool: ToolCall, at: int, result: Message | None, error: str) -> None:
         if tool.ended is None:
-            self.start(tool).result = result
+            self._spans.start_tool(tool).result = result
             self._spans.weight += result.size if result else 0
             tool.is_run_untimed |= tool.person_asked_at is not None
             _end_the_wait(tool, at)
-            if not error and tool.request.id in self.known_to_fail:
+            if not error and tool.request.id in self._spans.attribution.failed_tools:
                 error = "the tool failed"
             failures_before = _failures_around(tool)
             self._spans.end(tool, at, self._causes.pop(tool.request.id, error))
@@ -226,9 +202,8 @@ class Tools:
 
 
 def _has_traffic_in_its_turn(conversation: Conversation) -> bool:
-    return bool(conversation.calls) or (
-        conversation.last_call is not None and conversation.last_call.parent is conversation.task
-    )
+    last = conversation.last_call
+    return bool(conversation.calls) or (last is not None and last.parent is conversation.task)
 
 
 def _failures_around(tool: ToolCall) -> int:
@@ -254,11 +229,8 @@ def _request_of(result: Message, request: Request) -> ToolRequest | None:
 
 def _answered_by(result: Message, conversation: Conversation, request: Request) -> ToolCall | None:
     """Find the call for a result whose id is missing or made up. Such results come in the order of their calls."""
-    waiting = [
-        tool
-        for tool in conversation.waiting
-        if not tool.request.run_by_provider and result.tool_name in ("", tool.name)
-    ]
+    own = (tool for tool in conversation.waiting if not tool.request.run_by_provider)
+    waiting = [tool for tool in own if result.tool_name in ("", tool.name)]
     if result.tool_id and waiting:
         quoted = _request_of(result, request)
         waiting = [tool for tool in waiting if quoted and tool.request.signature == quoted.signature]

@@ -11,11 +11,9 @@ from relay.model.entries import Total
 from relay.model.messages import Reply, Request
 from relay.model.money import Pricing
 from relay.model.observations import LOG, Decoded
-from relay.model.owner import Owner
-from relay.model.spans import AgentTotal, Correction, Input, ModelCall
+from relay.model.spans import NO_INPUT, AgentTotal, Correction, ModelCall
 from relay.model.trace import ForgottenError, Totals
 from relay.model.usage import Usage
-from relay.tracker.pending_calls import Pricer
 from relay.tracker.spans import Conversation, SpanKey, Spans
 from relay.util.jsonio import Json, present
 
@@ -45,9 +43,8 @@ class _Unlisted:
 class AgentTotals:
     """Owns what the trace has counted of each conversation and model."""
 
-    def __init__(self, spans: Spans, price: Pricer) -> None:
+    def __init__(self, spans: Spans) -> None:
         self._spans = spans
-        self._price = price
         self._conversations: defaultdict[str | None, _Counted] = defaultdict(_Counted)  # None: side calls
         self._unlisted: defaultdict[str, _Unlisted] = defaultdict(_Unlisted)
 
@@ -65,10 +62,10 @@ class AgentTotals:
         for model in self._unlisted.values():
             model.has_pruned_calls |= bool(model.unpriced)
             model.unpriced = []
-        request, new, reply = Request(), Input(), Reply()
+        request, reply = Request(), Reply()
         for counted in self._conversations.values():
             counted.uncounted = [
-                replace(call, request=request, input=new, opening=(request, new), reply=reply, tools=[])
+                replace(call, request=request, input=NO_INPUT, opening=(request, NO_INPUT), reply=reply, tools=[])
                 for call in counted.uncounted
             ]
 
@@ -101,7 +98,8 @@ class AgentTotals:
         if not lacking:
             return []
         calls, counted.uncounted = counted.uncounted[:number], counted.uncounted[number:]
-        calls += [_unseen_call(decoded, self._spans.trace.owner)] * min(number - len(calls), _MOST_MADE_UP_CALLS)
+        unseen = ModelCall(name="", started=decoded.at, owner=self._spans.trace.owner, seen_by=(LOG,))
+        calls += [unseen] * min(number - len(calls), _MOST_MADE_UP_CALLS)
         rate = None if total.dollars is None else total.dollars / _weight(whole)
         corrections = []
         for place, call in enumerate(calls):
@@ -133,7 +131,7 @@ class AgentTotals:
 
     def _correction(self, call: ModelCall, revised: ModelCall, agent_cost: float | None) -> Correction:
         revised = replace(revised, agent_cost=agent_cost)
-        old, new = call.pricing, self._price(revised)
+        old, new = call.pricing, self._spans.price(revised)
         listed = (*new.listed, *(each.taken_back() for each in old.listed))
         charges = (*new.charges, *(each.taken_back() for each in old.charges))
         return Correction(revised, Pricing(listed, charges))
@@ -144,21 +142,6 @@ def _described(total: Total, added: Totals) -> Json:
     if total.counts_tokens:
         described |= {"prompt_tokens": added.prompt_tokens, "completion_tokens": added.completion_tokens}
     return present(described | {"side_calls": added.model_calls if total.is_of_side_calls else None})
-
-
-def _unseen_call(decoded: Decoded, owner: Owner) -> ModelCall:
-    request, new = Request(), Input()
-    return ModelCall(
-        name="",
-        started=decoded.at,
-        owner=owner,
-        number=0,
-        request=request,
-        input=new,
-        opening=(request, new),
-        found_by="",
-        seen_by=(LOG,),
-    )
 
 
 def _tokens(usage: Usage) -> dict[str, int]:

@@ -4,9 +4,9 @@ It owns one session's trace, and opens and closes its spans. It must not know an
 clock, or do I/O: the same captures always give the same record. Which session a capture belongs to, and which hook
 and request are one call, attribution has already decided.
 
-Each observation goes to a conversation, which is one conversation:
+Each observation goes to one conversation:
 
-    conversation          its task      starts at                          ends at
+    conversation  its task      starts at                          ends at
     root          Turn          a turn hook, or a typed message    a turn hook, or a reply that asks for no tool
     subagent      Subagent      its first mention, once placed     its stop hook, or a reply that asks for no tool
     side          SideTask      a side turn, or a side call        the end of that turn or call
@@ -25,14 +25,13 @@ from relay.model.decisions import Decision
 from relay.model.messages import digest, text_message
 from relay.model.observations import Decoded
 from relay.model.owner import Owner
-from relay.model.spans import DecisionMark, Turn
+from relay.model.spans import INTERRUPTED, DecisionMark, Turn
 from relay.model.trace import Trace
-from relay.spec.adapter import Adapter, Adapters
+from relay.spec.adapter import Adapters
 from relay.spec.agent import PROGRAM
-from relay.tracker.calls import Calls, LoggedCalls
+from relay.tracker.calls import Calls
 from relay.tracker.conversations import Conversations
-from relay.tracker.pending_calls import CallSpans, Pricer
-from relay.tracker.spans import Conversation, Ids, Prunable, SpanKey, Spans
+from relay.tracker.spans import Conversation, Ids, Pricer, Prunable, SpanKey, Spans
 from relay.tracker.subagents import Subagents
 from relay.tracker.tools import Tools
 from relay.tracker.totals import AgentTotals
@@ -47,23 +46,17 @@ class Tracker:
     """Takes one session's decoded captures, in order."""
 
     def __init__(self, session: str, adapters: Adapters, price: Pricer, ids: Ids | None = None) -> None:
-        self._adapters = adapters
-        self._spans = Spans(session, ids or Ids(session))
+        self._spans = Spans(session, ids or Ids(session), adapters, price)
+        self.trace = self._spans.trace
         self._root = Conversation()
-        self._subagents = Subagents(self._spans, self._root, self._adapter_of)
-        self._tools = Tools(self._spans, self._adapter_of, self._subagents.note_tool)
-        self._conversations = Conversations(self._spans, self._tools, self._adapter_of)
-        self._totals = AgentTotals(self._spans, price)
-        self._call_spans = CallSpans(self._spans, self._conversations, price, self._totals.note_call)
-        self._calls = Calls(self._spans, self._call_spans)
-        self._logged = LoggedCalls(self._calls, self._call_spans)
+        self._subagents = Subagents(self._spans, self._root)
+        self._tools = Tools(self._spans, self._subagents)
+        self._totals = AgentTotals(self._spans)
+        self._conversations = Conversations(self._spans, self._tools, self._totals)
+        self._calls = Calls(self._spans, self._conversations)
         self._side_conversations: Prunable[Conversation] = Prunable()
         self._prompts: dict[str, set[bytes]] = {}  # the digests of the prompts of each turn that hooks have named
         self._turn_key = ""
-
-    @property
-    def trace(self) -> Trace:
-        return self._spans.trace
 
     @property
     def weight(self) -> int:
@@ -77,7 +70,7 @@ class Tracker:
     @property
     def has_unended_work(self) -> bool:
         """Whether anything is open besides the segment, whose end tells little."""
-        is_waiting = self._subagents.any_unplaced or self._logged.any_waiting
+        is_waiting = self._subagents.any_unplaced or bool(self._calls.awaiting_log)
         return self.trace.open_spans > 1 or is_waiting or any(map(self._is_busy, self._all_conversations()))
 
     @property
@@ -87,17 +80,12 @@ class Tracker:
     @property
     def may_end_when_idle(self) -> bool:
         """Whether no hook will come to end this session, and no tool's or call's result is awaited."""
-        if self._calls.in_background:
-            return False
-        return self.trace.segments[-1].ended is not None or not (
-            self._prompts or self._root.hooked or self._root.waiting
-        )
+        may_go_on = self.trace.segments[-1].ended is None and (self._prompts or self._root.hooked or self._root.waiting)
+        return not (self._calls.in_background or may_go_on)
 
     def feed(self, decoded: Decoded) -> None:
         self._spans.turn_to(decoded.capture)
         self._describe(decoded)
-        self._tools.known_to_fail = decoded.attribution.failed_tools
-        self._subagents.known_spawners = decoded.attribution.spawners or {}
         for observation in decoded.observations:
             if isinstance(observation, _LAST_CHANCE) and not decoded.attribution.subagent:
                 self._place_subagents(force=True)
@@ -106,42 +94,32 @@ class Tracker:
             self._dispatch(decoded, seen.Decided(decision))
         self._place_subagents(force=False)
         for conversation in self._subagents.take_returned():
-            self._end_task(decoded, conversation, self._conversations.unfinished(conversation, "interrupted"))
+            self._end_task(decoded, conversation, conversation.error_if_unended())
 
     def prune(self) -> None:
         """Forget the events and the finished work. A later capture has the same effect, or raises `ForgottenError`."""
         in_use = {self._root, *self._calls.prune()}
 
         def is_needed(each: Conversation) -> bool:
-            return each in in_use or each.is_open or self._is_busy(each) or self._logged.any_waiting
+            return each in in_use or bool(each.open_task or self._is_busy(each) or self._calls.awaiting_log)
 
         self._side_conversations.keep_only(is_needed)
         self._subagents.conversations.keep_only(is_needed)
         kept = self._all_conversations()
         for conversation in kept:
             conversation.prune()
-        self._call_spans.chains.prune([each.last_call.reply for each in kept if each.last_call])
+        self._conversations.chains.prune([each.last_call.reply for each in kept if each.last_call])
         self._totals.prune()
         self._spans.prune()
 
-    def state(self) -> list[dict[str, Any]]:
-        """Return the data of each part, without the functions and the other parts that it was given."""
-        wiring = {id(each) for each in (self._adapters, *self._parts())}
-        return [
-            {name: value for name, value in vars(part).items() if not callable(value) and id(value) not in wiring}
-            for part in self._parts()
-        ]
+    def state(self) -> dict[str, Any]:
+        """Return what a checkpoint saves."""
+        return vars(self)
 
-    def restore(self, state: list[dict[str, Any]]) -> None:
-        for part, data in zip(self._parts(), state, strict=True):
-            vars(part).update(data)
-
-    def _parts(self) -> tuple[object, ...]:
-        for_calls = self._totals, self._call_spans, self._calls, self._logged
-        return self, self._spans, self._subagents, self._tools, self._conversations, *for_calls
-
-    def _adapter_of(self, decoded: Decoded) -> Adapter:
-        return self._adapters[decoded.attribution.agent or self.trace.agent]
+    def restore(self, state: dict[str, Any]) -> None:
+        adapters, price = self._spans.adapters, self._spans.price
+        vars(self).update(state)
+        self._spans.adapters, self._spans.price = adapters, price
 
     def _describe(self, decoded: Decoded) -> None:
         trace, origin = self.trace, decoded.origin
@@ -161,7 +139,7 @@ class Tracker:
         self._spans.segment(decoded.at, reopen=False)
 
     def _place_subagents(self, *, force: bool) -> None:
-        while (backlog := self._subagents.place_next(self._tools, force=force)) is not None:
+        while (backlog := self._subagents.place_next(force=force)) is not None:
             for decoded, observation in backlog:
                 self._dispatch(decoded, observation)
 
@@ -186,10 +164,8 @@ class Tracker:
         if isinstance(observation, seen.ToolStarted):
             return observation.request.id not in conversation.tools
         if isinstance(observation, seen.CallLogged):  # a log may trail the hook that ended the work
-            return (
-                observation.started > (conversation.task.ended or 0 if conversation.task else 0)
-                and not decoded.attribution.side
-            )
+            ended = conversation.task.ended if conversation.task else None
+            return observation.started > (ended or 0) and not decoded.attribution.side
         return not decoded.is_hook or decoded.origin.turn not in self._prompts
 
     def _apply(self, decoded: Decoded, conversation: Conversation, observation: seen.Observation) -> None:
@@ -215,23 +191,19 @@ class Tracker:
                 self._spans.note_loss(decoded.at, observation)
             case seen.TurnStarted():
                 self._start_turn(decoded, conversation, observation)
-            case seen.TurnAnswered() if conversation.task and conversation.is_open:
-                conversation.task.answer = observation.answer or conversation.task.answer
+            case seen.TurnAnswered():
+                conversation.note_answer(observation.answer)
             case seen.TurnEnded():
                 self._end_turn(decoded, conversation, observation.error)
                 if decoded.is_hook and conversation is self._root:
                     self.trace.events_at_turn_end = len(self.trace.events)
-            case seen.SubagentEnded() if conversation.task and conversation.is_open and conversation.agent_id:
-                conversation.task.answer = (
-                    "" if conversation.stopped else observation.answer
-                ) or conversation.task.answer
+            case seen.SubagentEnded() if conversation.open_task and conversation.agent_id:
+                conversation.note_answer("" if conversation.stopped else observation.answer)
                 self._end_task(decoded, conversation, observation.error)
             case seen.CallAnnounced():
                 self._calls.announced(decoded, conversation, observation)
-            case seen.CallReported() if _is_left_to_the_log(decoded, observation):
-                self._logged.reported(decoded, conversation, observation.reply)
             case seen.CallLogged():
-                self._logged.logged(decoded, conversation, observation)
+                self._calls.logged(decoded, conversation, observation)
             case seen.TotalLogged():
                 self._totals.take(decoded, conversation, observation.total)
             case seen.CallReported():
@@ -256,53 +228,42 @@ class Tracker:
                 self._spans.mark(conversation, SpanKey("hook", decoded.at, observation.name), observation.data)
 
     def _note_decision(self, decoded: Decoded, conversation: Conversation, decision: Decision) -> None:
-        decision_mark = DecisionMark(
-            name=decision.name, started=decoded.at, data=decision.storable(), reason=decision.reason
-        )
-        self._spans.add_mark(conversation, decision_mark, SpanKey("decision", decoded.at, decision.rule))
+        mark = DecisionMark(name=decision.name, started=decoded.at, data=decision.storable(), reason=decision.reason)
+        self._spans.add_mark(conversation, mark, SpanKey("decision", decoded.at, decision.rule))
         for asked in decoded.observations:
             if decision.denies and isinstance(asked, seen.ToolStarted):
-                decision_mark.refused = asked.request
+                mark.refused = asked.request
                 self._tools.deny(decoded, conversation, asked.request, decision.name)
             elif decision.stops and isinstance(asked, seen.CallBegan | seen.CallAnnounced):
-                decision_mark.refused = self._call_spans.whole(asked.request)
+                mark.refused = self._conversations.whole(asked.request)
         if decision.stops and not decoded.attribution.side:
             conversation.stopped = decision.name
             self._calls.call_off(decoded, conversation, decision.name)
             if not (conversation.hooked or conversation.calls):
                 self._end_task(decoded, conversation, decision.name)
-        elif decision.stops and decoded.attribution.side == seen.COMPACTION and conversation.is_open:
+        elif decision.stops and decoded.attribution.side == seen.COMPACTION and conversation.open_task:
             conversation.stopped = decision.name  # an agent whose context is full may give up without another call
 
     def _start_turn(self, decoded: Decoded, conversation: Conversation, started: seen.TurnStarted) -> None:
         key, text = decoded.origin.turn, started.prompt
         if key in self._prompts and (started.restated or digest(text) in self._prompts[key]):
             return
-        if started.restated and not key and conversation.is_open:
+        if started.restated and not key and conversation.open_task:
             return
         if key:
             self._prompts.setdefault(key, set()).add(digest(text))
         prompt = text_message("user", text, injected=started.injected or bool(started.side)) if text else None
         if started.side:
-            self._side_conversations[key] = self._conversations.open_side_conversation(
-                conversation, decoded.at, started.side, prompt
-            )
-            self._side_conversations[key].hooked = True
-        elif not conversation.agent_id and conversation is self._root:
-            from_traffic = (
-                conversation.task.prompt
-                if conversation.task and conversation.is_open and not conversation.hooked
-                else None
-            )
+            side = self._conversations.open_side_conversation(conversation, decoded.at, started.side, prompt)
+            side.hooked = True
+            self._side_conversations[key] = side
+        elif conversation is self._root:
+            from_traffic = task.prompt if (task := conversation.open_task) and not conversation.hooked else None
             if not (from_traffic and from_traffic.text.strip() == text.strip()):
                 if conversation.task and (started.injected or (key and key == self._turn_key)):
-                    self._spans.end(
-                        conversation.task, decoded.at
-                    )  # it came while the agent worked, and the work goes on
+                    self._spans.end(conversation.task, decoded.at)  # the agent was at work, and its work goes on
                 else:
-                    self._end_unannounced(
-                        decoded, conversation, self._conversations.unfinished(conversation, "interrupted")
-                    )
+                    self._end_unannounced(decoded, conversation, conversation.error_if_unended())
                     self._subagents.withdraw_offers(conversation)
                 conversation.task = self._spans.start_turn(decoded.at, prompt)
             self._turn_key, conversation.hooked = key, True
@@ -320,20 +281,14 @@ class Tracker:
 
     def _end_task(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
         self._calls.give_up(decoded, conversation, error)
-        self._conversations.end_task(
-            conversation, conversation.finished_at or decoded.at, conversation.stopped or error
-        )
+        at = conversation.finished_at or decoded.at
+        self._conversations.end_task(conversation, at, conversation.stopped or error)
 
     def _end_unannounced(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
         """End a task that no hook ended. After a long silence it ends at its last sign, since a person was away."""
         is_a_wait = any(tool.person_asked_at is not None for tool in conversation.waiting)
-        if (
-            conversation.task
-            and conversation.is_open
-            and not is_a_wait
-            and decoded.at - conversation.task.last_sign > _LONGEST_UNSEEN_WORK
-        ):
-            decoded = decoded.as_of(conversation.task.last_sign)
+        if (task := conversation.open_task) and not is_a_wait and decoded.at - task.last_sign > _LONGEST_UNSEEN_WORK:
+            decoded = decoded.as_of(task.last_sign)
             for tool in conversation.waiting:
                 tool.is_run_untimed = True
         self._end_task(decoded, conversation, error)
@@ -346,14 +301,13 @@ class Tracker:
         return bool(conversation.calls or conversation.waiting) or self._calls.expects(conversation)
 
     def _end_session(self, decoded: Decoded, reason: str, *, everything: bool) -> None:
-        self._logged.give_up()
+        self._calls.give_up_on_the_log()
         for conversation in self._all_conversations():
             goes_on = conversation is not self._root and (self._is_busy(conversation) or not conversation.agent_id)
             if everything or not goes_on:
-                error = "" if conversation.finished_at else self._conversations.unfinished(conversation, "interrupted")
-                self._end_unannounced(
-                    decoded, conversation, error or ("interrupted" if self._calls.expects(conversation) else "")
-                )
+                error = "" if conversation.finished_at else conversation.error_if_unended()
+                error = error or (INTERRUPTED if self._calls.expects(conversation) else "")
+                self._end_unannounced(decoded, conversation, error)
         segment = self._spans.segment(decoded.at, reopen=False)
         if segment.ended is None:
             segment.reason = reason
@@ -380,8 +334,3 @@ def _identify(trace: Trace, decoded: Decoded) -> None:
 def _project_of(folder: str, run: RunInfo) -> str:
     root = label(run.git.get("root"))
     return root if root and f"{folder}/".startswith(f"{root}/") else folder
-
-
-def _is_left_to_the_log(decoded: Decoded, report: seen.CallReported) -> bool:
-    """Tell whether a reported call should wait for the log's copy. A log has no failed attempt."""
-    return decoded.is_beside_log and report.only_without_wire and bool(report.reply.id) and not report.reply.error

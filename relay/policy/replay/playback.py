@@ -29,7 +29,7 @@ from relay.spec.api import Provider
 from relay.spec.codec import Codec
 from relay.spec.launch import Replay
 from relay.spec.registry import Registry
-from relay.tracker.pending_calls import Chains
+from relay.tracker.conversations import Chains
 from relay.util.jsonio import Json, as_text, dumps, parse_object
 
 log = logging.getLogger("relay")

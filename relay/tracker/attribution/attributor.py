@@ -2,115 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from relay.model import observations as seen
 from relay.model.captures import Attribution, Capture, HookCapture
 from relay.model.messages import Reply, Request
-from relay.model.observations import (
-    COMPACTION,
-    CallAnnounced,
-    CallBegan,
-    CallEnded,
-    CallReported,
-    Decoded,
-    Origin,
-    ReplyFetched,
-    SessionEnded,
-    SubagentSeen,
-    TurnEnded,
-    TurnStarted,
-)
-from relay.spec.agent import PROGRAM
+from relay.model.observations import COMPACTION, Decoded, Origin
 from relay.tracker.attribution.announcements import Announcement, Announcements, agreement, history_of
 from relay.tracker.attribution.delegations import Delegations
-from relay.tracker.attribution.session_keys import Names, Owner, SessionKeys
-from relay.tracker.attribution.side_calls import Activity, SideCallFinder
+from relay.tracker.attribution.session_keys import Match, Names, Owner, SessionKeys
+from relay.tracker.attribution.side_calls import Activities, Activity
 from relay.util.lru import Lru
 
 _LONGEST_HOLD = 10_000_000  # after the reply has ended
-
-
-class Match(NamedTuple):
-    owner: Owner
-    by: str
-    side: str = ""
-    parent: str | None = None  # these two as in `Attribution`
-    spawned_by: str = ""
-
-
-class Threads:
-    """Finds the conversation of a request that no hook announced, by the rules of docs/programs.md in their order."""
-
-    def __init__(self, keys: SessionKeys, names: Names, side_calls: SideCallFinder, delegations: Delegations) -> None:
-        self._keys = keys
-        self._names = names
-        self._side_calls = side_calls
-        self._delegations = delegations
-
-    def of_named(self, decoded: Decoded, began: CallBegan, owner: Owner, found_by: str) -> Match:
-        """Find the conversation within a named session, since a program may give one session id to all its agents."""
-        origin = decoded.origin
-        side = "" if origin.quotes else origin.side  # a caller that names its session may quote what it likes
-        named = Match(owner, found_by, side)
-        if origin.agent or owner.subagent or side:  # an agent's own ids are complete
-            return named
-        if self._delegations.has_children(owner.session):
-            continued = self._continued(decoded, began.request, owner.session)
-            if continued:
-                return continued if continued.owner.subagent else named
-        return self._delegated(decoded, began, owner.session) or named
-
-    def of_unnamed(self, decoded: Decoded, began: CallBegan) -> Match:
-        origin, request = decoded.origin, began.request
-        if origin.common_session:
-            return self._beside(decoded, request) or self._by_common_header(decoded, began)
-        for rule in (self._by_previous_response, self._beside, self._by_history):
-            if found := rule(decoded, request):
-                return found
-        may_be_delegated = not (origin.side or origin.subagent or request.compacts)
-        if may_be_delegated and (found := self._delegated(decoded, began)):
-            return found
-        return Match(Owner(began.exchange, origin.subagent), "none", "" if origin.quotes else origin.side)
-
-    def _by_common_header(self, decoded: Decoded, began: CallBegan) -> Match:
-        origin = decoded.origin
-        parent = self._names.owner_called(origin.common_parent) if origin.common_parent else None
-        if parent and (child := self._names.adopt(origin.common_session, parent)):
-            call = self._delegations.claim(decoded, began.request, parent.session)
-            spawned_by = call.signature if call and call.owner == parent else ""
-            return Match(child, "subagent_id", parent=parent.subagent, spawned_by=spawned_by)
-        owner = self._names.owner_called(origin.common_session)
-        owner = Owner(owner.session, origin.subagent or owner.subagent)
-        return self.of_named(decoded, began, owner, "subagent_id" if owner.subagent else "session_id")
-
-    def _beside(self, decoded: Decoded, request: Request) -> Match | None:
-        if (aside := self._side_calls.find(decoded.origin, request, decoded.client, decoded.at)) is None:
-            return None
-        activity, side, found_by = aside
-        return Match(Owner(activity.session), found_by, side)
-
-    def _continued(self, decoded: Decoded, request: Request, session: str) -> Match | None:
-        found = self._by_previous_response(decoded, request) or self._by_history(decoded, request, session)
-        return found if found and found.owner.session == session else None
-
-    def _by_previous_response(self, decoded: Decoded, request: Request) -> Match | None:
-        owner = self._keys.find("response", request.previous_response) if request.previous_response else None
-        return Match(owner, "previous_response_id", decoded.origin.side) if owner else None
-
-    def _by_history(self, decoded: Decoded, request: Request, within: str = "") -> Match | None:
-        origin = decoded.origin
-        if owner := self._keys.claim_history(request, decoded.at, within):
-            return Match(Owner(owner.session, origin.subagent or owner.subagent), "history", origin.side)
-        for message in request.history:
-            if message.extras.compaction_id and (owner := self._keys.find(COMPACTION, message.extras.compaction_id)):
-                return Match(owner, "history", origin.side)
-        return None
-
-    def _delegated(self, decoded: Decoded, began: CallBegan, within: str = "") -> Match | None:
-        if (call := self._delegations.claim(decoded, began.request, within)) is None:
-            return None
-        child = Owner(call.owner.session, began.exchange)
-        return Match(child, "delegation", parent=call.owner.subagent, spawned_by=call.signature)
 
 
 @dataclass(eq=False, slots=True)
@@ -130,13 +33,10 @@ class Attributor:
     def __init__(self, keys: SessionKeys, stored_agent: Callable[[str], str | None], default_agent: str = "") -> None:
         self.ignored_hooks = 0  # that only ended a session in which nothing had happened
         self._keys = keys
-        self._stored_agent = stored_agent
-        self._default_agent = default_agent or PROGRAM
-        self._names = Names(keys, lambda session: self._activity(session) is not None)
+        self._activities = Activities(default_agent, stored_agent)
+        self._names = Names(keys, lambda session: self._activities.of(session) is not None)
         self._announcements = Announcements()
-        self._side_calls = SideCallFinder(default_agent)
         self._delegations = Delegations(keys)
-        self._threads = Threads(keys, self._names, self._side_calls, self._delegations)
         self._exchanges: dict[str, _Exchange] = {}
         self._held: list[_Exchange] = []
         self._in_background: Lru[str, _Exchange] = Lru(256)
@@ -151,13 +51,13 @@ class Attributor:
         if self._keys.replay:
             self._names.keep_replay_apart(decoded.origin)
         match decoded.capture, decoded.observations[-1:]:
-            case _, [CallBegan(is_withheld=True) as began]:
+            case _, [seen.CallBegan(is_withheld=True) as began]:
                 return self._withheld(decoded, began)
-            case _, [CallBegan() as began]:
+            case _, [seen.CallBegan() as began]:
                 return self._request(decoded, began)
-            case _, [CallEnded() as ended]:
+            case _, [seen.CallEnded() as ended]:
                 return self._response(decoded, ended)
-            case _, [ReplyFetched() as fetched]:
+            case _, [seen.ReplyFetched() as fetched]:
                 return self._fetched(decoded, fetched.reply)
             case HookCapture(), _:
                 return self._hook(decoded)
@@ -182,49 +82,37 @@ class Attributor:
         owner, _ = self._names.owner_of(origin)
         return owner.session if owner else ""
 
-    def _activity(self, session: str) -> Activity | None:
-        if activity := self._side_calls.known(session):
-            return activity
-        agent = self._stored_agent(session)
-        return None if agent is None else self._side_calls.add(session, agent)
-
-    def _touch(self, session: str, agent: str, at: int) -> Activity:
-        activity = self._activity(session) or self._side_calls.add(session, agent or self._default_agent)
-        if agent and activity.agent in ("", PROGRAM):
-            activity.agent = agent
-        activity.at = at
-        return activity
-
     def _hook(self, decoded: Decoded) -> list[Decoded]:
         capture, origin = decoded.capture, decoded.origin
         owner, found_by = self._names.owner_of(origin)
-        is_aside = any(isinstance(each, TurnStarted) and each.side and not each.prompt for each in decoded.observations)
-        if owner is None and is_aside and (latest := self._side_calls.latest_of_wrapped_agent()):
+        turns = (each for each in decoded.observations if isinstance(each, seen.TurnStarted))
+        is_aside = any(turn.side and not turn.prompt for turn in turns)
+        if owner is None and is_aside and (latest := self._activities.latest_of_wrapped_agent()):
             owner, found_by = Owner(latest.session), "timing"
         if owner is None:
             conversation = origin.identifiers.get("conversation_id")
             nameless = f"{origin.agent}-unnamed-{decoded.run.run}"
             owner, found_by = Owner(conversation or nameless, origin.subagent), "none"
-        only_ends = all(isinstance(each, SessionEnded | TurnEnded) for each in decoded.observations)
-        if only_ends and not (decoded.decisions or self._activity(owner.session)):
+        only_ends = all(isinstance(each, seen.SessionEnded | seen.TurnEnded) for each in decoded.observations)
+        if only_ends and not (decoded.decisions or self._activities.of(owner.session)):
             self.ignored_hooks += 1
             return []
-        activity = self._touch(owner.session, origin.agent, capture.at)
+        activity = self._activities.touch(owner.session, origin.agent, capture.at)
         released: list[Decoded] = []
         repeats_wire, subject = False, owner
         for observation in decoded.observations:
             if not (owner.subagent or is_aside):
                 activity.note(observation)
-            if isinstance(observation, SubagentSeen):
+            if isinstance(observation, seen.SubagentSeen):
                 subject = self._names.note_subagent(owner.session, observation)
-            elif isinstance(observation, CallAnnounced | CallReported | TurnEnded):
-                report = observation if isinstance(observation, CallReported) else None
+            elif isinstance(observation, seen.CallAnnounced | seen.CallReported | seen.TurnEnded):
+                report = observation if isinstance(observation, seen.CallReported) else None
                 announced = self._announcements.withdraw(owner, origin.turn)
                 released += self._release_matching(announced, report.reply if report else None)
                 repeats_wire = report is not None and (
                     self._announcements.repeats_wire(report, capture.at, owner.session) or self._is_in_flight(announced)
                 )
-                if isinstance(observation, CallAnnounced) and not observation.only_without_wire:
+                if isinstance(observation, seen.CallAnnounced) and not observation.only_without_wire:
                     self._announcements.announce(owner, origin.turn, observation, origin.identifiers)
         self._names.note_identifiers(subject, origin.identifiers)
         capture.attribution = Attribution(
@@ -239,10 +127,7 @@ class Attributor:
         return any(not each.joined and history_of(each.request) == late.history for each in self._exchanges.values())
 
     def _release_matching(self, announcement: Announcement | None, reported: Reply | None) -> list[Decoded]:
-        """Release the held request whose reply best fits what the hook reported.
-
-        That tells identical requests apart.
-        """
+        """Release the held request whose reply best fits the hook's report. That tells identical requests apart."""
         held = [each for each in self._held if announcement in each.rivals]
         if not (announcement and held) or announcement.taken:
             return []
@@ -257,13 +142,13 @@ class Attributor:
             self._finish(exchange, exchange.reply)
         return exchange.parts
 
-    def _withheld(self, decoded: Decoded, began: CallBegan) -> list[Decoded]:
+    def _withheld(self, decoded: Decoded, began: seen.CallBegan) -> list[Decoded]:
         """Attribute a stopped request at once, since no reply will come to tell it from its rivals."""
         placed = self._request(decoded, began)
         exchange = self._exchanges.pop(began.exchange)
         return placed or self._release(exchange, min(exchange.rivals, key=lambda rival: rival.taken), "order")
 
-    def _request(self, decoded: Decoded, began: CallBegan) -> list[Decoded]:
+    def _request(self, decoded: Decoded, began: seen.CallBegan) -> list[Decoded]:
         origin = decoded.origin
         self._exchanges[began.exchange] = exchange = _Exchange(began.exchange, began.request, [decoded])
         owner, found_by = self._names.owner_of(origin)
@@ -288,42 +173,94 @@ class Attributor:
         if candidates:
             self._join(exchange, candidates[0], found_by if candidates[0].owner == known else evidence)
             return [decoded]
-        threads = self._threads
-        found = threads.of_named(decoded, began, owner, found_by) if owner else threads.of_unnamed(decoded, began)
+        found = self._within_named(decoded, began, owner, found_by) if owner else self._of_unnamed(decoded, began)
         self._assign(exchange, found)
         self._names.note_identifiers(found.owner, {k: v for k, v in origin.identifiers.items() if k != "request_id"})
         return [decoded]
 
-    def _assign_aside(self, exchange: _Exchange, began: CallBegan, owner: Owner | None, found_by: str) -> None:
+    def _assign_aside(self, exchange: _Exchange, began: seen.CallBegan, owner: Owner | None, found_by: str) -> None:
         decoded, side = exchange.parts[0], began.request.side or COMPACTION
         if owner is None and (session := decoded.origin.common_session):
             owner, found_by = self._names.owner_called(session), "session_id"
         elif owner is None and began.request.compacts:
-            found = self._threads.of_unnamed(decoded, began)
+            found = self._of_unnamed(decoded, began)
             owner, found_by = found.owner, found.by
             side = "" if found_by == "none" else side  # there is no conversation for it to be beside
         elif owner is None:  # thousands of embeddings must not be thousands of sessions
             owner, found_by = Owner(f"side-calls-{decoded.run.run}"), "run"
         self._assign(exchange, Match(owner, found_by, side))
 
+    def _within_named(self, decoded: Decoded, began: seen.CallBegan, owner: Owner, found_by: str) -> Match:
+        """Find the conversation within a named session, since a program may give one session id to all its agents."""
+        origin = decoded.origin
+        side = "" if origin.quotes else origin.side  # a caller that names its session may quote what it likes
+        named = Match(owner, found_by, side)
+        if origin.agent or owner.subagent or side:  # an agent's own ids are complete
+            return named
+        if self._delegations.has_children(owner.session):
+            continued = self._continued(decoded, began.request, owner.session)
+            if continued:
+                return continued if continued.owner.subagent else named
+        return self._delegated(decoded, began, owner.session) or named
+
+    def _of_unnamed(self, decoded: Decoded, began: seen.CallBegan) -> Match:
+        """Find the conversation of a request that names none, by the rules of docs/programs.md in their order."""
+        origin, request = decoded.origin, began.request
+        if origin.common_session:
+            return self._activities.side_call_of(decoded, request) or self._by_common_header(decoded, began)
+        for rule in (self._by_previous_response, self._activities.side_call_of, self._by_history):
+            if found := rule(decoded, request):
+                return found
+        may_be_delegated = not (origin.side or origin.subagent or request.compacts)
+        if may_be_delegated and (found := self._delegated(decoded, began)):
+            return found
+        return Match(Owner(began.exchange, origin.subagent), "none", "" if origin.quotes else origin.side)
+
+    def _by_common_header(self, decoded: Decoded, began: seen.CallBegan) -> Match:
+        origin = decoded.origin
+        parent = self._names.owner_called(origin.common_parent) if origin.common_parent else None
+        if parent and (child := self._names.adopt(origin.common_session, parent)):
+            call = self._delegations.claim(decoded, began.request, parent.session)
+            spawned_by = call.signature if call and call.owner == parent else ""
+            return Match(child, "subagent_id", parent=parent.subagent, spawned_by=spawned_by)
+        owner = self._names.owner_called(origin.common_session)
+        owner = Owner(owner.session, origin.subagent or owner.subagent)
+        return self._within_named(decoded, began, owner, "subagent_id" if owner.subagent else "session_id")
+
+    def _continued(self, decoded: Decoded, request: Request, session: str) -> Match | None:
+        found = self._by_previous_response(decoded, request) or self._by_history(decoded, request, session)
+        return found if found and found.owner.session == session else None
+
+    def _by_previous_response(self, decoded: Decoded, request: Request) -> Match | None:
+        owner = self._keys.find("response", request.previous_response) if request.previous_response else None
+        return Match(owner, "previous_response_id", decoded.origin.side) if owner else None
+
+    def _by_history(self, decoded: Decoded, request: Request, within: str = "") -> Match | None:
+        origin = decoded.origin
+        if owner := self._keys.claim_history(request, decoded.at, within):
+            return Match(Owner(owner.session, origin.subagent or owner.subagent), "history", origin.side)
+        for message in request.history:
+            if message.extras.compaction_id and (owner := self._keys.find(COMPACTION, message.extras.compaction_id)):
+                return Match(owner, "history", origin.side)
+        return None
+
+    def _delegated(self, decoded: Decoded, began: seen.CallBegan, within: str = "") -> Match | None:
+        if (call := self._delegations.claim(decoded, began.request, within)) is None:
+            return None
+        child = Owner(call.owner.session, began.exchange)
+        return Match(child, "delegation", parent=call.owner.subagent, spawned_by=call.signature)
+
     def _join(self, exchange: _Exchange, announcement: Announcement, found_by: str) -> None:
         exchange.joined, announcement.taken = announcement, True
         activity = self._assign(exchange, Match(announcement.owner, found_by), announcement.call.key)
-        self._side_calls.note_client(activity, exchange.parts[0].client)
+        self._activities.note_client(activity, exchange.parts[0].client)
 
     def _assign(self, exchange: _Exchange, found: Match, joins: str | None = None) -> Activity:
-        owner, side = found.owner, found.side
+        owner, found_by, side, parent, spawned_by = found
         capture, origin = exchange.parts[0].capture, exchange.parts[0].origin
-        activity = self._touch(owner.session, "" if origin.quotes else origin.agent, capture.at)
+        activity = self._activities.touch(owner.session, "" if origin.quotes else origin.agent, capture.at)
         exchange.attribution = Attribution(
-            owner.session,
-            activity.agent,
-            owner.subagent,
-            found.by,
-            joins,
-            side,
-            parent=found.parent,
-            spawned_by=found.spawned_by,
+            owner.session, activity.agent, owner.subagent, found_by, joins, side, parent=parent, spawned_by=spawned_by
         )
         if not side:
             self._delegations.note_request(owner, exchange.request)
@@ -334,7 +271,7 @@ class Attributor:
             activity.note_prompt(last.texts[-1])
         return activity
 
-    def _response(self, decoded: Decoded, ended: CallEnded) -> list[Decoded]:
+    def _response(self, decoded: Decoded, ended: seen.CallEnded) -> list[Decoded]:
         exchange = self._exchanges.pop(ended.exchange, None)
         if exchange is None:  # its request was lost, and counted
             return []
@@ -374,7 +311,7 @@ class Attributor:
         if _is_named_by_task(exchange.parts[0]) and not reply.error:
             self._names.note_reply_to(owner)
         if not exchange.joined and not reply.error:
-            self._touch(owner.session, "", at).note_answer(reply.message.text)
+            self._activities.touch(owner.session, "", at).note_answer(reply.message.text)
             self._delegations.note_reply(owner, exchange.parts[0], exchange.request, reply, at)
         if reply.id and (reply.can_be_continued or exchange.request.is_threaded):
             self._keys.note(owner, "response", reply.id)
@@ -385,4 +322,4 @@ class Attributor:
 
 
 def _is_named_by_task(request: Decoded) -> bool:
-    return any(isinstance(each, SubagentSeen) and each.is_named_by_task for each in request.observations)
+    return any(isinstance(each, seen.SubagentSeen) and each.is_named_by_task for each in request.observations)

@@ -4,17 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from relay.model.messages import (
-    Message,
-    Reply,
-    Request,
-    after_last_reply,
-    digest,
-    fingerprint_of,
-    history_key,
-    merged,
-    signature_of,
-)
+from relay.model import messages
+from relay.model.messages import Message, Reply, Request, digest, history_key, merged
 from relay.model.observations import Origin, SubagentSeen
 from relay.util.lru import Lru
 
@@ -26,6 +17,16 @@ _WHOLE_VIEWS = 2
 class Owner(NamedTuple):
     session: str
     subagent: str = ""
+
+
+class Match(NamedTuple):
+    """Whose a request is, and how that was found. The fields are as in `Attribution`."""
+
+    owner: Owner
+    by: str
+    side: str = ""
+    parent: str | None = None
+    spawned_by: str = ""
 
 
 @dataclass(slots=True)
@@ -76,11 +77,9 @@ class SessionKeys:
             self._save(self._stored(key), *owner)
 
     def claim_history(self, request: Request, at: int, within: str = "") -> Owner | None:
-        """Find the conversation that a request continues.
+        """Find the conversation that a request continues, of those `within` a session if one is given.
 
-        Identical ones each get one continuation, so they never merge.
-
-        With `within`, only that session's conversations count.
+        Identical conversations each get one continuation, so they never merge.
         """
         history = request.history
         failed = self._recent.get(history_key((*request.system, *history)))
@@ -110,7 +109,7 @@ class SessionKeys:
 def _predecessors(request: Request, history: Sequence[Message]) -> Iterator[bytes]:
     """Yield the keys that the call before this one would have left, surest first."""
     for tried in range(_REPLIES_TRIED):
-        start = end = after_last_reply(history)
+        start = end = messages.after_last_reply(history)
         while start and history[start - 1].role == "assistant":
             start -= 1
         if not end:
@@ -131,8 +130,8 @@ def _continuations(
 ) -> list[bytes]:
     """Return the keys of a call, surest first. The weaker survive a new system prompt, a sliding window and edits."""
     views = [history_key(view).hex() for view in ((*request.system, *history), history, history[-1:], history[:1])]
-    by_ids = [digest(rank, view, fingerprint_of(said).hex()) for rank, view in enumerate(views)]
-    signature = signature_of(said)
+    by_ids = [digest(rank, view, messages.fingerprint_of(said).hex()) for rank, view in enumerate(views)]
+    signature = messages.signature_of(said)
     renamed = [digest("renamed", view, signature.hex()) for view in views[:_WHOLE_VIEWS]] if signature else []
     # Tools with no ids all look alike, so they tell nothing beside a mere part of the history.
     lacks_ids = signature and not any(tool.id for tool in said.tool_requests)

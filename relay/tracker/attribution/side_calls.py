@@ -1,21 +1,14 @@
 """Finds the session of a side call that names none, from what each session is doing at the time."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from relay.model import observations as seen
 from relay.model.messages import Request
-from relay.model.observations import (
-    CallAnnounced,
-    CallReported,
-    Observation,
-    Origin,
-    SessionEnded,
-    ToolEnded,
-    ToolStarted,
-    TurnAnswered,
-    TurnEnded,
-    TurnStarted,
-)
+from relay.model.observations import COMPACTION, Decoded, Observation, Origin
+from relay.spec.agent import PROGRAM
+from relay.tracker.attribution.session_keys import Match, Owner
 from relay.util.lru import Lru
 
 _RECENT = 600_000_000
@@ -46,37 +39,49 @@ class Activity:
 
     def note(self, observation: Observation) -> None:
         match observation:
-            case TurnStarted(side=""):
+            case seen.TurnStarted(side=""):
                 self.in_turn = True
                 self.note_prompt(observation.prompt)
-            case TurnAnswered():
+            case seen.TurnAnswered():
                 self.note_answer(observation.answer)
-            case TurnEnded() | SessionEnded():
+            case seen.TurnEnded() | seen.SessionEnded():
                 self.in_turn, self.in_call, self.running_tools = False, False, 0
-            case CallAnnounced():
+            case seen.CallAnnounced():
                 self.in_call, self.running_tools = True, 0
-            case CallReported():
+            case seen.CallReported():
                 self.in_call = False
-            case ToolStarted():
+            case seen.ToolStarted():
                 self.running_tools += 1
-            case ToolEnded():
+            case seen.ToolEnded():
                 self.running_tools = max(0, self.running_tools - 1)
                 self.last_result = observation.result[:_QUOTE]
 
 
-class SideCallFinder:
+class Activities:
     """Owns what each recent session is doing."""
 
-    def __init__(self, wrapped_agent: str) -> None:
+    def __init__(self, wrapped_agent: str, stored_agent: Callable[[str], str | None]) -> None:
+        self._stored_agent = stored_agent
         self._wrapped_agent = wrapped_agent
         self._activities: Lru[str, Activity] = Lru(2048)
         self._clients_with_hooks: Lru[bytes, bool] = Lru(2048)
 
-    def known(self, session: str) -> Activity | None:
-        return self._activities.get(session)
+    def of(self, session: str) -> Activity | None:
+        """Return a session's activity, or None if there is no such session here or in the store."""
+        if activity := self._activities.get(session):
+            return activity
+        agent = self._stored_agent(session)
+        return None if agent is None else self._activities.put(session, Activity(session, agent))
 
-    def add(self, session: str, agent: str) -> Activity:
-        return self._activities.put(session, Activity(session, agent))
+    def touch(self, session: str, agent: str, at: int) -> Activity:
+        """Note that a session is active. It may be a new one."""
+        activity = self.of(session) or self._activities.put(
+            session, Activity(session, agent or self._wrapped_agent or PROGRAM)
+        )
+        if agent and activity.agent in ("", PROGRAM):
+            activity.agent = agent
+        activity.at = at
+        return activity
 
     def note_client(self, activity: Activity, client: bytes) -> None:
         activity.client = client
@@ -87,13 +92,14 @@ class SideCallFinder:
         ours = (each for each in self._activities.newest_first() if each.agent == self._wrapped_agent)
         return next(ours, None) if self._wrapped_agent else None
 
-    def find(self, origin: Origin, request: Request, client: bytes, at: int) -> tuple[Activity, str, str] | None:
-        """Return the session, the side call's label, and how the session was found."""
+    def side_call_of(self, decoded: Decoded, request: Request) -> Match | None:
+        """Find the session for which a request is a side call, if it is one."""
+        origin, client = decoded.origin, decoded.client
         if not origin.side and (request.tools or any(message.role != "user" for message in request.history)):
             return None
         if not (origin.side or self._wrapped_agent or self._clients_with_hooks.get(client)):
             return None  # a batch of small calls must not look through every session, each time
-        recent = [each for each in self._activities.newest_first() if at - each.at < _RECENT]
+        recent = [each for each in self._activities.newest_first() if decoded.at - each.at < _RECENT]
         text = request.history[-1].text if request.history else ""
         if origin.side:
             return _find_subject(origin, text, recent)
@@ -102,13 +108,14 @@ class SideCallFinder:
             busy = [each for each in busy if each.running_tools]
         if not busy:  # a gateway that serves one agent has no other callers
             ours = [each for each in recent if each.agent == self._wrapped_agent]
-            return (ours[0], "auxiliary", "timing") if ours else None
+            return Match(Owner(ours[0].session), "timing", "auxiliary") if ours else None
         quoted = [each for each in busy if any(part and part in text for part in (each.last_result, *each.prompts))]
         found = (quoted or busy)[0]
-        return found, "auxiliary" if found.running_tools else "compaction", "content" if quoted else "timing"
+        side = "auxiliary" if found.running_tools else COMPACTION
+        return Match(Owner(found.session), "content" if quoted else "timing", side)
 
 
-def _find_subject(origin: Origin, text: str, recent: list[Activity]) -> tuple[Activity, str, str] | None:
+def _find_subject(origin: Origin, text: str, recent: list[Activity]) -> Match | None:
     if origin.quotes:
         start = origin.quotes.strip()[:_QUOTE]
         quoted = [each for each in recent if start in each.prompts]
@@ -120,6 +127,6 @@ def _find_subject(origin: Origin, text: str, recent: list[Activity]) -> tuple[Ac
         order = quoted[::-1] if origin.quotes else quoted
         found = min(order, key=lambda each: (bool(origin.quotes) and each.answer not in text, each.quoted))
         found.quoted += 1
-        return found, origin.side, "content"
+        return Match(Owner(found.session), "content", origin.side)
     same_agent = [each for each in recent if each.agent == origin.agent]
-    return (same_agent[0], origin.side, "timing") if same_agent else None
+    return Match(Owner(same_agent[0].session), "timing", origin.side) if same_agent else None
