@@ -10,14 +10,15 @@ from pathlib import Path
 
 import click
 
+from relay.model.messages import Request
 from relay.model.owner import DEMO_VARIABLE
+from relay.model.parts import parts_of
 from relay.util.errors import RelayError
 from relay.util.files import data_folder
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.run.preflight import relay_command
-from relay.wrapper.setup.demo.provider import ScriptedProvider
-from relay.wrapper.setup.demo.script import FILES, FIRST_PROMPT, SECOND_PROMPT, Script
+from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
 
 _HERMES_CONFIG = """model:
   provider: custom
@@ -34,6 +35,75 @@ config.atif = {{ enabled = true, output_directory = {folder} }}
 config.atof = {{ enabled = true, output_directory = {folder} }}
 config.openinference = {{ enabled = true, endpoint = "{endpoint}" }}
 """
+_FILES = {
+    "prices.py": "def total(prices):\n    return sum(prices[1:])\n\n\n"
+    'assert total([3, 4]) == 7, "the first price is left out"\n',
+    "CHANGES.txt": "0.2: total() skips the header row.\n0.3: callers no longer pass a header row.\n",
+}
+_FIRST_PROMPT = "The check in prices.py fails. Find out why."
+_SECOND_PROMPT = "Fix it, and run the check again."
+_READ_CODE, _READ_NOTES = "Read prices.py and say what total() does.", "Find out from CHANGES.txt why total() changed."
+
+
+def _run(command: str, text: str = "", reasoning: str = "") -> Answer:
+    return Answer(text, reasoning, [("terminal", {"command": command})])
+
+
+def _steps() -> dict[str, list[Answer]]:
+    delegate = ("delegate_task", {"tasks": [{"goal": _READ_CODE}, {"goal": _READ_NOTES}]})
+    return {
+        _FIRST_PROMPT: [
+            _run("python3 prices.py", "I'll run the check first.", "See the failure before guessing at it."),
+            Answer(
+                "It fails. I'll have the code and its history read side by side.",
+                "Two separate questions, so delegate both.",
+                [delegate],
+            ),
+            Answer(
+                "total() still skips a header row that callers stopped passing in 0.3, so it drops the first price."
+            ),
+        ],
+        _READ_CODE: [_run("cat prices.py"), Answer("total() sums prices[1:], which leaves out the first item.")],
+        _READ_NOTES: [_run("cat CHANGES.txt"), Answer("0.2 skipped a header row; since 0.3 there is none.")],
+        _SECOND_PROMPT: [
+            _run(
+                "sed -i.bak 's/prices\\[1:\\]/prices/' prices.py && python3 prices.py && echo passed",
+                reasoning="Drop the slice.",
+            ),
+            Answer("Fixed: total() now sums every price, and the check passes."),
+        ],
+    }
+
+
+class Script:
+    """Plays the model. A token is four bytes, and a prompt is cached by its longest known prefix, as providers do."""
+
+    def __init__(self) -> None:
+        self._has_been_busy = False
+        self._prefixes: set[tuple[bytes, ...]] = set()
+
+    def __call__(self, request: Request) -> Answer:
+        if request.tools and not self._has_been_busy:
+            self._has_been_busy = True
+            return Answer("The scripted model is busy; try again.", status=429)
+        answer, parts = self._answer(request), parts_of(request)
+        keys = tuple(part.key for part in parts)
+        prefixes = [keys[:length] for length in range(len(request.tools) + 1, len(parts) + 1)]
+        cached = max((len(prefix) for prefix in prefixes if prefix in self._prefixes), default=0)
+        self._prefixes.update(prefixes)
+        answer.prompt_tokens = sum(part.size for part in parts) // 4
+        answer.cached_tokens = sum(part.size for part in parts[:cached]) // 4
+        answer.completion_tokens = len(f"{answer.text}{answer.reasoning}{answer.tools}") // 4
+        answer.seconds = 0.2 + answer.completion_tokens / 150
+        return answer
+
+    def _answer(self, request: Request) -> Answer:
+        steps, replies = _steps(), 0
+        for message in reversed(request.history if request.tools else ()):
+            if message.role == "user" and (prompt := next((each for each in steps if each in message.text), None)):
+                return steps[prompt][min(replies, len(steps[prompt]) - 1)]
+            replies += message.role == "assistant"
+        return Answer("Fix the price total")
 
 
 def run_demo() -> None:
@@ -81,7 +151,7 @@ def _trace(root: Path, provider: ScriptedProvider, exports: Path) -> str:
     project, plugins = root / "relay-demo", root / "plugins.toml"
     for folder in (project, root / ".hermes"):
         folder.mkdir()
-    for name, text in FILES.items():
+    for name, text in _FILES.items():
         (project / name).write_text(text)
     (root / ".hermes" / "config.yaml").write_text(_HERMES_CONFIG)
     plugins.write_text(_PLUGINS.format(folder=json.dumps(str(exports), ensure_ascii=False), endpoint=provider.url))
@@ -103,13 +173,13 @@ def _trace(root: Path, provider: ScriptedProvider, exports: Path) -> str:
         terminal.say(f'asking Hermes: "{prompt}"')
         relay("hermes", "--openai-base-url", f"{provider.url}/v1", "--", *arguments, prompt)
 
-    turn(FIRST_PROMPT, "-t", "terminal,delegation", "-z")
+    turn(_FIRST_PROMPT, "-t", "terminal,delegation", "-z")
     found = json.loads(relay("sessions", "--json", "--project", "."))
     if not (found and found[0]["tool_calls"]):
         raise RelayError("no tool call of the demo's first turn was recorded. Run relay show last, and relay doctor.")
     session: str = found[0]["id"]
     # One more toolset changes the start of the prompt, which costs the cache.
-    turn(SECOND_PROMPT, "chat", "--resume", session, "-t", "terminal,delegation,todo", "-q")
+    turn(_SECOND_PROMPT, "chat", "--resume", session, "-t", "terminal,delegation,todo", "-q")
     return session
 
 
