@@ -14,7 +14,7 @@ from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE, Guard
 from relay.recorder.ingest_queue import IngestQueue
 from relay.util.errors import RelayError
 from relay.wrapper.run.preflight import checked_upstreams
-from relay.wrapper.run.server import gateway_for, raise_file_limit
+from relay.wrapper.run.server import gateway_for
 
 if TYPE_CHECKING:
     from relay.wrapper.run.runtime import Runtime
@@ -33,7 +33,6 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
             f"{bind} is beyond loopback, where others could reach the gateway. Use 127.0.0.1, or pass --allow-remote "
             f"and set NEMO_RELAY_GATEWAY_TOKEN to a secret of {_SHORTEST_TOKEN} characters or more."
         )
-    raise_file_limit()
     listener = listen(bind)
     upstreams = checked_upstreams(settings.upstream, listener)
     queue = IngestQueue(settings.limits.max_queue_bytes)

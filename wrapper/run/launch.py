@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 import click
 
 from relay.config.settings import Settings
-from relay.gateway.upstreams import KeyCheck
-from relay.net.addresses import is_loopback, listen, url_of
+from relay.gateway.upstreams import KeyCheck, Upstreams
+from relay.net.addresses import is_loopback, listen, url_of, without_credentials
 from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE
 from relay.net.outbound import PROXY, USER, Network
 from relay.spec.agent import AgentSpec
@@ -149,9 +149,44 @@ class Launch:
         return WrappedRun(self).run()
 
     def describe(self, plan: Plan) -> str:
-        from relay.wrapper.render.plan import describe_plan
+        """Describe a plan, for `--print` and `--dry-run`."""
+        from relay.masking.secrets import Masker
+        from relay.wrapper.render.summary import policy_lines
 
-        return terminal.inert(describe_plan(plan, self.settings, self.route, self.flagged_providers))
+        bases = Upstreams(REGISTRY, plan.upstream).bases
+        upstreams = [
+            f"{name}: {without_credentials(base)}" for name, base in bases.items() if plan.only_provider in ("", name)
+        ]
+        sections = {
+            "command": [shlex.join(plan.argv)],
+            "environment": [f"{name}={value}" for name, value in plan.environment.items()],
+            "hooks": plan.hooks.splitlines(),
+            "route": [self.route],
+            **(self._about_the_proxy(plan, plan.proxying) if plan.proxying else {"upstreams": upstreams}),
+            "policy": list(policy_lines(self.settings.policy)) or ["none"],
+            "exporters": [f"{each.kind}: {each.where}" for each in self.settings.destinations] or ["none"],
+            "store": [str(store_path())],
+            "config files": [str(path) for path in self.settings.files] or ["none"],
+        }
+        masker = Masker()
+        for credential in plan.credentials:
+            masker.learn(credential)
+        text = "\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items())
+        return terminal.inert(masker.mask(text))
+
+    def _about_the_proxy(self, plan: Plan, proxying: Proxying) -> dict[str, list[str]]:
+        network, flagged = plan.upstream.network, self.flagged_providers
+        own_proxy = network.proxy_for("https://any.invalid")
+        replaced = [f"{each.hosts[0]}: {without_credentials(plan.upstream.base_urls[each.name])}" for each in flagged]
+        return {
+            "recorded hosts": [*proxying.hosts, "(all others are tunnelled unread)"],
+            "upstreams": [*replaced, "as each request names it" + (", otherwise" if replaced else "")],
+            "from relay to the provider": [
+                f"proxy: {without_credentials(own_proxy) if own_proxy else 'none'}",
+                f"certificates are checked against: {', '.join(['the system', *network.ca_files()])}",
+            ],
+            "CA": ["made for this run; its key stays in relay's memory, and no trust store is changed"],
+        }
 
 
 def _password_of(offer: ProxyOffer) -> str:
@@ -300,9 +335,8 @@ class WrappedRun:
         from relay.recorder.log_follower import Following
         from relay.recorder.recorder import Launched
         from relay.wrapper.run.runtime import Runtime
-        from relay.wrapper.run.server import BackgroundGateway, raise_file_limit
+        from relay.wrapper.run.server import BackgroundGateway
 
-        raise_file_limit()
         launch, plan, agent = self._launch, self._plan, self._launch.agent
         info = RunInfo(
             port=self._listener.getsockname()[1],
@@ -315,9 +349,8 @@ class WrappedRun:
             command=launch.command,
             arguments=launch.arguments,
             home=os.path.expanduser("~"),
+            replay=launch.playback.id if launch.playback else "",
         )
-        if launch.playback:
-            info = replace(info, replay=launch.playback.id)
         # In a replay, the agent's own totals count calls that nobody was billed for.
         logs = agent.logs() if agent and agent.has_growing_logs and not launch.playback else None
         following = Following(logs, os.environ, started, not plan.is_routed) if logs else None

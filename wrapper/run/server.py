@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _OPEN_FILES = 10_240  # the most that every macOS grants
 
 
-def raise_file_limit() -> None:
+def _raise_file_limit() -> None:
     """Raise the limit on open files, since each call takes two sockets here. A child started later inherits this."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
@@ -43,6 +43,7 @@ def gateway_for(
     # The event loop gives up the interpreter at every system call. By default it would then wait 5 ms for a busy
     # recorder thread, many times in each call.
     sys.setswitchinterval(0.0002)
+    _raise_file_limit()
     return Gateway(settings, upstreams, guard, queue, REGISTRY, enforcer)
 
 
