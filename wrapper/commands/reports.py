@@ -4,6 +4,8 @@ import contextlib
 import os
 import shutil
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -34,6 +36,12 @@ _OF_A_SESSION = (
     "unpriced_calls",
     "cost_is_floor",
 )
+_limit_option = partial(click.option, "-n", "--limit", type=click.IntRange(1), metavar="N")
+
+
+def _choice_option(flag: str, choices: list[str], text: str) -> Callable[[options.F], options.F]:
+    """Return an option whose default is its first choice."""
+    return click.option(flag, type=click.Choice(choices), default=choices[0], show_default=True, help=text)
 
 
 def _usage_cells(row: Sums, costliest: float) -> list[str]:
@@ -64,16 +72,8 @@ def _width() -> int:
 
 @click.command()
 @filter_options
-@click.option(
-    "-n", "--limit", type=click.IntRange(1), metavar="N", help="List at most N. [default: 20; all with --json]"
-)
-@click.option(
-    "--sort",
-    type=click.Choice(["time", "cost"]),
-    default="time",
-    show_default=True,
-    help="Put the latest or the costliest first.",
-)
+@_limit_option(help="List at most N. [default: 20; all with --json]")
+@_choice_option("--sort", ["time", "cost"], "Put the latest or the costliest first.")
 @json_option
 def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None:
     """List sessions, the most recently active first."""
@@ -145,9 +145,7 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("text", nargs=-1, required=True)
-@click.option(
-    "-n", "--limit", type=click.IntRange(1), metavar="N", default=20, show_default=True, help="List at most N."
-)
+@_limit_option(default=20, show_default=True, help="List at most N.")
 @json_option
 def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
     """Search prompts, answers and tools, in every session.
@@ -171,13 +169,7 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
 
 
 @click.command()
-@click.option(
-    "--by",
-    type=click.Choice(["day", "model", "agent", "project", "run"]),
-    default="day",
-    show_default=True,
-    help="How to group the calls.",
-)
+@_choice_option("--by", ["day", "model", "agent", "project", "run"], "How to group the calls.")
 @filter_options
 @json_option
 def usage(by: str, as_json: bool, **chosen: Any) -> None:
