@@ -67,7 +67,7 @@ class _Root(click.Group):
         return next(each for each in vars(module).values() if isinstance(each, click.Command) and each.name == name)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """The options come last, since most are only for the daemon."""
+        """Write the examples and the commands before the options, since most options are only for the daemon."""
         with formatter.section("Examples"):
             formatter.write_dl(list(_EXAMPLES.items()))
         for title, modules in _SECTIONS.items():

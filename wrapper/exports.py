@@ -98,7 +98,10 @@ def write_each(spec: FormatSpec, reader: Reader, settings: Settings, sessions: l
 
 
 def _replace(path: Path, session: str, chunks: list[bytes], size_unmasked: Callable[[], int]) -> None:
-    """Keep a file that holds what the store has lost. One that is longer only for being masked less must not stay."""
+    """Write the file, and set aside an older export that holds what the store has lost.
+
+    An export that is longer only because it was masked less is overwritten.
+    """
     size = path.stat().st_size if path.exists() else 0
     if size > sum(map(len, chunks)) and dumps(session) in path.read_bytes() and size > size_unmasked():
         terminal.warn(f"{path} held a longer export of this session. That is now {keep_aside(path)}.")

@@ -36,6 +36,8 @@ _LISTED = 5
 
 
 class Import:
+    """Carries out one `relay import`, and reports what came of it."""
+
     def __init__(
         self, settings: Settings, names: Sequence[str], agent: str | None, since: int | None, *, writes: bool
     ) -> None:

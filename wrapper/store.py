@@ -44,14 +44,14 @@ _LONGEST_WAIT_SECONDS = 2
 def open_reader(
     settings: Settings, *, needs_totals: bool = False, needs_search: bool = False, named: Sequence[str] = ()
 ) -> Reader:
-    """Finish what dead runs left, and return a reader that writes nothing.
+    """Recover what dead runs left, and return a reader that writes nothing.
 
     With `needs_totals`, every session's rows are first brought up to date. Else only those of the `named` ones are.
     """
     database = open_store(to_write=False)
     if not (database.is_read_only or database.is_temporary):
         recover_dead_runs(database, settings)
-    is_far_behind = _say_what_others_have_in_hand(database.path)
+    is_far_behind = _warn_of_unfinished_work(database.path)
     if needs_totals:
         catch_up(database, for_search=needs_search)
         if not is_far_behind:
@@ -132,6 +132,7 @@ def recover_dead_runs(database: Database, settings: Settings) -> None:
 
 
 def recover(database: Database, settings: Settings, patience: float) -> "ExportRunner":
+    """Store and export what earlier runs left, for at most `patience` seconds."""
     from relay.recorder.export_runner import recovery_runner
     from relay.wrapper.render import summary
 
@@ -155,7 +156,7 @@ def recover(database: Database, settings: Settings, patience: float) -> "ExportR
     return runner
 
 
-def _say_what_others_have_in_hand(store: Path) -> bool:
+def _warn_of_unfinished_work(store: Path) -> bool:
     """Warn of other processes' unfinished work. Return whether a running relay is too far behind to wait for."""
     if left := liveness.sessions_being_recovered(store):
         terminal.warn(f"recovery is unfinished: another relay has {terminal.plural(left, 'session')} to go.")
@@ -183,7 +184,7 @@ def catch_up(database: Database, chosen: Filter | None = None, *, for_search: bo
 
 
 def catch_up_with(database: Database, name: str) -> None:
-    """Bring up to date the rows of the session that a person means."""
+    """Bring one session's rows up to date. `name` is an id, a prefix of one, or "last"."""
     try:
         session = resolve(database, name)
     except RelayError:  # The reader says so in full.
@@ -204,6 +205,6 @@ def await_live_runs(database: Database, recorded: Iterable[str]) -> None:
 
 
 def upgrade_old_sessions(database: Database) -> None:
-    """Index the sessions of format 1. That upgrades them, and they must not be exported or compared before."""
+    """Upgrade the sessions of format 1 by indexing them. They must not be exported or compared before that."""
     if upgrades.outdated_sessions(database):
         catch_up(database, for_search=False)

@@ -77,7 +77,7 @@ def _git(git: Json) -> str:
 
 
 def _node_lines(node: Node, width: int) -> Iterator[str]:
-    """The first line names the node; the others are what was said."""
+    """Yield a line that names the node, and then what was said in it."""
     yield _title(node, width)
     for label, text in (*_said(node), ("error", node.error)):
         if text.strip():

@@ -19,7 +19,7 @@ _TO_END = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
 
 class Child:
     def __init__(self) -> None:
-        """From here on no signal ends this process, so whatever is set up afterwards gets cleaned up."""
+        """Catch the signals that would end this process, so that whatever is set up afterwards gets cleaned up."""
         self._process: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
         self.on_impatience: Callable[[], None] = lambda: None  # a signal to end has come after the agent's own end
@@ -39,7 +39,7 @@ class Child:
                 os.kill(self._process.pid, number)
 
     def start(self, argv: Sequence[str], environment: Mapping[str, str]) -> int:
-        """Return its process id."""
+        """Start the agent, and return its process id."""
         self._process = _spawn(argv, environment)
         for number in self._early:
             os.kill(self._process.pid, number)

@@ -10,7 +10,7 @@ import psutil
 
 class Clients:
     def __init__(self, urls: Sequence[str], has_others: Callable[[], bool], agent: int = 0) -> None:
-        """`has_others` tells of those that only the agent's own files show. `agent` is its process id, if it lives."""
+        """`has_others` finds clients by the agent's own files. `agent` is the agent's process id, if it still runs."""
         self._urls = re.compile("|".join(rf"{re.escape(url)}\b" for url in urls))
         self._has_others = has_others
         self._self = psutil.Process()
@@ -35,7 +35,7 @@ class Clients:
             return False
 
     def _may_be_left_behind(self, process: psutil.Process) -> bool:
-        """An orphan is adopted by one of its ancestors, and stays in the control group in which it was started."""
+        """Tell whether it may be our orphan, which an ancestor of ours adopts and which keeps our control group."""
         if process.uids().real != self._self.uids().real or not _is_alive(process):
             return False
         is_adopted = process.parent() in self._self.parents()
@@ -43,7 +43,7 @@ class Clients:
 
 
 def _environment_of(process: psutil.Process) -> dict[str, str]:
-    """Return nothing if it is hidden. A server that sets its own title overwrites it, as gunicorn and puma do."""
+    """Return a process's environment. It is empty if hidden, or overwritten by a title as in gunicorn and puma."""
     try:
         return process.environ()
     except psutil.AccessDenied:

@@ -41,7 +41,7 @@ class Keeper:
             os.write(self._writing, b"%d\n" % agent)
 
     def hand_over(self) -> None:
-        """Let it take over now, unless someone has killed it."""
+        """Let the keeper take over now, unless someone has killed it."""
         with contextlib.suppress(BrokenPipeError):
             os.write(self._writing, b"%d\n" % _NO_AGENT)
             os.close(self._writing)

@@ -26,6 +26,8 @@ _REFRESH_SECONDS = 0.5
 
 
 class Runtime:
+    """Owns a run's recorder, and its enforcer if there is a policy or a replay."""
+
     def __init__(
         self,
         settings: Settings,

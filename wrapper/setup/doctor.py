@@ -164,8 +164,7 @@ def _findings(path: Path, found: Inspection | None) -> Iterator[Check]:
     if not found.pending:
         yield Check("pending exports", "ok", "none")
     if found.dead_runs:
-        yield Check(
-            "killed runs", "warn", f"{plural(len(found.dead_runs), 'run')} did not finish", "run: relay recover"
-        )
+        detail = f"{plural(len(found.dead_runs), 'run')} did not finish"
+        yield Check("killed runs", "warn", detail, "run: relay recover")
     else:
         yield Check("killed runs", "ok", "none")
