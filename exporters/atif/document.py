@@ -22,6 +22,7 @@ from relay.model.spans import (
 from relay.model.times import timestamp
 from relay.model.trace import Totals, Trace
 from relay.util.jsonio import Json, as_text, dumps, present
+from relay.util.text import inflected
 
 _IMAGE_SUFFIXES = {"image/jpeg": "jpg", "image/png": "png", "image/gif": "gif", "image/webp": "webp"}
 _HAVE_OWN_FIELDS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
@@ -214,7 +215,7 @@ class _Trajectory:
             self._say(merged("system", new.system), opens or call)
         if new.earlier:
             results = [{"content": f"{each.role}: {text}"} for each in new.earlier if (text := _with_tools(each))]
-            message = f"{len(new.earlier)} messages came before the recording began."
+            message = f"{len(new.earlier)} {inflected(len(new.earlier), 'message')} came before the recording began."
             observation = {"results": results} if results else None
             self._step("system", (opens or call).started, message, observation=observation, is_copied_context=True)
         if opens and prompt:

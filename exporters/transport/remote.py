@@ -16,6 +16,7 @@ from relay.model.trace import Event, Trace
 from relay.spec.exporter import Exporter, Feed
 from relay.util.errors import RelayError
 from relay.util.health import Health
+from relay.util.text import inflected
 
 T = TypeVar("T")
 _QUEUE_BYTES = 8 * MIB
@@ -150,8 +151,9 @@ class Remote(Exporter, Generic[T]):
             )
             raise RelayError(f"cannot send to {self.destination.where}: {error}. {mend}") from None
         if rejected := self.health.problems().get(f"{self.unit} rejected"):
-            raise RelayError(f"{rejected['count']} of {len(items)} {self.unit} were rejected {rejected['cause']}.")
-        return f"{len(items)} {self.unit}"
+            were = inflected(rejected["count"], "was", "were")
+            raise RelayError(f"{rejected['count']} of {self.counted(len(items))} {were} rejected {rejected['cause']}.")
+        return self.counted(len(items))
 
     def _send_next_patiently(self) -> None:
         for tries in range(1, _COMMAND_TRIES + 1):

@@ -15,6 +15,7 @@ from relay.hooks.hermes.plugin import EVENTS
 from relay.net.addresses import host_and_port, is_loopback_url
 from relay.spec.agent import Check, Checkup
 from relay.util.errors import RelayError
+from relay.util.text import inflected
 
 _SET_UP = "run: relay config hermes"
 
@@ -80,9 +81,9 @@ def _check_hooks(config: HermesConfig, lasting: list[tuple[str, str]]) -> Iterat
     else:
         yield Check("hermes hook command", "ok", ", ".join(programs))
     if (waiting := Allowlist(config.path.parent).unapproved(lasting)) and not config.data.get("hooks_auto_accept"):
-        yield Check(
-            "hermes hook approval", "fail", f"{len(waiting)} are not approved, so plain hermes skips them", _SET_UP
-        )
+        are, them = inflected(len(waiting), "is", "are"), inflected(len(waiting), "it", "them")
+        detail = f"{len(waiting)} {are} not approved, so plain hermes skips {them}"
+        yield Check("hermes hook approval", "fail", detail, _SET_UP)
     else:
         yield Check("hermes hook approval", "ok", "approved")
 

@@ -21,6 +21,7 @@ from relay.model.sharing import once
 from relay.spec.codec import Codec
 from relay.spec.kept import Fields
 from relay.util.jsonio import Json, as_text, label, obj, objects, parse_object, string, without
+from relay.util.text import inflected
 
 _CODES = ("code", "status_code", "error_code", "__type")  # AWS answers a path that it does not know with the last
 _GOOD_CODES = ("", "0", "200", "ok", "success")
@@ -210,7 +211,8 @@ def _note_gaps(reply: Reply, assembly: Assembly, capture: ResponseCapture) -> No
     if capture.cut:
         reply.incomplete = capture.cut
     elif assembly.unreadable_events:
-        reply.incomplete, reply.is_unreadable = f"{assembly.unreadable_events} events could not be read", True
+        events = inflected(assembly.unreadable_events, "event")
+        reply.incomplete, reply.is_unreadable = f"{assembly.unreadable_events} {events} could not be read", True
     elif assembly.gap:
         reply.incomplete = assembly.gap
 

@@ -11,6 +11,7 @@ from relay.model.observations import LOG
 from relay.model.parts import Part, excerpts, text_of
 from relay.model.spans import ModelCall
 from relay.util.jsonio import as_text
+from relay.util.text import plural
 
 _SLACK = 256  # providers cache in blocks
 _MARKED_LIFETIME = 300  # where a marker was honoured that the recorded request lacks
@@ -149,4 +150,4 @@ def _lifetime(call: ModelCall) -> int | None:
 
 
 def _span(seconds: int) -> str:
-    return f"{seconds // 60} minutes" if seconds < 7200 else f"{seconds // 3600} hours"
+    return plural(seconds // 60, "minute") if seconds < 7200 else f"{seconds // 3600} hours"

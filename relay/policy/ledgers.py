@@ -17,13 +17,14 @@ from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.files import make_folder
 from relay.util.jsonio import Json, dumps, label, obj, parse_object, string
+from relay.util.text import inflected
 
 Amount = Counter[str]
 LONGEST_CALL = 600_000_000  # The providers' SDKs give up after ten minutes.
 _PARTS_OF_A_DOLLAR = 10**9  # whole numbers, so that ten dimes reach a limit of one dollar
 
 _SUBJECTS = {RUN: "this run has", DAEMON: "this daemon has", SESSION: "this session has", DAY: "today's runs have"}
-_USES = {COST: "cost {}", TOKENS: "used {} tokens", CALLS: "made {} model calls"}
+_USES = {COST: "cost {}", TOKENS: "used {} token", CALLS: "made {} model call"}
 _WAYS_ON = {
     RUN: "resume the session in a new run, whose budget --max-{0.measure} sets",
     DAEMON: "restart the daemon, whose budget --max-{0.measure} sets",
@@ -68,7 +69,8 @@ class Standing(NamedTuple):
 
     def __str__(self) -> str:
         limit = self.limit
-        use = _USES[limit.measure].format(limit.spelled(self.used)).replace("made 1 model calls", "made 1 model call")
+        use = _USES[limit.measure].format(limit.spelled(self.used))
+        use = use if limit.measure == COST else inflected(self.used, use)
         subject = "the calls that name no session have" if self._is_of_unnamed_calls else _SUBJECTS[limit.scope]
         return f"{subject} {use}, and the limit is {limit.spelled(limit.most)}."
 

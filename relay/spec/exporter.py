@@ -9,6 +9,7 @@ from typing import Any
 from relay.model.destination import Destination
 from relay.model.trace import Trace
 from relay.util.health import Health
+from relay.util.text import inflected
 
 
 class Feed(ABC):
@@ -68,6 +69,10 @@ class Exporter(ABC):
 
     def close(self) -> None:  # noqa: B027
         pass
+
+    def counted(self, number: int) -> str:
+        """Return a number of its units in words, such as "1 span"."""
+        return f"{number} {inflected(number, self.unit.removesuffix('s'), self.unit)}"
 
     def note_output(self, path: str) -> None:
         self.outputs[path] = None

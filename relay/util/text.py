@@ -34,8 +34,13 @@ def _parsed(text: str) -> object:
         return None
 
 
+def inflected(number: float | None, one: str, several: str = "") -> str:
+    """Return the word that agrees with a number. `several` is needed only where adding an s does not give it."""
+    return one if number == 1 else several or f"{one}s"
+
+
 def plural(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+    return f"{number:,} {inflected(number, noun)}"
 
 
 def brief(text: str, length: int = 80) -> str:

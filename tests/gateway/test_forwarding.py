@@ -114,7 +114,7 @@ def test_a_stream_passes_byte_for_byte_and_unbuffered(world):
     assert (reply.message.text, reply.error, reply.incomplete) == (
         "é" + "x" * 3_000_000,
         "",
-        "1 events could not be read",
+        "1 event could not be read",
     )
 
 

@@ -6,7 +6,10 @@ import shlex
 
 import pytest
 
+from relay.policy.ledgers import Standing
+from relay.spec.policy import Limit
 from relay.wrapper.render import summary
+from relay.wrapper.render.costs import limit_text
 from support.rig import Rig, assistant, user
 
 
@@ -60,3 +63,29 @@ def test_traffic_that_is_not_recorded_is_not_called_silence(world, provider, pos
     world.user_config("[gateway]\nmax_passthrough_body_bytes = 2000\n")
     said = run_posting(world, provider, post)
     assert (cause in said, "no model call" in said, "nothing was recorded" in said) == (True, False, False), said
+
+
+@pytest.mark.parametrize(("number", "what", "them"), [(1, "1 event", "it"), (2, "2 events", "them")])
+def test_the_words_agree_with_the_number_of_pending_events(world, caplog, number, what, them):
+    world.export_everything()
+    with Rig() as rig:
+        rig.converse([0])
+    runner = rig.recorder.runner
+    destination = next(each.destination for each in runner.exporters if each.unit == "events")
+    runner.undelivered = {destination.key: number}
+    summary.report(runner)
+    assert f"{what} pending for {destination.where}; a later run of relay will deliver {them}." in caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("measure", "number", "limit", "use"),
+    [
+        ("calls", 1, "1 call", "made 1 model call,"),
+        ("calls", 11, "11 calls", "made 11 model calls,"),
+        ("tokens", 1, "1 token", "used 1 token,"),
+        ("cost", 2, "$2.00", "cost $2.00,"),
+    ],
+)
+def test_the_words_agree_with_a_limit_and_its_use(measure, number, limit, use):
+    standing = Standing(Limit("run", measure, number), number, "")
+    assert (limit_text(standing.limit), use in str(standing)) == (limit, True)

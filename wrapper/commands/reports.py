@@ -13,12 +13,13 @@ import click
 
 from relay.model.money import Sums
 from relay.net.addresses import listen, loopback_port
-from relay.spec.policy import COST, Limit
+from relay.spec.policy import Limit
 from relay.util.errors import RelayError
+from relay.util.text import inflected
 from relay.wrapper.commands import options
 from relay.wrapper.commands.options import filter_of, filter_options, is_any_given, json_option, reader
 from relay.wrapper.render import terminal
-from relay.wrapper.render.costs import caveats, total_cost
+from relay.wrapper.render.costs import caveats, limit_text, total_cost
 from relay.wrapper.render.terminal import local_time, one_line, plural, tokens
 
 if TYPE_CHECKING:
@@ -57,6 +58,10 @@ def _say_empty(store: "Reader", message: str) -> None:
 
 def _no_call(chosen: dict[str, Any]) -> str:
     return "no model call matches." if is_any_given(chosen) else "no model call has been recorded yet."
+
+
+def _these_are(number: int) -> str:
+    return inflected(number, "this is", "these are")
 
 
 def _labels(row: "SessionRow") -> str:
@@ -107,7 +112,7 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
         terminal.say(*caveats(rows))
         if (total := total_of(store.database, wanted)) > len(rows):
             first = "costliest" if sort == "cost" else "newest"
-            terminal.say(f"these are the {first} {len(rows)} of {total:,}; --limit shows more.")
+            terminal.say(f"{_these_are(len(rows))} the {first} {len(rows)} of {total:,}; --limit shows more.")
 
 
 @click.command()
@@ -163,7 +168,7 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
         click.echo(f"{terminal.paint(one_line(hit.session, 80), bold=True)}  {about}")
         click.echo(f"  {terminal.faint(one_line(hit.step, 200), hit.kind)}\n  {terminal.inert(hit.snippet)}")
     if len(hits) > limit:
-        terminal.say(f"these are the newest {limit}; --limit shows more.")
+        terminal.say(f"{_these_are(limit)} the newest {limit}; --limit shows more.")
     elif not (hits or as_json):
         _say_empty(store, "nothing matches.")
 
@@ -313,5 +318,4 @@ def status(session: str | None, as_json: bool) -> None:
 def _tightest(budgets: list[dict[str, Any]]) -> str:
     budget = max(budgets, key=lambda each: each["used"] / each["limit"])
     limit, used = Limit(budget["scope"], budget["measure"], budget["limit"]), budget["used"]
-    noun = "" if limit.measure == COST else f" {limit.measure}"
-    return f"{limit.scope} budget {limit.spelled(used)} of {limit.spelled(limit.most)}{noun} ({used / limit.most:.0%})"
+    return f"{limit.scope} budget {limit.spelled(used)} of {limit_text(limit)} ({used / limit.most:.0%})"

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from relay.model.money import Gap, Sums
+from relay.spec.policy import COST, Limit
+from relay.util.text import inflected
 from relay.wrapper.render.terminal import dollars, first_few, one_line, paint, plural
 
 
@@ -19,6 +21,12 @@ def cost_text(amount: float | None, *, unpriced: int = 0, is_floor: bool = False
 
 def total_cost(sums: Sums, *, beside: float = 0) -> str:
     return cost_text(sums.cost_usd, unpriced=sums.unpriced_calls, is_floor=sums.cost_is_floor, beside=beside)
+
+
+def limit_text(limit: Limit) -> str:
+    """Return a limit's amount with its unit, such as "$5.00" or "1 call"."""
+    amount = limit.spelled(limit.most)
+    return amount if limit.measure == COST else f"{amount} {inflected(limit.most, limit.measure.removesuffix('s'))}"
 
 
 def caveats(rows: Sequence[Sums]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from relay.model.parts import excerpts
 from relay.query.diff import Diff, Pair, Side, Step
+from relay.util.text import inflected
 from relay.wrapper.render.terminal import dollars, duration, faint, one_line, paint, plural, tokens
 
 _CONTEXT = 2  # like steps that are shown beside a difference
@@ -14,7 +15,8 @@ def diff_lines(diff: Diff) -> Iterator[str]:
     for name, side in (("A", diff.a), ("B", diff.b)):
         yield f"{paint(name, bold=True)} {one_line(side.id, 60)}  {faint(one_line(side.title, 70))}"
     if diff.first_difference is None:
-        yield paint(f"\nTheir {plural(len(diff.steps), 'step')} are the same.", bold=True)
+        are = inflected(len(diff.steps), "is", "are")
+        yield paint(f"\nTheir {plural(len(diff.steps), 'step')} {are} the same.", bold=True)
     else:
         first = diff.steps[diff.first_difference]
         step = first.a or first.b

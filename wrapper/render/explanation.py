@@ -17,7 +17,7 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
     shares = explanation.tokens
     yield from loss_lines(explanation.lost_captures)
     yield from _finding_lines(explanation.findings)
-    yield "\n" + paint(f"Where the {tokens(shares.total_tokens)} tokens went", bold=True)
+    yield "\n" + paint(f"Where the {plural(shares.total_tokens, 'token')} went", bold=True)
     yield faint(shares.note)
     for share in shares.shares:
         bar = paint("█" * round(share.share * _BAR), fg="blue")
@@ -30,8 +30,7 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
     misses = {miss.call: miss for miss in explanation.cache_misses}
     for cause in explanation.cache_miss_causes:
         if len(cause.calls) > 1:
-            cost = "unpriced" if cause.cost_lost_usd is None else dollars(cause.cost_lost_usd)
-            loss = f"{tokens(cause.tokens_lost)} tokens lost, {cost}"
+            loss = _loss(cause.tokens_lost, cause.cost_lost_usd)
             yield f"  {paint(f'{len(cause.calls):,} misses of one cause', bold=True)}: {loss}. The first:"
         yield from _miss_lines(misses[cause.calls[0]])
     if not explanation.cache_misses:
@@ -61,12 +60,15 @@ def _tool_lines(title: str, rows: Sequence[ToolShare], if_unused: str) -> Iterat
         yield f"  {one_line(row.name, 40):<40}{tokens(row.tokens):>12}  {use}"
     if rest := rows[_LISTED_TOOLS:]:
         unused, total = [row for row in rest if not row.calls], sum(row.tokens for row in rest)
-        yield faint(f"  and {len(rest)} more ({len(unused)} never called), {tokens(total)} tokens; --json lists all")
+        yield faint(f"  and {len(rest)} more ({len(unused)} never called), {plural(total, 'token')}; --json lists all")
+
+
+def _loss(number: int, cost: float | None) -> str:
+    return f"{plural(number, 'token')} lost, {'unpriced' if cost is None else dollars(cost)}"
 
 
 def _miss_lines(miss: CacheMiss) -> Iterator[str]:
-    cost = "unpriced" if miss.cost_lost_usd is None else dollars(miss.cost_lost_usd)
-    loss = f"{tokens(miss.tokens_lost)} tokens lost, {cost}"
+    loss = _loss(miss.tokens_lost, miss.cost_lost_usd)
     yield f"  call {miss.call}, after call {miss.previous_call}: {inert(miss.where)}  {faint(loss)}"
     if miss.provider_says and miss.cause != "provider":
         yield f"    the provider says: {inert(miss.provider_says)}"
@@ -87,7 +89,7 @@ def savings_lines(found: Savings) -> Iterator[str]:
     most = max(each.cost_usd or 0 for each in found.savings)
     for saving in found.savings[:_LISTED_SAVINGS]:
         amount = "unpriced" if saving.cost_usd is None else dollars(saving.cost_usd, beside=most)
-        extent = faint(f"{tokens(saving.tokens)} tokens", plural(saving.sessions, "session"))
+        extent = faint(plural(saving.tokens, "token"), plural(saving.sessions, "session"))
         yield f"\n{paint(f'{amount:>9}', bold=True, fg='green')}  {one_line(saving.summary, 160)}  {extent}"
         for each in saving.evidence:
             yield f"{'':11}{faint(one_line(each.session, 40))} {one_line(each.summary, 160)}"

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from relay.model.decisions import REWRITE, WARN, Decision
-from relay.spec.policy import COST, DAEMON, DAY, RUN, SESSION, Policy
+from relay.spec.policy import DAEMON, DAY, RUN, SESSION, Policy
 from relay.store.location import store_path
-from relay.wrapper.render.costs import caveats, total_cost
+from relay.util.text import inflected
+from relay.wrapper.render.costs import caveats, limit_text, total_cost
 from relay.wrapper.render.terminal import first_few, plural, tokens, warn
 
 if TYPE_CHECKING:
@@ -59,8 +60,8 @@ def report(
         log.warning("%s (%s): %s", kind, state, problem["cause"])
     for exporter in runner.exporters:
         if pending := runner.undelivered.get(exporter.destination.key):
-            where = exporter.destination.where
-            log.warning("%s %s pending for %s; a later run of relay will deliver them.", pending, exporter.unit, where)
+            what, where, them = exporter.counted(pending), exporter.destination.where, inflected(pending, "it", "them")
+            log.warning("%s pending for %s; a later run of relay will deliver %s.", what, where, them)
     if proxy and calls and not proxy.requests:
         log.warning("only hooks saw the model calls: %s", _why_proxy_saw_no_call(proxy))
     elif proxy and calls and proxy.tunnelled:
@@ -84,7 +85,8 @@ def _report_counts(runner: "ExportRunner") -> None:
         log.info("masked %s", plural(tally.masked_values, "value"))
     if totals.prompt_tokens is not None or totals.unpriced_calls:
         cached = f" ({tokens(totals.cached_tokens)} cached)" if totals.cached_tokens else ""
-        usage = f"{tokens(totals.prompt_tokens)} tokens in{cached}, {tokens(totals.completion_tokens)} out"
+        prompt = f"{tokens(totals.prompt_tokens)} {inflected(totals.prompt_tokens, 'token')}"
+        usage = f"{prompt} in{cached}, {tokens(totals.completion_tokens)} out"
         log.info("%s; cost %s", usage, total_cost(totals) or "-")
     for line in caveats([totals]):
         log.info("%s", line)
@@ -182,9 +184,7 @@ def _report_policy(enforcer: "Enforcer", model_calls: int, *, has_told_warnings:
 
 def policy_lines(policy: Policy) -> Iterator[str]:
     for limit in policy.limits:
-        measure = limit.measure.removesuffix("s") if limit.most == 1 else limit.measure
-        noun = "" if measure == COST else f" {measure}"
-        yield f"at most {limit.spelled(limit.most)}{noun} {_PERIODS[limit.scope]}"
+        yield f"at most {limit_text(limit)} {_PERIODS[limit.scope]}"
     if policy.max_repeats:
         yield f"stop when a tool call gives the same result {policy.max_repeats} times in a row"
     for rule in policy.tool_rules:

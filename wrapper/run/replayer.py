@@ -253,8 +253,8 @@ def _conclude(recording: Recording, playback: Playback, code: int, *, is_strict:
     for drift in drifts[:_LISTED_DRIFTS]:
         terminal.warn(f"{drift.what}.")
         _show_texts(drift)
-    if drifts[_LISTED_DRIFTS:]:
-        terminal.warn(f"and {len(drifts) - _LISTED_DRIFTS} more differences; relay diff shows the tools' results.")
+    if rest := drifts[_LISTED_DRIFTS:]:
+        terminal.warn(f"and {plural(len(rest), 'more difference')}; relay diff shows the tools' results.")
     required = [stored for stored in recording.calls if stored.is_required]
     replayed = len(playback.matcher.used.intersection(required))
     live = ", then went live" if playback.has_forked else ""

@@ -15,6 +15,7 @@ from relay.recorder.recorder import Launched, Recorder
 from relay.spec.policy import NO_POLICY, Policy
 from relay.store.location import store_path
 from relay.util.clock import Clock, now
+from relay.util.text import inflected
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render.terminal import Progress, plural
 
@@ -82,6 +83,7 @@ class Runtime:
         exporting = "everything is stored; finishing an export. Ctrl-C leaves it for later."
 
         def tell(unstored: int) -> None:
-            progress.say(f"still storing {plural(unstored, 'capture')}; Ctrl-C drops them." if unstored else exporting)
+            storing = f"still storing {plural(unstored, 'capture')}; Ctrl-C drops {inflected(unstored, 'it', 'them')}."
+            progress.say(storing if unstored else exporting)
 
         self.recorder.stop(tell=tell)

@@ -17,6 +17,7 @@ from relay.policy.replay.places import Places
 from relay.policy.replay.recording import RecordedCall
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import as_text
+from relay.util.text import plural
 
 SETUP = ("model", "system prompt", "tools", "parameters")
 _NO_PART_OF_THE_SETUP = re.compile(r"model|stream.*|metadata|user|safety_identifier|conversation|thread|.*_(id|key)")
@@ -186,7 +187,8 @@ class Matcher:
         if {each.tool_id for each in recorded} == {each.tool_id for each in now}:  # parallel tools end in any order
             recorded, now = (sorted(results, key=lambda each: each.tool_id) for results in (recorded, now))
         if len(recorded) != len(now):
-            self.drifts[Difference(f"{call} had {len(recorded)} tool results before it, and now has {len(now)}")] = None
+            had = plural(len(recorded), "tool result")
+            self.drifts[Difference(f"{call} had {had} before it, and now has {len(now)}")] = None
         for old, new in zip(recorded, now, strict=False):
             for pattern in self._adapter.volatile_patterns().ids:
                 for pair in zip(re.findall(pattern, old.text), re.findall(pattern, new.text), strict=False):

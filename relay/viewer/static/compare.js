@@ -42,7 +42,7 @@ function comparisonOf({a, b, first_difference: first, steps}) {
     : run.map(pairRow));
   const title = (side) => h("a.link", {href: linkTo(side.id)}, oneLine(side.title, 60), " ", h("span.faint", oneLine(side.id, 24)));
   return [
-    h("h2", first === null ? `Their ${plural(steps.length, "step")} are the same` : `They first differ at ${(steps[first].a || steps[first].b).step}`),
+    h("h2", first === null ? `Their ${plural(steps.length, "step")} ${steps.length === 1 ? "is" : "are"} the same` : `They first differ at ${(steps[first].a || steps[first].b).step}`),
     h("table.compared", h("tr", h("td"), [a, b].map((side) => h("td", title(side)))),
       FIGURES.map(([name, figure]) => h("tr", h("td.faint", name), [a, b].map((side) => h("td", figure(side, dearestOf([a, b]))))))),
     shortened("", runs, 200, "row", (shown) => shown.map(drawn)),

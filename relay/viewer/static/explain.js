@@ -45,7 +45,7 @@ function tokenSections({tokens, cache_miss_causes: causes, calls_without_cache_c
   const section = (title, rows, noteOf) => rows.length > 0 && [h("h2", title), meters(rows, "cached", noteOf)];
   const dearest = largest(causes, (cause) => cause.cost_lost_usd);
   return [
-    h("h2", `Where the ${count(tokens.total_tokens)} tokens went`),
+    h("h2", `Where the ${plural(tokens.total_tokens, "token")} went`),
     h(".faint", tokens.note),
     meters(tokens.shares, "call", (row) => `${(100 * row.share).toFixed(1)}%`),
     h("h2", "Why the cache missed"),

@@ -21,8 +21,8 @@ const drawStats = drawer(byId("stats"), (about, besideWholeDollars) => {
   const cost = h("span", {title: costOf(about)}, costOf(about, Number(besideWholeDollars)));
   return [
     stat(about.model_calls ? cost : "–", dotted("cost", about.unpriced_calls && `leaves out ${plural(about.unpriced_calls, "call")}`)),
-    stat(count(about.prompt_tokens), dotted("tokens in", cachedShare(about))),
-    stat(count(about.completion_tokens), "tokens out"),
+    stat(count(about.prompt_tokens), dotted(`${nounFor(about.prompt_tokens, "token")} in`, cachedShare(about))),
+    stat(count(about.completion_tokens), `${nounFor(about.completion_tokens, "token")} out`),
     counted(about.turns, "turn"),
     counted(about.model_calls, "model call", failed(about.failed_calls), about.side_calls && `${about.side_calls} side`),
     counted(about.tool_calls, "tool call", failed(about.failed_tool_calls)),

@@ -84,7 +84,8 @@ function overviewView(container) {
     return [
       h(".stats", stat(costOf(total), "cost"), stat(count(total.sessions), nounFor(total.sessions, "session")),
         stat(count(total.model_calls), nounFor(total.model_calls, "model call")),
-        stat(COMPACT.format(total.prompt_tokens), dotted("tokens in", cachedShare(total))), stat(COMPACT.format(total.completion_tokens), "tokens out"), lossBadge(total)),
+        stat(COMPACT.format(total.prompt_tokens), dotted(`${nounFor(total.prompt_tokens, "token")} in`, cachedShare(total))),
+        stat(COMPACT.format(total.completion_tokens), `${nounFor(total.completion_tokens, "token")} out`), lossBadge(total)),
       caveats(total).map((text) => h(".faint", text)),
       h("h2", "Cost by day"),
       daysChart(everyDay(days, from, to), width, pointer),
