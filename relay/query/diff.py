@@ -1,4 +1,4 @@
-"""Two sessions, with their steps aligned."""
+"""Compares two sessions, step by step."""
 
 import re
 from collections.abc import Iterator
@@ -86,7 +86,7 @@ def diff_of(reader: Reader, a: StoredSession, b: StoredSession) -> Diff:
 def _aligned(
     old: list[_Gist], new: list[_Gist], xs: range, ys: range, fields: int
 ) -> Iterator[tuple[int | None, int | None]]:
-    """Align steps by so many of their first fields. What lies between those that agree is aligned by one fewer."""
+    """Pair the steps whose first `fields` fields agree. The steps between them are paired on one field fewer."""
     keys = [old[x][:fields] for x in xs], [new[y][:fields] for y in ys]
     opcodes = SequenceMatcher(None, *keys).get_opcodes() if keys[0] != keys[1] else [("equal", 0, len(xs), 0, len(ys))]
     for change, i, j, k, m in opcodes:

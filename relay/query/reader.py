@@ -13,7 +13,7 @@ from relay.spec.registry import Registry
 from relay.store import sessions
 from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
-from relay.store.tags import spelled
+from relay.store.tags import normalized
 from relay.util.errors import RelayError
 from relay.util.jsonio import clean
 
@@ -25,7 +25,7 @@ NOTHING_RECORDED = "no session has been recorded yet. Record one with a command 
 
 
 class Reader:
-    """A connection that changes nothing."""
+    """Answers queries from a connection that changes nothing."""
 
     def __init__(
         self, database: Database, prices: Prices, registry: Registry, importable: Callable[[], int] = lambda: 0
@@ -97,7 +97,7 @@ class Reader:
             agent=spec.name if spec else typed.agent and clean(typed.agent),
             project=typed.project and _project(typed.project),
             run=None if typed.run is None else _resolve_run(self.database, typed.run),
-            tag=None if typed.tag is None else spelled(typed.tag),
+            tag=None if typed.tag is None else normalized(typed.tag),
         )
 
 
@@ -112,7 +112,7 @@ def _project(given: str) -> str:
 def resolve(database: Database, name: str) -> str:
     """Return the id of the session that a person means by an id, a unique prefix of one, or `last`."""
     if name != "last":
-        return _meant(clean(name), partial(sessions.starting_with, database), "session", "relay sessions")
+        return _by_prefix(clean(name), partial(sessions.starting_with, database), "session", "relay sessions")
     if not (latest := sessions.newest_first(database, Filter(), 1)):
         raise RelayError(NOTHING_RECORDED)
     return latest[0].id
@@ -121,13 +121,13 @@ def resolve(database: Database, name: str) -> str:
 def _resolve_run(database: Database, name: str) -> str:
     """Return the id of the run that a person means, as `resolve` does for a session."""
     if name != "last":
-        return _meant(clean(name), partial(sessions.runs_starting_with, database), "run", "relay usage --by run")
+        return _by_prefix(clean(name), partial(sessions.runs_starting_with, database), "run", "relay usage --by run")
     if not (run := sessions.latest_run(database)):
         raise RelayError("no run has been recorded yet. Record one with relay run, or try relay demo.")
     return run
 
 
-def _meant(prefix: str, starting_with: Callable[[str], list[str]], noun: str, command: str) -> str:
+def _by_prefix(prefix: str, starting_with: Callable[[str], list[str]], noun: str, command: str) -> str:
     if not (found := starting_with(prefix) if prefix else []):
         raise RelayError(f'no {noun}\'s id starts with "{prefix}". List them with: {command}')
     if len(found) > 1 and prefix not in found:

@@ -1,4 +1,4 @@
-"""One model call, read from its captures: as it was sent, and against the request before it."""
+"""Reads one model call from its captures, to show it as it was sent or to compare it with the request before it."""
 
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher

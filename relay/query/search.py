@@ -1,4 +1,4 @@
-"""Full-text search. The index narrows the field, and the text itself has the last word."""
+"""Searches all sessions' texts. The index finds candidates, and each is then checked against its own text."""
 
 from dataclasses import dataclass
 

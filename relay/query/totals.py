@@ -19,7 +19,7 @@ _COSTLIEST = 6  # sessions in an overview
 
 @dataclass(kw_only=True)
 class Description:
-    """What both a list of sessions and a session's header tell of it, besides its spend."""
+    """The fields that a session's row in a list shares with its header, apart from its spend."""
 
     id: str
     agent: str
@@ -45,7 +45,7 @@ class Description:
 
     @classmethod
     def of(cls, session: StoredSession, **others: Any) -> Self:
-        """Take each field that the session's summary has from there."""
+        """Describe a session. A field that its summary also has is copied from there."""
         summary = session.summary
         copied = {name: value for name, value in summary._asdict().items() if name in cls.__dataclass_fields__}
         run = summary.runs[-1] if summary.runs else ""
@@ -179,7 +179,7 @@ def status_of(reader: Reader, name: str | None, port: int | None) -> Status:
 
 
 def _for_session(budget: Json, row: SessionRow | None) -> Json:
-    """Put in this session's own figure. A run notes that of its latest session, which may be another."""
+    """Return a budget with this session's own use of it. A run notes only its latest session's."""
     if row is None or budget["scope"] != SESSION:
         return budget
     return budget | {"used": {COST: row.cost_usd or 0, TOKENS: row.tokens, CALLS: row.model_calls}[budget["measure"]]}

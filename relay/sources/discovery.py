@@ -47,7 +47,7 @@ def logs_at(paths: Sequence[Path], agents: Sequence[AgentSpec], skipped: Skipped
 
 
 def named(name: str, among: Sequence[FoundLog]) -> FoundLog:
-    """Return the log with this id, or with an id that alone starts so."""
+    """Return the log with this id, or the only one whose id starts with it."""
     fitting = {each.log.session: each for each in among if name and each.log.session.startswith(name)}
     if name in fitting or len(fitting) == 1:
         return fitting[min(fitting)]._replace(is_named=True)

@@ -1,4 +1,4 @@
-"""Stores what a log has that the store lacks. It may be stopped anywhere, and goes on from there the next time."""
+"""Imports what an agent's log has that the store lacks. An import may be stopped anywhere, and resumed later."""
 
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -30,8 +30,8 @@ _SLACK = 60_000_000  # an agent may log a turn only at its end
 
 
 @dataclass(slots=True)
-class _Stretch:
-    """A time in which one run was recording the session."""
+class _Period:
+    """A period in which one run was recording the session."""
 
     start: int
     end: int
@@ -58,8 +58,8 @@ class _Coverage:
     def __init__(self, recorded: Container[str]) -> None:
         """`recorded` has the keys of the entries whose calls are known to be recorded."""
         self._recorded = recorded
-        self._stretches: dict[tuple[str, str, int], _Stretch] = {}
-        self._latest: _Stretch | None = None
+        self._periods: dict[tuple[str, str, int], _Period] = {}
+        self._latest: _Period | None = None
         self._reply_ids: set[str] = set()
         self._has_logged_calls = False
 
@@ -72,16 +72,16 @@ class _Coverage:
         for seen_by, started, reply_id in calls.values():
             if seen_by == (LOG,):
                 self._has_logged_calls = True
-            elif stretch := self._stretch_over(started, started):
-                stretch.has_calls = True
-                stretch.has_reply_ids |= bool(reply_id) and MASK not in reply_id
+            elif period := self._period_over(started, started):
+                period.has_calls = True
+                period.has_reply_ids |= bool(reply_id) and MASK not in reply_id
                 self._reply_ids.add(reply_id)
         self._reply_ids.discard("")
 
     def _note_capture(self, capture: Capture, trace: Trace) -> None:
         if isinstance(capture, HookCapture | RequestCapture):
             key = trace.id, capture.gateway.run, len(trace.segments)
-            self._latest = self._stretches.setdefault(key, _Stretch(capture.at, capture.at))
+            self._latest = self._periods.setdefault(key, _Period(capture.at, capture.at))
             self._latest.has_calls |= any(Decision.read(each).stops for each in capture.decisions)
         if self._latest and isinstance(capture, HookCapture | Traffic):
             self._latest.end = max(self._latest.end, capture.at)
@@ -100,7 +100,7 @@ class _Coverage:
                 awaiting_call = []
                 self._has_logged_calls |= latest is not _Made.RECORDED
                 yield entry, latest is not _Made.RECORDED
-            elif awaiting_call or (self._stretches and isinstance(entry, Prompt | SubagentStart)):
+            elif awaiting_call or (self._periods and isinstance(entry, Prompt | SubagentStart)):
                 awaiting_call.append(entry)
             else:
                 yield entry, self._is_lacking(entry, latest)
@@ -110,22 +110,22 @@ class _Coverage:
         reply_id = label(call.reply.get("id"))
         if reply_id in self._reply_ids or call.key in self._recorded:
             return _Made.RECORDED
-        stretch = self._stretch_over(call.started, call.at)
-        if stretch is None:
+        period = self._period_over(call.started, call.at)
+        if period is None:
             return _Made.UNWATCHED
-        if reply_id and stretch.has_reply_ids:
+        if reply_id and period.has_reply_ids:
             return _Made.BESIDE_A_RUN
-        return _Made.RECORDED if stretch.has_calls else _Made.UNDER_HOOKS
+        return _Made.RECORDED if period.has_calls else _Made.UNDER_HOOKS
 
     def _is_lacking(self, entry: Entry, nearest_call: _Made) -> bool:
         if isinstance(entry, Total | CorruptRows):
-            return self._has_logged_calls or not self._stretches
+            return self._has_logged_calls or not self._periods
         if nearest_call is _Made.UNWATCHED:
-            return self._stretch_over(entry.at, entry.at) is None
+            return self._period_over(entry.at, entry.at) is None
         return nearest_call is _Made.BESIDE_A_RUN
 
-    def _stretch_over(self, start: int, end: int) -> _Stretch | None:
-        return next((each for each in self._stretches.values() if each.start <= end and start <= each.end), None)
+    def _period_over(self, start: int, end: int) -> _Period | None:
+        return next((each for each in self._periods.values() if each.start <= end and start <= each.end), None)
 
 
 class LogImporter:

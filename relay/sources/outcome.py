@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 @dataclass
 class ImportOutcome:
     new: Counter[str] = field(default_factory=Counter)  # sessions, by their agent's name
-    changed: list[str] = field(default_factory=list)  # those, and the ones that grew
+    changed: list[str] = field(default_factory=list)  # the new sessions, and those that grew
     unchanged: int = 0
-    removed: list[str] = field(default_factory=list)  # and left so
-    bundles: dict[str, str] = field(default_factory=dict)  # the file of each session that one holds
+    removed: list[str] = field(default_factory=list)  # by the user, so they were left out
+    bundles: dict[str, str] = field(default_factory=dict)  # the file that each bundled session is in
     in_use: list[str] = field(default_factory=list)
     conflicting: list[str] = field(default_factory=list)  # the store has another recording of each
     model_calls: int = 0

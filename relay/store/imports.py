@@ -1,4 +1,4 @@
-"""What has been read from agents' logs, and which sessions the user has removed."""
+"""Notes what has been read from agents' logs, and which sessions the user has removed."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

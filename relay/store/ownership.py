@@ -1,4 +1,4 @@
-"""Which run is recording each session. Only that run may close it."""
+"""Keeps track of which run is recording each session. Only that run may close it."""
 
 from relay.store.database import Database
 from relay.store.liveness import is_alive, runs_with_files

@@ -1,4 +1,4 @@
-"""What doctor reports about a store: what runs lost or could not do, and what they left unfinished."""
+"""Keeps the problems that runs report, and inspects a store for `relay doctor`."""
 
 import contextlib
 from itertools import starmap

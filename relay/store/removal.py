@@ -38,11 +38,11 @@ def remove(database: Database, sessions: list[str]) -> Removal:
     exported_to = {session: _destinations_of(database, session) for session in sessions}
     database.execute("PRAGMA secure_delete = FAST")  # to zero every freed page would take as much room again
     batches = (sessions[start : start + _SESSIONS_AT_ONCE] for start in range(0, len(sessions), _SESSIONS_AT_ONCE))
-    if not all(_fits(database, partial(_delete, database, batch)) for batch in batches):
+    if not all(_try_change(database, partial(_delete, database, batch)) for batch in batches):
         _drop_search_index(database)
         for session in sessions:
             _return_free_pages(database)
-            _fits(database, partial(_delete, database, [session]))
+            _try_change(database, partial(_delete, database, [session]))
     is_erased = erase_deleted(database)
     left = [session for session in sessions if database.number_of(session) is not None]
     deleted = [session for session in sessions if database.number_of(session) is None]
@@ -57,15 +57,15 @@ def erase_deleted(database: Database) -> bool:
     noted_at = database.value("SELECT at FROM problems WHERE kind = ?", _NOT_ERASED)
     if noted_at is None:
         return True
-    is_index_clean = _fits(database, partial(search_index.merge, database)) or _drop_search_index(database)
+    is_index_clean = _try_change(database, partial(search_index.merge, database)) or _drop_search_index(database)
     _return_free_pages(database)
     rewrite = partial(database.connection.executescript, "PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
-    if not (_fits(database, rewrite) and is_index_clean):
+    if not (_try_change(database, rewrite) and is_index_clean):
         return False
     if database.value("PRAGMA wal_checkpoint(TRUNCATE)"):  # a reader still needs the old pages
         return False
     forget = "DELETE FROM problems WHERE kind = ? AND at = ?"
-    _fits(database, partial(database.execute, forget, (_NOT_ERASED, noted_at)))
+    _try_change(database, partial(database.execute, forget, (_NOT_ERASED, noted_at)))
     return True
 
 
@@ -78,11 +78,11 @@ def _destinations_of(database: Database, session: str) -> list[str]:
 
 def _drop_search_index(database: Database) -> bool:
     """Make room on a full disk. To forget words, the index would first grow by as much as it holds of them."""
-    return _fits(database, partial(facts.drop_search_index, database))
+    return _try_change(database, partial(facts.drop_search_index, database))
 
 
-def _fits(database: Database, change: Callable[[], object]) -> bool:
-    """Make the change, and return True, unless the disk has no room for it."""
+def _try_change(database: Database, change: Callable[[], object]) -> bool:
+    """Make the change. Return False if the disk has no room for it."""
     try:
         with _room_for_the_checkpoint(database):
             change()
@@ -139,4 +139,4 @@ def _return_free_pages(database: Database) -> None:
         free = now_free
         room = shutil.disk_usage(database.path.parent).free // database.value("PRAGMA page_size")
         step = f"PRAGMA incremental_vacuum({max(1, room // 4)})"
-        _fits(database, partial(database.connection.executescript, step))
+        _try_change(database, partial(database.connection.executescript, step))

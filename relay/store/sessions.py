@@ -1,4 +1,4 @@
-"""Which sessions there are."""
+"""Lists the stored sessions that a filter chooses, and finds one by its id or by a key."""
 
 import os
 import sys
@@ -32,8 +32,8 @@ class Filter:
     agent: str | None = None
     project: str | None = None  # a folder, or its last name
     since: int | None = None
-    before: int | None = None  # last active before it
-    until: int | None = None  # begun before it
+    before: int | None = None  # the session was last active before this time
+    until: int | None = None  # the session began before this time
     session: str | None = None
     matching: str | None = None  # part of the id, the agent or the project
     run: str | None = None  # any that the session was active in
@@ -47,7 +47,7 @@ class Filter:
 
     @property
     def selection(self) -> str:
-        """A query for the sessions' numbers."""
+        """Return SQL that selects the sessions' numbers."""
         return f"SELECT number FROM {_SESSIONS} WHERE {self.where}"
 
     def parameters(self, limit: int | None = None, **others: object) -> Json:
@@ -96,7 +96,7 @@ def total(database: Database, chosen: Filter) -> int:
 
 
 def starting_with(database: Database, prefix: str) -> list[str]:
-    """Return the first few ids that start so."""
+    """Return the first few ids that start with the prefix."""
     query = "SELECT id FROM sessions WHERE id >= ? AND id < ? ORDER BY id LIMIT 6"
     return database.column(query, prefix, f"{prefix}\U0010ffff")
 

@@ -57,7 +57,7 @@ def count_calls(database: Database, session: int) -> int:
 
 
 def calls_without_cache_counts(database: Database, session: int) -> int:
-    """Count those calls. A hook says 0 for "not said", so it is believed only if some call has a count above 0."""
+    """Count the calls whose cache use is unknown. A hook gives 0 for unknown, unless some call has a higher count."""
     answered = "FROM call_facts WHERE session = ?1 AND is_answered"
     has_some = f"EXISTS (SELECT 1 {answered} AND (cached_tokens > 0 OR cache_write_tokens > 0))"
     query = f"SELECT count(*) {answered} AND (cached_tokens IS NULL OR NOT (has_providers_counts OR {has_some}))"
@@ -85,7 +85,7 @@ def tools_called(database: Database, chosen: Filter) -> dict[tuple[str | None, s
 
 
 class Stay(NamedTuple):
-    """A tool's schema or result within a stretch."""
+    """One tool's schema or result, for as long as it stays within one stretch."""
 
     stretch: Stretch
     name: str
@@ -118,7 +118,7 @@ class StoredFinding(NamedTuple):
 
 
 def findings(database: Database, chosen: Filter, *kinds: str) -> Iterator[StoredFinding]:
-    """Yield them in order, without the failures of tools that a loop already tells of."""
+    """Yield the findings of these kinds in order, without the failures of tools that are part of a loop."""
     query = f"""SELECT found.*, id, step FROM finding_facts AS found
         JOIN spans ON (spans.session, spans.span) = (found.session, shown_span)
         WHERE found.session IN ({chosen.selection}) AND found.kind IN ({", ".join(map(repr, kinds))})

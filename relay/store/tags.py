@@ -13,13 +13,13 @@ _TAG = re.compile(r"[^\s,]+( [^\s,]+)*")
 _LONGEST = 64
 
 
-def spelled(text: str) -> str:
-    """Case and the spaces around it do not count."""
+def normalized(text: str) -> str:
+    """Return a tag as it is stored: in lower case, and with no spaces around it."""
     return unicodedata.normalize("NFC", clean(text)).strip().lower()
 
 
 def _checked(text: str) -> str:
-    tag = spelled(text)
+    tag = normalized(text)
     if not (_TAG.fullmatch(tag) and tag.isprintable() and len(tag) <= _LONGEST):
         raise RelayError(f"{text[:80]!r} is no tag. Give 1 to {_LONGEST} printable characters, with no comma.")
     return tag
