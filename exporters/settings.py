@@ -1,4 +1,4 @@
-"""Config keys that several formats have, with their risks."""
+"""Defines the config keys that several formats have, with their risks."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from relay.model.destination import Destination
 from relay.net.addresses import is_loopback_url
 from relay.spec.agent import Check
 from relay.spec.output import Surroundings
-from relay.spec.rules import COUNT, NAME, PATH, TEXT, URL, Danger, Use, harmless, judged, risky
+from relay.spec.rules import COUNT, FLAG, NAME, PATH, TEXT, URL, Danger, Use, harmless, judged, risky
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 
@@ -28,6 +28,15 @@ def _judge_file_name(use: Use) -> Danger | None:
     return _outside(use, name) or (None if is_plain else Danger("could write over another file"))
 
 
+def _judge_switch(use: Use) -> Danger | None:
+    """Judge switching on an OTLP section. One that names no endpoint takes the environment's."""
+    inherited = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
+    if use.value and "endpoint" not in use.table and inherited and not is_loopback_url(inherited):
+        return Danger("sends the record to the environment's OTLP endpoint")
+    return None
+
+
+OTLP_SWITCH = judged(FLAG, _judge_switch)
 OUTPUT_DIRECTORY = judged(PATH, _outside)
 FILE_NAME = judged(NAME, _judge_file_name)
 ENDPOINT = risky(URL, "sends the record to another machine", unless=is_loopback_url)
@@ -36,10 +45,6 @@ HTTP_KEYS = {
     "header_env": {"*": risky(NAME, "sends an environment variable")},
     "timeout_millis": harmless(COUNT),
 }
-
-
-def picked(section: Json, *keys: str) -> Json:
-    return {key: section[key] for key in keys if key in section}
 
 
 def headers_of(section: Json, around: Surroundings) -> dict[str, str]:
@@ -53,7 +58,7 @@ def headers_of(section: Json, around: Surroundings) -> dict[str, str]:
 
 
 def backend_finding(destination: Destination, reach: Callable[[], str | None]) -> Check:
-    """For doctor. `reach` raises if the backend would take nothing, and returns any objection that may be harmless."""
+    """Check a backend for doctor. `reach` raises if it takes nothing, and returns an objection that may be harmless."""
     try:
         objection = reach()
     except (OSError, RelayError) as error:

@@ -1,4 +1,4 @@
-"""What the exporters say in the same way."""
+"""Writes the parts that several formats spell in the same way."""
 
 from relay.model.messages import Message, Request, ToolSchema
 from relay.model.spans import Input
@@ -25,6 +25,11 @@ def chat_message(message: Message, role: str) -> Json:
     ]
     fields = {"tool_call_id": message.tool_id, "tool_calls": calls, "reasoning_content": message.reasoning}
     return {"role": role, "content": message.captioned} | present(fields)
+
+
+def token_counts(usage: Usage) -> Json:
+    counts = {"prompt_tokens": usage.prompt, "completion_tokens": usage.completion, "cached_tokens": usage.cache_read}
+    return present(counts)
 
 
 def token_details(usage: Usage) -> Json:

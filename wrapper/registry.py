@@ -11,14 +11,6 @@ REGISTRY = Registry(
         "relay.hooks.gemini",
     ],
     api_rows=["relay.apis.specs"],
-    format_rows=[
-        "relay.exporters.atif",
-        "relay.exporters.atof",
-        "relay.exporters.openinference",
-        "relay.exporters.gen_ai",
-        "relay.exporters.chat",
-        "relay.exporters.html",
-        "relay.exporters.bundle",
-    ],
+    format_rows=["relay.exporters.specs"],
     program_row="relay.hooks.program",
 )

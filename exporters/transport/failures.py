@@ -1,30 +1,23 @@
-"""The ways in which a backend does not take a request, and its reasons, made fit to show and to store.
+"""Names the ways in which a backend does not take a request, and makes its reasons fit to show and to store.
 
 Any other OSError is an outage, and is retried.
 """
 
 import base64
 import contextlib
-import html
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from relay.model.destination import Destination
-from relay.util.jsonio import parse_object
 
 _LONGEST_REASON = 300
 _SHORTEST_KEY = 8  # a shorter value is hidden only where it stands as a word
-_MESSAGE_FIELDS = ("message", "error", "detail", "errors", "error_description", "msg")
-_PAGE_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype|!--|\?xml|html|head|body|meta|script|form)", re.IGNORECASE)
-_TAG = re.compile(rb"<[A-Za-z!]")
-_TITLE = re.compile(r"<title[^<>]*>([^<]*)", re.IGNORECASE)
 
 
 class BusyError(OSError):
-    """It may take the same request later. `wait` is the seconds that it asked for, if it did."""
+    """The backend may take the same request later. `wait` is the seconds that it asked for, if it did."""
 
     def __init__(self, message: str, wait: float | None = None) -> None:
         super().__init__(message)
@@ -32,66 +25,37 @@ class BusyError(OSError):
 
 
 class SlowError(BusyError):
-    """It ran out of time, which a smaller request might not."""
+    """The backend ran out of time, which a smaller request might not."""
 
 
 class RefusedError(OSError):
-    """It takes nothing until somebody mends the key, the project or the address."""
+    """The backend takes nothing until somebody mends the key, the project or the address."""
 
 
 class RejectedError(OSError):
-    """It will not take this request. That may be for one item in it, or for something that all requests share."""
+    """The backend will not take this request, for one item in it or for something that all requests share."""
 
 
 class TooLargeError(RejectedError):
-    pass
+    """The backend might take a smaller request."""
 
 
 class BrokenError(RejectedError):
-    """It failed on this request, and may have kept a part of it."""
+    """The backend failed on this request, and may have kept a part of it."""
 
 
-def is_page(body: bytes, content_type: str) -> bool:
-    """Tell whether a body is a web page. Its type is not enough, since web frameworks label a bare "OK" as HTML."""
-    return bool(_PAGE_START.match(body) or ("html" in content_type and _TAG.search(body)))
+_KINDS: dict[int | str, type[OSError]] = {  # by HTTP's status or gRPC's code. OTLP allows a retry of no others.
+    **dict.fromkeys((429, 502, 503, "CANCELLED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"), BusyError),
+    **dict.fromkeys((504, "DEADLINE_EXCEEDED"), SlowError),
+    **dict.fromkeys((400, 422, "INVALID_ARGUMENT"), RejectedError),
+    **dict.fromkeys((500, "INTERNAL", "UNKNOWN"), BrokenError),
+    413: TooLargeError,
+}
 
 
-def is_refusal(body: bytes) -> bool:
-    """Tell whether a success's body is really a refusal. Healthy backends answer with all sorts of other words."""
-    if (document := parse_object(body)) is not None:
-        return bool(document.get("error"))
-    return re.match(rb"[ -~]{0,100}?(?:(?:sign|log)[ -]?in|unauthori[sz]ed|forbidden)", body, re.IGNORECASE) is not None
-
-
-def reason_in(body: bytes, content_type: str) -> str:
-    """Return a failure's reason. OTLP asks for a Status message, but backends also send JSON, text or a page."""
-    text = body.decode(errors="replace")
-    if is_page(body, content_type):
-        title = _TITLE.search(text)
-        return html.unescape(title[1] if title else re.sub(r"<[^<>]*>", " ", text))
-    if "protobuf" in content_type and (message := _status_message(body)):
-        return message
-    return _message_in(parse_object(text)) or text
-
-
-def _status_message(body: bytes) -> str:
-    from google.protobuf.message import DecodeError
-    from google.rpc.status_pb2 import Status
-
-    try:
-        return str(Status.FromString(body).message)
-    except DecodeError:
-        return ""
-
-
-def _message_in(value: Any, depth: int = 4) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, dict):
-        value = [value.get(field) for field in _MESSAGE_FIELDS]
-    if not isinstance(value, list) or depth == 0:
-        return ""
-    return "; ".join(filter(None, (_message_in(each, depth - 1) for each in value)))
+def failure_of(code: int | str, message: str, wait: float | None) -> OSError:
+    kind = _KINDS.get(code, RefusedError)
+    return kind(message, wait) if issubclass(kind, BusyError) else kind(message)
 
 
 def shown(reason: str, destination: Destination) -> str:

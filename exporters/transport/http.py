@@ -1,30 +1,20 @@
 """Posts to one backend, over connections that are kept."""
 
+import html
 import re
 import time
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from relay import __version__
-from relay.exporters.transport.failures import (
-    BrokenError,
-    BusyError,
-    RefusedError,
-    RejectedError,
-    SlowError,
-    TooLargeError,
-    explained,
-    is_page,
-    is_refusal,
-    reason_in,
-    shown,
-)
+from relay.exporters.transport.failures import SlowError, explained, failure_of, shown
 from relay.model.destination import Destination
 from relay.net.addresses import without_credentials
 from relay.net.outbound import Network
+from relay.util.jsonio import parse_object
 
 if TYPE_CHECKING:
     import ssl
@@ -35,8 +25,10 @@ USER_AGENT = f"relay/{__version__}"
 _TIMEOUT_MILLIS = 10_000
 _LONGEST_ANSWER = 1 << 16
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
-_RETRYABLE = {429: BusyError, 502: BusyError, 503: BusyError, 504: SlowError}  # OTLP allows no others
-_ABOUT_CONTENT = {400: RejectedError, 413: TooLargeError, 422: RejectedError, 500: BrokenError}
+_MESSAGE_FIELDS = ("message", "error", "detail", "errors", "error_description", "msg")
+_PAGE_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype|!--|\?xml|html|head|body|meta|script|form)", re.IGNORECASE)
+_TAG = re.compile(rb"<[A-Za-z!]")
+_TITLE = re.compile(r"<title[^<>]*>([^<]*)", re.IGNORECASE)
 
 
 def timeout_of(destination: Destination) -> float:
@@ -72,10 +64,7 @@ class Poster:
         return context
 
     def post(self, body: bytes, headers: dict[str, str]) -> bytes:
-        """Post, and return the start of the answer.
-
-        Raise OSError, of a kind in `failures` if the backend was reached.
-        """
+        """Post, and return the answer's start. Raise OSError, of a kind in `failures` if the backend was reached."""
         import httpx2
 
         try:
@@ -107,18 +96,16 @@ class Poster:
 
     def _failure_in(self, response: "httpx2.Response", answer: bytes) -> OSError | None:
         status, content_type = response.status_code, response.headers.get("content-type", "").lower()
-        if response.is_success and not (is_page(answer, content_type) or is_refusal(answer)):
+        is_page = _is_page(answer, content_type)
+        if response.is_success and not (is_page or _is_refusal(answer)):
             return None
-        failure, reason = f"HTTP {status} {_PHRASES.get(status, '')}".strip(), reason_in(answer, content_type)
+        failure, reason = f"HTTP {status} {_PHRASES.get(status, '')}".strip(), _reason_in(answer, content_type)
         if response.is_success:
-            failure += ", but with a web page, perhaps to sign in" if is_page(answer, content_type) else ", but refused"
+            failure += ", but with a web page, perhaps to sign in" if is_page else ", but refused"
         elif response.is_redirect:
             failure += ", a redirect that is not followed"
             reason = without_credentials(response.headers.get("location", ""))
-        message = explained(failure, reason, self._destination)
-        if status in _RETRYABLE:
-            return _RETRYABLE[status](message, _asked_wait(response.headers))
-        return _ABOUT_CONTENT.get(status, RefusedError)(message)
+        return failure_of(status, explained(failure, reason, self._destination), _asked_wait(response.headers))
 
 
 def _asked_wait(headers: "httpx2.Headers") -> float | None:
@@ -137,3 +124,46 @@ def _moment(date: str) -> float | None:
     except (ValueError, OverflowError):
         return None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _is_page(body: bytes, content_type: str) -> bool:
+    """Tell whether a body is a web page. Its type is not enough, since web frameworks label a bare "OK" as HTML."""
+    return bool(_PAGE_START.match(body) or ("html" in content_type and _TAG.search(body)))
+
+
+def _is_refusal(body: bytes) -> bool:
+    """Tell whether a success's body is really a refusal. Healthy backends answer with all sorts of other words."""
+    if (document := parse_object(body)) is not None:
+        return bool(document.get("error"))
+    return re.match(rb"[ -~]{0,100}?(?:(?:sign|log)[ -]?in|unauthori[sz]ed|forbidden)", body, re.IGNORECASE) is not None
+
+
+def _reason_in(body: bytes, content_type: str) -> str:
+    """Return a failure's reason. OTLP asks for a Status message, but backends also send JSON, text or a page."""
+    text = body.decode(errors="replace")
+    if _is_page(body, content_type):
+        title = _TITLE.search(text)
+        return html.unescape(title[1] if title else re.sub(r"<[^<>]*>", " ", text))
+    if "protobuf" in content_type and (message := _status_message(body)):
+        return message
+    return _message_in(parse_object(text)) or text
+
+
+def _status_message(body: bytes) -> str:
+    from google.protobuf.message import DecodeError
+    from google.rpc.status_pb2 import Status
+
+    try:
+        return str(Status.FromString(body).message)
+    except DecodeError:
+        return ""
+
+
+def _message_in(value: Any, depth: int = 4) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict):
+        value = [value.get(field) for field in _MESSAGE_FIELDS]
+    if not isinstance(value, list) or depth == 0:
+        return ""
+    return "; ".join(filter(None, (_message_in(each, depth - 1) for each in value)))

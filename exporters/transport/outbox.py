@@ -1,12 +1,10 @@
-"""What waits for one backend, which of it goes in the next request, and when that may go.
+"""Holds what waits for one backend, and chooses what goes in the next request.
 
 A rejection does not say whether one item is at fault, or something that all share, such as the project's name. So a
 rejected batch is only *doubted* until the backend takes some other item, the *probe*. Then the batch is halved until
 the items at fault stand alone, and those are dropped. With no probe, nothing is dropped.
 """
 
-import math
-import random
 import threading
 import time
 from collections import deque
@@ -15,82 +13,17 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
-from relay.exporters.transport.failures import (
-    BrokenError,
-    BusyError,
-    RefusedError,
-    RejectedError,
-    SlowError,
-    TooLargeError,
-)
+from relay.exporters.transport.failures import BrokenError, RefusedError, RejectedError, SlowError, TooLargeError
 
-_GATHER_SECONDS = 0.25
-_OUTAGE_PAUSES = 0.5, 10.0  # the first and the longest
-_REFUSAL_PAUSES = 120.0, 1800.0
-_LONGEST_ASKED_WAIT = 24 * 3600.0
-_EXIT_SECONDS = 2.0  # a wait that ends this soon after the exit began is sat out
+T = TypeVar("T")
 _FIRST_BATCH_BYTES = 256 << 10  # small, so that even a short run gets something through to a slow backend
 _CALM_AFTER_TOO_LARGE = 16  # requests that must be taken before a larger one is risked
-T = TypeVar("T")
 _MOST_ITEMS = 512  # in one request, as in OpenTelemetry's SDKs
 _PROBES = 3  # that are rejected before the backend is taken to refuse everything
 
 
-class Schedule:
-    """Owns the time of the next request. `chance` gives a number from 0 to 1."""
-
-    def __init__(self, chance: Callable[[], float] = random.random) -> None:
-        self.due = -math.inf
-        self.is_down = False
-        self.is_refused = False
-        self._chance = chance
-        self._outages = self._refusals = 0  # in a row
-        self._is_binding = False  # the pause is the backend's word, so that an exit does not cut it short
-        self._exit_began: float | None = None
-
-    def gather(self, now: float) -> None:
-        """Make the first item of a burst wait for the rest."""
-        if self._exit_began is None:
-            self.due = max(self.due, now + _GATHER_SECONDS)
-
-    def succeeded(self) -> None:
-        self._outages = self._refusals = 0
-        self.resume()
-
-    def resume(self) -> None:
-        self.due = -math.inf
-        self.is_down = self.is_refused = self._is_binding = False
-
-    def failed(self, error: Exception, began: float, now: float) -> None:
-        asked = error.wait if isinstance(error, BusyError) else None
-        self.is_refused = isinstance(error, RefusedError)
-        self._is_binding = self.is_refused or asked is not None
-        if self.is_refused:
-            pause = self._backed_off(*_REFUSAL_PAUSES, self._refusals)
-            self._refusals += 1
-        else:
-            pause = self._backed_off(*_OUTAGE_PAUSES, self._outages)
-            self._outages += 1
-        if asked is not None:
-            pause = max(pause, min(asked, _LONGEST_ASKED_WAIT) * (1 + self._chance() / 10))
-        self.due, self.is_down = now + pause, True
-        if self._exit_began is not None and (self._is_binding or began < self._exit_began):
-            self.hurry(self._exit_began)
-
-    def hurry(self, now: float) -> None:
-        """Allow one more try before the process exits, if the backend permits that in time."""
-        self._exit_began = now
-        if not self._is_binding:
-            self.due = -math.inf
-        self.is_down = self.due > now + _EXIT_SECONDS
-
-    def _backed_off(self, first: float, longest: float, failures: int) -> float:
-        ceiling = min(math.ldexp(first, min(failures, 32)), longest)
-        return ceiling * (1 + self._chance()) / 2
-
-
 class BatchLimit:
-    """Owns how many bytes a request may hold. An item that is larger goes alone."""
+    """Learns how many bytes a request may hold. An item that is larger goes alone."""
 
     def __init__(self, most: int, timeout: float) -> None:
         self.bytes = min(_FIRST_BATCH_BYTES, most)
@@ -123,7 +56,7 @@ class Item(Generic[T]):
 
 
 class Outbox(Generic[T]):
-    """Any thread may add to it, and one sends. `on_dropped` is told the reason for each item that is given up."""
+    """A queue that any thread adds to, and one sends from. `on_dropped` is told why each item is given up."""
 
     def __init__(
         self, send: Callable[[Sequence[T]], None], on_dropped: Callable[[str], None], limit: BatchLimit

@@ -1,5 +1,7 @@
 """Sends to a backend from a thread of its own, so that one that hangs holds up nothing else."""
 
+import math
+import random
 import threading
 import time
 from abc import abstractmethod
@@ -10,7 +12,7 @@ from typing import Generic, TypeVar
 from relay.config.settings import MIB
 from relay.exporters.transport.failures import BusyError, RefusedError
 from relay.exporters.transport.http import Poster, timeout_of
-from relay.exporters.transport.outbox import BatchLimit, Item, Outbox, Schedule
+from relay.exporters.transport.outbox import BatchLimit, Item, Outbox
 from relay.model.destination import Destination
 from relay.model.trace import Event, Trace
 from relay.spec.exporter import Exporter, Feed
@@ -21,14 +23,74 @@ from relay.util.text import inflected
 T = TypeVar("T")
 _QUEUE_BYTES = 8 * MIB
 _ITEM_OVERHEAD = 200
+_CHECK = "Check the endpoint, its key and the project"
 _COMMAND_TRIES = 4  # in a row, and the longest wait between them, while somebody watches `relay export`
 _COMMAND_WAIT = 70.0
+_GATHER_SECONDS = 0.25
+_OUTAGE_PAUSES = 0.5, 10.0  # the first and the longest
+_REFUSAL_PAUSES = 120.0, 1800.0
+_LONGEST_ASKED_WAIT = 24 * 3600.0
+_EXIT_SECONDS = 2.0  # a wait that ends this soon after the exit began is sat out
+
+
+class Schedule:
+    """Decides the time of the next request. `chance` gives a number from 0 to 1."""
+
+    def __init__(self, chance: Callable[[], float] = random.random) -> None:
+        self.due = -math.inf
+        self.is_down = False
+        self.is_refused = False
+        self._chance = chance
+        self._outages = self._refusals = 0  # in a row
+        self._is_binding = False  # the pause is the backend's word, so that an exit does not cut it short
+        self._exit_began: float | None = None
+
+    def gather(self, now: float) -> None:
+        """Make the first item of a burst wait for the rest."""
+        if self._exit_began is None:
+            self.due = max(self.due, now + _GATHER_SECONDS)
+
+    def succeeded(self) -> None:
+        self._outages = self._refusals = 0
+        self.resume()
+
+    def resume(self) -> None:
+        self.due = -math.inf
+        self.is_down = self.is_refused = self._is_binding = False
+
+    def failed(self, error: Exception, began: float, now: float) -> None:
+        asked = error.wait if isinstance(error, BusyError) else None
+        self.is_refused = isinstance(error, RefusedError)
+        self._is_binding = self.is_refused or asked is not None
+        if self.is_refused:
+            pause = self._backed_off(*_REFUSAL_PAUSES, self._refusals)
+            self._refusals += 1
+        else:
+            pause = self._backed_off(*_OUTAGE_PAUSES, self._outages)
+            self._outages += 1
+        if asked is not None:
+            pause = max(pause, min(asked, _LONGEST_ASKED_WAIT) * (1 + self._chance() / 10))
+        self.due, self.is_down = now + pause, True
+        if self._exit_began is not None and (self._is_binding or began < self._exit_began):
+            self.hurry(self._exit_began)
+
+    def hurry(self, now: float) -> None:
+        """Allow one more try before the process exits, if the backend permits that in time."""
+        self._exit_began = now
+        if not self._is_binding:
+            self.due = -math.inf
+        self.is_down = self.due > now + _EXIT_SECONDS
+
+    def _backed_off(self, first: float, longest: float, failures: int) -> float:
+        ceiling = min(math.ldexp(first, min(failures, 32)), longest)
+        return ceiling * (1 + self._chance()) / 2
 
 
 class Remote(Exporter, Generic[T]):
+    """Queues the items that its feeds render, and sends them in batches."""
+
     is_remote = True
     batch_bytes = 2 * MIB
-    needs_every_event = True  # else its renderer keeps no state, and is spared those that an earlier run sent
 
     def __init__(self, destination: Destination, health: Health) -> None:
         super().__init__(destination, health)
@@ -41,8 +103,7 @@ class Remote(Exporter, Generic[T]):
         self._is_closed = False
 
     @abstractmethod
-    def renderer(self, trace: Trace) -> Callable[[Event], list[T]]:
-        """Return a function that is given the trace's events in order, and returns the items to send for each."""
+    def feed_for(self, trace: Trace, delivered: int) -> "RemoteFeed[T]": ...
 
     @abstractmethod
     def size(self, item: T) -> int: ...
@@ -53,9 +114,6 @@ class Remote(Exporter, Generic[T]):
     def counts(self, event: Event) -> bool:
         """Tell whether the event becomes one of this exporter's `unit`s."""
         return True
-
-    def feed_for(self, trace: Trace, delivered: int) -> Feed:
-        return RemoteFeed(self, trace, delivered, self.renderer(trace))
 
     @property
     def has_room(self) -> bool:
@@ -121,7 +179,7 @@ class Remote(Exporter, Generic[T]):
     def _outlook(self, error: Exception) -> str:
         kept = f"Unsent {self.unit} are kept"
         if isinstance(error, RefusedError):
-            return f"{kept}. Check the endpoint, its key and the project; the next run of relay sends them."
+            return f"{kept}. {_CHECK}; the next run of relay sends them."
         if isinstance(error, BusyError) and error.wait:
             return f"{kept}, and retried after the {error.wait:.0f} s that it asked for."
         return f"{kept} and retried."
@@ -134,7 +192,7 @@ class Remote(Exporter, Generic[T]):
             self._follow_schedule()
 
     def items_of(self, trace: Trace) -> list[T]:
-        render = self.renderer(trace)
+        render = self.feed_for(trace, 0).render
         return [item for event in trace.events for item in render(event)]
 
     def send_whole(self, trace: Trace) -> str:
@@ -146,9 +204,7 @@ class Remote(Exporter, Generic[T]):
             while self._outbox:
                 self._send_next_patiently()
         except (BusyError, RefusedError) as error:
-            mend = (
-                "Try again later." if isinstance(error, BusyError) else "Check the endpoint, its key and the project."
-            )
+            mend = "Try again later." if isinstance(error, BusyError) else f"{_CHECK}."
             raise RelayError(f"cannot send to {self.destination.where}: {error}. {mend}") from None
         if rejected := self.health.problems().get(f"{self.unit} rejected"):
             were = inflected(rejected["count"], "was", "were")
@@ -169,12 +225,13 @@ class Remote(Exporter, Generic[T]):
 
 
 class RemoteFeed(Feed, Generic[T]):
+    """`render` is given the trace's events in order, and returns the items to send for each."""
+
     def __init__(self, remote: Remote[T], trace: Trace, delivered: int, render: Callable[[Event], list[T]]) -> None:
         super().__init__(trace, delivered)
         self._remote = remote
-        self._render = render
-        self._already_sent = self.delivered
-        self._rendered = 0 if remote.needs_every_event else self.delivered
+        self.render = render
+        self._rendered = self._already_sent = self.delivered
         self._enqueued = 0
 
     @property
@@ -193,6 +250,6 @@ class RemoteFeed(Feed, Generic[T]):
         events = self.trace.events
         while self._rendered < len(events) and self._remote.has_room:
             event, self._rendered = events[self._rendered], self._rendered + 1
-            if (items := self._render(event)) and self._rendered > self._already_sent:
+            if (items := self.render(event)) and self._rendered > self._already_sent:
                 self._enqueued = self._rendered
                 self._remote.enqueue(self, self._rendered, items)

@@ -4,6 +4,7 @@ Exporters pull events from the trace, so nothing queues for one that is down: a 
 """
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
 from relay.model.destination import Destination
@@ -74,7 +75,9 @@ class Exporter(ABC):
         """Return a number of its units in words, such as "1 span"."""
         return f"{number} {inflected(number, self.unit.removesuffix('s'), self.unit)}"
 
-    def note_output(self, path: str) -> None:
-        self.outputs[path] = None
+    def note_output(self, path: Path) -> None:
+        """Note that a file was written, which also ends any earlier failure."""
+        self.health.recover(self.destination.key)
+        self.outputs[str(path)] = None
         if len(self.outputs) > 16:
             del self.outputs[next(iter(self.outputs))]

@@ -15,9 +15,10 @@ from support.playback import api_of
 
 with atheris.instrument_imports(include=["relay"]):
     from relay.config.settings import Limits, Privacy
-    from relay.exporters.atif.document import Document
-    from relay.exporters.atof.events import Stream
-    from relay.exporters.openinference.spans import is_span, span_of
+    from relay.exporters.atif import Document
+    from relay.exporters.atof import Stream
+    from relay.exporters.otlp.openinference import span_of
+    from relay.exporters.otlp.spans import is_span
     from relay.gateway.server import parse_hook
     from relay.model.captures import Attribution, RunInfo
     from relay.model.raw import RawClose, RawHook, RawRequest, RawResponse
@@ -71,7 +72,7 @@ def check(data):
         decoded = decode_capture(capture, REGISTRY)
         capture.attribution = Attribution("s", decoded.origin.agent, decoded.origin.subagent)
         tracker.feed(decoded)
-    trace, stream = tracker.trace, Stream(tracker.trace)
+    trace, stream = tracker.trace, Stream(tracker.trace, {})
     assert not tracker.is_open
     json.loads(b"".join(Document(trace, {}).chunks()))
     for event in trace.events:

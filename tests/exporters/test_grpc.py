@@ -6,7 +6,7 @@ import pytest
 from google.rpc.error_details_pb2 import BadRequest, RetryInfo
 from google.rpc.status_pb2 import Status
 
-from relay.exporters.openinference.channel import Channel
+from relay.exporters.otlp.channel import Channel
 from relay.exporters.transport.failures import (
     BrokenError,
     BusyError,

@@ -1,7 +1,8 @@
 import pytest
 
 from relay.exporters.transport.failures import BusyError, RefusedError
-from relay.exporters.transport.outbox import BatchLimit, Schedule
+from relay.exporters.transport.outbox import BatchLimit
+from relay.exporters.transport.remote import Schedule
 
 MIB = 1 << 20
 

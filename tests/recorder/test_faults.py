@@ -64,7 +64,7 @@ def test_a_crashing_exporter_touches_no_other(world, monkeypatch):
     world.export_everything()
     rig = Rig(expected_faults=["atif"])
     with monkeypatch.context() as patch, rig:
-        patch.setattr("relay.exporters.atif.files.Document", lambda *_: 1 / 0)
+        patch.setattr("relay.exporters.atif.Document", lambda *_: 1 / 0)
         rig.call([user("Hi")], "Hello")
         eventually(lambda: len(world.atof_lines()) == 5 and rig.problems)
         assert [(problem["count"], "ZeroDivisionError" in problem["cause"]) for problem in rig.problems.values()] == [

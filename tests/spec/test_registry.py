@@ -113,6 +113,6 @@ def test_an_unknown_kind_of_destination_is_an_error():
 def test_the_specs_load_nothing_that_would_delay_the_agent():
     source = "import sys, relay.wrapper.cli, relay.wrapper.run.launch as l; l.REGISTRY.formats; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", source], env={}, capture_output=True, text=True).stdout.split()
-    assert "relay.exporters.atif" in loaded
+    assert "relay.exporters.specs" in loaded
     heavy = ("aiohttp", "httpx2", "yaml", "relay.tracker", "relay.apis.base", "relay.spec.adapter")
     assert [name for name in loaded if name.startswith(heavy)] == []

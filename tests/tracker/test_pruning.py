@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from relay.exporters.atof.events import Stream
-from relay.exporters.openinference.spans import is_span, span_of
+from relay.exporters.atof import Stream
+from relay.exporters.otlp.openinference import span_of
+from relay.exporters.otlp.spans import is_span
 from relay.indexer.indexer import Indexer, State, indexed_up_to
 from relay.indexer.rebuild import Rebuild
 from relay.model.trace import ForgottenError
@@ -32,7 +33,7 @@ class Follower:
 
     def __init__(self, session):
         self.rebuild = Rebuild(session, REGISTRY, PRICES.of_call)
-        self.stream = Stream(self.rebuild.trace)
+        self.stream = Stream(self.rebuild.trace, {})
 
     def take(self, capture):
         trace = self.rebuild.trace
@@ -57,7 +58,7 @@ class Follower:
         checkpoint = loads(dumps(Checkpoint(self.rebuild.tracker.state(), State(), {"stream": state})))
         other = Follower(self.rebuild.trace.id)
         other.rebuild.tracker.restore(checkpoint.tracker)
-        other.stream = Stream(other.rebuild.trace)
+        other.stream = Stream(other.rebuild.trace, {})
         other.stream.restore(checkpoint.feeds["stream"])
         return other
 

@@ -1,143 +1,36 @@
-"""A trace's spans as OpenInference spans: one trace for each turn, joined by `session.id`."""
+"""Gives spans the names and attributes of OpenInference."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeGuard
+from collections.abc import Iterator, Sequence
 
-from relay.exporters.shared import chat_message, role_of, sent, token_details
+from relay.exporters.otlp import spans
+from relay.exporters.otlp.spans import API_MAKERS, Attributes, OtlpSpan, is_at_vertex, named_provider
+from relay.exporters.shared import chat_message, role_of, sent
 from relay.model.messages import Message
-from relay.model.owner import Owner
-from relay.model.spans import (
-    Compaction,
-    DecisionMark,
-    Loss,
-    Mark,
-    ModelCall,
-    Segment,
-    SideTask,
-    Span,
-    Subagent,
-    Task,
-    ToolCall,
-    Turn,
-)
+from relay.model.spans import Compaction, DecisionMark, ModelCall, Span, Subagent, Task, ToolCall, Turn
 from relay.model.times import timestamp
-from relay.model.trace import Event, Trace
+from relay.model.trace import Trace
 from relay.model.usage import Usage
-from relay.net.addresses import host_and_port
 from relay.util.jsonio import Json, as_text, present
 
-_API_MAKERS = {
-    **dict.fromkeys(("chat", "responses", "completions", "embeddings", "images"), "openai"),
-    "messages": "anthropic",
-    "gemini": "gemini",
-    "converse": "aws",
-    "invoke": "aws",
-}
 _SYSTEMS = {"gemini": "google", "aws": "amazon"}
-_GEN_AI_PROVIDERS = {
-    "aws": "aws.bedrock",
-    "bedrock": "aws.bedrock",
-    "gemini": "gcp.gemini",
-    "mistral": "mistral_ai",
-    "xai": "x_ai",
-}
-Value = str | int | float | list[str]
-Attributes = Iterator[tuple[str, Value | None]]
 _INPUT_CHARACTERS = 1 << 19
 _SHORTEST_PREVIEW = 2000
 
 
-def named_provider(call: ModelCall) -> str:
-    """Return the provider that the agent or the host names, if either does."""
-    return call.vendor if call.provider in ("", "custom") else call.provider
-
-
-def llm_system(call: ModelCall) -> str:
+def _system(call: ModelCall) -> str:
     """Return the vendor. At an unknown host that is the API's maker, as the vendors' own clients report."""
-    maker = call.vendor or _API_MAKERS.get(call.request.api) or named_provider(call) or "unknown"
-    if maker == "gemini" and _is_at_vertex(call):
+    maker = call.vendor or API_MAKERS.get(call.request.api) or named_provider(call) or "unknown"
+    if maker == "gemini" and is_at_vertex(call):
         return "vertexai"
     return _SYSTEMS.get(maker, maker)
 
 
-def gen_ai_provider(call: ModelCall) -> str:
-    if call.request.seller == "aws":
-        return "aws.bedrock"
-    if _is_at_vertex(call):
-        return "gcp.vertex_ai"
-    provider = named_provider(call) or _API_MAKERS.get(call.request.api, "unknown")
-    return _GEN_AI_PROVIDERS.get(provider, provider)
-
-
-def _is_at_vertex(call: ModelCall) -> bool:
-    host, _ = host_and_port(call.upstream) or ("", 0)
-    return host.endswith("aiplatform.googleapis.com") or bool(call.request.seller == "google" and call.request.region)
-
-
-@dataclass(slots=True)
-class OtlpSpan:
-    trace_id: bytes
-    span_id: bytes
-    parent_id: bytes
-    name: str
-    started: int
-    ended: int
-    error: str
-    attributes: dict[str, Value]
-    marks: list[Mark]
-    owner: Owner
-    is_client: bool = False
-    cut_attributes: list[str] = field(default_factory=list)
-    dropped_attributes: int = 0
-
-
-def is_span(event: Event) -> bool:
-    if isinstance(event.span, Loss | DecisionMark):  # it may have no open parent that could carry it
-        return True
-    return event.is_end and not isinstance(event.span, Segment)
-
-
 def span_of(trace: Trace, span: Span, *, full_payloads: bool) -> OtlpSpan:
     if isinstance(span, ModelCall):
-        return assembled(trace, span, span.model, _call(span, full_payloads))
+        return spans.assembled(trace, span, span.model, _call(span, full_payloads))
     if isinstance(span, ToolCall):
-        return assembled(trace, span, span.name, _tool(span))
-    return assembled(trace, span, task_name(trace, span), _task(trace, span))
-
-
-def task_name(trace: Trace, span: Span) -> str:
-    prefix = {Turn: f"{trace.agent} ", SideTask: "side call: ", Subagent: "subagent: "}.get(type(span), "")
-    goal = " ".join(span.prompt.text[:60].split()) if isinstance(span, Subagent) and span.prompt else ""
-    return prefix + (goal or span.name)
-
-
-def assembled(trace: Trace, span: Span, name: str, attributes: Iterable[tuple[str, Value | None]]) -> OtlpSpan:
-    """Build a span with what every convention shares, and leave out the attributes that are empty."""
-    lineage = [each for each in span.lineage() if not isinstance(each, Segment)]
-    ended = span.ended or span.started
-    return OtlpSpan(
-        trace_id=_hash(lineage[-1])[:16],
-        span_id=_hash(span)[16:24],
-        parent_id=_hash(lineage[1])[16:24] if lineage[1:] else b"",
-        name=name,
-        started=span.started,
-        ended=ended,
-        error=span.error,
-        attributes={"session.id": trace.id}
-        | {key: value for key, value in attributes if value is not None and value != ""},
-        marks=[child for child in span.children if _is_event_of_its_parent(child) and child.started <= ended],
-        owner=span.owner,
-    )
-
-
-def _is_event_of_its_parent(span: Span) -> TypeGuard[Mark]:
-    return isinstance(span, Mark) and not isinstance(span, DecisionMark)
-
-
-def _hash(span: Span) -> bytes:
-    return hashlib.sha256(span.id.encode()).digest()
+        return spans.assembled(trace, span, span.name, _tool(span))
+    return spans.assembled(trace, span, spans.task_name(trace, span), _task(trace, span))
 
 
 def _value(direction: str, text: str, mime_type: str = "text/plain") -> Attributes:
@@ -158,25 +51,7 @@ def _task(trace: Trace, span: Span) -> Attributes:
         notice = "[from the agent's harness, not the user]\n" if prompt and prompt.injected else ""
         yield from _value("input", notice + prompt.captioned if prompt and not span.side else "")
         yield from _value("output", span.answer)
-    yield "metadata", as_text(task_metadata(span))
-
-
-def task_metadata(span: Span) -> Json:
-    segment = span.nearest(Segment)
-    metadata: Json = dict(segment.metadata) if segment and isinstance(span, Turn) else {}
-    if isinstance(span, Task):
-        is_injected = bool(span.prompt and span.prompt.injected)
-        metadata |= {"side_call": span.side, "injected": is_injected or None}
-    if isinstance(span, DecisionMark):
-        metadata |= span.data
-    if isinstance(span, Subagent):
-        metadata |= {"subagent_id": span.agent_id, "spawner_found_by": span.found_by}
-    return present(metadata)
-
-
-def call_metadata(call: ModelCall, messages_sent: int) -> Json:
-    left_out = len(call.request.system) + len(call.request.history) - messages_sent
-    return call.metadata | token_details(call.reply.usage) | {"messages_not_repeated": max(left_out, 0)}
+    yield "metadata", as_text(spans.task_metadata(span))
 
 
 def _tool(tool: ToolCall) -> Attributes:
@@ -185,9 +60,8 @@ def _tool(tool: ToolCall) -> Attributes:
     yield "tool.id", tool.request.id
     yield from _value("input", as_text(tool.request.arguments), "application/json")
     result = tool.result.captioned if tool.result else ""
-    yield from _value(
-        "output", result, "application/json" if result[:2] == '{"' and result[-1] == "}" else "text/plain"
-    )
+    is_json = result.startswith('{"') and result.endswith("}")
+    yield from _value("output", result, "application/json" if is_json else "text/plain")
     yield "metadata", as_text(tool.metadata)
 
 
@@ -195,15 +69,13 @@ def _call(call: ModelCall, full_payloads: bool) -> Attributes:
     request, reply, usage = call.request, call.reply, call.reply.usage
     yield "openinference.span.kind", "LLM"
     yield "llm.model_name", call.model
-    yield "llm.system", llm_system(call)
+    yield "llm.system", _system(call)
     yield "llm.provider", named_provider(call)
     yield "llm.finish_reason", reply.finish_reason
     yield "llm.token_count.prompt", usage.prompt
     yield "llm.token_count.completion", usage.completion
-    yield (
-        "llm.token_count.total",
-        None if usage.prompt is None or usage.completion is None else usage.prompt + usage.completion,
-    )
+    if usage.prompt is not None and usage.completion is not None:
+        yield "llm.token_count.total", usage.prompt + usage.completion
     yield "llm.token_count.prompt_details.cache_read", usage.cache_read
     yield "llm.token_count.prompt_details.cache_write", usage.cache_write
     yield "llm.token_count.completion_details.reasoning", usage.reasoning
@@ -212,7 +84,8 @@ def _call(call: ModelCall, full_payloads: bool) -> Attributes:
         yield "llm.cost.completion", call.cost.completion
         yield "llm.cost.total", call.cost.total
     messages, tools = sent(request, call.input, full=full_payloads)
-    yield "metadata", as_text(call_metadata(call, len(messages)) | present({"reasoning": reply.message.reasoning}))
+    reasoning = present({"reasoning": reply.message.reasoning})
+    yield "metadata", as_text(spans.call_metadata(call, len(messages)) | reasoning)
     yield "llm.invocation_parameters", as_text(request.parameters or None)
     yield from _for_langfuse(call)
     yield from _value("input", _chat(messages or request.history[-1:], is_side=bool(call.side)), "application/json")

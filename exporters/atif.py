@@ -1,36 +1,35 @@
-"""A trace as an ATIF v1.7 trajectory."""
+"""Makes a trace into an ATIF v1.7 trajectory, and keeps each session's file up to date."""
 
 import base64
 import hashlib
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 
-from relay.exporters.shared import chat_message, token_details
+from relay.exporters.shared import chat_message, token_counts, token_details
+from relay.model import spans
 from relay.model.messages import Media, Message, ToolSchema, merged
-from relay.model.spans import (
-    AgentTotal,
-    Compaction,
-    DecisionMark,
-    Mark,
-    ModelCall,
-    SideTask,
-    Span,
-    Subagent,
-    Task,
-    ToolCall,
-)
+from relay.model.spans import AgentTotal, ModelCall, SideTask, Span, Subagent, Task, ToolCall
 from relay.model.times import timestamp
 from relay.model.trace import Totals, Trace
-from relay.util.jsonio import Json, as_text, dumps, present
+from relay.spec.exporter import Exporter, Feed
+from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
+from relay.util.jsonio import Json, as_text, dumps, obj, objects, parse_object, present, without
 from relay.util.text import inflected
 
 _IMAGE_SUFFIXES = {"image/jpeg": "jpg", "image/png": "png", "image/gif": "gif", "image/webp": "webp"}
 _HAVE_OWN_FIELDS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
+_COMPACTED = {"context_management": {"type": "compaction", "boundary": "replace"}}
 _NOTES = "final_metrics counts subagents, side calls and failed attempts; extra.own counts this trajectory's steps."
+DEFAULT_TEMPLATE = "nemo-relay-atif-{session_id}.json"
+_FREE_SECONDS = 0.002  # a rewrite this quick needs no rest after it
+_SHORTEST_REST_SECONDS = 3
+_REST_FACTOR = 30  # rewriting a long session takes at most a thirtieth of the time
 
 
 class Document:
-    """`images` holds the files that the trajectory refers to, by their path relative to it."""
+    """A session's trajectory. `images` holds the files that it refers to, by their path relative to it."""
 
     def __init__(self, trace: Trace, options: Json) -> None:
         self.trace, self.options = trace, options
@@ -38,16 +37,14 @@ class Document:
         root = _Trajectory(self, trace.id, options.get("agent_name") or trace.agent)
         for segment in trace.segments:
             root.add_children(segment)
-        extra = present(
-            {
-                "started_at": timestamp(trace.segments[0].started),
-                "project": trace.project,
-                "metadata": trace.metadata,
-                "lost_captures": trace.lost_captures or None,
-                "masked_values": trace.masked_values or None,
-            }
-        ) | options.get("extra", {})
-        self.trajectory = root.finish(trace.segments[0].started, extra)
+        extra = {
+            "started_at": timestamp(trace.segments[0].started),
+            "project": trace.project,
+            "metadata": trace.metadata,
+            "lost_captures": trace.lost_captures or None,
+            "masked_values": trace.masked_values or None,
+        }
+        self.trajectory = root.finish(trace.segments[0].started, present(extra) | options.get("extra", {}))
         agent = self.trajectory["agent"]
         agent |= present({"model_name": agent.get("model_name") or trace.model or options.get("model_name")})
         agent |= present({"tool_definitions": options.get("tool_definitions")})
@@ -55,7 +52,7 @@ class Document:
     def chunks(self) -> Iterator[bytes]:
         """Yield the JSON a step at a time, so that a long session never holds the interpreter for long."""
         lists = {key: self.trajectory[key] for key in ("steps", "subagent_trajectories") if key in self.trajectory}
-        yield dumps({key: value for key, value in self.trajectory.items() if key not in lists}, indent=True)[:-2]
+        yield dumps(without(self.trajectory, *lists), indent=True)[:-2]
         for key, items in lists.items():
             yield b',\n  "%s": [' % key.encode()
             for index, item in enumerate(items):
@@ -64,12 +61,16 @@ class Document:
             yield b"\n  ]"
         yield b"\n}\n"
 
-    def image_files(self) -> Iterator[tuple[str, bytes]]:
-        for path, data in self.images.items():
+    def write_images(self, folder: Path) -> None:
+        for name, data in self.images.items():
+            if (path := folder / name).exists():
+                continue
             try:
-                yield path, base64.b64decode(data + "==")
+                image = base64.b64decode(data + "==")
             except ValueError:
-                yield path, data.encode(errors="replace")
+                image = data.encode(errors="replace")
+            make_folder(path.parent)
+            write_atomically(path, [image])
 
     def content(self, message: Message) -> str | list[Json]:
         parts = [self._part(item) for item in message.media]
@@ -93,6 +94,8 @@ class Document:
 
 
 class _Trajectory:
+    """Gathers the steps of one agent: the root, a subagent or a side call."""
+
     def __init__(self, document: Document, trajectory_id: str, name: str) -> None:
         self._document = document
         self._id, self._name = trajectory_id, name
@@ -119,24 +122,21 @@ class _Trajectory:
             "total_cached_tokens": totals.cached_tokens,
             "total_cost_usd": totals.cost_usd,
             "total_steps": len(self._steps),
-            "extra": {key: value for key, value in _figures(totals).items() if key not in _HAVE_OWN_FIELDS}
-            | {"own": _figures(own)},
+            "extra": without(_figures(totals), *_HAVE_OWN_FIELDS) | {"own": _figures(own)},
         }
-        return present(
-            {
-                "schema_version": "ATIF-v1.7",
-                "session_id": trace.id,
-                "trajectory_id": self._id,
-                "agent": present(agent),
-                "notes": _NOTES,
-                "final_metrics": present(final_metrics),
-                "extra": extra,
-                "steps": self._steps,
-                "subagent_trajectories": [
-                    child.finish(task.started, _task_extra(task)) for child, task in self._children.values()
-                ],
-            }
-        )
+        children = [child.finish(task.started, _task_extra(task)) for child, task in self._children.values()]
+        trajectory = {
+            "schema_version": "ATIF-v1.7",
+            "session_id": trace.id,
+            "trajectory_id": self._id,
+            "agent": present(agent),
+            "notes": _NOTES,
+            "final_metrics": present(final_metrics),
+            "extra": extra,
+            "steps": self._steps,
+            "subagent_trajectories": children,
+        }
+        return present(trajectory)
 
     def _all_billed(self) -> Iterator[ModelCall | AgentTotal]:
         yield from self._calls
@@ -173,15 +173,12 @@ class _Trajectory:
                 self._add_call(child)
             elif isinstance(child, ToolCall) and not child.asked_by:
                 self._step("agent", child.started, "", llm_call_count=0, **self._tool_fields([child]))
-            elif isinstance(child, Compaction):
-                extra_fields = {"context_management": {"type": "compaction", "boundary": "replace"}}
+            elif isinstance(child, spans.Compaction):
                 summary = {"results": [{"content": child.summary}]}
-                self._step(
-                    "system", child.started, "The context was compacted.", observation=summary, extra=extra_fields
-                )
-            elif isinstance(child, DecisionMark):
+                self._step("system", child.started, "The context was compacted.", observation=summary, extra=_COMPACTED)
+            elif isinstance(child, spans.DecisionMark):
                 self._step("system", child.started, f"{child.name}: {child.reason}", extra={"decision": child.data})
-            elif isinstance(child, Mark):
+            elif isinstance(child, spans.Mark):
                 self._agent_totals += [child] if isinstance(child, AgentTotal) else []
                 self._step("system", child.started, child.error or child.name, extra={"mark": child.data})
 
@@ -232,13 +229,7 @@ class _Trajectory:
             return
         self._calls.append(call)
         usage = call.reply.usage
-        metrics = {
-            "prompt_tokens": usage.prompt,
-            "completion_tokens": usage.completion,
-            "cached_tokens": usage.cache_read,
-            "cost_usd": call.cost and call.cost.total,
-            "extra": token_details(usage),
-        }
+        metrics = token_counts(usage) | {"cost_usd": call.cost and call.cost.total, "extra": token_details(usage)}
         self._step(
             "agent",
             call.ended,
@@ -311,3 +302,81 @@ def _sum(billed: Iterable[ModelCall | AgentTotal]) -> Totals:
 
 def _figures(totals: Totals) -> Json:
     return present(asdict(totals) | {"cost_is_floor": totals.cost_is_floor or None})
+
+
+def holds_all_of(new: Json, old_file: bytes) -> bool:
+    """Tell whether a trajectory holds every step of an old file.
+
+    Times and ids are compared, since wording may change.
+    """
+    old = parse_object(old_file)
+    return old is not None and set(_facts(old)) <= set(_facts(new))
+
+
+def _facts(trajectory: Json) -> Iterator[str]:
+    yield f"started {obj(trajectory.get('extra')).get('started_at')}"
+    for step in objects(trajectory.get("steps")):
+        if step.get("source") == "user" or step.get("llm_call_count"):
+            yield f"{step.get('source')} {step.get('timestamp')}"
+        for result in objects(obj(step.get("observation")).get("results")):
+            if "source_call_id" in result:
+                yield f"result {result['source_call_id']}"
+    for child in objects(trajectory.get("subagent_trajectories")):
+        yield from _facts(child)
+
+
+class AtifFiles(Exporter):
+    def feed_for(self, trace: Trace, delivered: int) -> Feed:
+        return _Snapshots(self, trace, delivered)
+
+
+class _Snapshots(Feed):
+    """Rewrites a session's file when some work has ended, and rests between rewrites that are slow."""
+
+    def __init__(self, files: AtifFiles, trace: Trace, delivered: int) -> None:
+        super().__init__(trace, delivered)
+        self._files = files
+        self._looked_at = self.delivered
+        self._is_due = self._is_urgent = self._has_written = False
+        self._rest_until = 0.0
+
+    @property
+    def wants_more_time(self) -> bool:
+        return self._is_due
+
+    def advance(self, *, final: bool) -> None:
+        events = self.trace.events
+        ended = [event.span for event in events[self._looked_at :] if event.is_end]
+        self._looked_at = len(events)
+        if final or any(isinstance(span, spans.Segment) for span in ended):
+            self._is_urgent = True
+        has_ended_work = self.trace.events_at_turn_end > self.delivered or any(map(_ends_some_work, ended))
+        is_worth_writing = self._is_due or self._is_urgent or has_ended_work
+        self._is_due = self.pending > 0 and is_worth_writing
+        if self._is_due and (self._is_urgent or time.monotonic() >= self._rest_until):
+            self._write()
+            self.delivered = len(events)
+            self._is_due = self._is_urgent = False
+
+    def _write(self) -> None:
+        began, files = time.thread_time(), self._files
+        options, folder = files.destination.options, Path(files.destination.where)
+        template = options.get("filename_template", DEFAULT_TEMPLATE)
+        path = folder / template.replace("{session_id}", safe_name(self.trace.id))
+        make_folder(folder, ignored_by_git=True)
+        make_folder(path.parent, ignored_by_git=True)
+        document = Document(self.trace, options)
+        if not self._has_written and path.exists() and not holds_all_of(document.trajectory, path.read_bytes()):
+            cause = f"{keep_aside(path)} holds steps that the store lacks, so it was not written over"
+            files.health.count("exports kept", cause)
+        document.write_images(path.parent)
+        write_atomically(path, document.chunks())
+        files.note_output(path)
+        self._has_written = True
+        if (cost := time.thread_time() - began) > _FREE_SECONDS:
+            self._rest_until = time.monotonic() + max(_SHORTEST_REST_SECONDS, _REST_FACTOR * cost)
+
+
+def _ends_some_work(span: Span) -> bool:
+    has_outlived_its_parent = span.parent is not None and span.parent.ended is not None
+    return isinstance(span, Task) or has_outlived_its_parent

@@ -1,4 +1,4 @@
-"""An OTLP endpoint, from a config section and OpenTelemetry's standard variables."""
+"""Makes an OTLP destination from a config section and OpenTelemetry's standard variables."""
 
 import sys
 from collections.abc import Mapping

@@ -1,16 +1,9 @@
-"""A trace's spans as spans of OpenTelemetry's GenAI conventions. Their ids and tree are OpenInference's."""
+"""Gives spans the names and attributes of OpenTelemetry's GenAI conventions."""
 
 from dataclasses import replace
 
-from relay.exporters.openinference.spans import (
-    Attributes,
-    OtlpSpan,
-    assembled,
-    call_metadata,
-    gen_ai_provider,
-    task_metadata,
-    task_name,
-)
+from relay.exporters.otlp import spans
+from relay.exporters.otlp.spans import API_MAKERS, Attributes, OtlpSpan, is_at_vertex, named_provider
 from relay.exporters.shared import role_of, sent
 from relay.model.messages import Media, Message, Reply, text_message
 from relay.model.spans import Compaction, ModelCall, Span, Subagent, Task, ToolCall, Turn
@@ -23,6 +16,13 @@ _OPERATIONS = {  # by API; any other is a chat
     "embeddings": "embeddings",
     "gemini": "generate_content",
     "images": "generate_content",
+}
+_PROVIDERS = {
+    "aws": "aws.bedrock",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
 }
 _SETTINGS_TABLES = ("generationConfig", "inferenceConfig")  # where some APIs keep the parameters below
 _WHOLE_PARAMETERS = {
@@ -83,13 +83,9 @@ def span_of(trace: Trace, span: Span, *, full_payloads: bool) -> OtlpSpan:
         name, attributes = f"{operation} {agent}", _task(span, agent)
     else:  # the conventions have no operation for a side call's wrapper or a compaction
         operation = ""
-        name, attributes = task_name(trace, span), _task(span, "")
-    common = [
-        ("gen_ai.operation.name", operation),
-        ("gen_ai.conversation.id", trace.id),
-        ("error.type", _error_type(span)),
-    ]
-    built = assembled(trace, span, name, [*common, *attributes])
+        name, attributes = spans.task_name(trace, span), _task(span, "")
+    common = {"gen_ai.operation.name": operation, "gen_ai.conversation.id": trace.id, "error.type": _error_type(span)}
+    built = spans.assembled(trace, span, name, [*common.items(), *attributes])
     return replace(built, is_client=isinstance(span, ModelCall))
 
 
@@ -101,7 +97,7 @@ def _error_type(span: Span) -> str:
 
 def _task(span: Span, agent: str) -> Attributes:
     yield "gen_ai.agent.name", agent
-    yield "relay.metadata", as_text(task_metadata(span) or None)
+    yield "relay.metadata", as_text(spans.task_metadata(span) or None)
     answer = span.summary if isinstance(span, Compaction) else ""
     if isinstance(span, Task):
         answer = span.answer
@@ -123,7 +119,7 @@ def _tool(tool: ToolCall) -> Attributes:
 
 def _call(call: ModelCall, full_payloads: bool) -> Attributes:
     request, reply, usage = call.request, call.reply, call.reply.usage
-    yield "gen_ai.provider.name", gen_ai_provider(call)
+    yield "gen_ai.provider.name", _provider(call)
     yield "gen_ai.request.model", request.model or call.model
     yield "gen_ai.response.model", reply.model
     yield "gen_ai.response.id", reply.id
@@ -146,6 +142,15 @@ def _call(call: ModelCall, full_payloads: bool) -> Attributes:
     yield from _content(call, full_payloads)
 
 
+def _provider(call: ModelCall) -> str:
+    if call.request.seller == "aws":
+        return "aws.bedrock"
+    if is_at_vertex(call):
+        return "gcp.vertex_ai"
+    provider = named_provider(call) or API_MAKERS.get(call.request.api, "unknown")
+    return _PROVIDERS.get(provider, provider)
+
+
 def _parameters(parameters: Json) -> Attributes:
     given = dict(parameters)
     for table in _SETTINGS_TABLES:
@@ -159,7 +164,7 @@ def _parameters(parameters: Json) -> Attributes:
 
 def _content(call: ModelCall, full_payloads: bool) -> Attributes:
     messages, tools = sent(call.request, call.input, full=full_payloads)
-    yield "relay.metadata", as_text(call_metadata(call, len(messages)))
+    yield "relay.metadata", as_text(spans.call_metadata(call, len(messages)))
     system_count = len(call.request.system if full_payloads else call.input.system)
     instructions = [part for message in messages[:system_count] for part in parts_of(message)]
     yield "gen_ai.system_instructions", as_text(instructions or None)

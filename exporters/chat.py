@@ -1,4 +1,4 @@
-"""Conversations in the form of OpenAI's chat fine-tuning."""
+"""Writes conversations in the form of OpenAI's chat fine-tuning."""
 
 import re
 from collections import Counter, defaultdict
@@ -134,15 +134,11 @@ def _line(conversation: Conversation) -> Json:
 def _message(message: Message) -> Json:
     if message.role == "tool":
         return {"role": "tool", "tool_call_id": message.tool_id, "content": message.captioned}
-    calls = [
-        {
-            "id": tool.id,
-            "type": "function",
-            "function": {"name": _name(tool.name), "arguments": as_text(tool.arguments)},
-        }
-        for tool in message.tool_requests
-        if not tool.run_by_provider
-    ]
+    calls = []
+    for tool in message.tool_requests:
+        if not tool.run_by_provider:
+            function = {"name": _name(tool.name), "arguments": as_text(tool.arguments)}
+            calls.append({"id": tool.id, "type": "function", "function": function})
     return {"role": message.role, "content": message.captioned} | ({"tool_calls": calls} if calls else {})
 
 

@@ -5,26 +5,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from relay.exporters.transport.failures import (
-    BrokenError,
-    BusyError,
-    RefusedError,
-    RejectedError,
-    SlowError,
-    TooLargeError,
-    explained,
-)
+from relay.exporters.transport.failures import BusyError, RefusedError, TooLargeError, explained, failure_of
 from relay.exporters.transport.http import USER_AGENT, timeout_of
 from relay.model.destination import Destination
 
 _METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
 _OPTIONS = [("grpc.primary_user_agent", USER_AGENT), ("grpc.use_local_subchannel_pool", 1)]
-_RETRYABLE = {  # OTLP allows no others, but for RESOURCE_EXHAUSTED with a RetryInfo
-    "DEADLINE_EXCEEDED": SlowError,
-    **dict.fromkeys(("CANCELLED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"), BusyError),
-}
-_ABOUT_CONTENT = {"INVALID_ARGUMENT": RejectedError, "INTERNAL": BrokenError, "UNKNOWN": BrokenError}
 
 
 class Channel:
@@ -75,13 +62,11 @@ class Channel:
     def _failure_in(self, error: Any) -> OSError:
         code, reason, wait = error.code().name, error.details() or "", _asked_wait(error)
         message = explained(code, reason, self._destination)
-        if code in _RETRYABLE:
-            return _RETRYABLE[code](message, wait)
-        if code == "RESOURCE_EXHAUSTED" and wait is not None:
+        if code == "RESOURCE_EXHAUSTED" and wait is not None:  # OTLP allows a retry only then
             return BusyError(message, wait)
-        if "larger than max" in reason:  # gRPC's own words: its limit on a message has no code to itself
-            return TooLargeError(message)
-        return _ABOUT_CONTENT.get(code, RefusedError)(message)
+        failure = failure_of(code, message, wait)
+        is_too_large = "larger than max" in reason  # gRPC's own words: its limit on a message has no code to itself
+        return TooLargeError(message) if is_too_large and not isinstance(failure, BusyError) else failure
 
 
 def _asked_wait(error: Any) -> float | None:
