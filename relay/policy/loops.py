@@ -1,11 +1,11 @@
 """Notices an agent that makes the same tool call with the same result again and again."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from relay.model.messages import Message, Reply, Request, ToolRequest, digest
+from relay.model.messages import Media, Message, Reply, Request, ToolRequest, digest
 from relay.policy.traffic import continued_by, continues
 from relay.spec.adapter import Adapter
 from relay.util.lru import Lru
@@ -13,11 +13,6 @@ from relay.util.lru import Lru
 _REQUESTS_READ_FOR_A_SUSPECT = 64
 _MOST_KEPT_STEPS = 100_000
 _BYTES_A_USUAL_REPLY = 8192
-
-
-class _Streak(NamedTuple):
-    outcome: bytes
-    length: int
 
 
 class _Call(NamedTuple):
@@ -32,12 +27,12 @@ class _Step(NamedTuple):
 
 
 class Loops:
-    """Owns each conversation's latest tool calls. Hooks tell of them, and else a request's history does."""
+    """Owns each conversation's latest tool calls. It learns them from hooks, or from a request's history."""
 
     def __init__(self, most: int | None, injected_prefixes: tuple[str, ...]) -> None:
         self._most = most or sys.maxsize
         self._injected_prefixes = injected_prefixes
-        self._streaks: Lru[object, _Streak] = Lru(4096)
+        self._streaks: Lru[object, tuple[_Step, int]] = Lru(4096)  # the latest step, and how often in a row
         self._reported: Lru[tuple[object, str], bool] = Lru(4096)
         self._times_asked: Lru[_Call, int] = Lru(4096)
         self._asked: Lru[str, ToolRequest] = Lru(10_000)  # by id, since a request may hold only a call's result
@@ -57,14 +52,11 @@ class Loops:
         if tool.id and self._reported.get((conversation, tool.id)):  # by another hook
             return False
         self._reported.put((conversation, tool.id), True)
-        if adapter.is_waiting(tool, result):
-            self._streaks.pop(conversation)
-            return False
-        outcome = digest(adapter.gist_of_call(tool), adapter.gist_of_result(result))
-        streak = self._streaks.get(conversation)
-        length = streak.length + 1 if streak and streak.outcome == outcome else 1
-        self._streaks.put(conversation, _Streak(outcome, length))
-        return length >= self._most
+        step = _step_of(tool, result, (), adapter)
+        former, length = self._streaks.get(conversation) or (step, 0)
+        length = length + 1 if step == former else 1
+        self._streaks.put(conversation, (step, length))
+        return length >= self._most and not step.is_wait
 
     def note_call(self, request: Request, reply: Reply, adapter: Adapter) -> None:
         if self._most == sys.maxsize or reply.error:
@@ -105,7 +97,7 @@ class Loops:
             if message.role == "tool":
                 is_alone = message.tool_id and message.tool_id not in held
                 if is_alone and (asked := self._asked.get(message.tool_id)):
-                    yield _step_of(asked, message, adapter)
+                    yield _step_of(asked, message.text, message.media, adapter)
                 else:
                     results.append(message)
             elif message.role == "user" and message.texts and not message.text.startswith(self._injected_prefixes):
@@ -113,7 +105,7 @@ class Loops:
             for tool in reversed(message.tool_requests):
                 if fitting := [each for each in results if each.tool_id == tool.id] or results:
                     results.remove(result := fitting[0])
-                    yield _step_of(tool, result, adapter)
+                    yield _step_of(tool, result.text, result.media, adapter)
         yield from self._kept.get(continues(request)) or ()
 
 
@@ -121,6 +113,6 @@ def _call_of(tool: ToolRequest, adapter: Adapter) -> _Call:
     return _Call(tool.name, digest(adapter.gist_of_call(tool)))
 
 
-def _step_of(tool: ToolRequest, result: Message, adapter: Adapter) -> _Step:
-    gist = digest(adapter.gist_of_result(result.text), [each.data or each.url for each in result.media])
-    return _Step(_call_of(tool, adapter), gist, adapter.is_waiting(tool, result.text))
+def _step_of(tool: ToolRequest, result: str, media: Iterable[Media], adapter: Adapter) -> _Step:
+    gist = digest(adapter.gist_of_result(result), [each.data or each.url for each in media])
+    return _Step(_call_of(tool, adapter), gist, adapter.is_waiting(tool, result))
