@@ -1,4 +1,4 @@
-"""A cloned repository's settings could run a command, or send keys and prompts away. Those wait for `relay trust`."""
+"""Holds back, until `relay trust`, the settings by which a cloned repository could run a command or leak keys."""
 
 import hashlib
 import json

@@ -63,7 +63,7 @@ async def splice(one: Connection, other: Connection) -> None:
 
 
 async def splice_socket(client: socket.socket, upstream: Connection) -> None:
-    """Splice for under half the CPU, since streams copy each byte several times. The caller closes `client`."""
+    """Splice bare sockets where TLS allows, for under half the CPU of streams. The caller closes `client`."""
     if upstream.writer.get_extra_info("sslcontext"):
         await splice(Connection(*await asyncio.open_connection(sock=client.dup(), limit=_BUFFER_BYTES)), upstream)
         return
@@ -155,7 +155,7 @@ class Client:
         return self._network.tls_context(self._ca_file)
 
     def _find_proxy(self, base: str) -> str | None:
-        """The proxy's login tells an outer relay not to record again, since a header could reach the provider."""
+        """Return a base URL's proxy. Its login tells an outer relay not to record: a header could reach a provider."""
         proxy = self._network.proxy_for(base)
         return str(URL(proxy).with_user(INNER_USER)) if proxy and loopback_port(proxy) in self._relay_ports else proxy
 

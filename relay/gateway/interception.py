@@ -118,7 +118,7 @@ class Interceptor:
             await self._tunnel(client, *address)
 
     def _user_of(self, header: str) -> str:
-        """Return nothing unless the password is the run's."""
+        """Return the user of a Proxy-Authorization header, or nothing if its password is not the run's."""
         scheme, _, given = header.strip().partition(" ")
         for user in (USER, INNER_USER):
             login = base64.b64encode(f"{user}:{self._run.password}".encode()).decode()

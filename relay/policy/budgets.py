@@ -31,7 +31,7 @@ _EARLIER = {DAY: "An earlier call today", SESSION: "An earlier call of this sess
 class Budgets:
     """Owns the ledgers of this run, its sessions and the day, and what each call in flight has reserved in them.
 
-    The files outlast a session's removal, so they bear its digest and not its name.
+    The files outlast a session's removal, so each is named by a digest of the session's name.
     """
 
     def __init__(self, policy: Policy, store: Path, run: str, prices: Prices, registry: Registry) -> None:
@@ -74,7 +74,7 @@ class Budgets:
         return all(used(amount, each.limit.measure) < _NEGLIGIBLE * each.left for each in standings)
 
     def reserve(self, key: Hashable, caller: Caller, amount: Amount) -> bool:
-        """Try to reserve. It writes and then looks, so of two processes that reserve at once, one sees the other."""
+        """Try to reserve. It writes before it reads, so of two processes that reserve at once, one sees the other."""
         self.set_reservation(key, caller, amount)
         if any(ledger.journal for ledger in self._ledgers_of(caller)) and not self.has_room(caller, besides=key):
             self.release(key)
@@ -156,7 +156,7 @@ def _remove_old_ledgers(folder: Path) -> None:
 
 
 class Stops:
-    """Owns the stops that no count would bring back. They hold for a whole wrapped run, or for a daemon's session."""
+    """Decides on stops, and keeps those that no ledger shows, such as a loop's: for a run, or a daemon's session."""
 
     def __init__(self, policy: Policy, budgets: Budgets, *, is_daemon: bool) -> None:
         self._policy = policy

@@ -191,7 +191,7 @@ class Enforcer:
         return self._stops.held(self.latest_session)
 
     async def _judge(self, raw: RawRequest, caller: Caller) -> list[Decision]:
-        """An estimate stops no call. It only has the call wait until the true figures can judge it."""
+        """Judge a model call. Estimates never stop it: they only make it wait until the true figures are in."""
         # An agent runs a hook for its prompt before any work, unless settings that no launcher sees forbid it.
         if self.awaits_first_hook and not _is_side_call(self._read(raw), caller):
             return [self._stops.stop(CANNOT_HOLD, _NO_HOOKS)]
@@ -213,7 +213,7 @@ class Enforcer:
         return self._new_warnings(session, standings) + self._undecided(self._take_doubt())
 
     def _judge_unread(self, raw: RawRequest, caller: Caller) -> list[Decision]:
-        """Most of what an agent posts besides its model calls is its own bookkeeping, and always passes."""
+        """Judge a request that no codec reads. Most of an agent's are its own bookkeeping, which always passes."""
         if not self.policy.may_stop or urls.cancels_work(raw.target):
             return []
         if caller.agent and not urls.asks_a_model(raw.target, raw.body):
@@ -227,7 +227,7 @@ class Enforcer:
         return [stop] if stop else []
 
     def _standings_of(self, caller: Caller) -> list[Standing]:
-        """A call that names no session here may well have one at the relay that records it."""
+        """Return the caller's standings. A call with no session here may have one at the relay that records it."""
         if not caller.is_recorded_elsewhere:
             return self._budgets.standings(caller.session)
         return [each.before_a_counted_call() for each in self._budgets.standings(caller.session or None)]
@@ -250,7 +250,7 @@ class Enforcer:
         return request_in(raw, self._registry.codecs[raw.api], with_history=with_history)
 
     def _ends_work(self, raw: RawRequest, caller: Caller) -> bool:
-        """An agent goes on without a title, but not without the compaction that it needs."""
+        """Tell whether a refusal ends the agent's work. It goes on without a title, but not without a compaction."""
         if not _is_side_call(request := self._read(raw), caller):
             return True
         reading = self._registry.adapters[caller.agent].read_traffic(lowered(raw.headers), request)
@@ -308,7 +308,7 @@ class Enforcer:
 
 
 def _is_side_call(request: Request, caller: Caller) -> bool:
-    """An agent offers tools in all of its work, unless the provider keeps them. A program need not."""
+    """Tell a side call by its lack of tools. An agent's main calls offer some, unless the provider keeps them."""
     return bool(caller.agent) and not (request.tools or request.is_partial)
 
 

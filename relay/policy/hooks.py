@@ -70,7 +70,7 @@ class _Unrouted(NamedTuple):
 
     @property
     def counts_at_once(self) -> bool:
-        """A call that the agent answers with other calls may yet turn out to be routed."""
+        """Tell whether to count the call now. One that makes other calls may yet turn out to be routed."""
         return self.was_asked_about and not self.call.makes_other_calls
 
 
@@ -163,7 +163,7 @@ class HookJudge:
         return True
 
     def _give_up_on_turn(self, context: HookContext) -> None:
-        """No hook reports a call that a person interrupts, but it is billed. A turn makes one call at a time."""
+        """Count a turn's unfinished call. No hook reports one that a person interrupts, but it is billed."""
         if context.origin.turn and (key := self._under_way.pop(context.turn)) is not None:
             self._reported(context, seen.CallReported(key, Reply()), is_abandoned=True)
 

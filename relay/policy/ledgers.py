@@ -1,4 +1,4 @@
-"""Counts what one run, session or day has used and reserved. Relays share that in files, as the store lags a moment."""
+"""Counts what one run, session or day has used and reserved. Runs share these figures in files, as the store lags."""
 
 import contextlib
 import os
@@ -51,6 +51,8 @@ def used(amount: Amount, measure: str) -> float:
 
 
 class Standing(NamedTuple):
+    """How much of one limit is used."""
+
     limit: Limit
     used: float
     period: str  # the session or the day
@@ -88,7 +90,7 @@ class Standing(NamedTuple):
 class Uncounted(NamedTuple):
     """A kind of call that could not be counted."""
 
-    cause: str  # with its mend
+    cause: str  # and what the user can do about it
     requested_model: str = ""
     usage_option: str = ""  # see `Request.usage_option`
     unpriced_model: str = ""  # It is empty if the tokens are missing, and not the price.
@@ -122,7 +124,7 @@ UNREAD = Spent()  # stands in until the store has been read
 
 
 class Doubts(dict[str, str]):
-    """Holds why a figure may be short, until the step that failed succeeds."""
+    """Holds the errors that may have left spend uncounted. Each is cleared when the step that failed succeeds."""
 
     @contextlib.contextmanager
     def noting(self, fault: str) -> Iterator[None]:
@@ -231,7 +233,7 @@ class Ledger:
         return [each for each in self.standings() if each.limit.measure != CALLS] if self.limits_spend else []
 
     def has_room(self, besides: Amount) -> bool:
-        """Tell whether the calls in flight leave some of each limit. One that is reached needs no waiting for."""
+        """Tell whether the calls in flight leave some of each limit. A spent limit stops a call, with no wait."""
         standings = self.standings_on_spend()  # This reads the others' reservations too, so the two figures agree.
         reserved = sum((amount for _, amount in self._reserved_by_others.values()), self.reserved - besides)
         return not any(0 < each.left <= used(reserved, each.limit.measure) for each in standings)

@@ -64,7 +64,7 @@ class _Precedent(NamedTuple):
 
 
 class Estimates:
-    """Owns what this run's calls have shown."""
+    """Estimates a call's usage and cost from what this run's earlier calls have used."""
 
     def __init__(self, prices_of: Callable[[Caller], Prices]) -> None:
         self._prices_of = prices_of
@@ -288,14 +288,14 @@ class Meter:
                 self._count_as_estimated(metered)
 
     def _count_as_estimated(self, metered: _MeteredCall) -> None:
-        """The provider bills a call in the background, whether it is fetched or not."""
+        """Turn a background call's reservation into spend, since it is billed whether it is fetched or not."""
         estimate = self._budgets.reservation(metered.request.exchange)
         metered.counted += estimate
         self._budgets.add(metered.caller, estimate)
         self._budgets.release(metered.request.exchange)
 
     def _prompt_in(self, raw: RawRequest, caller: Caller) -> UnansweredCall:
-        """Reading a long history holds up the gateway, so its size stands in for it while the limits are far off."""
+        """Read a request. A long history would hold up the gateway, so its size stands in while limits are far off."""
         if raw.size > _SMALL_BODY and "content-encoding" not in lowered(raw.headers):
             rough = self._prompt(raw, caller, with_history=False)
             estimate = self._estimates.of_call(rough)
@@ -392,7 +392,7 @@ def _lacks_counts(reply: Reply) -> bool:
 
 
 def _is_cut_short(metered: _MeteredCall, request: Request, reply: Reply) -> bool:
-    """A call that was given up, or that failed in the middle of its reply, is billed for what it had used by then."""
+    """Tell whether a call was given up, or failed in mid-reply. It is billed for what it had used by then."""
     if metered.has_ended and reply.status == 200 and reply.error and not is_blank(reply):
         return True
     was_taken = reply.status == 200 or (reply.status is None and not request.streamed)  # Only a stream tells early.

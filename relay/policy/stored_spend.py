@@ -1,4 +1,4 @@
-"""What the store says that other runs have spent."""
+"""Reads from the store what other runs have spent."""
 
 import logging
 import sqlite3
@@ -23,7 +23,7 @@ from relay.util.clock import now
 
 
 class StoredSpend:
-    """Owns a connection, which two threads may use. It raises what the store does."""
+    """Owns a connection, which two threads may use. It passes the store's errors on."""
 
     def __init__(self, path: Path, run: str, prices: Prices, registry: Registry) -> None:
         self._registry = registry
@@ -57,7 +57,7 @@ class StoredSpend:
             self._database = None
 
     def _read(self, chosen: Filter) -> Spent:
-        """A limit cannot hold without the answer, so it waits for a damaged store to be repaired."""
+        """Read the spend, and repair a damaged store first, since a limit cannot hold without the answer."""
         with self._lock:
             try:
                 return self._spent(chosen)

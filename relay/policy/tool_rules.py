@@ -321,7 +321,7 @@ def _fits(text: str, pattern: str) -> bool:
 
 
 def _runs(pattern: str, script: shell.Script) -> bool:
-    """The pattern is read as a script too, so that its quotes and spaces count as little as the command's."""
+    """Tell whether a script runs a command. The pattern is parsed too, so its quotes and spaces do not matter."""
     wanted = shell.parse(pattern.replace("\\*", _STAR))
     line = wanted.lines[-1]
     if any(_fits(text, line) for command in script.commands for text in command.texts()):

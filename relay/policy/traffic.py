@@ -1,4 +1,4 @@
-"""Reads raw traffic for the enforcer: what it holds, and whose it is as far as headers and hooks tell at once."""
+"""Parses raw requests and responses for the enforcer, and finds each one's session from headers and hooks alone."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
