@@ -1,9 +1,10 @@
 """Answers the gateway's two questions: may this model call go ahead, and what is the reply to this hook?"""
 
 import asyncio
+import contextlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from relay.policy.budgets import CANNOT_HOLD, Budgets, Stops
 from relay.policy.hooks import HookContext, HookJudge
 from relay.policy.ledgers import Standing
 from relay.policy.loops import Loops
-from relay.policy.meter import Meter
+from relay.policy.meter import Meter, warm_up
 from relay.policy.traffic import Caller, Callers, lowered, request_in
 from relay.prices.pricing import Prices
 from relay.spec.adapter import Answers, LocalResponse
@@ -43,6 +44,7 @@ _NO_HOOKS = (
     "tool rules do not hold, since the agent has run none of relay's hooks. "
     "Have its hooks switched on, or set fail_closed = false under [policy]."
 )
+_REFRESH_SECONDS = 0.5
 _SENDING_SECONDS = 0.01  # By then a call is on its way, and making its estimate does not delay it.
 _WAIT_SECONDS = 0.05  # A waiting call must poll, since no event tells of room that another process makes.
 
@@ -99,7 +101,7 @@ class Enforcer:
         self.playback = playback
         self.failure_mode = "closed" if playback else policy.failure_mode
         self.outcome = PolicyOutcome()
-        self.latest_session = ""
+        self._latest_session = ""
         self._registry = registry
         self._run = run
         self._agent = agent
@@ -118,6 +120,28 @@ class Enforcer:
         self._hooks = HookJudge(policy, self._callers, self._stops, self._meter, self._loops, self._end_agent)
         self._unshown: Lru[str, list[Decision]] = Lru(256)  # each session's warnings, until a hook can show them
         self._fault = ""  # in counting, since the last decision
+        budgets.refresh()
+        if policy.may_stop:
+            warm_up(prices)
+
+    @contextlib.asynccontextmanager
+    async def running(self, note: Callable[..., None]) -> AsyncIterator[None]:
+        """Keep reading what other runs have stored, and giving `note` the budgets. At the end, count what is left."""
+        with contextlib.closing(self._budgets):
+            task = asyncio.create_task(self._refresh_budgets(note))
+            try:
+                yield
+            finally:
+                task.cancel()
+                self.catch_up()
+                self._meter.count_unfetched()
+
+    async def _refresh_budgets(self, note: Callable[..., None]) -> None:
+        while self.policy.limits:
+            standings = [each.as_json() for each in self._budgets.standings(self._latest_session)]
+            await asyncio.to_thread(note, budgets=standings)
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.to_thread(self._budgets.refresh)
 
     async def on_request(
         self, raw: RawRequest, response: RawResponse, provider: Provider, *, is_ours: bool
@@ -152,7 +176,7 @@ class Enforcer:
         observations: list[seen.Observation] = []
         try:
             observations, context.origin = context.adapter.read_hook(raw.payload, self._run)
-            context.session = self.latest_session = self._callers.session_of_hook(context.origin, observations)
+            context.session = self._latest_session = self._callers.session_of_hook(context.origin, observations)
             self.catch_up()
             for observation in observations:
                 self._hooks.judge(context, observation)
@@ -171,10 +195,6 @@ class Enforcer:
         """Have a budget or loop guard refuse every further model call. `cause` is whole sentences, with the way on."""
         self._stops.note_unenforceable("", cause)
 
-    def close(self) -> None:
-        self.catch_up()
-        self._meter.count_unfetched()
-
     def catch_up(self) -> None:
         """Count the calls that have ended, so that the next call need not wait for that."""
         try:
@@ -182,13 +202,10 @@ class Enforcer:
         except Exception as error:
             self._fault = _described(error)
 
-    def standings(self) -> list[Standing]:
-        return self._budgets.standings(self.latest_session)
-
     def pending_stop(self) -> Decision | None:
         """Return the stop that the next call would have met, if any."""
         self.catch_up()
-        return self._stops.held(self.latest_session)
+        return self._stops.held(self._latest_session)
 
     async def _judge(self, raw: RawRequest, caller: Caller) -> list[Decision]:
         """Judge a model call. Estimates never stop it: they only make it wait until the true figures are in."""
@@ -197,7 +214,7 @@ class Enforcer:
             return [self._stops.stop(CANNOT_HOLD, _NO_HOOKS)]
         if not self.policy.may_stop:
             return []
-        session = self.latest_session = caller.session
+        session = self._latest_session = caller.session
         while True:
             self.catch_up()
             has_room = self._meter.reserve(raw.exchange, caller, raw)
@@ -219,7 +236,7 @@ class Enforcer:
         if caller.agent and not urls.asks_a_model(raw.target, raw.body):
             return []
         if self._agent and not caller.session:
-            caller = caller._replace(session=self.latest_session)
+            caller = caller._replace(session=self._latest_session)
         self.catch_up()
         stop = self._stops.against(caller.session, self._standings_of(caller)) or self._against_unread(raw, caller)
         if not (stop and stop.stops):

@@ -399,6 +399,6 @@ def _is_cut_short(metered: _MeteredCall, request: Request, reply: Reply) -> bool
     return bool(metered.response.broken) and was_taken and reply.usage.prompt is None
 
 
-def warm_up(prices: Prices, at: int) -> None:
+def warm_up(prices: Prices) -> None:
     """Load the price lists, which takes half a second that no call should wait for."""
-    prices.of_call(call_of(Request(model="gpt-4o"), Reply(usage=Usage(1, 1)), at, ""))
+    prices.of_call(call_of(Request(model="gpt-4o"), Reply(usage=Usage(1, 1)), now(), ""))

@@ -1,9 +1,7 @@
 """Builds what stands behind a gateway: a run's recorder and its enforcer."""
 
-import asyncio
-import contextlib
 import os
-from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,8 +20,6 @@ from relay.wrapper.render.terminal import Progress, plural
 if TYPE_CHECKING:
     from relay.policy.enforcer import Enforcer
     from relay.policy.replay.playback import Playback
-
-_REFRESH_SECONDS = 0.5
 
 
 class Runtime:
@@ -49,33 +45,15 @@ class Runtime:
         """Build the enforcer. With no policy, none of it is even loaded."""
         from relay.policy.budgets import Budgets
         from relay.policy.enforcer import Enforcer
-        from relay.policy.meter import warm_up
 
         prices = Prices(self.settings.prices, of_folder=self.settings.prices_for)
-        self._budgets = Budgets(policy, store_path(), self.recorder.runner.run.name, prices, REGISTRY)
-        self._budgets.refresh()
-        if policy.may_stop:
-            warm_up(prices, now())
+        budgets = Budgets(policy, store_path(), self.recorder.runner.run.name, prices, REGISTRY)
         health = self.recorder.health
-        return Enforcer(policy, REGISTRY, launched.info, launched.agent, self._budgets, prices, health, playback)
+        return Enforcer(policy, REGISTRY, launched.info, launched.agent, budgets, prices, health, playback)
 
-    @contextlib.asynccontextmanager
-    async def enforcing(self) -> AsyncIterator[None]:
-        """Keep any enforcer's budgets current while the gateway serves."""
-        with contextlib.ExitStack() as stack:
-            if self.enforcer:
-                stack.callback(self._budgets.close)
-                stack.callback(self.enforcer.close)
-                stack.callback(asyncio.create_task(self._refresh_budgets(self.enforcer)).cancel)
-            yield
-
-    async def _refresh_budgets(self, enforcer: "Enforcer") -> None:
-        """Keep reading what other runs have stored, and leave the budgets in the run's notes for `relay status`."""
-        while enforcer.policy.limits:
-            standings = [each.as_json() for each in enforcer.standings()]
-            await asyncio.to_thread(self.recorder.runner.run.note, budgets=standings)
-            await asyncio.sleep(_REFRESH_SECONDS)
-            await asyncio.to_thread(self._budgets.refresh)
+    def enforcing(self) -> AbstractAsyncContextManager[None]:
+        """Keep any enforcer's budgets current while the gateway serves, and in the run's notes for `relay status`."""
+        return self.enforcer.running(self.recorder.runner.run.note) if self.enforcer else nullcontext()
 
     def stop(self) -> None:
         """Stop the recorder, and tell the user how a long wait goes."""
