@@ -10,8 +10,7 @@ from pathlib import Path
 from relay.model.decisions import STOP, WARN, Decision
 from relay.model.messages import Request, digest
 from relay.model.spans import ModelCall
-from relay.policy.ledgers import UNREAD, Amount, Doubts, Journal, Ledger, Standing, Uncounted, used
-from relay.policy.stored_spend import StoredSpend
+from relay.policy.ledgers import UNREAD, Amount, Doubts, Journal, Ledger, Standing, StoredSpend, Uncounted, used
 from relay.policy.traffic import Caller
 from relay.prices.pricing import Prices
 from relay.spec.policy import COST, DAEMON, DAY, RUN, SESSION, TOKENS, Policy

@@ -11,7 +11,7 @@ from relay.config.load import load
 from relay.indexer import findings, indexer, reindex
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import Rebuild
-from relay.policy.stored_spend import StoredSpend
+from relay.policy.ledgers import StoredSpend
 from relay.prices import catalogue, pricing
 from relay.prices.pricing import Prices
 from relay.recorder.live_session import LiveSession
