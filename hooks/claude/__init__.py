@@ -16,7 +16,7 @@ class ClaudeCodeAgent(AgentSpec):
     kept = KEPT_OF_HOOKS._replace(headers=("x-claude-code-", "x-app"))
 
     adapter = deferred("relay.hooks.claude.adapter:ClaudeCode")
-    plan = deferred("relay.hooks.claude.launcher:plan")
+    plan = deferred("relay.hooks.claude.launcher:ClaudePlan")
     answers = deferred("relay.hooks.claude.adapter:ClaudeAnswers")
     logs = deferred("relay.hooks.claude.logs:ClaudeLogs")
 

@@ -8,32 +8,20 @@ import contextlib
 import json
 import os
 import re
-from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
 from relay.apis.providers import ANTHROPIC
-from relay.hooks.claude.settings import (
-    USER_AGENT,
-    UserFiles,
-    cloud_variable,
-    config_folder,
-    fetch_managed_settings,
-    has_default_url,
-    managed_settings,
-    network_of,
-    speaks_to_anthropic,
-    variables_in,
-)
-from relay.hooks.common.arguments import GUARD_SECONDS, guard_command, last_value, option_values
+from relay.hooks.claude import settings as claude
 from relay.hooks.common.conventions import is_on
-from relay.hooks.common.settings import read_dotenvs, shadowed_for_tools
+from relay.hooks.common.launcher import GUARD_SECONDS, AgentPlan, guard_command, overriding_variable, with_one_proxy
+from relay.hooks.common.settings import last_value, option_values, read_dotenvs, read_settings, shadowed_for_tools
 from relay.masking.known_secrets import credentials_in
-from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, OFF, PROXY, PROXY_VARIABLES, Network
-from relay.spec.launch import Invocation, Plan
+from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, PROXY, ClientCertificate, Network
+from relay.spec.launch import Invocation
 from relay.util.errors import RelayError
 from relay.util.files import data_folder, decode_text, make_folder, write_atomically
-from relay.util.jsonio import Json, obj, objects, parse_object, string
+from relay.util.jsonio import Json, obj, objects, string
 from relay.util.locks import is_held_in_locked_folder, locked_file, locked_folder
 
 EVENTS = (
@@ -54,6 +42,7 @@ EVENTS = (
     "PostCompact",
 )
 _BASE_URL = ANTHROPIC.client_variable
+_PROXY_ORDER = ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY")  # it knows no ALL_PROXY
 # Claude Code switches these off under any other URL.
 _ON_AT_DEFAULT_URL = {
     "ENABLE_TOOL_SEARCH": "true",
@@ -66,133 +55,177 @@ def own_folder() -> Path:
     return data_folder() / "claude-code"
 
 
-class SettingsFile:
-    """The file that gives one run's hooks and URL to Claude Code.
+class ClaudePlan(AgentPlan):
+    def __init__(self, invocation: Invocation) -> None:
+        super().__init__(invocation, ANTHROPIC.name)
+        arguments = list(invocation.arguments)
+        given, folder = _take_settings(arguments)  # only the last --settings counts, so ours must hold the user's
+        path = folder / f".relay-{os.urandom(6).hex()}.json"
+        self._file = _SettingsFile(path, claude.config_folder(invocation.environment).absolute(), given)
+        self.argv = [*invocation.command, "--settings", str(path), *arguments]
+        self.clients_need_files = True
+        self.outlives_launch = "--bg" in arguments or "--background" in arguments
+        if not self.outlives_launch:
+            self.if_silent = "Claude Code opened no session, or its hooks are off and its traffic was not routed."
 
-    Its lease says how to clean up, and is locked while the run lives. So a later run can clean up after a power cut.
-    """
+        self._settings = settings = claude.ClaudeSettings(invocation.environment, invocation.arguments, given)
+        needs_own_url = ""
+        if settings.speaks_to_anthropic():
+            needs_own_url = self._lost_at_another_url()
+            settings.add_fetched()
+        effective = settings.environment
+        self.credentials = credentials_in(effective)
+        self.model = (last_value(arguments, "--model") or effective.get("ANTHROPIC_MODEL", "")).removesuffix("[1m]")
+        self._route(effective, needs_own_url)
+        if not effective.get("ANTHROPIC_API_KEY"):  # a new key would have to be approved, and a token need not
+            self.environment |= invocation.stand_in_keys("ANTHROPIC_AUTH_TOKEN")
 
-    def __init__(self, path: Path, claude_folder: Path, own: Json) -> None:
-        """`own` is what the user gave with `--settings`."""
-        self._path = path
-        self._claude_folder = claude_folder
-        self._own = own
-        self._lease = own_folder() / f"{path.stem.lstrip('.')}.lease"
-        self.locks: list[BinaryIO] = []
+        if switch := _switch_of_hooks(settings, arguments):
+            self.notices.append("Claude Code's hooks are switched off, so only its traffic is recorded.")
+            self.hook_obstacle = f"{switch} switches Claude Code's hooks off. Remove it."
+        ours = _hooks(invocation, use_http=not any("allowedHttpHookUrls" in layer for layer in settings.layers))
+        self.hooks = "\n".join(f"{event}: {json.dumps(hook)}" for event, hook in ours.items())
+        theirs = obj(given.get("hooks"))
+        hooks = theirs | {event: [*objects(theirs.get(event)), {"hooks": [hook]}] for event, hook in ours.items()}
+        self._content = given | {"env": obj(given.get("env")) | self.environment, "hooks": hooks}
 
-    def write(self, settings: Json, undo: contextlib.ExitStack) -> None:
+    def prepare(self, undo: contextlib.ExitStack) -> None:
+        file = self._file
         with contextlib.suppress(OSError):  # the run itself can do without a lease
             make_folder(own_folder())
             with locked_folder(own_folder()):
                 _clean_up_after_dead_runs()
-                self._take_lease(undo)
-        make_folder(self._path.parent)
-        write_atomically(self._path, [json.dumps(settings).encode()])
-        undo.callback(self.clean_up)
+                write_atomically(file.lease, [json.dumps(file._asdict(), default=str).encode()])
+                lock = undo.enter_context(locked_file(file.lease))
+                os.fsync(lock.fileno())
+                self.locks.append(lock)
+        make_folder(file.path.parent)
+        write_atomically(file.path, [json.dumps(self._content).encode()])
+        undo.callback(file.clean_up)
 
-    def _take_lease(self, stack: contextlib.ExitStack) -> None:
-        about = {"path": str(self._path), "claude_folder": str(self._claude_folder.absolute()), "own": self._own}
-        write_atomically(self._lease, [json.dumps(about).encode()])
-        lock = stack.enter_context(locked_file(self._lease))
-        os.fsync(lock.fileno())
-        self.locks.append(lock)
-
-    def is_in_use(self) -> bool:
-        """Tell whether a background session that was started with this file is running."""
+    def has_detached_clients(self) -> bool:
+        """Tell whether a background session that was started with our settings file is running."""
         import psutil
 
-        roster = parse_object(_bytes_of(self._claude_folder / "daemon/roster.json")) or {}
-        workers = map(obj, obj(roster.get("workers")).values())
-        pids = [worker.get("pid") for worker in workers if self._path.name in json.dumps(worker)]
+        workers = obj(read_settings(self._file.claude_folder / "daemon/roster.json").get("workers")).values()
+        pids = [obj(worker).get("pid") for worker in workers if self._file.path.name in json.dumps(worker)]
         return any(isinstance(pid, int) and psutil.pid_exists(pid) for pid in pids)
+
+    def _lost_at_another_url(self) -> str:
+        """Name what this run would lose at any URL but Anthropic's, or return ""."""
+        if self._is_managed():
+            return "your organisation's managed settings"
+        flags = {argument.partition("=")[0] for argument in self.invocation.arguments}
+        return "Remote Control" if flags & {"--remote-control", "--rc"} else ""
+
+    def _is_managed(self) -> bool:
+        """Tell whether the login may have managed settings. Where no file shows that, Claude Code is made to ask."""
+        invocation, settings = self.invocation, self._settings
+        # A key that relay is to send to another upstream must not go to Anthropic.
+        upstream = invocation.chained(ANTHROPIC, settings.environment.get(_BASE_URL)) or ANTHROPIC.default_url
+        goes_to_anthropic = upstream.rstrip("/") == ANTHROPIC.default_url
+        has_a_choice = invocation.route == BASE_URL and invocation.will_run and not invocation.replay
+        if goes_to_anthropic and has_a_choice and settings.hides_its_plan():
+            # A project's variables are left out, since the user may not have trusted its folder yet.
+            variables = {**invocation.environment, **claude.variables_in([self._file.own])}
+            if not claude.fetch_managed_settings(invocation.command, variables):
+                return True
+        return settings.may_be_managed()
+
+    def _route(self, effective: dict[str, str], needs_own_url: str) -> None:
+        invocation, network = self.invocation, _network_of(effective)
+        managed = claude.variables_in(self._settings.managed)
+        self.environment = network.bypass_for_loopback()
+        if invocation.route == PROXY and (fixed := overriding_variable(managed, "NODE_EXTRA_CA_CERTS")):
+            self.leave_alone("Model calls", f"managed settings fix {fixed}", "try --route base-url")
+        elif invocation.route == PROXY:
+            urls = [value for name, value in effective.items() if re.fullmatch(r"ANTHROPIC_\w*BASE_URL", name)]
+            self.environment = invocation.proxied(self, network, urls)
+        elif invocation.route != BASE_URL:
+            return
+        elif obstacle := _obstacle(effective, managed):
+            self.leave_alone("Model calls", obstacle)
+        elif needs_own_url and not (ANTHROPIC.key in invocation.flagged or invocation.replay):
+            self.note_unrouted(
+                f"Claude Code keeps its own URL, since another would switch off {needs_own_url}. Its calls are "
+                "recorded from hooks and logs. To record the traffic too, pass --route proxy."
+            )
+        elif invocation.reroutes(self, ANTHROPIC, effective.get(_BASE_URL), network, _doubt(effective)):
+            self.environment[_BASE_URL] = invocation.gateway_url
+            if claude.has_default_url(effective):
+                self.environment |= {name: on for name, on in _ON_AT_DEFAULT_URL.items() if name not in effective}
+            if needs_own_url:
+                self.notices.append(f"relay's base URL switches off {needs_own_url} in this run.")
+            self.own_client = claude.USER_AGENT  # its tools inherit the variable
+            dotenvs = read_dotenvs()
+            self.dotenvs = list(dotenvs.values())
+            if _BASE_URL not in effective and (shadowed := shadowed_for_tools(_BASE_URL, dotenvs)):
+                self.notices.append(f"{shadowed}. relay refuses their calls, unless you pass --route proxy.")
+
+
+class _SettingsFile(NamedTuple):
+    """The file that gives one run's hooks and URL to Claude Code.
+
+    Its lease holds these fields, and is locked while the run lives. So a later run can clean up after a power cut.
+    """
+
+    path: Path
+    claude_folder: Path
+    own: Json  # what the user gave with --settings
+
+    @property
+    def lease(self) -> Path:
+        return own_folder() / f"{self.path.stem.lstrip('.')}.lease"
 
     def clean_up(self) -> None:
         """Leave a stopped background session with what it would have had without relay."""
-        jobs = self._claude_folder.glob("jobs/*/state.json")
-        if any(self._path.name.encode() in _bytes_of(job) for job in jobs):
-            write_atomically(self._path, [json.dumps(self._own).encode()])
+        if any(map(self._is_named_in, self.claude_folder.glob("jobs/*/state.json"))):
+            write_atomically(self.path, [json.dumps(self.own).encode()])
         else:
-            self._path.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            self._lease.unlink()
+            self.lease.unlink()
+
+    def _is_named_in(self, job: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return self.path.name.encode() in job.read_bytes()
+        return False
 
 
 def _clean_up_after_dead_runs() -> None:
     for lease in own_folder().glob("*.lease"):
         if is_held_in_locked_folder(lease):
             continue
-        about = parse_object(_bytes_of(lease)) or {}
+        about = read_settings(lease)
         with contextlib.suppress(OSError):  # its disk may be back for the next run
             if path := string(about.get("path")):
-                SettingsFile(Path(path), Path(string(about.get("claude_folder"))), obj(about.get("own"))).clean_up()
+                _SettingsFile(Path(path), Path(string(about.get("claude_folder"))), obj(about.get("own"))).clean_up()
             lease.unlink(missing_ok=True)
 
 
-def _bytes_of(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
-
-
-def plan(invocation: Invocation) -> Plan:
-    arguments = list(invocation.arguments)
-    given = last_value(arguments, "--settings")  # only the last one counts, so ours must hold the user's
+def _take_settings(arguments: list[str]) -> tuple[Json, Path]:
+    """Remove --settings from the arguments. Return what it gave, and the folder for our copy of that."""
+    given = last_value(arguments, "--settings") or "{}"
     for span, _ in reversed(list(option_values(arguments, "--settings"))):
         del arguments[span]
-    given_file = Path(given) if given and not given.lstrip().startswith("{") else None
-    own = _given_settings(given, given_file)
-    folder = config_folder(invocation.environment)
-    files = UserFiles()
-    layers = [*files.saved(invocation.environment, invocation.arguments), own]
-    managed = list(managed_settings())
-    before_the_fetch = {**invocation.environment, **variables_in([*layers, *managed])}
-    needs_own_url = ""
-    if speaks_to_anthropic(before_the_fetch):
-        is_managed = _is_managed(invocation, files, before_the_fetch, own)
-        needs_own_url = "your organisation's managed settings" if is_managed else _remote_control(invocation)
-        managed.append(files.fetched(folder))
-    layers += managed
-    effective = {**invocation.environment, **variables_in(layers)}
-    result = Plan([], invocation.upstream, only_provider=ANTHROPIC.name, credentials=credentials_in(effective))
-    named = last_value(arguments, "--model") or effective.get("ANTHROPIC_MODEL", "")
-    result.model = named.removesuffix("[1m]")
-    variables = _routing(invocation, effective, variables_in(managed), needs_own_url, result)
-    if not effective.get("ANTHROPIC_API_KEY"):  # a new key would have to be approved, and a token need not
-        variables |= invocation.stand_in_keys("ANTHROPIC_AUTH_TOKEN")
-    if switch := _switch_of_hooks(layers, arguments, effective):
-        result.notices.append("Claude Code's hooks are switched off, so only its traffic is recorded.")
-        result.hook_obstacle = f"{switch} switches Claude Code's hooks off. Remove it."
-    else:
-        result.can_deny_tools = True
-    ours = _hooks(invocation, use_http=not any("allowedHttpHookUrls" in layer for layer in layers))
-    hooks = obj(own.get("hooks")) | {event: [*objects(obj(own.get("hooks")).get(event)), ours[event]] for event in ours}
-    path = _folder_for_settings(given_file) / f".relay-{os.urandom(6).hex()}.json"
-    file = SettingsFile(path, folder, own)
-    result.prepare = partial(file.write, own | {"env": obj(own.get("env")) | variables, "hooks": hooks})
-    result.locks, result.has_detached_clients, result.clients_need_files = file.locks, file.is_in_use, True
-    result.outlives_launch = not {"--bg", "--background"}.isdisjoint(arguments)
-    result.argv = [*invocation.command, "--settings", str(path), *arguments]
-    result.environment = variables
-    result.hooks = "\n".join(f"{event}: {json.dumps(entry['hooks'][0])}" for event, entry in ours.items())
-    if not result.outlives_launch:
-        result.if_silent = "Claude Code opened no session, or its hooks are off and its traffic was not routed."
-    return result
+    file = None if given.lstrip().startswith("{") else Path(given)
+    try:
+        settings = obj(json.loads(decode_text(file.read_bytes()) if file else given))
+    except (OSError, ValueError) as error:
+        raise RelayError(f"cannot read --settings {file or 'as JSON'}: {error}. Fix it, and try again.") from None
+    # Permission rules are relative to the file's folder, so the copy goes beside the user's file.
+    if file and os.access(folder := file.absolute().parent, os.W_OK):
+        return settings, folder
+    return settings, own_folder()
 
 
-def _folder_for_settings(given_file: Path | None) -> Path:
-    """Permission rules are relative to the file's folder, so a copy of the user's goes beside it."""
-    if given_file and os.access(folder := given_file.absolute().parent, os.W_OK):
-        return folder
-    return own_folder()
-
-
-def _switch_of_hooks(layers: list[Json], arguments: list[str], environment: dict[str, str]) -> str:
+def _switch_of_hooks(settings: claude.ClaudeSettings, arguments: list[str]) -> str:
     """Return the setting, flag or variable that switches hooks off, if any does."""
-    settings = [key for key in ("disableAllHooks", "allowManagedHooksOnly") if any(each.get(key) for each in layers)]
+    layers, environment = settings.layers, settings.environment
+    keys = [key for key in ("disableAllHooks", "allowManagedHooksOnly") if any(each.get(key) for each in layers)]
     flags = [flag for flag in ("--bare", "--safe-mode") if flag in arguments]
     variables = [name for name in ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE") if is_on(environment, name)]
-    return next(iter([*settings, *flags, *variables]), "")
+    return next(iter([*keys, *flags, *variables]), "")
 
 
 def _hooks(invocation: Invocation, *, use_http: bool) -> dict[str, Json]:
@@ -203,62 +236,13 @@ def _hooks(invocation: Invocation, *, use_http: bool) -> dict[str, Json]:
     hooks = dict.fromkeys(EVENTS, http if use_http else command) | {"SessionStart": command}
     if invocation.policy.guards_tools:  # an HTTP hook that fails lets its tool run
         hooks["PreToolUse"] = command | {"command": guard_command(forwarder), "timeout": GUARD_SECONDS}
-    return {event: {"hooks": [hook]} for event, hook in hooks.items()}
+    return hooks
 
 
-def _routing(
-    invocation: Invocation, effective: dict[str, str], managed: dict[str, str], needs_own_url: str, result: Plan
-) -> dict[str, str]:
-    """Return the variables that route the calls. `needs_own_url` names what this run would lose at another URL."""
-    network = network_of(effective)
-    variables = network.bypass_for_loopback()
-    if invocation.route == PROXY:
-        if fixed := [name for name in (*PROXY_VARIABLES[:2], "NODE_EXTRA_CA_CERTS") if name in managed]:
-            result.leave_alone("Model calls", f"managed settings fix {fixed[0]}", "try --route base-url")
-            return variables
-        urls = [value for name, value in effective.items() if re.fullmatch(r"ANTHROPIC_\w*BASE_URL", name)]
-        return invocation.proxied(result, network, urls)
-    if invocation.route == OFF:
-        return variables
-    if obstacle := _obstacle(effective, managed):
-        result.leave_alone("Model calls", obstacle, "pass --route proxy")
-    elif needs_own_url and not (ANTHROPIC.key in invocation.flagged or invocation.replay):
-        result.notices.append(
-            f"Claude Code keeps its own URL, since another would switch off {needs_own_url}. Its calls are recorded "
-            "from hooks and logs. To record the traffic too, pass --route proxy."
-        )
-        result.left_alone.append(result.notices[-1])
-    elif invocation.reroutes(result, ANTHROPIC, effective.get(_BASE_URL), network, _doubt(effective)):
-        variables[_BASE_URL] = invocation.gateway_url
-        if needs_own_url:
-            result.notices.append(f"relay's base URL switches off {needs_own_url} in this run.")
-        result.own_client = USER_AGENT
-        dotenvs = read_dotenvs()
-        result.dotenvs = list(dotenvs.values())
-        if _BASE_URL not in effective and (shadowed := shadowed_for_tools(_BASE_URL, dotenvs)):
-            result.notices.append(f"{shadowed}. relay refuses their calls, unless you pass --route proxy.")
-        if has_default_url(effective):
-            variables |= {name: value for name, value in _ON_AT_DEFAULT_URL.items() if name not in effective}
-    return variables
-
-
-def _is_managed(invocation: Invocation, files: UserFiles, environment: dict[str, str], own: Json) -> bool:
-    """Tell whether the login may have managed settings. Where no file shows that, Claude Code is made to ask."""
-    # A key that relay is to send to another upstream must not go to Anthropic.
-    upstream = invocation.chained(ANTHROPIC, environment.get(_BASE_URL)) or ANTHROPIC.default_url
-    goes_to_anthropic = upstream.rstrip("/") == ANTHROPIC.default_url
-    has_a_choice = invocation.route == BASE_URL and invocation.will_run and not invocation.replay
-    if goes_to_anthropic and has_a_choice and files.hides_its_plan(environment):
-        # A project's variables are left out, since the user may not have trusted its folder yet.
-        variables = {**invocation.environment, **variables_in([own])}
-        if not fetch_managed_settings(invocation.command, variables):
-            return True
-    return files.may_be_managed(environment)
-
-
-def _remote_control(invocation: Invocation) -> str:
-    flags = {argument.partition("=")[0] for argument in invocation.arguments}
-    return "Remote Control" if flags & {"--remote-control", "--rc"} else ""
+def _network_of(environment: dict[str, str]) -> Network:
+    file, key, passphrase = (environment.get(f"CLAUDE_CODE_CLIENT_{end}") for end in ("CERT", "KEY", "KEY_PASSPHRASE"))
+    own = ClientCertificate(file, key, passphrase) if file else None
+    return Network(with_one_proxy(environment, _PROXY_ORDER), client_certificate=own, of_tools=Network(environment))
 
 
 def _doubt(environment: dict[str, str]) -> str:
@@ -269,19 +253,12 @@ def _doubt(environment: dict[str, str]) -> str:
 
 
 def _obstacle(environment: dict[str, str], managed: dict[str, str]) -> str:
-    if name := cloud_variable(environment):
+    """Return why Claude Code cannot be given our URL, or "" if it can."""
+    if name := claude.cloud_variable(environment):
         return f"{name} sends them to a provider that takes no base URL from relay"
     if environment.get("ANTHROPIC_UNIX_SOCKET"):
         return "ANTHROPIC_UNIX_SOCKET sends them to a socket"
-    has_proxy = any(map(environment.get, PROXY_VARIABLES[:4]))
+    has_proxy = any(map(environment.get, _PROXY_ORDER))
     if has_proxy and managed.keys() & set(BYPASS_VARIABLES) and not Network(managed).bypasses_loopback:
         return "managed settings would send calls to relay through your proxy"
     return "managed settings fix Claude Code's base URL" if _BASE_URL in managed else ""
-
-
-def _given_settings(given: str | None, file: Path | None) -> Json:
-    try:
-        settings = json.loads(decode_text(file.read_bytes()) if file else given or "{}")
-    except (OSError, ValueError) as error:
-        raise RelayError(f"cannot read --settings {file or 'as JSON'}: {error}. Fix it, and try again.") from None
-    return obj(settings)

@@ -19,7 +19,7 @@ class CodexAgent(AgentSpec):
     )
 
     adapter = deferred("relay.hooks.codex.adapter:Codex")
-    plan = deferred("relay.hooks.codex.launcher:plan")
+    plan = deferred("relay.hooks.codex.launcher:CodexPlan")
     answers = deferred("relay.hooks.codex.adapter:CodexAnswers")
     logs = deferred("relay.hooks.codex.logs:CodexLogs")
 

@@ -1,17 +1,14 @@
 """Finds Codex's settings as it does. Checked against Codex 0.177.3."""
 
 import base64
-import contextlib
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from relay.hooks.common.arguments import last_value, option_values
-from relay.hooks.common.settings import merged, read_dotenv
+from relay.hooks.common.settings import last_value, merged, option_values, read_dotenv, read_settings, value_at
 from relay.masking.known_secrets import credentials_in
 from relay.spec.launch import Invocation
-from relay.util.files import decode_text
 from relay.util.git import nearest_repository
 from relay.util.jsonio import Json, obj, parse_object, string
 
@@ -24,12 +21,6 @@ def home_of(environment: Mapping[str, str]) -> Path:
     return Path(environment.get("CODEX_HOME") or Path.home() / ".codex")
 
 
-def dotenv_of(invocation: Invocation) -> dict[str, str]:
-    """Return the variables of Codex's `.env`, which beat the environment."""
-    values = read_dotenv(home_of(invocation.environment) / ".env")
-    return {name: value for name, value in values.items() if not name.upper().startswith("CODEX_")}
-
-
 def credentials_of(home: Path, environment: Mapping[str, str]) -> list[str]:
     """Return the credentials of Codex's login, its `.env` and every provider that it is set up for."""
     dotenv = read_dotenv(home / ".env")
@@ -37,83 +28,77 @@ def credentials_of(home: Path, environment: Mapping[str, str]) -> list[str]:
     found = credentials_in(dotenv)
     for provider in map(obj, obj(_read(home / "config.toml").get("model_providers")).values()):
         found += [variables.get(string(provider.get("env_key")), ""), string(provider.get("experimental_bearer_token"))]
-    with contextlib.suppress(OSError):
-        login = parse_object((home / "auth.json").read_bytes()) or {}
-        found.append(string(login.get("OPENAI_API_KEY")))
-    return found
+    return [*found, string(read_settings(home / "auth.json").get("OPENAI_API_KEY"))]
 
 
-def managed_config() -> Json:
-    """Return the managed config, which beats even the command line."""
-    return _read(_SYSTEM / "managed_config.toml")
+class CodexConfig:
+    """Holds what one launch of Codex would read."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self._arguments = arguments = invocation.arguments
+        self._home = home = home_of(invocation.environment)
+        self._feature_flags: Json = {}
+        for option, is_on in (("--enable", True), ("--disable", False)):
+            self._feature_flags |= {name: is_on for _, name in option_values([*invocation.command, *arguments], option)}
+        self.overrides: Json = {}
+        for words in (invocation.command, arguments):
+            for _, override in option_values(words, "-c", "--config"):
+                _apply_override(self.overrides, override)
+        self.managed = _read(_SYSTEM / "managed_config.toml")  # it beats even the command line
+        saved = {} if "--ignore-user-config" in arguments else _read(home / "config.toml")
+        files = merged([_read(_SYSTEM / "config.toml"), saved])
+        if profile := last_value(arguments, "-p", "--profile") or string((files | self.overrides).get("profile")):
+            files = merged([files, obj(value_at(files, "profiles", profile)), _read(home / f"{profile}.config.toml")])
+        self.settings = merged([files, self.overrides, self.managed])
+        dotenv = read_dotenv(home / ".env")  # it beats the environment
+        self.dotenv = {name: value for name, value in dotenv.items() if not name.upper().startswith("CODEX_")}
+
+    def text(self, *keys: str) -> str:
+        return string(value_at(self.settings, *keys))
+
+    def obstacle_to_hooks(self) -> str:
+        """Return why Codex will not run relay's hooks and the next step, or "" if it will."""
+        path = _SYSTEM / "requirements.toml"
+        required = _read(path)
+        if required.get("allow_managed_hooks_only") or _has_hooks_off(required):
+            return f"{path} keeps Codex from running relay's hooks. Ask your administrator to allow hooks."
+        if self.settings.get("allow_managed_hooks_only"):
+            return "Codex's allow_managed_hooks_only keeps it from running relay's hooks. Remove that setting."
+        if any(option_values(self._arguments, "--remote")):
+            return "With --remote, another Codex runs the tools. Launch that one under relay."
+        # A project that is not trusted yet can be, by the time of the first prompt.
+        flags = {"features": self._feature_flags}
+        if _has_hooks_off(required, self.managed, flags, self.overrides, *self._project_configs(), self.settings):
+            return "Codex's hooks are switched off, by features.hooks or --disable. Switch them on."
+        return ""
+
+    def _project_configs(self) -> Iterator[Json]:
+        """Yield the project's configs, from Codex's working folder up to the repository's root."""
+        start = Path(os.path.abspath(last_value(self._arguments, "-C", "--cd") or "."))
+        root = nearest_repository(str(start)) or start
+        return (_read(each / ".codex/config.toml") for each in (start, *start.parents) if each.is_relative_to(root))
+
+    def has_workspace_login(self) -> bool:
+        """Tell whether the login is a company's. Codex uses that company's backend only if its URL is left alone."""
+        token = string(value_at(read_settings(self._home / "auth.json"), "tokens", "id_token"))
+        try:
+            claims = parse_object(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        except (ValueError, IndexError):
+            return False
+        return string(value_at(claims, "https://api.openai.com/auth", "chatgpt_plan_type")) not in _PERSONAL_PLANS
 
 
-def obstacle_to_hooks(invocation: Invocation, config: Json, flags: Json) -> str:
-    """Return why Codex will not run relay's hooks and the next step, or nothing if it will."""
-    path = _SYSTEM / "requirements.toml"
-    required = _read(path)
-    if required.get("allow_managed_hooks_only") or _hooks_feature(required) is False:
-        return f"{path} keeps Codex from running relay's hooks. Ask your administrator to allow hooks."
-    if config.get("allow_managed_hooks_only"):
-        return "Codex's allow_managed_hooks_only keeps it from running relay's hooks. Remove that setting."
-    if any(option_values(invocation.arguments, "--remote")):
-        return "With --remote, another Codex runs the tools. Launch that one under relay."
-    # Highest priority first. A project that is not trusted yet can be, by the time of the first prompt.
-    layers = (required, managed_config(), _feature_flags(invocation), flags, *_project_configs(invocation), config)
-    if next((value for value in map(_hooks_feature, layers) if value is not None), True) is False:
-        return "Codex's hooks are switched off, by features.hooks or --disable. Switch them on."
-    return ""
-
-
-def _hooks_feature(layer: Json) -> object:
-    features = obj(layer.get("features"))
-    return next((features[name] for name in _HOOKS_FEATURE if name in features), None)
-
-
-def _feature_flags(invocation: Invocation) -> Json:
-    words = [*invocation.command, *invocation.arguments]
-    enabled = {name: True for _, name in option_values(words, "--enable")}
-    return {"features": enabled | {name: False for _, name in option_values(words, "--disable")}}
-
-
-def _project_configs(invocation: Invocation) -> Iterator[Json]:
-    """Yield the project's configs, from Codex's working folder up to the repository's root."""
-    start = Path(os.path.abspath(last_value(invocation.arguments, "-C", "--cd") or "."))
-    folders = [start, *start.parents]
-    root = Path(nearest_repository(str(start)) or start)
-    for folder in folders[: folders.index(root) + 1]:
-        yield _read(folder / ".codex/config.toml")
-
-
-def has_workspace_login(invocation: Invocation) -> bool:
-    """Tell whether the login is a company's. Codex uses such a workspace's backend only while its URL is left alone."""
-    try:
-        login = parse_object((home_of(invocation.environment) / "auth.json").read_bytes()) or {}
-        claims = string(obj(login.get("tokens")).get("id_token")).split(".")[1]
-        about = obj((parse_object(base64.urlsafe_b64decode(claims + "==")) or {}).get("https://api.openai.com/auth"))
-    except (OSError, ValueError, IndexError):
-        return False
-    return string(about.get("chatgpt_plan_type")) not in _PERSONAL_PLANS
-
-
-def effective_config(invocation: Invocation, flags: Json) -> Json:
-    home = home_of(invocation.environment)
-    saved = {} if "--ignore-user-config" in invocation.arguments else _read(home / "config.toml")
-    config = merged([_read(_SYSTEM / "config.toml"), saved])
-    if profile := last_value(invocation.arguments, "-p", "--profile") or string((config | flags).get("profile")):
-        inline = obj(obj(config.get("profiles")).get(profile))
-        config = merged([config, inline, _read(home / f"{profile}.config.toml")])
-    return merged([config, flags, managed_config()])
+def _has_hooks_off(*layers: Json) -> bool:
+    """Tell whether the first layer that sets the hooks feature switches it off."""
+    values = (value_at(layer, "features", name) for layer in layers for name in _HOOKS_FEATURE)
+    return next((value for value in values if value is not None), True) is False
 
 
 def _read(path: Path) -> Json:
-    try:
-        return tomllib.loads(decode_text(path.read_bytes()))
-    except (OSError, ValueError):
-        return {}  # Codex reports a broken file itself, and stops
+    return read_settings(path, tomllib.loads)
 
 
-def apply_override(config: Json, override: str) -> None:
+def _apply_override(config: Json, override: str) -> None:
     key, _, text = override.partition("=")
     *tables, name = key.strip().split(".")
     for table in tables:

@@ -1,15 +1,14 @@
-"""Finds and reads agents' settings: `.env` files, and JSON with comments and trailing commas."""
+"""Finds and reads agents' settings: options on the command line, `.env` files, and config files."""
 
 import io
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from relay.hooks.common.arguments import option_values
 from relay.util.files import decode_text
 from relay.util.jsonio import Json, obj, parse_object
 
@@ -25,6 +24,26 @@ Dotenvs = dict[Path, dict[str, str]]
 _STRING = r'("(?:[^"\\]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])", re.DOTALL)
+
+
+def option_values(arguments: Sequence[str], *names: str) -> Iterator[tuple[slice, str]]:
+    """Yield each use of an option before any `--`, as the slice of arguments that it takes up, and its value."""
+    index = 0
+    while index < len(arguments) and arguments[index] != "--":
+        argument = arguments[index]
+        name, equals, value = argument.partition("=")
+        if argument in names and index + 1 < len(arguments):
+            yield slice(index, index + 2), arguments[index + 1]
+            index += 1
+        elif name in names and equals:
+            yield slice(index, index + 1), value
+        elif argument[:2] in names and len(argument) > 2:
+            yield slice(index, index + 1), argument[2:]
+        index += 1
+
+
+def last_value(arguments: Sequence[str], *names: str) -> str | None:
+    return next(reversed([value for _, value in option_values(arguments, *names)]), None)
 
 
 def read_dotenv(path: Path) -> dict[str, str]:
@@ -86,14 +105,11 @@ def _folder_of_code(word: str) -> Path | None:
 
 
 def _folders_below(folder: Path) -> list[Path]:
-    holds_other_projects = folder in (Path.home(), Path("/"))
-    return [] if holds_other_projects else list(islice(_two_levels_below(folder), _FOLDERS_BELOW))
-
-
-def _two_levels_below(folder: Path) -> Iterator[Path]:
-    yield from (children := _subfolders(folder))
-    for child in children:
-        yield from _subfolders(child)
+    """List the first two levels of a project's folders."""
+    if folder in (Path.home(), Path("/")):  # these hold other projects
+        return []
+    children = _subfolders(folder)
+    return list(islice(chain(children, chain.from_iterable(map(_subfolders, children))), _FOLDERS_BELOW))
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -102,17 +118,22 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def parse_jsonc(text: str) -> Json | None:
+    """Parse JSON that may have comments and trailing commas."""
     for pattern in (_COMMENT, _TRAILING_COMMA):
         text = pattern.sub(lambda found: found[1] or " ", text)
     return parse_object(text)
 
 
-def read_jsonc(path: Path) -> Json:
+def read_settings(path: Path, parse: Callable[[str], Json | None] = parse_object) -> Json:
     """Return a file's settings, or none if it is absent or broken, which is the agent's to complain of."""
     try:
-        return (parse_jsonc(decode_text(path.read_bytes())) or {}) if path.is_file() else {}
+        return parse(decode_text(path.read_bytes())) or {}
     except (OSError, ValueError):
         return {}
+
+
+def read_jsonc(path: Path) -> Json:
+    return read_settings(path, parse_jsonc) if os.path.isfile(path) else {}
 
 
 def merged(layers: Iterable[Json]) -> Json:
@@ -124,8 +145,8 @@ def merged(layers: Iterable[Json]) -> Json:
     return whole
 
 
-def value_at(settings: Json, *keys: str) -> Any:
-    value: Any = settings
+def value_at(settings: Any, *keys: str) -> Any:
+    """Return the value under nested keys, or None if a table on the way is missing."""
     for key in keys:
-        value = obj(value).get(key)
-    return value
+        settings = obj(settings).get(key)
+    return settings

@@ -14,7 +14,7 @@ class GeminiCliAgent(AgentSpec):
     hook_fields = HOOK_FIELDS
 
     adapter = deferred("relay.hooks.gemini.adapter:GeminiCli")
-    plan = deferred("relay.hooks.gemini.launcher:plan")
+    plan = deferred("relay.hooks.gemini.launcher:GeminiPlan")
     answers = deferred("relay.hooks.gemini.adapter:GeminiAnswers")
 
 

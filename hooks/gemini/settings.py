@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ _OWN = ".gemini"
 
 
 class GeminiSettings:
-    """Owns what one launch of Gemini CLI would read."""
+    """Holds what one launch of Gemini CLI would read."""
 
     def __init__(self, environment: Mapping[str, str], arguments: Sequence[str]) -> None:
         self.exported = environment
@@ -44,6 +44,10 @@ class GeminiSettings:
     def dotenvs(self) -> dict[Path, dict[str, str]]:
         """Return the variables of each file that Gemini CLI may read."""
         return {path: read_dotenv(path) for path in self._dotenv_files[: 1 if self._is_dotenv_sure else None]}
+
+    def possible(self, *names: str) -> list[str]:
+        """List each value that these variables have in the environment, or in a file that Gemini CLI may read."""
+        return [values[name] for values in (self.exported, *self.dotenvs.values()) for name in names if name in values]
 
     def doubt_about(self, names: Iterable[str]) -> str:
         """Explain why we cannot tell what Gemini CLI will take for one of these variables."""
@@ -88,11 +92,9 @@ class GeminiSettings:
     @cached_property
     def _dotenv_files(self) -> list[Path]:
         """List the `.env` files in order. Gemini CLI reads the first that its settings allow, and no other."""
-        return list(dict.fromkeys(filter(os.path.exists, self._dotenv_places())))
-
-    def _dotenv_places(self) -> Iterator[Path]:
-        for folder in (self._here, *self._here.parents, self._home):
-            yield from (folder / _OWN / ".env", folder / ".env")
+        folders = (self._here, *self._here.parents, self._home)
+        places = (path for folder in folders for path in (folder / _OWN / ".env", folder / ".env"))
+        return list(dict.fromkeys(filter(os.path.exists, places)))
 
 
 def _read_system(path: Path) -> Json:

@@ -33,7 +33,7 @@ class HermesAgent(AgentSpec):
     kept = KEPT_OF_HOOKS
 
     adapter = deferred("relay.hooks.hermes.adapter:Hermes")
-    plan = deferred("relay.hooks.hermes.launcher:plan")
+    plan = deferred("relay.hooks.hermes.launcher:HermesPlan")
     answers = deferred("relay.hooks.hermes.adapter:HermesAnswers")
     logs = deferred("relay.hooks.hermes.state:HermesLogs")
     installed_version = deferred("relay.hooks.hermes.home:installed_version")

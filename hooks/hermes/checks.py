@@ -9,15 +9,13 @@ from pathlib import Path
 from relay.config.settings import DEFAULT_BIND
 from relay.hooks.forward import DEFAULT_URL
 from relay.hooks.hermes import install
-from relay.hooks.hermes.home import Allowlist, HermesConfig, Installation, find_home
+from relay.hooks.hermes.home import HermesConfig, Installation, find_home
 from relay.hooks.hermes.launcher import MIDDLEWARE_STATES, default_style
 from relay.hooks.hermes.plugin import EVENTS
 from relay.net.addresses import host_and_port, is_loopback_url
 from relay.spec.agent import Check, Checkup
 from relay.util.errors import RelayError
 from relay.util.text import inflected
-
-_SET_UP = "run: relay config hermes"
 
 
 def lasting_forwarder() -> list[str] | None:
@@ -28,24 +26,29 @@ def lasting_forwarder() -> list[str] | None:
     return shlex.split(forwarders[0][1]) if forwarders else None
 
 
+def _judged(name: str, fault: str, detail_if_ok: str) -> Check:
+    """Return a check that fails if there is a fault, which setting Hermes up again would mend."""
+    return Check(name, "fail", fault, "run: relay config hermes") if fault else Check(name, "ok", detail_if_ok)
+
+
 def checks(checkup: Checkup) -> Iterator[Check]:
     config = HermesConfig(find_home(os.environ) / "config.yaml")
     named = checkup.settings.get("hooks_path")
-    if named and Path(named).resolve() != config.path.resolve():
-        yield Check("hermes hook file", "fail", f"hooks_path is {named}, but Hermes reads {config.path}", _SET_UP)
-    else:
-        yield Check("hermes hook file", "ok", str(config.path))
+    is_stale = named and Path(named).resolve() != config.path.resolve()
+    fault = f"hooks_path is {named}, but Hermes reads {config.path}" if is_stale else ""
+    yield _judged("hermes hook file", fault, str(config.path))
     if install.has_leftovers(config.path):
-        yield Check(
-            "hermes leftovers",
-            "warn",
-            f"a killed run left entries in {config.path}",
-            "the next relay hermes removes them",
-        )
+        detail = f"a killed run left entries in {config.path}"
+        yield Check("hermes leftovers", "warn", detail, "the next relay hermes removes them")
     else:
         yield Check("hermes leftovers", "ok", "none")
     lasting = [hook for hook in config.forwarders() if "--gateway-url" in hook[1]]
-    yield from _check_hooks(config, lasting)
+    if lasting:
+        yield from _check_lasting_hooks(config, lasting)
+    elif install.has_plugin(config):
+        yield Check("hermes hooks", "ok", "the plugin is installed")
+    else:
+        yield Check("hermes hooks", "ok", "relay hermes adds them for each run; plain hermes is not recorded")
     if lasting or install.has_plugin(config):
         yield _check_daemon(checkup)
     installed = Installation(checkup.settings.get("command", "hermes"))
@@ -62,30 +65,16 @@ def checks(checkup: Checkup) -> Iterator[Check]:
         yield Check("hermes traffic", "warn", detail, "optional: see Choosing a path in docs/hermes.md")
 
 
-def _check_hooks(config: HermesConfig, lasting: list[tuple[str, str]]) -> Iterator[Check]:
-    if not lasting:
-        how = (
-            "the plugin is installed"
-            if install.has_plugin(config)
-            else "relay hermes adds them for each run; plain hermes is not recorded"
-        )
-        yield Check("hermes hooks", "ok", how)
-        return
-    if missing := [event for event in EVENTS if event not in dict(lasting)]:
-        yield Check("hermes hooks", "fail", f"missing for {', '.join(missing)}", _SET_UP)
-    else:
-        yield Check("hermes hooks", "ok", f"all {len(EVENTS)} are installed")
+def _check_lasting_hooks(config: HermesConfig, lasting: list[tuple[str, str]]) -> Iterator[Check]:
+    missing = ", ".join(event for event in EVENTS if event not in dict(lasting))
+    yield _judged("hermes hooks", missing and f"missing for {missing}", f"all {len(EVENTS)} are installed")
     programs = {shlex.split(command)[0] for _, command in lasting}
-    if gone := [program for program in programs if not shutil.which(program)]:
-        yield Check("hermes hook command", "fail", f"{gone[0]} does not exist, or is not executable", _SET_UP)
-    else:
-        yield Check("hermes hook command", "ok", ", ".join(programs))
-    if (waiting := Allowlist(config.path.parent).unapproved(lasting)) and not config.data.get("hooks_auto_accept"):
-        are, them = inflected(len(waiting), "is", "are"), inflected(len(waiting), "it", "them")
-        detail = f"{len(waiting)} {are} not approved, so plain hermes skips {them}"
-        yield Check("hermes hook approval", "fail", detail, _SET_UP)
-    else:
-        yield Check("hermes hook approval", "ok", "approved")
+    gone = next((program for program in programs if not shutil.which(program)), "")
+    yield _judged("hermes hook command", gone and f"{gone} does not exist, or is not executable", ", ".join(programs))
+    waiting = len(config.unapproved(lasting))
+    are, them = inflected(waiting, "is", "are"), inflected(waiting, "it", "them")
+    fault = f"{waiting} {are} not approved, so plain hermes skips {them}" if waiting else ""
+    yield _judged("hermes hook approval", fault, "approved")
 
 
 def _is_routed(url: str, checkup: Checkup) -> bool:

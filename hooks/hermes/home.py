@@ -9,11 +9,11 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from relay.hooks.common.arguments import option_values
 from relay.hooks.common.jsonl import open_regular
+from relay.hooks.common.settings import option_values, value_at
 from relay.hooks.hermes import yaml_edit
 from relay.util.errors import RelayError
 from relay.util.files import decode_text, encode_like, write_atomically
@@ -23,6 +23,7 @@ from relay.util.locks import locked_file
 Hook = tuple[str, str]  # an event and a command
 
 _PACKAGE = "hermes_cli"
+_METADATA = "hermes_agent-*.dist-info"
 _MOST_WRAPPERS = 4
 _LONGEST_WRAPPER = 16_384
 _SHELL = re.compile(r"#!.*\b(?:ba|da|z)?sh\b")
@@ -52,19 +53,21 @@ def find_home(environment: Mapping[str, str], arguments: Sequence[str] = ()) -> 
     return root if profile.lower() == "default" else root / "profiles" / profile.lower()
 
 
-def forwarder_program(entry: Any) -> str | None:
-    """Return the program of a hook entry that forwards to relay, or None for anyone else's entry."""
+def is_forwarder(command: str) -> bool:
+    """Tell whether a hook's command forwards to relay."""
     try:
-        words = shlex.split(string(obj(entry).get("command")))
+        words = shlex.split(command)
     except ValueError:
-        return None
-    is_relay = words and (Path(words[0]).name == "relay" or "relay.wrapper" in words)
-    return words[0] if is_relay and "hook-forward" in words else None
+        return False
+    return "hook-forward" in words and (Path(words[0]).name == "relay" or "relay.wrapper" in words)
 
 
 class HermesConfig:
+    """Holds one config.yaml, as it was when it was read."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.home = path, path.parent
+        self.allowlist = Allowlist(self.home / "shell-hooks-allowlist.json")
         try:
             self.raw = path.read_bytes() if path.exists() else b""
             self.text = decode_text(self.raw)
@@ -72,7 +75,13 @@ class HermesConfig:
         except (OSError, ValueError) as error:
             raise self.error(error) from None
 
-    def error(self, cause: Exception) -> RelayError:
+    def setting(self, *keys: str) -> str:
+        return string(value_at(self.data, *keys))
+
+    def items_at(self, location: yaml_edit.Location) -> list[Any]:
+        return yaml_edit.items_at(self.data, location)
+
+    def error(self, cause: Exception | str) -> RelayError:
         return RelayError(f"cannot use {self.path}: {cause}. It was left as it is; fix it and try again.")
 
     def save(self, text: str) -> bytes:
@@ -81,18 +90,16 @@ class HermesConfig:
             write_atomically(self.path, [data], keep_mode=True)
         return data
 
-    def additions(self, wanted: yaml_edit.Additions) -> list[yaml_edit.TextEdit]:
-        try:
-            return yaml_edit.add(self.text, wanted) if wanted else []
-        except yaml_edit.YamlError as error:
-            raise self.error(error) from None
-
     def hooks(self) -> list[Hook]:
         listed = obj(self.data.get("hooks")).items()
         return [(event, string(each.get("command")).strip()) for event, entries in listed for each in objects(entries)]
 
     def forwarders(self) -> list[Hook]:
-        return [hook for hook in self.hooks() if forwarder_program({"command": hook[1]})]
+        return [hook for hook in self.hooks() if is_forwarder(hook[1])]
+
+    def unapproved(self, hooks: Sequence[Hook]) -> list[Hook]:
+        """Return the hooks that Hermes would ask the user about."""
+        return [] if self.data.get("hooks_auto_accept") else self.allowlist.lacking(hooks)
 
     def missing_events(self, events: Iterable[str]) -> list[str]:
         working = {event for event, command in self.forwarders() if shutil.which(shlex.split(command)[0])}
@@ -104,11 +111,10 @@ class HermesConfig:
 
     def base_urls(self) -> list[str]:
         """Return the base URLs of the provider in use."""
-        model = obj(self.data.get("model"))
-        name = string(model.get("provider")).removeprefix("custom:")
+        name = self.setting("model", "provider").removeprefix("custom:")
         named = [each for each in objects(self.data.get("custom_providers")) if each.get("name") == name]
-        providers = [model, *named, obj(obj(self.data.get("providers")).get(name))]
-        return [url for each in providers if (url := string(each.get("base_url")))]
+        providers = [self.data.get("model"), *named, value_at(self.data, "providers", name)]
+        return [url for each in providers if (url := string(value_at(each, "base_url")))]
 
     def all_base_urls(self) -> list[str]:
         """Return the base URL of every model that Hermes may call: fallbacks, subagents' and auxiliary ones too."""
@@ -128,41 +134,39 @@ class HermesConfig:
 
     def codex_setting(self, provider: str) -> str:
         """Name the setting that hands turns to a Codex subprocess, if one does. `provider` is the one in use."""
-        model, name = obj(self.data.get("model")), provider.removeprefix("custom:")
+        name = provider.removeprefix("custom:")
         own = [each for each in objects(self.data.get("custom_providers")) if label(each.get("name")).lower() == name]
-        own += filter(None, [obj(obj(self.data.get("providers")).get(name))])
-        settings = [("model.api_mode", model.get("api_mode"))]
-        settings += [("delegation.api_mode", obj(self.data.get("delegation")).get("api_mode"))]
-        settings += [(f"the {key} of {name}", each.get(key)) for each in own for key in ("api_mode", "transport")]
+        own += filter(None, [obj(value_at(self.data, "providers", name))])
+        settings = [(f"{table}.api_mode", self.setting(table, "api_mode")) for table in ("model", "delegation")]
+        settings += [(f"the {key} of {name}", string(one.get(key))) for one in own for key in ("api_mode", "transport")]
         if own or re.search("openai|codex|chatgpt|custom|^(auto)?$", provider):  # any other ignores it
-            settings.append(("model.openai_runtime", model.get("openai_runtime")))
-        return next((key for key, value in settings if string(value).strip().lower() == "codex_app_server"), "")
+            settings.append(("model.openai_runtime", self.setting("model", "openai_runtime")))
+        return next((key for key, value in settings if value.strip().lower() == "codex_app_server"), "")
 
     @property
     def isolates_plugins(self) -> bool:
         """Tell whether Hermes runs plugins in a process of their own, from which ours cannot stop a call."""
-        return string(obj(self.data.get("plugins")).get("isolation")).strip().lower() == "host"
+        return self.setting("plugins", "isolation").strip().lower() == "host"
 
 
-class Allowlist:
-    def __init__(self, home: Path) -> None:
-        self.path = home / "shell-hooks-allowlist.json"
+class Allowlist(NamedTuple):
+    """The file in which Hermes lists the shell hooks that the user has approved."""
+
+    path: Path
 
     def _read(self) -> Json:
         return (parse_object(self.path.read_bytes()) if self.path.exists() else None) or {}
 
-    def unapproved(self, hooks: Sequence[Hook]) -> list[Hook]:
+    def lacking(self, hooks: Sequence[Hook]) -> list[Hook]:
         approved = [(each.get("event"), each.get("command")) for each in objects(self._read().get("approvals"))]
         return [hook for hook in hooks if hook not in approved]
 
     def approve(self, hooks: Sequence[Hook]) -> None:
-        if not self.unapproved(hooks):
+        if not self.lacking(hooks):
             return
         now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
         with self._editing() as approvals:
-            approvals += [
-                {"event": event, "command": text, "approved_at": now} for event, text in self.unapproved(hooks)
-            ]
+            approvals += [{"event": event, "command": text, "approved_at": now} for event, text in self.lacking(hooks)]
 
     def revoke(self, is_ours: Callable[[Json], object]) -> None:
         if any(map(is_ours, objects(self._read().get("approvals")))):
@@ -205,7 +209,8 @@ class Installation:
         stamp = parse_object(_text_of(self._root / "install-stamp.json").lstrip("\ufeff")) or {}
         if stamped := label(stamp.get("baseVersion")):  # the newest source has its version only here
             return stamped
-        found = next(_in_environments(self._root, "hermes_agent-*.dist-info"), None)
+        patterns = (_METADATA, f"*venv/lib/python*/site-packages/{_METADATA}")
+        found = next((path for pattern in patterns for path in self._root.glob(pattern)), None)
         return found.name.removeprefix("hermes_agent-").removesuffix(".dist-info") if found else ""
 
     def provider_urls(self, home: Path) -> list[str]:
@@ -234,16 +239,11 @@ def _code_in_environment(environment: Path) -> Path | None:
     for packages in environment.glob("lib/python*/site-packages"):
         if (packages / _PACKAGE).is_dir():
             return packages
-        for origin in packages.glob("hermes_agent-*.dist-info/direct_url.json"):  # an editable install's
+        for origin in packages.glob(f"{_METADATA}/direct_url.json"):  # an editable install's
             checkout = Path(unquote(label((parse_object(_text_of(origin)) or {}).get("url"))).removeprefix("file://"))
             if checkout.is_absolute() and (checkout / _PACKAGE).is_dir():
                 return checkout
     return None
-
-
-def _in_environments(root: Path, pattern: str) -> Iterator[Path]:
-    yield from root.glob(pattern)
-    yield from root.glob(f"*venv/lib/python*/site-packages/{pattern}")
 
 
 def _programs(program: Path, wrappers: int = _MOST_WRAPPERS) -> Iterator[Path]:

@@ -1,33 +1,37 @@
 """Changes a Hermes home: for as long as a run needs it, or for good, so that plain `hermes` reports to a daemon."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import operator
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from relay import __version__
+from relay.hooks.common.settings import value_at
 from relay.hooks.forward import DEFAULT_URL
 from relay.hooks.hermes import yaml_edit
-from relay.hooks.hermes.home import Allowlist, HermesConfig, find_home, forwarder_program
+from relay.hooks.hermes.home import HermesConfig, find_home, is_forwarder
 from relay.hooks.hermes.plugin import EVENTS
-from relay.hooks.hermes.yaml_edit import Additions, TextEdit
-from relay.spec.agent import SetUp
+from relay.hooks.hermes.yaml_edit import Additions, Location, TextEdit, YamlError
+from relay.spec.agent import Change, SetUp
 from relay.util.errors import RelayError
 from relay.util.files import make_folder, write_atomically
-from relay.util.jsonio import Json, obj, parse_object
+from relay.util.jsonio import Json, obj, parse_object, string
 from relay.util.locks import is_held, is_held_in_locked_folder, locked_file, locked_folder
 
 _PLUGIN = "relay"
 ENABLED = ("plugins", "enabled")
 _DISABLED = ("plugins", "disabled")
+_HOOK_LISTS = [("hooks", event) for event in EVENTS]
+
+_Removals = Mapping[Location, Callable[[Any], bool]]  # which items go from the list at each location
+_Steps = Mapping[str, Callable[[], object]]  # by their descriptions
 
 
 def _note_path(config: Path) -> Path:
@@ -52,7 +56,7 @@ def _clear_leftovers(config: Path) -> None:
 
 @contextlib.contextmanager
 def leased(config: Path, wanted: Callable[[HermesConfig], Additions], folder: Path | None = None) -> Iterator[None]:
-    """Add entries to a config for as long as any run needs them. `folder` is one of ours that must last as long.
+    """Add entries to a config for as long as any run needs them. A `folder` holds the plugin for as long.
 
     A note beside the config lists what was added and how to take it back. Each run locks a file of its own beside the
     note, and the last one out undoes everything. A note with no such lock was left by a killed run, and the next run
@@ -67,6 +71,8 @@ def leased(config: Path, wanted: Callable[[HermesConfig], Additions], folder: Pa
                 note.touch(0o600)
                 held.enter_context(locked_file(note.with_name(f"{note.name}-{os.urandom(4).hex()}")))
                 _add(HermesConfig(config), note, wanted, folder)
+            if folder:
+                _write_plugin(folder)
             yield
     finally:
         _clear_leftovers(config)
@@ -78,7 +84,8 @@ def _digest(text: str) -> str:
 
 def _add(config: HermesConfig, note: Path, wanted: Callable[[HermesConfig], Additions], folder: Path | None) -> None:
     additions = wanted(config)
-    edits = config.additions(additions)
+    with _blaming(config):
+        edits = yaml_edit.add(config.text, additions)
     text = yaml_edit.apply(config.text, edits)
     fresh = {"existed": config.path.exists(), "digest": _digest(config.text), "edits": [], "added": [], "created": []}
     state: Json = parse_object(note.read_bytes()) or fresh | {"folders": []}
@@ -87,7 +94,7 @@ def _add(config: HermesConfig, note: Path, wanted: Callable[[HermesConfig], Addi
     state["edits"] += edits
     state["added"] += additions.items()
     locations = {location[:depth] for location in additions for depth in range(1, len(location) + 1)}
-    state["created"] += [each for each in locations if each[-1] not in (yaml_edit.at(config.data, each[:-1]) or {})]
+    state["created"] += [each for each in locations if each[-1] not in (value_at(config.data, *each[:-1]) or {})]
     state["folders"] += [str(folder)] if folder else []
     write_atomically(note, [json.dumps(state).encode()])  # first, so that no crash leaves entries that it lacks
     if edits:
@@ -116,41 +123,20 @@ def _without_ours(config: HermesConfig, state: Json) -> str:
     text = config.text
     if _digest(text) == state["digest"]:
         return yaml_edit.undo(text, [TextEdit(*edit) for edit in state["edits"]])
-    try:
+    with _blaming(config):
         for location, item in state["added"]:
-            is_ours = functools.partial(operator.eq, item)
+            is_ours = partial(operator.eq, item)
             text = yaml_edit.remove(text, tuple(location), is_ours, lambda each: list(each) in state["created"])
-    except yaml_edit.YamlError as error:
-        raise config.error(error) from None
     return text
 
 
-@dataclass
-class ConfigChange:
-    """An edit to Hermes's config. Nothing is done until `apply`."""
-
-    config: HermesConfig
-    text: str
-    steps: dict[str, Callable[[], object]] = field(default_factory=dict)  # by their descriptions
-
-    @property
-    def path(self) -> Path:
-        return self.config.path
-
-    @property
-    def before(self) -> str:
-        return self.config.text
-
-    def apply(self) -> None:
-        path = self.path
-        make_folder(path.parent)
-        with locked_folder(path.resolve().parent):
-            if HermesConfig(path).raw != self.config.raw:
-                raise self.config.error(ValueError("it changed while relay was asking"))
-            for step in self.steps.values():
-                step()
-            if self.text != self.config.text and not self.config.save(self.text) and not path.is_symlink():
-                path.unlink()
+@contextlib.contextmanager
+def _blaming(config: HermesConfig) -> Iterator[None]:
+    """Name the config in the error of an edit that cannot be made."""
+    try:
+        yield
+    except YamlError as error:
+        raise config.error(error) from None
 
 
 def _plugin_files(name: str) -> dict[str, bytes]:
@@ -158,16 +144,14 @@ def _plugin_files(name: str) -> dict[str, bytes]:
     return {"plugin.yaml": manifest.encode(), "__init__.py": Path(__file__).with_name("plugin.py").read_bytes()}
 
 
-def write_plugin(folder: Path) -> None:
+def _write_plugin(folder: Path) -> None:
     make_folder(folder)
     for name, content in _plugin_files(folder.name).items():
         write_atomically(folder / name, [content])
 
 
 def has_plugin(config: HermesConfig) -> bool:
-    is_on = _PLUGIN in yaml_edit.items_at(config.data, ENABLED) and _PLUGIN not in yaml_edit.items_at(
-        config.data, _DISABLED
-    )
+    is_on = _PLUGIN in config.items_at(ENABLED) and _PLUGIN not in config.items_at(_DISABLED)
     return is_on and (_plugin_folder(config) / "__init__.py").exists()
 
 
@@ -177,7 +161,7 @@ def is_plugin_current(config: HermesConfig) -> bool:
 
 
 def _plugin_folder(config: HermesConfig) -> Path:
-    return config.path.parent / "plugins" / _PLUGIN
+    return config.home / "plugins" / _PLUGIN
 
 
 def _is_our_plugin(folder: Path) -> bool:
@@ -186,68 +170,67 @@ def _is_our_plugin(folder: Path) -> bool:
     return False
 
 
-def _edited(
-    config: HermesConfig, removals: dict[yaml_edit.Location, Callable[[Any], bool]], additions: yaml_edit.Additions
-) -> str:
+def _change(config: HermesConfig, removals: _Removals, additions: Additions, steps: _Steps) -> Change:
+    """Plan a lasting edit to the config, and the steps that go with it."""
     text = config.text
-    try:
+    with _blaming(config):
         for location, is_ours in removals.items():
-            if any(map(is_ours, yaml_edit.items_at(config.data, location))):
+            if any(map(is_ours, config.items_at(location))):
                 text = yaml_edit.remove(text, location, is_ours, lambda _: True)
-        return yaml_edit.apply(text, yaml_edit.add(text, additions)) if additions else text
-    except yaml_edit.YamlError as error:
-        raise config.error(error) from None
+        text = yaml_edit.apply(text, yaml_edit.add(text, additions))
+
+    def apply() -> None:
+        make_folder(config.home)
+        with locked_folder(config.path.resolve().parent):
+            if HermesConfig(config.path).raw != config.raw:
+                raise config.error("it changed while relay was asking")
+            for step in steps.values():
+                step()
+            if text != config.text and not config.save(text) and not config.path.is_symlink():
+                config.path.unlink()
+
+    return Change(config.path, config.text, text, list(steps), apply)
 
 
-def _install_plugin(config: HermesConfig) -> ConfigChange:
+def _install_plugin(config: HermesConfig) -> Change:
     folder = _plugin_folder(config)
     if (folder / "plugin.yaml").exists() and not _is_our_plugin(folder):
-        raise config.error(ValueError(f"{folder} holds someone else's plugin"))
-    additions: yaml_edit.Additions = {} if _PLUGIN in yaml_edit.items_at(config.data, ENABLED) else {ENABLED: _PLUGIN}
-    change = ConfigChange(config, _edited(config, {_DISABLED: lambda name: name == _PLUGIN}, additions))
-    if not is_plugin_current(config):
-        change.steps[f"write the plugin to {folder}"] = lambda: write_plugin(folder)
-    return change
+        raise config.error(f"{folder} holds someone else's plugin")
+    additions: Additions = {} if _PLUGIN in config.items_at(ENABLED) else {ENABLED: _PLUGIN}
+    steps = {} if is_plugin_current(config) else {f"write the plugin to {folder}": lambda: _write_plugin(folder)}
+    return _change(config, {_DISABLED: lambda name: name == _PLUGIN}, additions, steps)
 
 
-def _uninstall_plugin(config: HermesConfig) -> ConfigChange:
+def _uninstall_plugin(config: HermesConfig) -> Change:
     folder = _plugin_folder(config)
     if folder.exists() and not _is_our_plugin(folder):
-        return ConfigChange(config, config.text)
-    change = ConfigChange(config, _edited(config, {ENABLED: lambda name: name == _PLUGIN}, {}))
-    if folder.exists():
-        change.steps[f"delete {folder}"] = lambda: shutil.rmtree(folder)
-    return change
+        return _change(config, {}, {}, {})
+    steps = {f"delete {folder}": lambda: shutil.rmtree(folder)} if folder.exists() else {}
+    return _change(config, {ENABLED: lambda name: name == _PLUGIN}, {}, steps)
 
 
 def _is_lasting(entry: Any) -> bool:
-    """Tell a lasting entry from a single run's, which names no gateway."""
-    return bool(forwarder_program(entry)) and "--gateway-url" in obj(entry)["command"]
+    """Tell a lasting entry of ours from a single run's, which names no gateway, and from anyone else's."""
+    command = string(obj(entry).get("command"))
+    return is_forwarder(command) and "--gateway-url" in command
 
 
-def _install_hooks(config: HermesConfig, command: str) -> ConfigChange:
+def _install_hooks(config: HermesConfig, command: str) -> Change:
     """Add lasting hooks, and replace the entries of a relay that lived elsewhere."""
 
     def is_outdated(entry: Any) -> bool:
         return _is_lasting(entry) and entry["command"] != command
 
-    hooks = [(event, command) for event in EVENTS]
-    missing: yaml_edit.Additions = {
-        ("hooks", hook[0]): {"command": command} for hook in hooks if hook not in config.hooks()
-    }
-    change = ConfigChange(config, _edited(config, {("hooks", event): is_outdated for event in EVENTS}, missing))
-    allowlist = Allowlist(config.path.parent)
-    if allowlist.unapproved(hooks):
-        change.steps[f"approve those hooks, and no others, in {allowlist.path}"] = lambda: allowlist.approve(hooks)
-    return change
+    hooks, allowlist = [(event, command) for event in EVENTS], config.allowlist
+    missing: Additions = {("hooks", hook[0]): {"command": command} for hook in hooks if hook not in config.hooks()}
+    steps = {f"approve those hooks, and no others, in {allowlist.path}": lambda: allowlist.approve(hooks)}
+    return _change(config, dict.fromkeys(_HOOK_LISTS, is_outdated), missing, steps if allowlist.lacking(hooks) else {})
 
 
-def _uninstall_hooks(config: HermesConfig) -> ConfigChange:
-    change = ConfigChange(config, _edited(config, {("hooks", event): _is_lasting for event in EVENTS}, {}))
-    allowlist = Allowlist(config.path.parent)
-    if change.text != config.text:
-        change.steps[f"withdraw their approval in {allowlist.path}"] = lambda: allowlist.revoke(_is_lasting)
-    return change
+def _uninstall_hooks(config: HermesConfig) -> Change:
+    has_any = any(_is_lasting(entry) for location in _HOOK_LISTS for entry in config.items_at(location))
+    steps = {f"withdraw their approval in {config.allowlist.path}": lambda: config.allowlist.revoke(_is_lasting)}
+    return _change(config, dict.fromkeys(_HOOK_LISTS, _is_lasting), {}, steps if has_any else {})
 
 
 def _active_config() -> HermesConfig:
@@ -262,14 +245,14 @@ def set_up(relay: list[str]) -> SetUp:
     return SetUp({"hooks_path": str(config.path)}, [_install_hooks(config, command)])
 
 
-def reset(tables: Sequence[tuple[Path, Json]]) -> list[ConfigChange]:
+def reset(tables: Sequence[tuple[Path, Json]]) -> list[Change]:
     paths = [_active_config().path]
     paths += [base / Path(table["hooks_path"]).expanduser() for base, table in tables if "hooks_path" in table]
     distinct = {path.resolve(): path for path in paths}
     return [_uninstall_hooks(HermesConfig(path)) for path in distinct.values()]
 
 
-def plugin_change(profile: str | None, *, is_wanted: bool) -> ConfigChange:
+def plugin_change(profile: str | None, *, is_wanted: bool) -> Change:
     home = find_home(os.environ, ["-p", profile] if profile else [])
     if profile and not home.exists():
         raise RelayError(f"Hermes has no profile {profile}. List them with: hermes profile list")

@@ -4,12 +4,13 @@ Loading and dumping would lose comments, anchors and layout. So edits are made a
 and each result is read back with PyYAML, as Hermes will read it, and compared with what was intended.
 """
 
-import copy
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import yaml
+
+from relay.hooks.common.settings import value_at
 
 Location = tuple[str, ...]
 Additions = dict[Location, Any]  # the list at each location gains the item
@@ -27,15 +28,25 @@ class YamlError(ValueError):
 
 
 class _Alias(yaml.Node):
-    pass
+    """Stands where an alias is written. Its value is the node that the alias names."""
 
 
 class _Composer(yaml.SafeLoader):
+    """Notes where each alias is written, which PyYAML forgets."""
+
+    def __init__(self, text: str, *, marks_aliases: bool = True) -> None:
+        super().__init__(text)
+        self.aliases: list[_Alias] = []
+        self._marks_aliases = marks_aliases
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
         node = super().compose_node(parent, index)
-        marks = event.start_mark, event.end_mark
-        return _Alias("", node, *marks) if isinstance(event, yaml.AliasEvent) else node
+        alias = _Alias("", node, event.start_mark, event.end_mark)
+        if not isinstance(event, yaml.AliasEvent):
+            return node
+        self.aliases.append(alias)
+        return alias if self._marks_aliases else node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -48,9 +59,8 @@ def load(text: str) -> dict[str, Any]:
         data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         opened = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise YamlError(
-            f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}{opened}"
-        ) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise YamlError(f"line {line}: {error.problem}{opened}") from None
     except (yaml.YAMLError, ValueError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise YamlError(f"line {line}: {str(error).splitlines()[0]}") from None
@@ -59,14 +69,8 @@ def load(text: str) -> dict[str, Any]:
     return data or {}
 
 
-def at(data: Any, location: Location) -> Any:
-    for key in location:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data
-
-
 def items_at(data: Any, location: Location) -> list[Any]:
-    found = at(data, location)
+    found = value_at(data, *location)
     return found if isinstance(found, list) else []
 
 
@@ -81,10 +85,13 @@ def undo(text: str, edits: list[TextEdit]) -> str:
 
 
 def add(text: str, additions: Additions) -> list[TextEdit]:
+    """Return the edits that put each item at the head of its list, which is made if it is missing."""
+    if not additions:
+        return []
     data, tree = load(text), _tree(additions)
     for expand_aliases, append in ((False, True), (False, False), (True, True)):
         # An anchored list that gains an item would give it to its aliases too, unless they are first written out.
-        edits = _last_first(_expansions(text, yaml.compose(text, _Composer))) if expand_aliases else []
+        edits = _last_first(_expansions(text)) if expand_aliases else []
         source = apply(text, edits)
         edits += _last_first(_Insertion(source).into_document(data, tree, append=append))
         if _reads_as(apply(text, edits), _merged(data, tree)):
@@ -96,7 +103,7 @@ def remove(text: str, location: Location, is_ours: Callable[[Any], bool], prune:
     """Take our items out of a list. It, and the mappings above it, then go too if empty and `prune` agrees."""
     while indexes := [index for index, item in enumerate(items_at(load(text), location)) if is_ours(item)]:
         text = _delete(text, location, indexes[-1])
-    while location and at(load(text), location) in ([], {}) and prune(location):
+    while location and value_at(load(text), *location) in ([], {}) and prune(location):
         text, location = _delete(text, location[:-1], location[-1]), location[:-1]
     return text
 
@@ -144,25 +151,12 @@ def _replacement(text: str, node: Any, new: str) -> TextEdit:
     return TextEdit(node.start_mark.index, text[node.start_mark.index : node.end_mark.index], new)
 
 
-def _expansions(text: str, node: Any) -> Iterator[TextEdit]:
-    if isinstance(node, _Alias):
-        yield _replacement(text, node, _dump(_value_of(node), flow=True))
-    elif isinstance(node, yaml.CollectionNode):
-        for child in node.value:
-            yield from _expansions(text, child[1] if isinstance(child, tuple) else child)
-
-
-def _value_of(node: Any) -> Any:
-    def resolved(each: Any) -> Any:
-        if isinstance(each, _Alias):
-            return resolved(each.value)
-        if isinstance(each, tuple):
-            return tuple(map(resolved, each))
-        each = copy.copy(each)
-        each.value = list(map(resolved, each.value)) if isinstance(each.value, list) else each.value
-        return each
-
-    return yaml.SafeLoader("").construct_document(resolved(node))
+def _expansions(text: str) -> Iterator[TextEdit]:
+    """Yield the edits that write out each alias's value in its place."""
+    composer = _Composer(text, marks_aliases=False)
+    composer.get_single_node()
+    for alias in composer.aliases:
+        yield _replacement(text, alias, _dump(composer.construct_document(alias.value), flow=True))
 
 
 def _line_start(text: str, index: int) -> int:
@@ -176,9 +170,8 @@ def _line_end(text: str, index: int) -> int:
 
 def _dash(text: str, item: Any) -> int:
     """Return the index of the dash that opens a block list's item."""
-    return max(
-        match.end() - 1 for match in re.finditer(r"(?:^|(?<=[\r\n])) *-(?=\s)", text[: item.start_mark.index + 1])
-    )
+    dashes = re.finditer(r"(?:^|(?<=[\r\n])) *-(?=\s)", text[: item.start_mark.index + 1])
+    return max(match.end() - 1 for match in dashes)
 
 
 class _Insertion:
@@ -218,11 +211,9 @@ class _Insertion:
 
     def _into_flow(self, node: Any, first: Any, value: Any) -> TextEdit:
         inner = _dump(value, flow=True)[1:-1]
-        return (
-            TextEdit(first.start_mark.index, "", f"{inner}, ")
-            if first
-            else TextEdit(node.end_mark.index - 1, "", inner)
-        )
+        if first:
+            return TextEdit(first.start_mark.index, "", f"{inner}, ")
+        return TextEdit(node.end_mark.index - 1, "", inner)
 
     def _before(self, index: int, value: Any) -> TextEdit:
         start = _line_start(self._text, index)
@@ -258,8 +249,8 @@ def _last_leaf(node: Any) -> Any:
 
 def _delete(text: str, location: Location, which: int | str) -> str:
     """Delete an item or a key from the collection at `location`."""
-    wanted = copy.deepcopy(load(text))
-    del at(wanted, location)[which]
+    wanted = load(text)
+    del value_at(wanted, *location)[which]
     key: Any = None
     node: Any = yaml.compose(text, _Composer)
     for name in location:
@@ -271,12 +262,9 @@ def _delete(text: str, location: Location, which: int | str) -> str:
     first, last = (node.value[which],) * 2 if isinstance(which, int) else _child(node, which) or (node, node)
     start, end = first.start_mark.index, _last_leaf(last).end_mark.index
     if node.flow_style:
-        after, before = re.match(r"\s*, ?", text[end:]), re.search(r",\s*$", text[:start])
-        result = (
-            text[:start] + text[end + after.end() :]
-            if after
-            else text[: before.start() if before else start] + text[end:]
-        )
+        head, tail = text[:start], text[end:]
+        comma = re.match(r"\s*, ?", tail)
+        result = head + tail[comma.end() :] if comma else re.sub(r",\s*$", "", head) + tail
     else:
         start = _line_start(text, _dash(text, first) if isinstance(which, int) else start)
         result = text[:start] + re.sub(r"^(\r\n?|\n)", "", text[_line_end(text, end) :])

@@ -15,7 +15,7 @@ class OpenCodeAgent(AgentSpec):
     kept = Kept(headers=(OPENCODE_SESSION_HEADER, OPENCODE_PARENT_HEADER))
 
     adapter = deferred("relay.hooks.opencode.adapter:OpenCode")
-    plan = deferred("relay.hooks.opencode.launcher:plan")
+    plan = deferred("relay.hooks.opencode.launcher:OpenCodePlan")
     answers = deferred("relay.hooks.opencode.adapter:OpenCodeAnswers")
 
 

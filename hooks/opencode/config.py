@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relay.apis.providers import ANTHROPIC, GEMINI, OPENAI
-from relay.hooks.common.arguments import last_value
-from relay.hooks.common.settings import merged, parse_jsonc, read_jsonc, value_at
+from relay.hooks.common.settings import last_value, merged, parse_jsonc, read_jsonc, value_at
 from relay.spec.api import Provider
+from relay.util.git import nearest_repository
 from relay.util.jsonio import Json, obj, objects, string
 
 INLINE_CONFIG = "OPENCODE_CONFIG_CONTENT"
@@ -23,8 +23,40 @@ _COMPATIBLE = "@ai-sdk/openai-compatible"
 VENDORS = ("anthropic", "openai", "google")
 
 
+class Dialect(NamedTuple):
+    """Says how OpenCode speaks to one of relay's providers."""
+
+    provider: Provider
+    version: str  # which OpenCode's base URLs include
+    endings: tuple[str, ...]  # of its calls' URLs; one that ends in a slash goes on with the model
+    variable: str = ""  # that its SDK falls back on
+
+    @property
+    def default_url(self) -> str:
+        return self.provider.default_url.removesuffix(self.version) + self.version
+
+
+class Endpoint(NamedTuple):
+    name: str  # OpenCode's id of the provider
+    dialect: Dialect
+    url: str  # empty for the vendor's own
+    is_configured: bool  # and so deaf to the variable
+
+
+_MESSAGES = Dialect(ANTHROPIC, "/v1", ("/messages",), ANTHROPIC.client_variable)
+_OPENAI = Dialect(OPENAI, "/v1", ("/responses", "/chat/completions"), OPENAI.client_variable)
+_GEMINI = Dialect(GEMINI, "/v1beta", ("/models/",))
+_BY_PACKAGE = {
+    "@ai-sdk/anthropic": _MESSAGES,
+    "@ai-sdk/openai": _OPENAI,
+    "@ai-sdk/google": _GEMINI,
+    _COMPATIBLE: _OPENAI,
+    "@openrouter/ai-sdk-provider": _OPENAI,
+}
+
+
 class Config:
-    """Owns what one launch of OpenCode would read. An organisation's remote config may still override it."""
+    """Holds what one launch of OpenCode would read. An organisation's remote config may still override it."""
 
     def __init__(self, environment: Mapping[str, str], arguments: Sequence[str]) -> None:
         self.environment = environment
@@ -70,6 +102,35 @@ class Config:
     def expanded(self, value: object) -> str:
         return _VARIABLE.sub(lambda found: self.environment.get(found[1] or found[2], ""), string(value))
 
+    def endpoint_of(self, name: str, model: str = "") -> Endpoint | None:
+        """Return where a provider is, or None if we cannot tell its API or address."""
+        is_vendor = name in VENDORS
+        package = self._described(name, model, "npm") or (f"@ai-sdk/{name}" if is_vendor else _COMPATIBLE)
+        dialect, url = _BY_PACKAGE.get(package), self._url_of(name, model)
+        if dialect is None or not (url or is_vendor):
+            return None
+        if url:
+            return Endpoint(name, dialect, url, is_configured=True)
+        url = self.environment.get(dialect.variable, "").rstrip("/")
+        if url == ANTHROPIC.default_url:  # the one URL to which its SDK adds the version
+            url = dialect.default_url
+        return Endpoint(name, dialect, url, is_configured=False)
+
+    def named_urls(self) -> list[str]:
+        return [*map(self._url_of, obj(self.settings.get("provider"))), self._url_of(*self.model)]
+
+    def _url_of(self, name: str, model: str = "") -> str:
+        own = self.expanded(value_at(self.settings, "provider", name, "options", "baseURL"))
+        return (own or self._described(name, model, "api")).rstrip("/")
+
+    def _described(self, name: str, model: str, key: str) -> str:
+        """Return a field of a model's provider, from the config or else from OpenCode's catalogue."""
+        listed = {} if name in VENDORS else self.catalogue.get(name)
+        for provider in (value_at(self.settings, "provider", name), listed):
+            if value := string(value_at(provider, "models", model, "provider", key) or value_at(provider, key)):
+                return self.expanded(value)
+        return ""
+
     def folder_awaiting_packages(self) -> Path | None:
         """Return a folder in which any plugin would make OpenCode wait for npm, for over half a minute if offline."""
         if self.settings.get("plugin"):  # it waits anyway
@@ -89,12 +150,9 @@ class Config:
         if self.is_on("OPENCODE_DISABLE_PROJECT_CONFIG"):
             return []
         given = last_value(self._arguments, "--dir") or next(filter(os.path.isdir, self._arguments[:1]), ".")
-        start, folders = Path(os.path.abspath(given)), []
-        for folder in (start, *start.parents):
-            folders.append(folder)
-            if os.path.exists(folder / ".git"):
-                break
-        return folders
+        start = Path(os.path.abspath(given))
+        root = nearest_repository(str(start)) or start.anchor
+        return [folder for folder in (start, *start.parents) if folder.is_relative_to(root)]
 
     def _own_folder(self, kind: str, usual: str) -> Path:
         return Path(self.environment.get(f"XDG_{kind}_HOME") or Path.home() / usual) / "opencode"
@@ -108,69 +166,3 @@ def _lacks_packages(folder: Path) -> bool:
         return False
     locked = obj(value_at(read_jsonc(folder / "package-lock.json"), "packages", "", "dependencies"))
     return not (os.path.isdir(folder / "node_modules") and _PLUGIN_PACKAGE in locked)
-
-
-class Dialect(NamedTuple):
-    """Says how OpenCode speaks to one of relay's providers."""
-
-    provider: Provider
-    version: str  # which OpenCode's base URLs include
-    endings: tuple[str, ...]  # of its calls' URLs; one that ends in a slash goes on with the model
-    variable: str = ""  # that its SDK falls back on
-
-    @property
-    def default_url(self) -> str:
-        return self.provider.default_url.removesuffix(self.version) + self.version
-
-
-class Endpoint(NamedTuple):
-    name: str  # OpenCode's id of the provider
-    dialect: Dialect
-    url: str  # empty for the vendor's own
-    is_configured: bool  # and so deaf to the variable
-
-
-_MESSAGES = Dialect(ANTHROPIC, "/v1", ("/messages",), ANTHROPIC.client_variable)
-_OPENAI = Dialect(OPENAI, "/v1", ("/responses", "/chat/completions"), OPENAI.client_variable)
-_GEMINI = Dialect(GEMINI, "/v1beta", ("/models/",))
-_BY_PACKAGE = {
-    "@ai-sdk/anthropic": _MESSAGES,
-    "@ai-sdk/openai": _OPENAI,
-    "@ai-sdk/google": _GEMINI,
-    _COMPATIBLE: _OPENAI,
-    "@openrouter/ai-sdk-provider": _OPENAI,
-}
-
-
-def endpoint_of(config: Config, name: str, model: str = "") -> Endpoint | None:
-    """Return where a provider is, or None if we cannot tell its API or address."""
-    is_vendor = name in VENDORS
-    package = _described(config, name, model, "npm") or (f"@ai-sdk/{name}" if is_vendor else _COMPATIBLE)
-    dialect, url = _BY_PACKAGE.get(package), url_of(config, name, model)
-    if dialect is None or not (url or is_vendor):
-        return None
-    if url:
-        return Endpoint(name, dialect, url, is_configured=True)
-    url = config.environment.get(dialect.variable, "").rstrip("/")
-    if url == ANTHROPIC.default_url:  # the one URL to which its SDK adds the version
-        url = dialect.default_url
-    return Endpoint(name, dialect, url, is_configured=False)
-
-
-def url_of(config: Config, name: str, model: str = "") -> str:
-    own = config.expanded(value_at(config.settings, "provider", name, "options", "baseURL"))
-    return (own or _described(config, name, model, "api")).rstrip("/")
-
-
-def named_urls(config: Config) -> list[str]:
-    urls = [url_of(config, name) for name in obj(config.settings.get("provider"))]
-    return list(filter(None, [*urls, url_of(config, *config.model)]))
-
-
-def _described(config: Config, name: str, model: str, key: str) -> str:
-    own = obj(value_at(config.settings, "provider", name))
-    listed = {} if name in VENDORS else obj(config.catalogue.get(name))
-    for provider in (own, listed):
-        if value := string(value_at(provider, "models", model, "provider", key) or provider.get(key)):
-            return config.expanded(value)
-    return ""

@@ -10,7 +10,7 @@ class AnyProgram(AgentSpec):
     kept = Kept(headers=(*SESSION_HEADERS, PARENT_HEADER), outcomes=(*EXIT_CODES, *FAILED_FLAGS))
 
     adapter = deferred("relay.hooks.program.adapter:Program")
-    plan = deferred("relay.hooks.program.launcher:plan")
+    plan = deferred("relay.hooks.program.launcher:ProgramPlan")
 
 
 SPEC = AnyProgram()

@@ -4,7 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from relay.spec.kept import Kept
 from relay.spec.rules import Rule, Shape
@@ -33,19 +33,14 @@ class Checkup(NamedTuple):
     is_gateway: Callable[[str], bool]  # whether a relay answers at this URL
 
 
-class Change(Protocol):
+class Change(NamedTuple):
     """A lasting edit to one of an agent's own files. Nothing is done until `apply`."""
 
+    path: Path
+    before: str
     text: str
-    steps: dict[str, Callable[[], object]]  # what else it does, by description
-
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def before(self) -> str: ...
-
-    def apply(self) -> None: ...
+    steps: Sequence[str]  # descriptions of what else it does
+    apply: Callable[[], None]
 
 
 class SetUp(NamedTuple):

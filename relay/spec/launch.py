@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -30,8 +30,7 @@ _FALLS_BACK_ON = {
     "CURL_CA_BUNDLE": ("SSL_CERT_FILE",),
     "AWS_CA_BUNDLE": ("REQUESTS_CA_BUNDLE",),
 }
-
-NO_KEY = "relay-replay-needs-no-key"
+_NO_KEY = "relay-replay-needs-no-key"
 
 
 @dataclass(frozen=True)
@@ -55,47 +54,33 @@ class CaBundle:
 
 @dataclass(frozen=True)
 class Proxying:
+    """What the proxy route does in one run."""
+
     hosts: tuple[str, ...]  # patterns of those that are opened
     bundles: tuple[CaBundle, ...]
-    variables: dict[str, str]
-    has_own_urls: bool  # whether the program's settings name any
 
 
-def proxying(offer: ProxyOffer, network: Network, urls: Iterable[str], gateway_url: str) -> Proxying:
-    """Work out a child's hosts and variables on the proxy route. `urls` are those that its own settings name."""
-    urls = [url for url in (*urls, *map(network.environment.get, offer.url_variables)) if url and host_and_port(url)]
-    hosts = tuple(dict.fromkeys(filter(None, map(pattern_of, [*urls, *offer.hosts]))))
-    bundles = _bundles(offer.folder, network)
-    variables = {name: str(bundle.path) for name, bundle in bundles.items()}
-    variables |= dict.fromkeys(("HTTPS_PROXY", "https_proxy"), offer.url)
-    bypassed = _still_bypassed(network, hosts, gateway_url)
-    # The user's own proxy must not get what NO_PROXY has kept from it so far, so relay decides that too.
-    lost_a_bypass = not set(network.bypassed) <= set(bypassed) or "localhost" not in bypassed
-    if lost_a_bypass or any(url.lower().startswith("http://") for url in (*urls, *offer.hosts)):
-        variables |= dict.fromkeys(("HTTP_PROXY", "http_proxy"), offer.url)
-    return Proxying(hosts, tuple(set(bundles.values())), variables | bypass_variables(bypassed), bool(urls))
-
-
-def _still_bypassed(network: Network, hosts: Sequence[str], gateway_url: str) -> list[str]:
-    """Return the entries of NO_PROXY that may stay. One that covers an opened host would hide its traffic."""
-    opened = list(map(split, hosts))
+def _proxy_variables(offer: ProxyOffer, network: Network, hosts: Sequence[str], gateway_url: str) -> dict[str, str]:
+    """Return HTTPS_PROXY and its kin. `hosts` are the URLs and patterns that are to be opened."""
+    opened = [split(pattern) for pattern in map(pattern_of, hosts) if pattern]
     has_loopback = any(is_loopback(host) for host, _ in opened)
-    entries = [*network.bypassed, *([] if has_loopback else ["127.0.0.1", "localhost"])]
-    kept = [entry for entry in entries if not any(_is_in_the_way(entry, host, port) for host, port in opened)]
-    return [*kept, gateway_url.partition("://")[2]] if has_loopback else kept
-
-
-def _is_in_the_way(entry: str, host: str, port: int) -> bool:
     # Some clients take any name of loopback for all of them.
-    names = ("localhost", "127.0.0.1", "::1") if is_loopback(host) else ()
-    return any(covers(entry, name, port) for name in (host, *names))
+    opened += [(name, port) for host, port in opened if is_loopback(host) for name in ("localhost", "127.0.0.1", "::1")]
+    # An entry of NO_PROXY that covers an opened host would hide its traffic.
+    entries = network.bypassed if has_loopback else [*network.bypassed, "127.0.0.1", "localhost"]
+    bypassed = [entry for entry in entries if not any(covers(entry, host, port) for host, port in opened)]
+    if has_loopback:
+        bypassed.append(gateway_url.partition("://")[2])
+    names = ["HTTPS_PROXY", "https_proxy"]
+    # The user's own proxy must not get what NO_PROXY has kept from it so far, so relay decides that too.
+    lost_a_bypass = not {*network.bypassed, "localhost"} <= set(bypassed)
+    if lost_a_bypass or any(url.lower().startswith("http://") for url in hosts):
+        names += ["HTTP_PROXY", "http_proxy"]
+    return dict.fromkeys(names, offer.url) | bypass_variables(bypassed)
 
 
 def _bundles(folder: Path, network: Network) -> dict[str, CaBundle]:
-    """Plan a CA file for each variable.
-
-    Most replace the usual roots, so it needs them unless the user replaced them too.
-    """
+    """Plan a CA file for each variable. Most replace the usual roots, so the file needs them if the user named none."""
     by_content: dict[tuple[tuple[str, ...], bool], CaBundle] = {}
     bundles = {}
     environment = network.environment
@@ -143,9 +128,13 @@ class Invocation:
     replay: Replay | None = None
     will_run: bool = False  # else the plan is only shown, and the agent may not be asked anything
 
+    @property
+    def is_offline(self) -> bool:
+        return bool(self.replay and self.replay.is_offline)
+
     def stand_in_keys(self, *variables: str) -> dict[str, str]:
         """Return fake keys for an offline replay, so that a call which escapes it is refused and not billed."""
-        return dict.fromkeys(variables, NO_KEY) if self.replay and self.replay.is_offline else {}
+        return dict.fromkeys(variables, _NO_KEY) if self.is_offline else {}
 
     def forwarder(self, agent: str, *options: str) -> str:
         return shlex.join([*self.relay, "hook-forward", agent, *options])
@@ -169,8 +158,7 @@ class Invocation:
         try:
             network.proxy_for(upstream or provider.default_url)
         except RelayError as error:
-            plan.notices.append(f"{provider.calls} are left alone, and not recorded: {error}")
-            plan.left_alone.append(plan.notices[-1])
+            plan.note_unrouted(f"{provider.calls} are left alone, and not recorded: {error}")
             return False
         plan.upstream = replace(plan.upstream.with_base(provider.name, own and upstream), network=network)
         plan.is_routed = True
@@ -186,20 +174,25 @@ class Invocation:
         for each in (network, network.of_tools or network):
             each.proxy_for("https://any.invalid")  # everything will go this way, so a SOCKS proxy is refused now
         plan.upstream = replace(plan.upstream, network=network)
-        plan.proxying = proxying(self.proxy, network, urls, self.gateway_url)
+        urls = [*urls, *(network.environment.get(name, "") for name in self.proxy.url_variables)]
+        own_urls = [url for url in urls if host_and_port(url)]
+        hosts = [*own_urls, *self.proxy.hosts]
+        bundles = _bundles(self.proxy.folder, network)
+        plan.proxying = Proxying(tuple(dict.fromkeys(filter(None, map(pattern_of, hosts)))), tuple({*bundles.values()}))
         plan.is_routed = True
-        if not (self.replay and self.replay.is_offline):
-            plan.notices += self._unused_upstreams(plan, plan.proxying)
-        return plan.proxying.variables
+        if not self.is_offline:
+            plan.notices += self._unused_upstreams(plan, has_own_urls=bool(own_urls))
+        ca_variables = {name: str(bundle.path) for name, bundle in bundles.items()}
+        return ca_variables | _proxy_variables(self.proxy, network, hosts, self.gateway_url)
 
-    def _unused_upstreams(self, plan: "Plan", proxying: Proxying) -> Iterator[str]:
+    def _unused_upstreams(self, plan: "Plan", *, has_own_urls: bool) -> Iterator[str]:
         for provider in self.providers:
             if provider.name not in self.upstream.base_urls or plan.only_provider not in ("", provider.name):
                 continue
             flag = provider.flag
-            if provider.key in self.flagged and proxying.has_own_urls:
+            if provider.key in self.flagged and has_own_urls:
                 yield f"on the proxy route, {flag} replaces {provider.hosts[0]} alone, and no other host."
-            elif provider.key not in self.flagged and not proxying.has_own_urls:
+            elif provider.key not in self.flagged and not has_own_urls:
                 yield f"the proxy route does not use the configured {provider.key}. To send calls there, pass {flag}."
 
 
@@ -224,15 +217,26 @@ class Plan:
     left_alone: list[str] = field(default_factory=list)  # the notices of those that it does not
     asks_the_enforcer: bool = False  # before each model call, from within the agent
     model: str = ""  # where its arguments or settings name one
-    can_deny_tools: bool = False
-    hook_obstacle: str = ""  # why it cannot, and the next step, as sentences
+    hook_obstacle: str = ""  # why no hook can deny a tool, and the next step, as sentences
     bypasses_proxy: bool = True  # for loopback. Without need, that must not shadow a NO_PROXY of the agent's.
-    prepare: Callable[[contextlib.ExitStack], None] = lambda undo: None  # writes files, for `undo` to remove
     clients_need_files: bool = False  # so they are removed only once no process has relay's URL
     locks: list[BinaryIO] = field(default_factory=list)  # which `prepare` takes, and the keeper holds too
-    has_detached_clients: Callable[[], bool] = lambda: False  # which have relay's URL, though not in their environment
     outlives_launch: bool = False  # its work goes on in the background
 
-    def leave_alone(self, calls: str, cause: str, mend: str) -> None:
-        self.notices.append(f"{calls} are left alone, and not recorded: {cause}. To record them, {mend}.")
-        self.left_alone.append(self.notices[-1])
+    @property
+    def can_deny_tools(self) -> bool:
+        return False
+
+    def prepare(self, undo: contextlib.ExitStack) -> None:
+        """Write the files that the launch needs, for `undo` to remove."""
+
+    def has_detached_clients(self) -> bool:
+        """Tell whether a process is running that has relay's URL, though not in its environment."""
+        return False
+
+    def leave_alone(self, calls: str, cause: str, mend: str = "pass --route proxy") -> None:
+        self.note_unrouted(f"{calls} are left alone, and not recorded: {cause}. To record them, {mend}.")
+
+    def note_unrouted(self, notice: str) -> None:
+        self.notices.append(notice)
+        self.left_alone.append(notice)

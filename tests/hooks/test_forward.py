@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from relay.hooks.common.arguments import guard_command
+from relay.hooks.common.launcher import guard_command
 from support.upstreams import RawServer, whole
 from support.world import NOWHERE, eventually
 

@@ -139,10 +139,11 @@ def test_the_extension_lasts_as_long_as_its_run_and_a_killed_runs_is_cleared(wor
     assert [path.name for path in extensions.iterdir()] == ["theirs"]
 
 
-def test_a_home_that_cannot_take_the_extension_does_not_stop_the_run(world, caplog):
+def test_a_home_that_cannot_take_the_extension_does_not_stop_the_run(world):
     write(world.home / ".gemini/extensions", "not a folder")
-    with prepared(plan("gemini")):
-        assert "gets no hooks" in caplog.text
+    made = plan("gemini")
+    with prepared(made):
+        assert "gets no hooks" in made.notices[-1]
 
 
 def test_but_it_stops_a_run_that_has_tool_rules(world):

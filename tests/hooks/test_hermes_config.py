@@ -197,6 +197,12 @@ def test_hooks_path_is_used_unless_a_profile_is_named(world, config):
         run.communicate()
 
 
+def test_a_profile_that_does_not_exist_is_left_for_hermes_to_report(world, config):
+    run = start(world, "--", "-p", "absent")
+    run.communicate()
+    assert (run.returncode, list(config.parent.iterdir())) == (0, [config])
+
+
 def test_install_and_uninstall_are_idempotent_and_keep_the_rest(world, config):
     config.write_text(OWN + "plugins:\n  enabled: [theirs]\n")
     before = snapshot(world.home)
