@@ -151,7 +151,17 @@ class Images(BaseCodec):
         return replace(super().request_of(capture), side="image generation")
 
     def fields_of(self, content_type: str, text: str) -> Json | None:
-        return _form_fields(content_type, text) if content_type.startswith("multipart/") else None
+        """Return the fields of a multipart form, without its files."""
+        if not content_type.startswith("multipart/"):
+            return None
+        form = f"Content-Type: {content_type}\r\n\r\n{text}".encode("utf-8", "surrogateescape")
+        parts = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(form).iter_parts()
+        values = {
+            str(part.get_param("name", header="content-disposition")): part.get_payload(decode=True)
+            for part in parts
+            if not part.get_filename()
+        }
+        return {name: value.decode(errors="replace") for name, value in values.items() if isinstance(value, bytes)}
 
     def read_request(self, body: Json) -> Request:
         prompts = [each.get("prompt") for each in objects(body.get("instances"))]
@@ -183,18 +193,6 @@ class Images(BaseCodec):
     def to_events(self, body: Json) -> list[Json]:
         common = {"type": "image_generation.completed"} | without(body, "data")
         return [common | image for image in objects(body.get("data"))]
-
-
-def _form_fields(content_type: str, body: str) -> Json:
-    """Return the fields of a multipart form, without its files."""
-    form = f"Content-Type: {content_type}\r\n\r\n{body}".encode("utf-8", "surrogateescape")
-    parts = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(form).iter_parts()
-    values = {
-        str(part.get_param("name", header="content-disposition")): part.get_payload(decode=True)
-        for part in parts
-        if not part.get_filename()
-    }
-    return {name: value.decode(errors="replace") for name, value in values.items() if isinstance(value, bytes)}
 
 
 COMPLETIONS = Completions()

@@ -57,7 +57,7 @@ class Messages(_Api):
     kept = Kept(headers=("anthropic-", "x-should-retry", "x-stainless-"), query=("beta",))
 
 
-class GenerateContent(_Api):
+class Gemini(_Api):
     name = "gemini"
     provider = GEMINI
     call_ending = ":(?:streamG|g)enerateContent"
@@ -99,14 +99,4 @@ class Images(_Api):
     call_ending = "/images/(?:generations|edits|variations)|imagen[^/]*:predict"
 
 
-SPECS = [
-    Chat(),
-    Responses(),
-    Messages(),
-    GenerateContent(),
-    Converse(),
-    Invoke(),
-    Completions(),
-    Embeddings(),
-    Images(),
-]
+SPECS = [Chat(), Responses(), Messages(), Gemini(), Converse(), Invoke(), Completions(), Embeddings(), Images()]

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Caching, Message, Reply, Request
 from relay.spec.kept import Fields
-from relay.util.jsonio import Json, obj
+from relay.util.jsonio import Json
 
 
 class Codec(ABC):
@@ -68,7 +68,3 @@ class Codec(ABC):
     def with_history(self, body: Json, earlier: Json, reply: Json) -> Json:
         """Rewrite a request that continues `reply` as one that itself holds the `earlier` request and that reply."""
         return body
-
-    def identifier_holders(self, body: Json) -> list[Json]:
-        """Return the objects in which a caller may put its own ids, the surest first."""
-        return [body, obj(body.get("metadata"))]

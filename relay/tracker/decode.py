@@ -110,7 +110,7 @@ def _request(capture: RequestCapture, registry: Registry) -> Decoded:
     request = codec.request_of(capture)
     observations, origin = registry.adapters.read_traffic(capture.headers, request)
     origin.session = origin.session or label(body.get("session_id"))
-    _add_identifiers(origin, capture.headers, codec.identifier_holders(body))
+    _add_identifiers(origin, capture.headers, [body, obj(body.get("metadata"))])
     if request.conversation:
         origin.identifiers.setdefault("conversation_id", request.conversation)
     _add_labels(origin, capture.headers, capture.gateway)
