@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from relay.hooks.common.logfiles import Rows
 from relay.model.entries import Call, Entry
-from relay.model.sharing import Shared
+from relay.model.shared import Shared
 from relay.util.jsonio import Json
 
 # No model takes so many messages, so a history that never compacts has lost some that its log does not tell of.

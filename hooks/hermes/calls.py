@@ -15,7 +15,7 @@ from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Reply, Request
 from relay.model.observations import COMPACTION, MIDDLEWARE, CallAnnounced, CallReported, Observation, ReplyQuoted
-from relay.model.sharing import once
+from relay.model.shared import once
 from relay.model.usage import Usage
 from relay.net.addresses import without_credentials
 from relay.spec.codec import Codec

@@ -17,7 +17,7 @@ from relay.apis.sse import Events
 from relay.apis.urls import place_of
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Message, Reply, Request
-from relay.model.sharing import once
+from relay.model.shared import once
 from relay.spec.codec import Codec
 from relay.spec.kept import Fields
 from relay.util.jsonio import Json, as_text, label, obj, objects, parse_object, string, without

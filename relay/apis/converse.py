@@ -13,7 +13,7 @@ from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
 from relay.model.captures import Assembly
 from relay.model.messages import Caching, Citation, Media, Message, Reply, Request, ToolSchema
-from relay.model.sharing import once
+from relay.model.shared import once
 from relay.model.usage import Usage
 from relay.spec.kept import Fields, contents, labels
 from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, string, without

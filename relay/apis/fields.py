@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from relay.model.messages import ToolRequest, ToolSchema
-from relay.model.sharing import once
+from relay.model.shared import once
 from relay.model.usage import Usage
 from relay.util.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, string, without
 

@@ -18,7 +18,7 @@ from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
-from relay.model.sharing import once
+from relay.model.shared import once
 from relay.model.usage import NO_USAGE, Usage, known_sum
 from relay.net.addresses import path_of
 from relay.spec.kept import Fields, contents, counts, labels

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from relay.apis.fields import first_string
-from relay.model.sharing import once
+from relay.model.shared import once
 from relay.net.addresses import host_and_port
 from relay.util.jsonio import Json, label, obj, objects, parse_object, string
 

@@ -13,7 +13,7 @@ from relay.apis.prompt_cache import diagnosis_of, openai_seconds
 from relay.apis.shapes import COMMON, OPENAI_CACHING, PART, TOOL
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
-from relay.model.sharing import once
+from relay.model.shared import once
 from relay.model.usage import Bill, Usage
 from relay.net.addresses import path_of
 from relay.spec.kept import Fields, Keep, contents, counts, labels

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from relay.model.messages import STAND_IN, digest
-from relay.model.sharing import Shared
+from relay.model.shared import Shared
 from relay.spec.adapter import Adapters
 from relay.spec.kept import Keep, Kept, Layout
 from relay.util.jsonio import Json, as_text, parse_object

@@ -26,11 +26,11 @@ class Destination:
 
     @property
     def url(self) -> str:
-        """With the login and query that `where` leaves out."""
+        """Return the whole URL, with the login and query that `where` leaves out."""
         return str(self.secrets.get("url", self.where))
 
     def inherited(self) -> "Destination":
-        """The same, as another run has begun to fill it: it must not be emptied."""
+        """Return this destination, marked as one that another run has begun to fill, so it must not be emptied."""
         return replace(self, options=self.options | {"inherited": True})
 
     def storable(self) -> Json:

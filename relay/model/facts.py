@@ -1,4 +1,4 @@
-"""The rows that the indexer makes of a session, and that every report reads.
+"""Describes the rows that the indexer makes of a session, and that every report reads.
 
 Each class is a table, whose columns are its fields and the session's number. A `span` is a span's `index`.
 """

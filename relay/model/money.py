@@ -1,4 +1,4 @@
-"""What calls cost, and what a cost leaves out."""
+"""Describes what calls cost, and what a cost leaves out."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -61,12 +61,12 @@ class Charge:
 
     @property
     def is_unpriced(self) -> bool:
-        """A request that the provider turned down has no price to miss."""
+        """Tell whether a price is missing. A request that the provider turned down has none to miss."""
         return self.basis in _WHY_UNPRICED
 
     @property
     def weight(self) -> int:
-        """How much of its gaps it adds. A line and the one that takes it back sum to 0, in the store too."""
+        """Return how much this line adds to each of its gaps. A line and the one that takes it back sum to 0."""
         if self.basis == "uncounted":
             return self.calls
         return self.calls + (self.usage.prompt or 0) + (self.usage.completion or 0) if self.is_unpriced else 1
@@ -100,7 +100,7 @@ class Pricing:
 
     @property
     def cost(self) -> Cost | None:
-        """A floor, if there are gaps."""
+        """Return the sum of the priced lines, which is a lower bound if there are gaps."""
         priced = [each for each in self.charges if each.dollars is not None]
         if not priced:
             return None
@@ -125,7 +125,7 @@ class Pricing:
 
 @dataclass(kw_only=True)
 class Sums:
-    """Side calls and failed attempts included: they are billed too."""
+    """Adds up charges. Side calls and failed attempts are included, since they are billed too."""
 
     model_calls: int = 0
     prompt_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""Whose work a span is."""
+"""Says whose work a span is."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The parts of a request, and where two of them differ."""
+"""Lists the parts of a request, and finds where two of them differ."""
 
 from collections.abc import Sequence
 

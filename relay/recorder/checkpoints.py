@@ -22,7 +22,7 @@ from relay.config.settings import Settings
 from relay.indexer.indexer import State
 from relay.masking.known_secrets import credentials_in
 from relay.model.messages import digest
-from relay.model.sharing import Shared
+from relay.model.shared import Shared
 from relay.prices.pricing import Prices
 from relay.recorder.redaction import salt_of
 from relay.spec.registry import Registry

@@ -10,7 +10,7 @@ from typing import Any
 from relay.config.settings import MIB
 from relay.masking.secrets import Masker
 from relay.model.messages import MASK
-from relay.model.sharing import Shared
+from relay.model.shared import Shared
 from relay.util.jsonio import Json, dumps_exact
 from relay.util.lru import Lru
 

@@ -20,7 +20,7 @@ from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from relay.model.sharing import Shared
+from relay.model.shared import Shared
 from relay.util.compression import zstd
 from relay.util.jsonio import dumps_exact, loads
 from relay.util.lru import Lru

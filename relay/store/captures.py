@@ -24,7 +24,7 @@ from relay.model.captures import (
 )
 from relay.model.entries import ENTRY_KINDS, Call, Entry
 from relay.model.messages import digest
-from relay.model.sharing import Shared, once
+from relay.model.shared import Shared, once
 from relay.store import facts, imports, upgrades
 from relay.store.blobs import LOST, DamagedError, Unpacker
 from relay.store.database import Database

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay.model.messages import digest
-from relay.model.sharing import Shared
+from relay.model.shared import Shared
 from relay.store.blobs import Packer, Unpacker
 from relay.store.database import Database
 from relay.util.compression import zstd

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay.model.captures import Attribution, CloseCapture, HookCapture, RunInfo
-from relay.model.sharing import Shared
+from relay.model.shared import Shared
 from relay.model.spans import Mark
 from relay.store import captures, sessions
 from relay.store.captures import capture_from
