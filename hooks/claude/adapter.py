@@ -10,11 +10,10 @@ from relay.hooks.common.conventions import MCP_TOOL_NAME
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
-from relay.spec.adapter import Spawn, Targets, Volatile
+from relay.spec.adapter import Targets
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
 
 _HEADER = "x-claude-code-"
-_SPAWNING_TOOLS = ("Agent", "Task")
 _SUGGESTION = "[SUGGESTION MODE"
 _COMPACTION = "CRITICAL: Respond with TEXT ONLY"  # for a base URL of the user's own, which gets no hint headers
 
@@ -23,6 +22,10 @@ class ClaudeCode(LifecycleAdapter):
     name = "claude-code"
     turn_field = "prompt_id"
     mcp_tool_names = (MCP_TOOL_NAME,)
+    spawning_tools = ("Agent", "Task")
+    results_name_subagents = True
+    made_ids = (r"agentId: (\w+)", r"with ID: (\w+)", r"(/\S+/tasks)/\w+\.output")
+    noise = (r"(?s)<usage>.*?</usage>", r"(?s)<system-reminder>.*?</system-reminder>")
     uncached_prefixes = ("x-anthropic-billing-header:",)
     injected_prefixes = (
         "<system-reminder>",
@@ -38,7 +41,7 @@ class ClaudeCode(LifecycleAdapter):
     )
     compaction_prefixes = ("This session is being continued from a previous conversation",)
 
-    def own_event(self, event: str, payload: Json) -> list[Observation] | None:
+    def observe(self, event: str, payload: Json) -> list[Observation]:
         match event:
             case "PostToolUse" | "PostToolUseFailure":
                 return [_tool_ended(payload, has_failed=event != "PostToolUse")]
@@ -57,7 +60,7 @@ class ClaudeCode(LifecycleAdapter):
                 return []
             case "MessageDisplay":  # the reply, again
                 return []
-        return None
+        return super().observe(event, payload)
 
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Reading | None:
         if not (session := label(headers.get(f"{_HEADER}session-id"))):
@@ -75,19 +78,8 @@ class ClaudeCode(LifecycleAdapter):
 
     def targets(self, tool: ToolRequest) -> Targets:
         targets = super().targets(tool)
-        has_default_type = tool.name in _SPAWNING_TOOLS and not tool.arguments.get("subagent_type")
+        has_default_type = tool.name in self.spawning_tools and not tool.arguments.get("subagent_type")
         return replace(targets, names=(*targets.names, "general-purpose")) if has_default_type else targets
-
-    def spawn(self, tool: ToolRequest) -> Spawn | None:
-        goal = string(tool.arguments.get("prompt"))
-        title = label(tool.arguments.get("description"))
-        return (
-            Spawn((goal.strip(),), goal, result_names_child=True, title=title) if tool.name in _SPAWNING_TOOLS else None
-        )
-
-    def volatile_patterns(self) -> Volatile:
-        ids = (r"agentId: (\w+)", r"with ID: (\w+)", r"(/\S+/tasks)/\w+\.output")
-        return Volatile(ids, (r"(?s)<usage>.*?</usage>", r"(?s)<system-reminder>.*?</system-reminder>"))
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
         return (result.text.partition("\n")[0][:200] or "the tool reported an error") if result.failed else ""

@@ -10,7 +10,7 @@ from relay.model.messages import Message, Reply, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.model.raw import RawRequest
 from relay.model.usage import Usage
-from relay.spec.adapter import LocalResponse, Spawn, Volatile
+from relay.spec.adapter import LocalResponse, Spawn
 from relay.spec.api import Provider
 from relay.util.jsonio import Json, as_text, count, label, obj, parse_object, string
 
@@ -25,7 +25,6 @@ _FAILURES = (
     "apply_patch verification failed",
     "unsupported call",
 )
-_STAMPS = re.compile(r'"chunk_id": ?"\w+"|"wall_time_seconds": ?[\d.e-]+|^(?:Chunk ID|Wall time)\b.*', re.MULTILINE)
 _WAITING_TOOLS = ("write_stdin", "wait", "wait_agent", "sleep")
 _STILL_RUNNING = re.compile(r'running with (?:cell|session) ID|"timed_out": ?true|Wait timed out|Sleep completed')
 _TOOL_IN_A_SCRIPT = re.compile(r"\btools\.(\w+)")
@@ -38,6 +37,9 @@ class Codex(LifecycleAdapter):
     turn_field = "turn_id"
     hooks_tell_results = False  # they lack the exit code
     mcp_tool_names = (MCP_TOOL_NAME,)
+    stamps = re.compile(r'"chunk_id": ?"\w+"|"wall_time_seconds": ?[\d.e-]+|^(?:Chunk ID|Wall time)\b.*', re.MULTILINE)
+    made_ids = (r'"(?:agent_id|submission_id)": ?"([\w-]+)"', r'(?:"session_id": ?|session ID )(\d{3,})')
+    noise = (r'"nickname": ?"\w+"',)
     injected_prefixes = (
         "<environment_context>",
         "<user_instructions>",
@@ -54,7 +56,7 @@ class Codex(LifecycleAdapter):
         thread = label(payload.get("agent_id") or payload.get("thread_id"))
         return "" if thread == label(payload.get("session_id")) else thread
 
-    def own_event(self, event: str, payload: Json) -> list[Observation] | None:
+    def observe(self, event: str, payload: Json) -> list[Observation]:
         key = f"{label(payload.get('request_id'))}:{label(payload.get('attempt_number'))}"
         match event:
             case "PostToolUse":  # shows no exit code; the next request does
@@ -68,7 +70,7 @@ class Codex(LifecycleAdapter):
                 return [seen.CallAnnounced(key, request, routed=True, only_without_wire=True, unseen=("titles",))]
             case "PostModelRequest":
                 return [seen.CallReported(key, _reply(payload), only_without_wire=True)]
-        return None
+        return super().observe(event, payload)
 
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Reading | None:
         session, thread = label(headers.get("session-id")), label(headers.get("thread-id"))
@@ -113,9 +115,6 @@ class Codex(LifecycleAdapter):
         code = _EXIT_CODE.search(result.text[:500].partition("\nOutput:")[0])
         return f"exit code {code[1]}" if code and code[1] != "0" else exit_code_failure(result.text)
 
-    def gist_of_result(self, text: str) -> str:
-        return _STAMPS.sub("", text)
-
     def is_waiting(self, tool: ToolRequest, result: str) -> bool:
         name = tool.name.rpartition(".")[2]
         if name == "exec":
@@ -123,10 +122,6 @@ class Codex(LifecycleAdapter):
             only_polls = set(_TOOL_IN_A_SCRIPT.findall(script)) == {"write_stdin"} and not _TYPING.search(script)
             return only_polls and not result.startswith(_FAILURES)
         return name in _WAITING_TOOLS and not tool.arguments.get("chars") and bool(_STILL_RUNNING.search(result))
-
-    def volatile_patterns(self) -> Volatile:
-        ids = (r'"(?:agent_id|submission_id)": ?"([\w-]+)"', r'(?:"session_id": ?|session ID )(\d{3,})')
-        return Volatile(ids, (r'"nickname": ?"\w+"',))
 
     def inner_failures(self, result: Message) -> dict[str, str]:
         failed = ((text, exit_code_failure(text)) for text in result.texts)

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Edit, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
-from relay.spec.adapter import Adapter, Answers, Targets
+from relay.spec.adapter import Adapter, Answers, Spawn, Targets
 from relay.spec.kept import contents, counts, labels
 from relay.util.jsonio import Json, as_text, label, obj, objects, string
 
@@ -39,6 +38,28 @@ _SHOW_A_MESSAGE = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop")
 
 
 class CommonTools(Adapter):
+    spawning_tools: tuple[str, ...] = ()  # each starts one subagent, on its `prompt`
+    results_name_subagents = False
+    side_openings: Mapping[str, str] = {}  # the label of a side call, by how its system prompt begins
+
+    def side_by_opening(self, request: Request) -> str:
+        texts = [message.text.lstrip() for message in request.system]
+        sides = self.side_openings.items()
+        return next((side for opening, side in sides if any(text.startswith(opening) for text in texts)), "")
+
+    def outline(self, text: str, stand_in: Callable[[str], str]) -> str:
+        """Keep the opening words that tell a side call."""
+        for opening in self.side_openings:
+            if text.lstrip().startswith(opening):
+                return f"{opening} {stand_in(text)}"
+        return ""
+
+    def spawn(self, tool: ToolRequest) -> Spawn | None:
+        if tool.name not in self.spawning_tools:
+            return None
+        goal, title = string(tool.arguments.get("prompt")), label(tool.arguments.get("description"))
+        return Spawn((goal.strip(),), goal, result_names_child=self.results_name_subagents, title=title)
+
     def subject(self, tool: ToolRequest) -> str:
         if edits := self.edits(tool):
             return ", ".join(dict.fromkeys(edit.path for edit in edits))[:_LONGEST_SUBJECT]
@@ -126,28 +147,23 @@ class LifecycleAdapter(CommonTools):
         "tool_calls": _TOOL_SHAPE,
     }
 
-    @abstractmethod
-    def own_event(self, event: str, payload: Json) -> list[Observation] | None:
-        """Read an event that only this agent has. Return None for one that is common, or unknown."""
-
     def subagent_of(self, payload: Json) -> str:
         return label(payload.get("agent_id"))
 
     def read_hook(self, payload: Json, run: RunInfo) -> Reading:
-        event, subagent = label(payload.get("hook_event_name")), self.subagent_of(payload)
-        observations = self.own_event(event, payload)
-        if observations is None:
-            observations = self._common_event(event, payload, subagent)
+        event = label(payload.get("hook_event_name"))
+        observations = self.observe(event, payload)
         return observations, Origin(
             session=label(payload.get("session_id")),
-            subagent=subagent if observations else "",
+            subagent=self.subagent_of(payload) if observations else "",
             turn=label(payload.get(self.turn_field)) if event == "UserPromptSubmit" else "",
             model=label(payload.get("model")),
             project=label(payload.get("cwd")),
         )
 
-    def _common_event(self, event: str, payload: Json, subagent: str) -> list[Observation]:
-        answer = as_text(payload.get("last_assistant_message"))
+    def observe(self, event: str, payload: Json) -> list[Observation]:
+        """Read the events that these agents share. Each agent's adapter first reads its own."""
+        subagent, answer = self.subagent_of(payload), as_text(payload.get("last_assistant_message"))
         match event:
             case "SessionStart":
                 return [seen.SessionStarted()]
@@ -173,9 +189,9 @@ class LifecycleAdapter(CommonTools):
         return [noted, seen.PersonAsked(tool_request(payload))] if event == "PermissionRequest" else [noted]
 
 
-def tool_request(payload: Json) -> ToolRequest:
+def tool_request(payload: Json, id_field: str = "tool_use_id") -> ToolRequest:
     arguments = read_arguments(payload.get("tool_input"))
-    return ToolRequest(label(payload.get("tool_use_id")), label(payload.get("tool_name")), arguments)
+    return ToolRequest(label(payload.get(id_field)), label(payload.get("tool_name")), arguments)
 
 
 class LifecycleAnswers(Answers):
@@ -186,14 +202,3 @@ class LifecycleAnswers(Answers):
     def notice(self, hook: Json, text: str) -> Json | None:
         is_on_screen = hook.get("hook_event_name") in _SHOW_A_MESSAGE and not hook.get("agent_id")
         return {"systemMessage": text} if is_on_screen else None
-
-
-def side_by_opening(request: Request, sides: Mapping[str, str]) -> str:
-    texts = [message.text.lstrip() for message in request.system]
-    return next((side for opening, side in sides.items() if any(text.startswith(opening) for text in texts)), "")
-
-
-def outline_with_opening(text: str, stand_in: Callable[[str], str], sides: Mapping[str, str]) -> str:
-    """Replace a text for `metadata_only`, but keep the opening words that tell a side call."""
-    opening = next((each for each in sides if text.lstrip().startswith(each)), "")
-    return f"{opening} {stand_in(text)}" if opening else ""

@@ -5,40 +5,42 @@ the session that a hook named last. A subagent is known by the tool that ends it
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from relay.apis.fields import read_arguments
-from relay.hooks.common.adapter import CommonTools, outline_with_opening, side_by_opening
+from relay.hooks.common.adapter import CommonTools
 from relay.hooks.common.conventions import HOOK_SHAPE, SESSION_REMINDER, first_line
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import DENIED
 from relay.model.messages import Message, Request, ToolRequest, history_key
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
-from relay.spec.adapter import Answers, Spawn
+from relay.spec.adapter import Answers
 from relay.spec.kept import contents, labels
 from relay.util.jsonio import Json, as_text, label, obj, parse_object, string
 
 _USER_AGENT = re.compile(r"GeminiCLI[\w-]*/([\w.-]+)|CloudCodeVSCode/([\w.-]+).*proxy_client=geminicli")
-_SIDES = {
-    "You are a specialized system component responsible for distilling": COMPACTION,
-    "You are a specialized Task Routing AI": "routing",
-    "You are a Task Routing AI": "routing",
-    "You are an Auto Memory Extraction Agent": "memory",
-}
-_SPAWNING_TOOL, _ENDING_TOOL, _SHELL_TOOL = "invoke_agent", "complete_task", "run_shell_command"
+_ENDING_TOOL, _SHELL_TOOL = "complete_task", "run_shell_command"
 _NO_ANSWER = "[no response text]"
 # These lines follow a command's output, which may hold look-alikes.
 _EXIT_CODE = re.compile(
     r"\nExit Code: (-?\d+)(?:\n(?:Signal|Background PIDs|Process Group PGID): .*)*(?:\n</untrusted_context>)?\s*\Z"
 )
-_PROCESS_GROUP = re.compile(r"Process Group PGID: \d+")
+_TAGGED_TASK = re.compile(r"<(objective|question|task)>(.*)</\1>", re.DOTALL)
 _DENIAL = "Tool execution blocked: Denied by relay"
 
 
 class GeminiCli(CommonTools):
     name = "gemini-cli"
     injected_prefixes = ("<session_context>", "<hook_context>")
+    side_openings = {
+        "You are a specialized system component responsible for distilling": COMPACTION,
+        "You are a specialized Task Routing AI": "routing",
+        "You are a Task Routing AI": "routing",
+        "You are an Auto Memory Extraction Agent": "memory",
+    }
+    spawning_tools = ("invoke_agent",)
+    stamps = re.compile(r"Process Group PGID: \d+")
     hooks_identify_tools = False
     shape = {
         **HOOK_SHAPE,
@@ -54,7 +56,7 @@ class GeminiCli(CommonTools):
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Reading | None:
         if not (client := _USER_AGENT.match(headers.get("user-agent", ""))):
             return None
-        origin = Origin(agent=self.name, version=client[1] or client[2], side=side_by_opening(request, _SIDES))
+        origin = Origin(agent=self.name, version=client[1] or client[2], side=self.side_by_opening(request))
         if not (origin.side or request.streamed):  # it streams its conversations, and nothing else
             origin.side = "auxiliary"
         if origin.side or not any(tool.name == _ENDING_TOOL for tool in request.tools):
@@ -63,13 +65,6 @@ class GeminiCli(CommonTools):
         origin.subagent = history_key((*request.system[:1], *opening)).hex()[:16]
         return [seen.SubagentSeen(origin.subagent, parent="", hints=_hints(opening), is_named_by_task=True)], origin
 
-    def outline(self, text: str, stand_in: Callable[[str], str]) -> str:
-        return outline_with_opening(text, stand_in, _SIDES)
-
-    def spawn(self, tool: ToolRequest) -> Spawn | None:
-        goal = string(tool.arguments.get("prompt"))
-        return Spawn((goal.strip(),), goal) if tool.name == _SPAWNING_TOOL else None
-
     def final_answer(self, tool: ToolRequest) -> str | None:
         if tool.name != _ENDING_TOOL:
             return None
@@ -77,9 +72,6 @@ class GeminiCli(CommonTools):
         while isinstance(answer, dict) and len(answer) == 1:  # each subagent has its own schema
             (answer,) = answer.values()
         return as_text(answer or "")
-
-    def gist_of_result(self, text: str) -> str:
-        return _PROCESS_GROUP.sub("", text)
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
         response = parse_object(result.text) or {}
@@ -113,9 +105,7 @@ def _observations(event: str, payload: Json) -> list[Observation]:
 def _hints(opening: tuple[Message, ...]) -> tuple[str, ...]:
     """Return the texts that may be a subagent's task. Built-in ones put it between tags, in a text of their own."""
     texts = [text for message in opening for text in message.texts]
-    tagged = [
-        found[2] for text in texts[-1:] for found in re.finditer(r"<(objective|question|task)>(.*)</\1>", text, re.S)
-    ]
+    tagged = [found[2] for text in texts[-1:] for found in _TAGGED_TASK.finditer(text)]
     return tuple(text.strip() for text in (*texts, *tagged))
 
 

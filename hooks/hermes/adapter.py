@@ -7,40 +7,19 @@ from collections.abc import Callable, Mapping
 from relay.apis.chat import CHAT_SHAPE, MESSAGE
 from relay.apis.content import Content
 from relay.apis.converse import CONVERSE_SHAPE
-from relay.apis.fields import read_arguments
 from relay.apis.messages import MESSAGES_SHAPE
 from relay.apis.replies import ReplyParts, can_render, streamed_reply, whole_reply
 from relay.apis.responses import ITEM, RESPONSES_SHAPE
 from relay.apis.shapes import PART
-from relay.hooks.common.adapter import CommonTools
+from relay.hooks.common.adapter import CommonTools, tool_request
 from relay.hooks.common.conventions import HOOK_SHAPE, MCP_TOOL_NAME, UUID, exit_code_failure
-from relay.hooks.hermes.calls import (
-    announced,
-    auxiliary_key,
-    auxiliary_observations,
-    failed,
-    is_routed,
-    middleware_reply,
-    middleware_request,
-    quoted,
-    succeeded,
-)
-from relay.hooks.hermes.plugin import (
-    APPROVAL_EVENTS,
-    AUXILIARY_EVENTS,
-    BLIND_EVENT,
-    CODEX_EVENT,
-    REPLY_EVENT,
-    REQUEST_EVENT,
-    SUMMARY_EVENT,
-    TOOL_EVENT,
-)
+from relay.hooks.hermes import calls, plugin
 from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.model.raw import RawRequest
-from relay.spec.adapter import Answers, LocalResponse, Spawn, Volatile
+from relay.spec.adapter import Answers, LocalResponse, Spawn
 from relay.spec.api import Provider
 from relay.spec.kept import ERROR, Fields, contents, counts, either, labels
 from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, parse_object, string
@@ -65,14 +44,10 @@ _FIELDS: Fields = {
     "request": {"body": _BODY},
     "response": _BODY | labels("finish_reason") | {"assistant_message": MESSAGE},
 }
-_HERMES_SHAPE: Fields = _FIELDS | {"extra": _FIELDS}
 
 _REVIEW = "Review the conversation above"
 _TITLE_REQUEST = re.compile(r"User: (.*?)\n\nAssistant: ", re.DOTALL)
 _NAMES_SESSIONS = "You name chat sessions. Given the user's opening message, write a title"  # in a newer Hermes
-_MARKS = {CODEX_EVENT: seen.HANDED_OVER, SUMMARY_EVENT: seen.LAST_CALL, BLIND_EVENT: seen.SIDE_CALLS_UNSEEN}
-# How Hermes's own guards count a repeated read or search.
-_OWN_COUNTS = re.compile(r'(?:region|search) \d+ times|"(?:already_read|already_searched|\w*duration_seconds)": [\d.]+')
 _LONGEST_QUOTE = 500  # of the prompt, in a title request
 _CUT_QUOTE = "[the start of a long prompt]"
 
@@ -94,7 +69,11 @@ class Hermes(CommonTools):
         _REVIEW,
     )
     mcp_tool_names = (MCP_TOOL_NAME, r"mcp_([^_]+)_")
-    shape = _HERMES_SHAPE
+    # How Hermes's own guards count a repeated read or search.
+    stamps = re.compile(r'(?:region|search) \d+ times|"(?:already_read|already_searched|\w*duration_seconds)": [\d.]+')
+    made_ids = (r"\b(proc_[0-9a-f]{6,})", r"\b(deleg_[0-9a-f]{6,})")
+    noise = (r'"\w*(?:duration|uptime)\w*": [\d.]+', r'"pid": \d+')
+    shape = _FIELDS | {"extra": _FIELDS}
     nested_fields = ("extra",)
     knows_traffic_by_content = True
     compaction_prefixes = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]", "[PRIOR CONTEXT")
@@ -103,17 +82,18 @@ class Hermes(CommonTools):
         fields = payload | obj(payload.get("extra"))
         event, session = label(payload.get("hook_event_name")), label(payload.get("session_id"))
         turn = label(fields.get("turn_id"))
+        side_call = calls.auxiliary_key(fields) if event in plugin.AUXILIARY_EVENTS else None
         # A turn id opens with the session's id, and outlasts the change of id that compaction can bring.
         began_as = turn.rsplit(":", 2)[0] if turn.count(":") >= 2 else session
         return self._observe(event, fields, run), Origin(
             session=session,
             former_session=began_as if began_as != session else "",
             subagent="" if event.startswith("subagent_") else label(fields.get("subagent_id")),
-            turn=auxiliary_key(fields) if event in AUXILIARY_EVENTS else turn,
-            model="" if event in AUXILIARY_EVENTS else label(fields.get("model")),
+            turn=turn if side_call is None else side_call,
+            model=label(fields.get("model")) if side_call is None else "",
             project=label(payload.get("cwd")),
             # Both hooks of a side call that names no session must go to the same one.
-            identifiers={"request_id": auxiliary_key(fields)} if event in AUXILIARY_EVENTS and not session else {},
+            identifiers={} if side_call is None or session else {"request_id": side_call},
         )
 
     def _observe(self, event: str, fields: Json, run: RunInfo) -> list[Observation]:
@@ -126,29 +106,33 @@ class Hermes(CommonTools):
             case "pre_llm_call":
                 return [self._turn(fields, restated=False)]
             case "post_llm_call":
-                return [*quoted(fields), seen.TurnAnswered(as_text(fields.get("assistant_response")))]
+                return [*calls.quoted(fields), seen.TurnAnswered(as_text(fields.get("assistant_response")))]
             case "on_session_end":
                 unfinished = "the turn did not complete" if fields.get("completed") is False else ""
                 return [seen.TurnEnded("interrupted" if fields.get("interrupted") else unfinished)]
             case "pre_api_request":
-                call = [] if fields.get("middleware_follows") else [announced(fields, run)]  # as older plugins say
-                return [*self._restated_turn(fields), *quoted(fields), *call]
-            case _ if event == REQUEST_EVENT:
-                return [*self._restated_turn(fields), middleware_request(fields, run)]
-            case _ if event == REPLY_EVENT:
-                return [middleware_reply(fields, run)]
-            case _ if event == TOOL_EVENT:
+                call = (
+                    [] if fields.get("middleware_follows") else [calls.announced(fields, run)]
+                )  # as older plugins say
+                return [*self._restated_turn(fields), *calls.quoted(fields), *call]
+            case plugin.REQUEST_EVENT:
+                return [*self._restated_turn(fields), calls.middleware_request(fields, run)]
+            case plugin.REPLY_EVENT:
+                return [calls.middleware_reply(fields, run)]
+            case plugin.TOOL_EVENT:
                 return []
-            case _ if event == BLIND_EVENT and is_routed(fields, run):
-                return []
-            case _ if event in _MARKS:
-                return [seen.Noted(_MARKS[event], {})]
-            case _ if event in AUXILIARY_EVENTS:
-                return auxiliary_observations(event, fields, run)
+            case plugin.BLIND_EVENT:
+                return [] if calls.is_routed(fields, run) else [seen.Noted(seen.SIDE_CALLS_UNSEEN, {})]
+            case plugin.CODEX_EVENT:
+                return [seen.Noted(seen.HANDED_OVER, {})]
+            case plugin.SUMMARY_EVENT:
+                return [seen.Noted(seen.LAST_CALL, {})]
+            case _ if event in plugin.AUXILIARY_EVENTS:
+                return calls.auxiliary_observations(event, fields, run)
             case "post_api_request":
-                return [succeeded(fields, run)]
+                return [calls.succeeded(fields, run)]
             case "api_request_error":
-                return [failed(fields, run)]
+                return [calls.failed(fields, run)]
             case "pre_tool_call":
                 return [seen.ToolStarted(_tool_of(fields), string(fields.get("tool_cwd")))]
             case "post_tool_call":
@@ -162,8 +146,8 @@ class Hermes(CommonTools):
                 error = "" if status in ("", "completed", "ok", "success") else status
                 return [seen.SubagentEnded(child, as_text(fields.get("child_summary")), error)]
         noted = seen.Noted(event or "hook", {key: value for key, value in fields.items() if key != "extra" and value})
-        if event in APPROVAL_EVENTS and fields.get("surface") != "smart":  # there, a model decides
-            return [noted, seen.PersonAsked(_tool_of(fields), has_answered=event == APPROVAL_EVENTS[1])]
+        if event in plugin.APPROVAL_EVENTS and fields.get("surface") != "smart":  # there, a model decides
+            return [noted, seen.PersonAsked(_tool_of(fields), has_answered=event == plugin.APPROVAL_EVENTS[1])]
         return [noted]
 
     def _restated_turn(self, fields: Json) -> list[seen.TurnStarted]:
@@ -178,9 +162,9 @@ class Hermes(CommonTools):
 
     def whole_body(self, payload: Json) -> Json | None:
         fields, event = obj(payload.get("extra")), label(payload.get("hook_event_name"))
-        if event == REQUEST_EVENT:
+        if event == plugin.REQUEST_EVENT:
             return obj(obj(fields.get("request")).get("body"))
-        return obj(fields.get("response")) if event == REPLY_EVENT else None
+        return obj(fields.get("response")) if event == plugin.REPLY_EVENT else None
 
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Reading | None:
         if request.tools or len(request.history) != 1 or not request.system:
@@ -205,14 +189,10 @@ class Hermes(CommonTools):
         return super().failure(tool, result) or exit_code_failure(result.text)
 
     def gist_of_result(self, text: str) -> str:
-        return _OWN_COUNTS.sub("", text.partition("\n\n[Tool loop ")[0])
+        return super().gist_of_result(text.partition("\n\n[Tool loop ")[0])
 
     def is_waiting(self, tool: ToolRequest, result: str) -> bool:
         return tool.name == "process" and result.startswith('{"status": "timeout"')
-
-    def volatile_patterns(self) -> Volatile:
-        ids = (r"\b(proc_[0-9a-f]{6,})", r"\b(deleg_[0-9a-f]{6,})")
-        return Volatile(ids, (r'"\w*(?:duration|uptime)\w*": [\d.]+', r'"pid": \d+'))
 
     def spawn(self, tool: ToolRequest) -> Spawn | None:
         if tool.name != "delegate_task":
@@ -222,8 +202,7 @@ class Hermes(CommonTools):
 
 
 def _tool_of(fields: Json) -> ToolRequest:
-    arguments = read_arguments(fields.get("tool_input"))
-    return ToolRequest(label(fields.get("tool_call_id")), label(fields.get("tool_name")), arguments)
+    return tool_request(fields, "tool_call_id")
 
 
 def _tool_ended(fields: Json) -> seen.ToolEnded:
@@ -258,7 +237,7 @@ class HermesAnswers(Answers):
         return any(each.role == "user" and each.text.startswith(_OWN_REVIEWS) for each in request.history)
 
     def tool_to_run(self, hook: Json) -> ToolRequest | None:
-        return _tool_of(hook | obj(hook.get("extra"))) if hook.get("hook_event_name") == TOOL_EVENT else None
+        return _tool_of(hook | obj(hook.get("extra"))) if hook.get("hook_event_name") == plugin.TOOL_EVENT else None
 
     def tool_outcome(self, result: str | None) -> Json:
         return {"run": True} if result is None else {"result": result}

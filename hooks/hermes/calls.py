@@ -21,12 +21,7 @@ from relay.net.addresses import without_credentials
 from relay.spec.codec import Codec
 from relay.util.jsonio import Json, count, label, obj, objects, string
 
-CODECS: dict[str, Codec] = {
-    "chat_completions": CHAT,
-    "anthropic_messages": MESSAGES,
-    "codex_responses": RESPONSES,
-    "": CHAT,
-}
+CODECS: dict[str, Codec] = {"chat_completions": CHAT, "anthropic_messages": MESSAGES, "codex_responses": RESPONSES}
 _CUT = "...[truncated "
 _SUMMARY_ONLY = "the hook gave only a summary"
 _LONGEST_REPR = 1 << 20
@@ -49,17 +44,13 @@ def is_routed(fields: Json, run: RunInfo) -> bool:
     return run.sees(string(fields.get("base_url")))
 
 
-def announced(fields: Json, run: RunInfo) -> CallAnnounced:
-    return announcement(fields, _request(fields), run)
-
-
-def announcement(fields: Json, request: Request, run: RunInfo) -> CallAnnounced:
+def announced(fields: Json, run: RunInfo, request: Request | None = None) -> CallAnnounced:
     tool_count = count(fields.get("tool_count"))
     # Only a newer Hermes gives this field, and its auxiliary hooks may tell of most side calls.
     side_calls = ("some side calls",) if "system_prompt" in fields else ("titles", "compactions", "other side calls")
     return CallAnnounced(
         key=key_of(fields),
-        request=request,
+        request=request or _request(fields),
         routed=is_routed(fields, run),
         provider=label(fields.get("provider")),
         upstream=without_credentials(string(fields.get("base_url"))),
@@ -75,7 +66,7 @@ def _request(fields: Json) -> Request:
     body, messages = obj(envelope.get("body")), objects(fields.get("request_messages"))
     normalised = objects(fields.get("conversation_history"))
     codec = CODECS.get(mode, CHAT)
-    if mode not in CODECS:
+    if mode and mode not in CODECS:
         request = codec.read_request({"messages": normalised or messages})
         request.api, request.incomplete = mode, f"{mode} is recorded from the hook's own summary"
     elif messages or body.get(codec.history_field):
@@ -123,9 +114,8 @@ def _normalised_reply(fields: Json, message: Json) -> Reply:
     if whole and (is_cut or not message):
         message, is_cut = whole, False
     read = CHAT.read_message({"reasoning": whole.get("reasoning")} | message | {"role": "assistant"})[0]
-    return Reply(
-        read, incomplete="the hook's copy of the reply was cut" if is_cut else "" if message else _SUMMARY_ONLY
-    )
+    incomplete = "the hook's copy of the reply was cut" if is_cut else "" if message else _SUMMARY_ONLY
+    return Reply(read, incomplete=incomplete)
 
 
 def _read_repr(text: str) -> Json:
@@ -166,10 +156,6 @@ def failed(fields: Json, run: RunInfo) -> CallReported:
     return CallReported(key_of(fields), reply, attempt, final=False, routed=is_routed(fields, run))
 
 
-def _purpose_of(task: str) -> str:
-    return _PURPOSES.get(task, task or "auxiliary")
-
-
 def auxiliary_key(fields: Json) -> str:
     """Return a key that both hooks of one attempt have. The id is not enough, since retries may share it."""
     if fields.get("main_call"):
@@ -180,16 +166,17 @@ def auxiliary_key(fields: Json) -> str:
 def auxiliary_observations(event: str, fields: Json, run: RunInfo) -> list[Observation]:
     """Read an auxiliary-call hook, of a newer Hermes or of our plugin. A pair is a side task with one model call."""
     is_ours, is_opening = fields.get("added_by_relay"), event == "pre_auxiliary_call"
+    task = label(fields.get("aux_task"))
     fields = fields | {"api_request_id": fields.get("main_call") or auxiliary_key(fields)}
     if not is_ours and "input" not in obj(obj(fields.get("request")).get("body")):
         fields["api_mode"] = "chat_completions"  # which the hook sees, before a client translates it
     if fields.get("main_call"):  # the middleware tells of it, but cannot know that it will pass through the gateway
         return [announced(fields, run)] if is_opening and is_routed(fields, run) else []
-    if fields.get("aux_task") == AGGREGATOR and "main_call" not in fields:
+    if task == AGGREGATOR and "main_call" not in fields:
         return []  # Only the plugin can tell it from the main call, which the API hooks report.
-    if fields.get("aux_task") == SUMMARY and is_routed(fields, run):  # its history already tells whose it is
+    if task == SUMMARY and is_routed(fields, run):  # its history already tells whose it is
         return []
-    opening = seen.TurnStarted("", side=_purpose_of(label(fields.get("aux_task"))), restated=True)
+    opening = seen.TurnStarted("", side=_PURPOSES.get(task, task or "auxiliary"), restated=True)
     if is_opening:
         call = announced(fields, run)
         call.unseen = ()
@@ -199,16 +186,16 @@ def auxiliary_observations(event: str, fields: Json, run: RunInfo) -> list[Obser
 
 
 def middleware_request(fields: Json, run: RunInfo) -> CallAnnounced:
-    announced = announcement(fields, _whole_request(fields), run)
-    announced.source, announced.whole_history = MIDDLEWARE, True
+    call = announced(fields, run, _whole_request(fields))
+    call.source, call.whole_history = MIDDLEWARE, True
     if "request" not in fields:
-        announced.request.model = label(fields.get("model"))
-        announced.request.incomplete, announced.whole_history = "the request was too large to keep", False
-    announced.offers_tools = bool(announced.request.tools)
-    announced.unseen = () if fields.get("has_auxiliary_hooks") else ("titles", "compactions", "other side calls")
-    announced.makes_other_calls = announced.provider == MIXTURE
-    announced.can_wait = fields.get("can_wait") is True
-    return announced
+        call.request.model = label(fields.get("model"))
+        call.request.incomplete, call.whole_history = "the request was too large to keep", False
+    call.offers_tools = bool(call.request.tools)
+    call.unseen = () if fields.get("has_auxiliary_hooks") else ("titles", "compactions", "other side calls")
+    call.makes_other_calls = call.provider == MIXTURE
+    call.can_wait = fields.get("can_wait") is True
+    return call
 
 
 def _whole_request(fields: Json) -> Request:

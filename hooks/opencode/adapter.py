@@ -1,21 +1,20 @@
 """Reads and answers OpenCode's requests, and the hooks of our plugin. Checked against OpenCode 1.19.5."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from relay.hooks.common.adapter import LifecycleAdapter, outline_with_opening, side_by_opening, tool_request
+from relay.hooks.common.adapter import LifecycleAdapter, tool_request
 from relay.hooks.common.conventions import OPENCODE_PARENT_HEADER, OPENCODE_SESSION_HEADER, first_line
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
 from relay.model.raw import RawRequest
-from relay.spec.adapter import Answers, LocalResponse, Spawn, Targets
+from relay.spec.adapter import Answers, LocalResponse, Targets
 from relay.spec.api import Provider
 from relay.spec.kept import labels
 from relay.util.jsonio import Json, as_text, count, label, string
 
-_SIDES = {"You are a title generator": "title", "You are a context summarization agent": COMPACTION}
 _OWN_TOOL = re.compile(r"apply_patch|plan_(enter|exit)|(list|read)_mcp_resource\w*")
 
 # Whatever an error's status, OpenCode retries if its text holds one of these, and compacts if it seems to say that the
@@ -35,9 +34,11 @@ class OpenCode(LifecycleAdapter):
     name = "opencode"
     turn_field = "prompt_id"
     shape = LifecycleAdapter.shape | labels("child_id exit_code host synthetic")
+    side_openings = {"You are a title generator": "title", "You are a context summarization agent": COMPACTION}
+    spawning_tools = ("task",)
     injected_prefixes = ("<system-reminder>", "<task id=", "Continue if you have next steps, or stop")
 
-    def own_event(self, event: str, payload: Json) -> list[Observation] | None:
+    def observe(self, event: str, payload: Json) -> list[Observation]:
         child, prompt = label(payload.get("child_id")), string(payload.get("prompt"))
         answer, error = as_text(payload.get("last_assistant_message")), first_line(as_text(payload.get("error")))
         match event:
@@ -45,9 +46,7 @@ class OpenCode(LifecycleAdapter):
                 return [seen.TurnStarted(prompt, injected=payload.get("synthetic") is True)]
             case "SubagentStart" if child:  # sent by its parent, so that its own children's traffic finds the session
                 role = label(payload.get("agent_type"))
-                return [
-                    seen.SubagentSeen(child, role=role, goal=prompt, hints=(prompt.strip(),), spawned_by_sender=True)
-                ]
+                return [seen.SubagentSeen(child, None, role, prompt, hints=(prompt.strip(),), spawned_by_sender=True)]
             case "SubagentStop" if subagent := self.subagent_of(payload):
                 return [seen.SubagentEnded(subagent, answer, error)]
             case "Stop":
@@ -59,29 +58,18 @@ class OpenCode(LifecycleAdapter):
                 return [seen.ToolEnded(tool_request(payload), result, error, child=child)]
             case "CallNotRouted":
                 return [seen.Noted(seen.NOT_ROUTED, {"host": label(payload.get("host"))})]
-        return None
+        return super().observe(event, payload)
 
     def read_traffic(self, headers: Mapping[str, str], request: Request) -> Reading | None:
         if not (session := label(headers.get(OPENCODE_SESSION_HEADER))):
             return None
         version = re.match(r"opencode/(\d[\w.-]*)", headers.get("user-agent", ""))
         origin = Origin(agent=self.name, version=version[1] if version else "", session=session)
-        origin.side, origin.side_unless_first = side_by_opening(request, _SIDES), "auxiliary"
+        origin.side, origin.side_unless_first = self.side_by_opening(request), "auxiliary"
         if not (parent := label(headers.get(OPENCODE_PARENT_HEADER))):
             return [], origin
         origin.session, origin.subagent = parent, session
         return [seen.SubagentSeen(session)], origin
-
-    def outline(self, text: str, stand_in: Callable[[str], str]) -> str:
-        return outline_with_opening(text, stand_in, _SIDES)
-
-    def spawn(self, tool: ToolRequest) -> Spawn | None:
-        goal = string(tool.arguments.get("prompt"))
-        return (
-            Spawn((goal.strip(),), goal, title=label(tool.arguments.get("description")))
-            if tool.name == "task"
-            else None
-        )
 
     def targets(self, tool: ToolRequest) -> Targets:
         """An MCP tool is called SERVER_TOOL, and few of OpenCode's own tools have an underscore."""

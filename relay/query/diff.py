@@ -125,8 +125,7 @@ def _step(node: Node, depth: int) -> Step:
 
 def _gists(session: StoredSession, steps: list[Step], adapter: Adapter) -> list[_Gist]:
     """Return what is compared of each step. A session's own folder, and the ids that its agent made, are left out."""
-    volatile = adapter.volatile_patterns()
-    made = {each for step in steps for pattern in volatile.ids for each in re.findall(pattern, step.result)}
+    made = {each for step in steps for pattern in adapter.made_ids for each in re.findall(pattern, step.result)}
     own = sorted({session.summary.folder, session.project, *made} - {"", "/"}, key=len, reverse=True)
     own_words = re.compile("|".join(map(re.escape, own)) or "(?!)")
 

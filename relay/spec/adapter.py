@@ -28,14 +28,6 @@ class Spawn:
 
 
 @dataclass(frozen=True)
-class Volatile:
-    """Patterns of what differs in an agent's tool results from one run to the next."""
-
-    ids: tuple[str, ...] = ()  # that the agent makes, and the model may quote. Each is its pattern's group.
-    noise: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Targets:
     """The commands, files and URLs that a tool call names. Which of them a tool rule reads depends on the tool."""
 
@@ -54,6 +46,9 @@ class Adapter:
     compaction_prefixes: tuple[str, ...] = ()  # of the message that replaces compacted history
     uncached_prefixes: tuple[str, ...] = ()  # of system blocks that the provider leaves out of its cache key
     mcp_tool_names: tuple[str, ...] = ()  # patterns of MCP tools' names, whose group is the server
+    stamps: re.Pattern[str] | None = None  # what the agent adds to a tool's result, and changes each time
+    noise: tuple[str, ...] = ()  # patterns of what else differs in a result from one run to the next
+    made_ids: tuple[str, ...] = ()  # patterns whose group is an id that the agent makes, and the model may quote
     nested_fields: tuple[str, ...] = ()  # the objects in a hook that hold more of its fields
     shape: Fields = {}  # what `metadata_only` keeps of its hooks
     hooks_tell_results = True  # whole, as the model is shown them
@@ -80,13 +75,10 @@ class Adapter:
         matches = (re.match(pattern, tool) for pattern in self.mcp_tool_names)
         return next((match[1] for match in matches if match), None)
 
-    def volatile_patterns(self) -> Volatile:
-        return Volatile()
-
     def lasting_part(self, result: str) -> str:
         """Return the part of a tool's result that another run would give again."""
         result = self.gist_of_result(result)
-        for pattern in self.volatile_patterns().noise:
+        for pattern in self.noise:
             result = re.sub(pattern, "", result)
         return result.strip()
 
@@ -121,7 +113,7 @@ class Adapter:
 
     def gist_of_result(self, text: str) -> str:
         """Return a result without the parts that the agent adds and changes each time."""
-        return text
+        return self.stamps.sub("", text) if self.stamps else text
 
     def is_waiting(self, tool: ToolRequest, result: str) -> bool:
         """Tell whether the call only waited for work that is still running. To repeat such a call is no loop."""

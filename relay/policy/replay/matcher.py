@@ -190,7 +190,7 @@ class Matcher:
             had = plural(len(recorded), "tool result")
             self.drifts[Difference(f"{call} had {had} before it, and now has {len(now)}")] = None
         for old, new in zip(recorded, now, strict=False):
-            for pattern in self._adapter.volatile_patterns().ids:
+            for pattern in self._adapter.made_ids:
                 for pair in zip(re.findall(pattern, old.text), re.findall(pattern, new.text), strict=False):
                     self._places.note_id(*pair)
             gists = [self._places.neutral(self._adapter.lasting_part(each.text)) for each in (old, new)]
