@@ -10,7 +10,7 @@ from pathlib import Path
 from relay.hooks.claude.settings import config_folder, variables_near
 from relay.hooks.claude.transcript import SideCallRows, Transcript, totals_in
 from relay.hooks.common.conventions import UUID
-from relay.hooks.common.jsonl import first_rows, is_within, last_rows, time_of
+from relay.hooks.common.jsonl import first_rows, last_rows, time_of
 from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by
 from relay.masking.known_secrets import credentials_in
 from relay.model.entries import Entry, Total
@@ -67,10 +67,10 @@ class ClaudeLogs(Logs):
 
 class ClaudeLog(FileLog):
     def entries(self, *, is_over: bool) -> Iterator[Entry]:
-        for path in list(self.files) if self._within else ():  # no hook names a subagent's file before its end
+        for path in list(self.files) if self.is_followed else ():  # no hook names a subagent's file before its end
             for child in _children_of(path):
                 self.add(child)
-        if is_over or not self._within:  # a log that is followed is asked several times a second
+        if is_over or not self.is_followed:  # a log that is followed is asked several times a second
             self._note_title()
         return super().entries(is_over=is_over)
 
@@ -82,7 +82,7 @@ class ClaudeLog(FileLog):
         subagent = label(path.stem.removeprefix(_CHILD))
         side = next((side for prefix, side in _SIDE_TRANSCRIPTS.items() if subagent.startswith(prefix)), "")
         meta = path.with_suffix(".meta.json")
-        about = next(first_rows(meta), None) if not self._within or is_within(meta, self._within) else None
+        about = next(first_rows(meta), None) if self.may_read(meta) else None
         return Transcript(self, subagent, side, about)
 
     def _note_title(self) -> None:

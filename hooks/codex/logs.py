@@ -1,22 +1,37 @@
-"""Finds Codex's rollouts, and groups them into sessions."""
+"""Finds and reads Codex's rollouts, one for each thread. Checked against 0.63.0, 0.130.0 and 0.177.3."""
 
+import contextlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
+from relay.apis.content import tool_result
+from relay.apis.fields import read_arguments
 from relay.hooks.codex.config import credentials_of, home_of
-from relay.hooks.codex.rollout import Rollout, Thread, thread_of
-from relay.hooks.common.jsonl import first_rows, is_within
-from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by
+from relay.hooks.common.conversation import CUT_HISTORY, ConversationRows, History, recurring
+from relay.hooks.common.jsonl import first_rows
+from relay.hooks.common.logfiles import FileLog, Rows, key_of, logs_named_by
+from relay.model.decisions import OWN_WORDS, STOPPED
+from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
+from relay.model.observations import COMPACTION, FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
-from relay.util.jsonio import Json, label, obj
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, present, string
 
 _FOLDERS = ("sessions", "archived_sessions")
 _ROLLOUTS = "rollout-*.jsonl*"
 _PLAIN = re.compile(r"[\w-]+")
+
+_UNSEEN = ("titles", FAILED_ATTEMPTS)
+_BOOKKEEPING = "internal_chat_message_metadata_passthrough"
+
+_PASSED_OVER = ("world_state", "inter_agent_communication_metadata", "retained_context", "session_state")
+_MOST_FORKS_DEEP = 50
+_MILLISECONDS = slice(0, 13)  # of a version 7 UUID
 
 
 class CodexLogs(Logs):
@@ -61,32 +76,27 @@ class CodexLogs(Logs):
 
 class CodexLog(FileLog):
     def rows_of(self, path: Path) -> Rows:
-        return Rollout(self.session, self._describe, partial(self._rows_of_thread, path.parent))
+        return Rollout(self, path.parent)
 
-    def _rows_of_thread(self, near: Path, thread: str) -> Iterator[Json]:
+    def rows_of_thread(self, near: Path, thread: str) -> Iterator[Json]:
         trees = [tree.with_name(name) for tree in _trees_over(near) for name in _FOLDERS]
         name = f"rollout-*{thread}.jsonl*"
         found = chain(near.glob(name), *(tree.rglob(name) for tree in trees)) if _PLAIN.fullmatch(thread) else ()
-        allowed = (path for path in found if not self._within or is_within(path, self._within))
+        allowed = (path for path in found if self.may_read(path))
         return chain.from_iterable(map(first_rows, islice(allowed, 1)))
 
-    def _describe(self, meta: Json) -> None:
+    def describe(self, meta: Json) -> None:
         self.project = self.project or label(meta.get("cwd"))
         self.version = self.version or label(meta.get("cli_version"))
         self.remote = self.remote or label(obj(meta.get("git")).get("repository_url"))
         self.branch = self.branch or label(obj(meta.get("git")).get("branch"))
         for tree in _trees_over(self.files[0].absolute().parent):
-            self.name = _thread_names(tree.with_name("session_index.jsonl")).get(self.session, "")
+            index = tree.with_name("session_index.jsonl")
+            with contextlib.suppress(OSError):
+                self.name = _names_in(index, index.stat().st_size).get(self.session, "")
 
     def is_said(self, row: Json) -> bool:
         return row.get("type") == "response_item"
-
-
-def _thread_names(index: Path) -> dict[str, str]:
-    try:
-        return _names_in(index, index.stat().st_size)
-    except OSError:
-        return {}
 
 
 @lru_cache(maxsize=4)
@@ -99,9 +109,9 @@ def _trees_over(folder: Path) -> list[Path]:
     return [each for each in (folder, *folder.parents)[:4] if each.name in _FOLDERS]
 
 
-def _thread_in(path: Path) -> Thread | None:
+def _thread_in(path: Path) -> "Thread | None":
     metas = (row for row in islice(first_rows(path), 1) if row.get("type") == "session_meta")
-    thread = thread_of(obj(next(metas, {}).get("payload")))
+    thread = _thread_of(obj(next(metas, {}).get("payload")))
     return thread if thread.id else None
 
 
@@ -110,3 +120,328 @@ def _root_of(thread: str, parents: dict[str, str]) -> str:
     while (parent := parents.get(thread)) and parent not in seen:
         seen.add(thread := parent)
     return thread
+
+
+class Thread(NamedTuple):
+    """What a rollout's first row says of its place in a session."""
+
+    id: str = ""
+    root: str = ""  # older versions name only the parent
+    parent: str = ""
+    role: str = ""
+    side: str = ""  # Codex began it for a purpose of its own, such as a review
+    is_fork: bool = False
+    first_own_row: int = 0  # those before it are copies
+
+
+def _thread_of(meta: Json) -> Thread:
+    source = obj(meta.get("source")).get("subagent")
+    spawn = obj(obj(source).get("thread_spawn"))
+    parent = label(meta.get("parent_thread_id") or spawn.get("parent_thread_id"))
+    purpose = label(obj(source).get("other") or source) or "auxiliary"
+    return Thread(
+        id=label(meta.get("id")),
+        root=label(meta.get("session_id")),
+        parent=parent,
+        role=label(spawn.get("agent_path")).rpartition("/")[2] or label(spawn.get("agent_role")),
+        side=purpose[:40] if parent and source and not spawn else "",
+        is_fork=bool(meta.get("forked_from_id")),
+        first_own_row=count(meta.get("subagent_history_start_ordinal")) or 0,
+    )
+
+
+@dataclass(slots=True)
+class _Items(History):
+    prompts: list[int] = field(default_factory=list)  # their places among the items
+    has_tools: bool = False
+    has_instructions: bool = False
+    lacks_base: bool = False
+
+    def cut(self) -> None:
+        History.cut(self)
+        self.prompts = []
+
+    def roll_back(self, turns: int) -> None:
+        if undone := self.prompts[-turns:] if turns else []:
+            del self.messages[undone[0] :], self.prompts[-turns:]
+
+    def lack(self, instructions: str) -> str:
+        """Say what a request of these items lacks."""
+        if self.is_cut:
+            return CUT_HISTORY
+        if self.lacks_base:
+            return "the log that this thread was forked from is gone"
+        return "" if self.has_tools else f"this log has no {'' if instructions else 'system prompt or '}tool schemas"
+
+
+class Rollout(ConversationRows):
+    """Finds the turns and the model calls among a thread's items.
+
+    A call's request is the history when its first output came. Its usage follows its outputs, or in 0.63 comes before
+    them. Rows have no ids, so an entry's key comes from its place in its turn.
+    """
+
+    def __init__(self, log: CodexLog, folder: Path, depth: int = 0) -> None:
+        """With a `depth` it reads the thread that a fork goes on from, only for its history."""
+        super().__init__()
+        self._log, self._folder, self._depth = log, folder, depth
+        self._thread = Thread()
+        self._lineage = ""  # a fork holds the first row of the thread that it copies
+        self._instructions = self._provider = ""
+        self._parameters: Json = {"model": ""}
+        self._history = _Items()
+        self._last_input_at = 0
+        self._is_answered = False  # the open call is, so any further output is the next call's
+        self._turn = ""
+        self._in_turn = Counter[str]()  # its entries, by kind
+        self._is_copy = False
+        self._prompt = ""  # until a call answers it
+        self._counted: Json | None = None  # the last running total
+        self._has_records = False  # of each call's usage, which the running totals only repeat
+        self._asked: set[str] = set()
+        self._children: dict[str, str] = {}  # by the call that spawned each
+
+    def read(self, row: Json) -> list[Entry] | None:
+        payload = obj(row.get("payload"))
+        if self._thread.first_own_row:
+            self._is_copy = (count(row.get("ordinal")) or 0) < self._thread.first_own_row
+        match row.get("type"):
+            case "session_meta":
+                self._meta(payload)
+            case "response_item" if _is_output(payload):
+                self._output(payload, obj(row.get("metadata")))
+            case "response_item":
+                self._input(payload)
+            case "event_msg":
+                self._event(payload)
+            case "token_usage_record":
+                self._has_records = True
+                self._usage(obj(payload.get("usage")), payload)
+            case "compacted":
+                self._compacted(string(payload.get("message")), objects(payload.get("replacement_history")))
+            case "turn_context":
+                reasoning = present({"effort": label(payload.get("effort"))})
+                self._parameters = {"model": label(payload.get("model"))} | present({"reasoning": reasoning})
+            case kind if kind not in _PASSED_OVER:
+                return None
+        return self.take()
+
+    def pause(self, *, is_over: bool) -> list[Entry]:
+        if is_over or (self._has_usage() and self.open_call and self.open_call.reply["output"]):
+            self.finish_call()
+        return self.take()
+
+    def add(self, entry: Entry) -> None:
+        self._in_turn[entry.kind] += 1
+        usage = entry.reply.get("usage") if isinstance(entry, Call) else len(entry.text)
+        entry.key = entry.key or key_of(self._turn or self._lineage, entry.kind, self._in_turn[entry.kind], usage)
+        if not self._is_copy:
+            super().add(entry)
+        if isinstance(entry, Call):
+            self._prompt, self._last_input_at = "", max(self._last_input_at, entry.at)
+            if not (self._turn or entry.side or any(map(_is_tool_call, entry.reply["output"]))):
+                self.add(TurnEnd(at=entry.at, key=""))  # which versions whose turns have no id do not log
+
+    def _meta(self, meta: Json) -> None:
+        thread = _thread_of(meta)
+        self._lineage = thread.id
+        if self._thread.id:
+            return
+        self._thread = thread
+        self._instructions = string(obj(meta.get("base_instructions")).get("text"))
+        self._provider = label(meta.get("model_provider"))
+        if not self._depth:
+            self._log.describe(meta)
+        base = obj(meta.get("history_base"))
+        if base_id := label(base.get("thread_id")):
+            self._history = self._history_of(base_id, count(base.get("end_ordinal_exclusive")) or 0)
+        if thread.parent:
+            parent = "" if thread.parent == self._log.session else thread.parent
+            self.add(SubagentStart(at=self.at, key=key_of("subagent", thread.id), parent=parent, role=thread.role))
+            # So the start names no subagent, and the tracker ignores it. To name it would change exported ids.
+            self.subagent, self.side = thread.id, thread.side
+
+    def _history_of(self, thread: str, rows: int) -> _Items:
+        """Return the history in another thread's first rows, from which a fork goes on without copying them."""
+        base = Rollout(self._log, self._folder, self._depth + 1)
+        for row in self._log.rows_of_thread(self._folder, thread) if self._depth < _MOST_FORKS_DEEP else ():
+            if (count(row.get("ordinal")) or 0) >= rows:
+                break
+            base.read(row)  # its entries are the other thread's
+        return base._history if base._thread.id else _Items(lacks_base=True)
+
+    def _input(self, item: Json) -> None:
+        if self._has_usage():
+            self.finish_call()
+        self._is_answered, self._last_input_at = True, self.at
+        self._keep(item)
+        if (tool_id := label(item.get("call_id"))) and label(item.get("type")).endswith("_output"):
+            text = tool_result(item.get("output", item.get("tools"))).captioned
+            child = self._children.pop(tool_id, "")
+            if text.startswith('{"agent_id"'):
+                child = label((parse_object(text) or {}).get("agent_id"))
+            self.add_after_call(ToolResult(at=self.at, key="", tool_id=tool_id, text=text, child=child))
+
+    def _output(self, item: Json, about: Json) -> None:
+        # A quick tool may end before the reply that asks for more tools has.
+        reply_goes_on = _is_tool_call(item) and not self._has_usage()
+        if self._is_answered and not reply_goes_on:
+            self.finish_call()
+        call = self.open_call or self._begin_call()
+        call.reply["output"].append(_bare(item))
+        if not self._has_usage():
+            call.at = self.at
+        if about.get("compaction_output") is True:
+            call.side = COMPACTION
+        self._keep(item)
+        self._asked.add(label(item.get("call_id")))
+
+    def _usage(self, usage: Json, about: Json) -> None:
+        if self._has_usage():
+            self.finish_call()
+        call = self.open_call or self._begin_call()
+        if not self._is_answered:
+            call.at = self.at
+        call.reply.update(id=about.get("response_id"), model=about.get("model"))
+        call.reply.update(status="completed", usage=_as_sent(usage))
+        self._is_answered = bool(call.reply["output"])
+
+    def _has_usage(self) -> bool:
+        return self.open_call is not None and "usage" in self.open_call.reply
+
+    def _begin_call(self) -> Call:
+        request = self._parameters | {"input": list(self._history.messages)}
+        if self._instructions and not self._history.has_instructions:
+            request["instructions"] = self._instructions
+        started = min(self._last_input_at or self.at, self.at)
+        call = Call(at=self.at, key="", started=started, first_output_at=self.at, api="responses", request=request)
+        call.incomplete, call.unseen, call.provider = self._history.lack(self._instructions), _UNSEEN, self._provider
+        call.reply["output"] = []
+        self.open_call, self._is_answered = call, False
+        return call
+
+    def _keep(self, item: Json) -> None:
+        history = self._history
+        history.add(recurring(_bare(item)))
+        history.has_tools |= item.get("type") == "additional_tools"
+        history.has_instructions |= any(part.get("text") == self._instructions for part in objects(item.get("content")))
+
+    def _event(self, event: Json) -> None:
+        match event.get("type"):
+            case "task_started":
+                self.finish_call()
+                self._begin_turn(label(event.get("turn_id")))
+            case "user_message":
+                self._prompted(string(event.get("message")))
+            case "item_completed":
+                self._completed(obj(event.get("item")), event)
+            case "token_count" if not self._has_records:
+                self._count(obj(event.get("info")))
+            case "task_complete" | "turn_aborted":
+                self.finish_call()
+                failure = "the turn failed" if event.get("error") else ""
+                failure = STOPPED if OWN_WORDS in as_text(event.get("error")) else failure
+                error = "interrupted" if event["type"] == "turn_aborted" else failure
+                self.add(TurnEnd(at=self.at, key="", text=string(event.get("last_agent_message")), error=error))
+            case "thread_rolled_back":
+                self._history.roll_back(count(event.get("num_turns")) or 0)
+
+    def _begin_turn(self, turn: str) -> None:
+        if turn:
+            self._turn, self._in_turn, self._prompt, self._asked = turn, Counter(), "", set()
+        if self._thread.is_fork and not self._thread.first_own_row and turn[14:15] == self._thread.id[14:15] == "7":
+            self._is_copy = turn[_MILLISECONDS] < self._thread.id[_MILLISECONDS]
+
+    def _prompted(self, text: str) -> None:
+        """Add a prompt once, though some versions log it both as an event and as an item."""
+        self.finish_call()
+        if text != self._prompt or not self._turn:
+            self._prompt = text
+            self._history.prompts.append(max(0, len(self._history.messages) - 1))
+            if not self._thread.parent:
+                self.add(Prompt(at=self.at, key="", text=text, turn=self._turn))
+
+    def _completed(self, item: Json, event: Json) -> None:
+        item_id = label(item.get("id"))
+        if item.get("type") == "UserMessage":
+            self._prompted("\n".join(string(part.get("text")) for part in objects(item.get("content"))).strip())
+        elif item.get("type") == "SubAgentActivity" and item.get("kind") == "started":
+            self._children[item_id] = label(item.get("agent_thread_id"))
+        elif item_id.startswith("exec-") and item_id not in self._asked and (inner := _inner_call(item, self.at)):
+            began, ended = count(event.get("started_at_ms")), count(event.get("completed_at_ms"))
+            inner.duration = max(0, ended - began) * 1000 if began and ended else None
+            self.add_after_call(inner)
+
+    def _count(self, info: Json) -> None:
+        """Take new usage. The running total is logged repeatedly, and starts anew in some versions' resumed threads."""
+        total, last = obj(info.get("total_token_usage")), obj(info.get("last_token_usage"))
+        is_new, self._counted = total != self._counted, total
+        if is_new and (count(last.get("input_tokens")) or count(last.get("output_tokens"))):
+            self._usage(last, {})
+
+    def _compacted(self, summary: str, kept: list[Json]) -> None:
+        if (call := self.open_call) and all(_is_part_of(summary, item) for item in call.reply["output"]):
+            call.side = COMPACTION
+        self.finish_call()
+        self._history = _Items()
+        for item in kept or [{"type": "message", "role": "user", "content": summary}]:
+            self._keep(item)
+        self.add(Compacted(at=self.at, key="", text=summary))
+
+
+def _is_output(item: Json) -> bool:
+    kind = label(item.get("type"))
+    if kind.endswith("_output"):
+        return item.get("execution") == "server"
+    return kind in ("reasoning", "compaction") or kind.endswith("_call") or item.get("role") == "assistant"
+
+
+def _is_tool_call(item: Json) -> bool:
+    return label(item.get("type")).endswith("_call")
+
+
+def _bare(item: Json) -> Json:
+    return {key: value for key, value in item.items() if key != _BOOKKEEPING}
+
+
+def _is_part_of(summary: str, item: Json) -> bool:
+    if item.get("type") in ("reasoning", "compaction"):
+        return True
+    parts = objects(item.get("content"))
+    return bool(parts) and all(summary.endswith(string(part.get("text")).strip()) for part in parts)
+
+
+def _as_sent(usage: Json) -> Json:
+    cached = {
+        "cached_tokens": usage.get("cached_input_tokens"),
+        "cache_write_tokens": usage.get("cache_write_input_tokens"),
+    }
+    return {
+        "input_tokens": usage.get("input_tokens"),
+        "input_tokens_details": cached,
+        "output_tokens": usage.get("output_tokens"),
+        "output_tokens_details": {"reasoning_tokens": usage.get("reasoning_output_tokens")},
+    }
+
+
+def _inner_call(item: Json, at: int) -> ToolResult | None:
+    """Read a tool that code mode's script ran, under the name that hooks give it."""
+    result = ToolResult(at=at, key="", tool_id=label(item.get("id")))
+    match item.get("type"):
+        case "CommandExecution":
+            words, code = item.get("command"), item.get("exit_code")
+            result.name, result.text = "Bash", string(item.get("aggregated_output"))
+            result.arguments = {"command": words[-1] if isinstance(words, list) and words else words}
+            result.error = f"exit code {code}" if isinstance(code, int) and code else ""
+        case "FileChange":
+            result.name, result.arguments = "apply_patch", {"changes": item.get("changes")}
+            result.text = string(item.get("stdout")) + string(item.get("stderr"))
+        case "McpToolCall":
+            result.name = f"mcp__{label(item.get('server'))}__{label(item.get('tool'))}"
+            result.arguments = read_arguments(item.get("arguments"))
+            result.text = as_text(item.get("result") or item.get("error"))
+        case _:
+            return None
+    if item.get("status") in ("failed", "declined"):
+        result.error = result.error or "the tool failed"
+    return result

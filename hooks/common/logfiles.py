@@ -60,6 +60,7 @@ class FileLog(GrowingLog):
         """If folders to stay `within` are given, the log is being followed live."""
         self.session, self.files = session, list(files)
         self._skipped = skipped
+        self.is_followed = bool(within)
         self._within = within
         self._since = since
         self._open: dict[Path, tuple[Lines, Rows]] = {}  # the files that are being followed
@@ -104,23 +105,26 @@ class FileLog(GrowingLog):
         merged = heapq.merge(*streams, key=lambda entry: entry.order)
         return takewhile(lambda entry: not isinstance(entry, _Halt), merged)
 
+    def may_read(self, path: Path) -> bool:
+        return not self.is_followed or is_within(path, self._within)
+
     def _may_have_news(self, path: Path) -> bool:
-        return not self._within or (_changed_at(path) >= self._since and is_within(path, self._within))
+        return not self.is_followed or (_changed_at(path) >= self._since and self.may_read(path))
 
     def _entries_in(self, path: Path, is_over: bool) -> Iterator[Entry]:
         lines, rows = self._open.get(path) or (Lines(path), self.rows_of(path))
-        if self._within:
+        if self.is_followed:
             self._open[path] = lines, rows
         try:
             yield from self._read(lines, rows)
         except READ_FAULTS as error:
             self._skipped.files[path] = getattr(error, "strerror", None) or "its compressed data is damaged"
-        if lines.is_torn and (is_over or not self._within):
+        if lines.is_torn and (is_over or not self.is_followed):
             self._skipped.torn_lines += 1
-        may_go_on = lines.is_torn or (rows.may_ask_for_more() and not self._within)
+        may_go_on = lines.is_torn or (rows.may_ask_for_more() and not self.is_followed)
         if is_over or not may_go_on:
             yield from rows.pause(is_over=is_over)
-        if (call := rows.open_call) and not self._within:  # in a log that is followed, hooks place the subagents
+        if (call := rows.open_call) and not self.is_followed:  # else hooks place the subagents
             self.has_kept_back = True
             if call.first_output_at:
                 yield _Halt(at=call.order, key="")
