@@ -6,8 +6,7 @@ import trustme
 import wassima
 
 from relay.gateway.proxy_run import Authority
-from relay.net.outbound import Network
-from relay.spec.launch import CaBundle
+from relay.net.outbound import CaBundle, Network
 
 PROXY = "http://proxy.test:3128"
 

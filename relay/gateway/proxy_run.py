@@ -17,8 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from relay.net.outbound import keychain_roots
-from relay.spec.launch import CaBundle
+from relay.net.outbound import CaBundle, keychain_roots
 from relay.util.files import write_atomically
 
 _PEM = serialization.Encoding.PEM

@@ -5,13 +5,13 @@ import ipaddress
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
-from relay.net.addresses import host_and_port, is_loopback
+from relay.net.addresses import host_and_port, is_loopback, pattern_of, split
 from relay.util.errors import RelayError
 
 if TYPE_CHECKING:
@@ -25,18 +25,18 @@ USER = "relay"  # in the proxy's login
 INNER_USER = "inner-relay"  # under which another relay sends what it records to the same store itself
 PROXY_VARIABLES = ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")
 BYPASS_VARIABLES = ("NO_PROXY", "no_proxy")
-CA_VARIABLES = (
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "AWS_CA_BUNDLE",
-    "NODE_EXTRA_CA_CERTS",
-)
+CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
+_ADDS_TO_THE_ROOTS = "NODE_EXTRA_CA_CERTS"  # the others replace them
+_FALLS_BACK_ON = {
+    "REQUESTS_CA_BUNDLE": "CURL_CA_BUNDLE",
+    "CURL_CA_BUNDLE": "SSL_CERT_FILE",
+    "AWS_CA_BUNDLE": "REQUESTS_CA_BUNDLE",
+}
 _CA_VARIABLES_IF_SET = ("GIT_SSL_CAINFO", "PIP_CERT", "DENO_CERT")  # else their tools' own settings decide
 _ENTRY = re.compile(r"(?:\w+://)?(?:\[(?P<address>.*)\]|(?P<host>[^:]*))(?::(?P<port>\d+))?")
 
 
-def files_at(path: str) -> list[str]:
+def _files_at(path: str) -> list[str]:
     """Return the file itself, or the certificates in a folder."""
     if os.path.isdir(path):
         inside = (each.resolve() for each in sorted(Path(path).iterdir()) if _CERTIFICATE_FILE.fullmatch(each.name))
@@ -53,12 +53,15 @@ def keychain_roots() -> str:
     return wassima.generate_ca_bundle()
 
 
-def aws_ca_files(environment: Mapping[str, str]) -> list[str]:
-    return _values_of("ca_bundle", environment.get("AWS_CONFIG_FILE") or "~/.aws/config")
-
-
-def pip_ca_files(environment: Mapping[str, str]) -> list[str]:
-    configs = (
+def _other_ca_paths(variable: str, environment: Mapping[str, str]) -> list[str]:
+    """List the paths that a variable's readers trust besides, and that a value of ours would shadow."""
+    if variable == "AWS_CA_BUNDLE":
+        return _values_of("ca_bundle", environment.get("AWS_CONFIG_FILE") or "~/.aws/config")
+    if variable in ("SSL_CERT_FILE", "CURL_CA_BUNDLE"):
+        return environment.get("SSL_CERT_DIR", "").split(os.pathsep)
+    if variable != "REQUESTS_CA_BUNDLE":
+        return []
+    pip_configs = (
         "/etc/pip.conf",
         "~/.pip/pip.conf",
         f"{environment.get('XDG_CONFIG_HOME') or '~/.config'}/pip/pip.conf",
@@ -66,7 +69,7 @@ def pip_ca_files(environment: Mapping[str, str]) -> list[str]:
         f"{environment.get('VIRTUAL_ENV', '')}/pip.conf",
         environment.get("PIP_CONFIG_FILE", ""),
     )
-    return [environment.get("PIP_CERT", ""), *(path for config in configs for path in _values_of("cert", config))]
+    return [environment.get("PIP_CERT", ""), *(path for each in pip_configs for path in _values_of("cert", each))]
 
 
 def _values_of(key: str, config: str) -> list[str]:
@@ -83,6 +86,14 @@ def _holds_a_certificate(path: Path) -> bool:
         return b"BEGIN CERTIFICATE" in path.read_bytes()
     except OSError:
         return False
+
+
+class CaBundle(NamedTuple):
+    """A file that will hold what a variable's reader trusted before, and the run's CA."""
+
+    path: Path
+    own_files: tuple[str, ...] = ()
+    needs_roots: bool = False
 
 
 class ClientCertificate(NamedTuple):
@@ -127,18 +138,41 @@ class Network:
 
     def bypass_for_loopback(self) -> dict[str, str]:
         """Return the variables that keep an agent's calls to the gateway away from the user's proxy."""
-        return bypass_variables([*self.bypassed, "127.0.0.1", "localhost"])
+        return _bypass_variables([*self.bypassed, "127.0.0.1", "localhost"])
 
-    @property
-    def ca_variables_in_use(self) -> list[str]:
-        return [*CA_VARIABLES, *filter(self.environment.get, (*_CA_VARIABLES_IF_SET, *self.ca_variables))]
+    def variables_for_proxy(self, proxy_url: str, hosts: Sequence[str], gateway_url: str) -> dict[str, str]:
+        """Return HTTPS_PROXY and its kin for the proxy route. `hosts` are the URLs and patterns to be opened."""
+        opened = [split(pattern) for pattern in map(pattern_of, hosts) if pattern]
+        local_ports = [port for host, port in opened if is_loopback(host)]
+        # Some clients take any name of loopback for all of them.
+        opened += [(name, port) for port in local_ports for name in ("localhost", "127.0.0.1", "::1")]
+        # An entry of NO_PROXY that covers an opened host would hide its traffic.
+        entries = self.bypassed if local_ports else [*self.bypassed, "127.0.0.1", "localhost"]
+        bypassed = [entry for entry in entries if not any(covers(entry, host, port) for host, port in opened)]
+        bypassed += [gateway_url.partition("://")[2]] if local_ports else []
+        names = ["HTTPS_PROXY", "https_proxy"]
+        # The user's own proxy must not get what NO_PROXY has kept from it so far, so relay decides that too.
+        lost_a_bypass = not {*self.bypassed, "localhost"} <= set(bypassed)
+        if lost_a_bypass or any(url.lower().startswith("http://") for url in hosts):
+            names += ["HTTP_PROXY", "http_proxy"]
+        return dict.fromkeys(names, proxy_url) | _bypass_variables(bypassed)
+
+    def ca_bundles(self, folder: Path) -> dict[str, CaBundle]:
+        """Plan a CA file for each variable. One that replaces the usual roots needs them, if the user named none."""
+        by_content: dict[tuple[tuple[str, ...], bool], CaBundle] = {}
+        bundles, environment = {}, self.environment
+        for name in (*CA_VARIABLES, *filter(environment.get, (*_CA_VARIABLES_IF_SET, *self.ca_variables))):
+            own = _files_at(environment.get(name, "")) or _files_at(environment.get(_FALLS_BACK_ON.get(name, ""), ""))
+            more = (file for path in _other_ca_paths(name, environment) for file in _files_at(path))
+            content = (*own, *more), not own and name != _ADDS_TO_THE_ROOTS
+            bundles[name] = by_content.setdefault(content, CaBundle(folder / f"ca-{len(by_content)}.pem", *content))
+        return bundles
 
     def ca_files(self) -> list[str]:
         """List the CA files that the program's calls to models may rely on."""
-        named = [self.environment.get(name, "") for name in (*CA_VARIABLES, *self.ca_variables)]
-        return list(
-            dict.fromkeys(file for path in (*named, *aws_ca_files(self.environment)) for file in files_at(path))
-        )
+        paths = [self.environment.get(name, "") for name in (*CA_VARIABLES, *self.ca_variables)]
+        paths += _other_ca_paths("AWS_CA_BUNDLE", self.environment)
+        return list(dict.fromkeys(file for path in paths for file in _files_at(path)))
 
     def tls_context(self, ca_file: str | None = None) -> "ssl.SSLContext":
         """Return a context that trusts the system's authorities, and those that the program's own runtime would."""
@@ -166,7 +200,7 @@ class Network:
         return context
 
 
-def bypass_variables(entries: list[str]) -> dict[str, str]:
+def _bypass_variables(entries: list[str]) -> dict[str, str]:
     return dict.fromkeys(BYPASS_VARIABLES, "*" if "*" in entries else ",".join(dict.fromkeys(entries)))
 
 
@@ -190,7 +224,7 @@ def covers(entry: str, host: str, port: int) -> bool:
 
 @contextlib.contextmanager
 def without_system_certificates() -> Iterator[None]:
-    """A default TLS context that is made meanwhile trusts no file. No other thread may be reading the environment."""
+    """Keep a default TLS context from loading any file meanwhile. No other thread may be reading the environment."""
     chosen = os.environ.get("SSL_CERT_FILE")
     os.environ["SSL_CERT_FILE"] = os.devnull
     try:

@@ -1,35 +1,19 @@
 """Defines what the wrapper asks of an agent's launcher, and what it gets back."""
 
 import contextlib
-import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from relay.net.addresses import host_and_port, is_loopback, pattern_of, split
-from relay.net.outbound import (
-    BASE_URL,
-    Network,
-    Upstream,
-    aws_ca_files,
-    bypass_variables,
-    covers,
-    files_at,
-    pip_ca_files,
-)
+from relay.net.addresses import host_and_port, pattern_of
+from relay.net.outbound import BASE_URL, CaBundle, Network, Upstream
 from relay.spec.api import Provider
 from relay.spec.policy import NO_POLICY, Policy
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 
-_ADDS_TO_THE_ROOTS = "NODE_EXTRA_CA_CERTS"
-_FALLS_BACK_ON = {
-    "REQUESTS_CA_BUNDLE": ("CURL_CA_BUNDLE",),
-    "CURL_CA_BUNDLE": ("SSL_CERT_FILE",),
-    "AWS_CA_BUNDLE": ("REQUESTS_CA_BUNDLE",),
-}
 _NO_KEY = "relay-replay-needs-no-key"
 
 
@@ -44,61 +28,11 @@ class ProxyOffer:
 
 
 @dataclass(frozen=True)
-class CaBundle:
-    """A file that will hold what a variable's reader trusted before, and the run's CA."""
-
-    path: Path
-    own_files: tuple[str, ...] = ()
-    needs_roots: bool = False
-
-
-@dataclass(frozen=True)
 class Proxying:
     """What the proxy route does in one run."""
 
     hosts: tuple[str, ...]  # patterns of those that are opened
     bundles: tuple[CaBundle, ...]
-
-
-def _proxy_variables(offer: ProxyOffer, network: Network, hosts: Sequence[str], gateway_url: str) -> dict[str, str]:
-    """Return HTTPS_PROXY and its kin. `hosts` are the URLs and patterns that are to be opened."""
-    opened = [split(pattern) for pattern in map(pattern_of, hosts) if pattern]
-    has_loopback = any(is_loopback(host) for host, _ in opened)
-    # Some clients take any name of loopback for all of them.
-    opened += [(name, port) for host, port in opened if is_loopback(host) for name in ("localhost", "127.0.0.1", "::1")]
-    # An entry of NO_PROXY that covers an opened host would hide its traffic.
-    entries = network.bypassed if has_loopback else [*network.bypassed, "127.0.0.1", "localhost"]
-    bypassed = [entry for entry in entries if not any(covers(entry, host, port) for host, port in opened)]
-    if has_loopback:
-        bypassed.append(gateway_url.partition("://")[2])
-    names = ["HTTPS_PROXY", "https_proxy"]
-    # The user's own proxy must not get what NO_PROXY has kept from it so far, so relay decides that too.
-    lost_a_bypass = not {*network.bypassed, "localhost"} <= set(bypassed)
-    if lost_a_bypass or any(url.lower().startswith("http://") for url in hosts):
-        names += ["HTTP_PROXY", "http_proxy"]
-    return dict.fromkeys(names, offer.url) | bypass_variables(bypassed)
-
-
-def _bundles(folder: Path, network: Network) -> dict[str, CaBundle]:
-    """Plan a CA file for each variable. Most replace the usual roots, so the file needs them if the user named none."""
-    by_content: dict[tuple[tuple[str, ...], bool], CaBundle] = {}
-    bundles = {}
-    environment = network.environment
-    # What a variable of ours would shadow.
-    folders = environment.get("SSL_CERT_DIR", "").split(os.pathsep)
-    shadowed = {
-        "SSL_CERT_FILE": folders,
-        "CURL_CA_BUNDLE": folders,
-        "REQUESTS_CA_BUNDLE": pip_ca_files(environment),
-        "AWS_CA_BUNDLE": aws_ca_files(environment),
-    }
-    for name in network.ca_variables_in_use:
-        named = (environment.get(each, "") for each in (name, *_FALLS_BACK_ON.get(name, ())))
-        own = next(filter(None, map(files_at, named)), [])
-        more = (file for path in shadowed.get(name, ()) for file in files_at(path))
-        content = (*own, *more), not own and name != _ADDS_TO_THE_ROOTS
-        bundles[name] = by_content.setdefault(content, CaBundle(folder / f"ca-{len(by_content)}.pem", *content))
-    return bundles
 
 
 @dataclass(frozen=True)
@@ -177,13 +111,13 @@ class Invocation:
         urls = [*urls, *(network.environment.get(name, "") for name in self.proxy.url_variables)]
         own_urls = [url for url in urls if host_and_port(url)]
         hosts = [*own_urls, *self.proxy.hosts]
-        bundles = _bundles(self.proxy.folder, network)
+        bundles = network.ca_bundles(self.proxy.folder)
         plan.proxying = Proxying(tuple(dict.fromkeys(filter(None, map(pattern_of, hosts)))), tuple({*bundles.values()}))
         plan.is_routed = True
         if not self.is_offline:
             plan.notices += self._unused_upstreams(plan, has_own_urls=bool(own_urls))
         ca_variables = {name: str(bundle.path) for name, bundle in bundles.items()}
-        return ca_variables | _proxy_variables(self.proxy, network, hosts, self.gateway_url)
+        return ca_variables | network.variables_for_proxy(self.proxy.url, hosts, self.gateway_url)
 
     def _unused_upstreams(self, plan: "Plan", *, has_own_urls: bool) -> Iterator[str]:
         for provider in self.providers:
