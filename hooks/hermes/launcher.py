@@ -9,7 +9,7 @@ from relay.hooks.common.conventions import is_on
 from relay.hooks.common.launcher import AgentPlan, overriding_variable
 from relay.hooks.common.settings import last_value, read_dotenv
 from relay.hooks.hermes import install
-from relay.hooks.hermes.home import HermesConfig, Installation, find_home, named_profile
+from relay.hooks.hermes.home import HermesConfig, Installation, find_home, is_forwarder, named_profile
 from relay.hooks.hermes.plugin import AUXILIARY_EVENTS, EVENTS, MIXTURE, TOOLS_VARIABLE
 from relay.hooks.hermes.yaml_edit import Additions
 from relay.masking.known_secrets import credentials_in
@@ -50,6 +50,7 @@ class HermesPlan(AgentPlan):
         if self._provider(self._first) != MIXTURE:  # its model is the name of a preset
             self.model = last_value(invocation.arguments, "-m", "--model") or self._first.setting("model", "default")
         self._add_hooks()
+        self._accept_hooks()
         self._route()
         self._check_codex_runtime()
         if invocation.policy.limits and self.is_routed and not (self.asks_the_enforcer or invocation.proxy):
@@ -106,20 +107,22 @@ class HermesPlan(AgentPlan):
             )
         can_ask = style == "plugin" and not is_isolated and self._installed.has_middleware() is not False
         self.asks_the_enforcer = can_ask and self.can_deny_tools
-        strangers = [
-            hook for each in configs for hook in each.unapproved(each.hooks()) if hook not in each.forwarders()
-        ]
-        if not strangers:
-            self.environment[_ACCEPT] = "1"
-        elif style == "shell":
-            self.notices.append(
-                f"you have Hermes hooks that you have not approved ({strangers[0][0]}), and {_ACCEPT} would approve "
-                "them for good. So only relay's hooks are approved, through the allowlist."
-            )
         self.if_silent = (
             "Hermes opens a session only at the first prompt. If you sent one, its hooks did not fire "
             "(safe mode skips them): run relay doctor hermes."
         )
+
+    def _accept_hooks(self) -> None:
+        """Have Hermes accept our hooks by its variable, unless that would approve someone else's too."""
+        unapproved = [hook for config in self._configs for hook in config.unapproved(config.hooks())]
+        strangers = [event for event, command in unapproved if not is_forwarder(command)]
+        if not strangers:
+            self.environment[_ACCEPT] = "1"
+        elif self._style == "shell":
+            self.notices.append(
+                f"you have Hermes hooks that you have not approved ({strangers[0]}), and {_ACCEPT} would approve "
+                "them for good. So only relay's hooks are approved, through the allowlist."
+            )
 
     def _wanted(self, config: HermesConfig) -> Additions:
         """Return the entries that the config lacks for this run."""

@@ -117,6 +117,8 @@ class _Message:
 
 
 class Forwarder:
+    """Queues hooks, and sends them to the gateway in order from a thread of its own."""
+
     def __init__(self, url: str) -> None:
         self._failure_mode = os.environ.get("NEMO_RELAY_GATE")  # Each reply says it anew.
         self._url = urlsplit(url)
@@ -190,7 +192,7 @@ class Forwarder:
                 self._is_away = True
 
     def finish(self) -> None:
-        """What is still queued when Hermes exits is lost, so wait even for a gateway that is slow or just starting."""
+        """Wait even for a gateway that is slow or just starting, since what is queued when Hermes exits is lost."""
         with self._changed:
             self._changed.wait_for(lambda: self._has_failed or not self._queue, _PATIENCE_AT_THE_END)
 
@@ -255,7 +257,7 @@ class _SideCall:
         self._report("pre_auxiliary_call", request_messages=messages, request=body, **self._about)
 
     def succeed(self, messages: Any, response: Any, **about: Any) -> None:
-        """A reply counts even if its request was not seen."""
+        """Report the reply, even if its request was not seen."""
         if not self._is_open:
             self.begin(messages)
         self._is_open = False
@@ -398,16 +400,12 @@ class SideCalls:
         return original(agent, *arguments, **options)
 
     def _summary(self, original: Callable[..., Any], agent: Any, messages: Any, *arguments: Any, **options: Any) -> Any:
+        """Ask about the summary call, and report it. In each API mode, its reply goes through `normalize_response`."""
         if words := self._reason_to_stop(SUMMARY_EVENT, agent):
             messages.append({"role": "assistant", "content": words})
             return words
-        is_told_of = agent.provider == MIXTURE  # by its auxiliary calls
-        with contextlib.nullcontext() if is_told_of else self._reporting_summary(agent, messages):
+        if agent.provider == MIXTURE:  # its auxiliary calls report it
             return original(agent, messages, *arguments, **options)
-
-    @contextlib.contextmanager
-    def _reporting_summary(self, agent: Any, messages: Any) -> Iterator[None]:
-        """Report the summary call. In each API mode, its reply goes through the transport's `normalize_response`."""
         about = {key: getattr(agent, key, "") for key in ("session_id", "model", "provider", "base_url")}
         call, transport = _SideCall(self._report, aux_task=SUMMARY, **about), agent._get_transport()
         normalize = transport.normalize_response
@@ -419,7 +417,7 @@ class SideCalls:
         transport.normalize_response = report_and_normalize
         call.begin(messages)
         try:
-            yield
+            return original(agent, messages, *arguments, **options)
         finally:
             del transport.normalize_response
             call.fail("no summary came")
@@ -444,7 +442,7 @@ def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
 
 
 class Middleware:
-    """Stands in Hermes's middleware, where requests and replies pass whole, and in for `pre_api_request`.
+    """Reports model calls from Hermes's middleware, where they pass whole. It replaces the hook `pre_api_request`.
 
     While that hook has a listener, Hermes 0.19.0 makes a cut copy of each request, which takes it several milliseconds.
     """

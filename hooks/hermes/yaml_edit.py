@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from relay.hooks.common.settings import value_at
+from relay.hooks.common.settings import merged, value_at
 
 Location = tuple[str, ...]
 Additions = dict[Location, Any]  # the list at each location gains the item
@@ -88,13 +88,13 @@ def add(text: str, additions: Additions) -> list[TextEdit]:
     """Return the edits that put each item at the head of its list, which is made if it is missing."""
     if not additions:
         return []
-    data, tree = load(text), _tree(additions)
+    data, tree = load(text), merged(_tree(location, item) for location, item in additions.items())
     for expand_aliases, append in ((False, True), (False, False), (True, True)):
         # An anchored list that gains an item would give it to its aliases too, unless they are first written out.
         edits = _last_first(_expansions(text)) if expand_aliases else []
         source = apply(text, edits)
         edits += _last_first(_Insertion(source).into_document(data, tree, append=append))
-        if _reads_as(apply(text, edits), _merged(data, tree)):
+        if _reads_as(apply(text, edits), _extended(data, tree)):
             return edits
     raise YamlError("line 1: relay cannot add to a file that is laid out this way")
 
@@ -115,21 +115,17 @@ def _reads_as(text: str, wanted: Any) -> bool:
         return False
 
 
-def _tree(additions: Additions) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for location, item in additions.items():
-        branch = tree
-        for key in location[:-1]:
-            branch = branch.setdefault(key, {})
-        branch[location[-1]] = [item]
-    return tree
+def _tree(location: Location, item: Any) -> Any:
+    """Return a document that holds only a list of this item, at this location."""
+    return {location[0]: _tree(location[1:], item)} if location else [item]
 
 
-def _merged(data: Any, addition: Any) -> Any:
+def _extended(data: Any, addition: Any) -> Any:
+    """Return the data as it should read once the addition is in."""
     if isinstance(addition, list):
         return [*addition, *(data or [])]
     data = data if isinstance(data, dict) else {}
-    return data | {key: _merged(data.get(key), value) for key, value in addition.items()}
+    return data | {key: _extended(data.get(key), value) for key, value in addition.items()}
 
 
 def _last_first(edits: Iterator[TextEdit]) -> list[TextEdit]:
@@ -201,7 +197,7 @@ class _Insertion:
             if pair := _child(node, key):
                 yield from self._into_value(*pair, data.get(key), addition, in_flow=node.flow_style)
             else:
-                missing[key] = _merged(data.get(key), addition)  # it may have come by a merge key
+                missing[key] = _extended(data.get(key), addition)  # it may have come by a merge key
         if missing and node.flow_style:
             yield self._into_flow(node, node.value[0][0] if node.value else None, missing)
         elif missing and append:
@@ -226,7 +222,7 @@ class _Insertion:
             raise YamlError(f"line {key.start_mark.line + 1}: {key.value} must be {wanted}")
         if isinstance(node, _Alias) or (not data and in_flow):
             space = " " if node.start_mark.index == node.end_mark.index else ""
-            yield _replacement(text, node, space + _dump(_merged(data, addition), flow=True))
+            yield _replacement(text, node, space + _dump(_extended(data, addition), flow=True))
         elif not data:
             colon = text.index(":", key.end_mark.index) + 1
             end = max(colon, node.end_mark.index)
