@@ -7,14 +7,10 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from relay.config.settings import MIB, Settings
-from relay.indexer.rebuild import Pages
 from relay.model.captures import CloseCapture
 from relay.model.observations import Decoded
 from relay.model.raw import RawClose
-from relay.prices.pricing import Prices
-from relay.recorder.checkpoints import Checkpoints
 from relay.recorder.export_queue import Bookmark
-from relay.recorder.live_session import LiveSession, Remask, Services
 from relay.recorder.tally import Tally
 from relay.spec.exporter import Exporter
 from relay.spec.registry import Registry
@@ -23,7 +19,7 @@ from relay.store.writer import Writer
 from relay.util.health import Health
 
 if TYPE_CHECKING:
-    from relay.recorder.remasker import Remasker
+    from relay.recorder.live_session import LiveSession, Services
 
 _MAX_SESSIONS = 256
 _TAKEN_AT_ONCE = 100
@@ -52,10 +48,8 @@ class Delivery:
         self._run = run
         self._writer = writer
         self._registry = registry
-        prices = Prices(settings.prices, saves_rates=True, of_folder=settings.prices_for)
-        checkpoints = Checkpoints(writer, registry, settings, prices)
-        self._services = Services(writer, registry, prices, health, self.tally, checkpoints, self._remask_for)
-        self._privacy = settings.privacy
+        self._settings = settings
+        self._health = health
         self._idle_seconds = settings.limits.idle_session_seconds
         self._behind: dict[str, None] = {}
         self._evicted_unended: set[str] = set()
@@ -114,24 +108,22 @@ class Delivery:
         self._adopted.remove(session)
         self._writer.write(ownership.end_delivery, session, self._run)
 
-    def _pick_up(self, session: str, exporters: list[Exporter]) -> LiveSession:
+    def _pick_up(self, session: str, exporters: list[Exporter]) -> "LiveSession":
         # A new feed would send again what the old one has on its way.
         live = self.sessions.pop(session, None) or self._leaving.pop(session, None)
-        live = live or LiveSession(session, exporters, self._services)
+        live = live or self._services.open(session, exporters)
         self._evicted_unended.discard(session)
         live.exporters = exporters
         self.sessions[session] = live
         self._behind[session] = None
         return live
 
-    def _remask_for(self, session: str, pages: Pages) -> Remask:
-        return self._remasker.for_session(session, pages)
-
     @cached_property
-    def _remasker(self) -> "Remasker":
-        from relay.recorder.remasker import remasker_for
+    def _services(self) -> "Services":
+        """Load the tracker and the indexer with the first session, so that the agent's start does not wait for them."""
+        from relay.recorder.live_session import Services
 
-        return remasker_for(self._writer.path, self._privacy, self._registry)
+        return Services(self._writer, self._registry, self._settings, self._health, self.tally)
 
     def advance(self, *, final: bool = False, pause: Callable[[], None] = lambda: None) -> None:
         """Read stored captures for a moment, then index and export. `pause` is called between the steps."""
@@ -194,19 +186,19 @@ class Delivery:
                 self._evict(live)
         return closes
 
-    def _is_idle(self, live: LiveSession) -> bool:
+    def _is_idle(self, live: "LiveSession") -> bool:
         goes_on = live.trace.segments and live.trace.end_reason is None
         return live.idle_seconds > (self._idle_seconds if goes_on else min(self._idle_seconds, _LINGER_SECONDS))
 
-    def _is_done(self, live: LiveSession) -> bool:
+    def _is_done(self, live: "LiveSession") -> bool:
         session = live.trace.id
         return session in self._adopted and not (live.tracker.is_open or session in self._behind)
 
-    def _is_crowded(self, live: LiveSession, weight: int) -> bool:
+    def _is_crowded(self, live: "LiveSession", weight: int) -> bool:
         is_too_heavy = weight > _MAX_WEIGHT and live.idle_seconds > 1 and not self._is_among_latest(live)
         return is_too_heavy or len(self.sessions) > _MAX_SESSIONS
 
-    def _is_among_latest(self, live: LiveSession) -> bool:
+    def _is_among_latest(self, live: "LiveSession") -> bool:
         """Tell whether the session is so recent that its next call would bring it straight back."""
         return live.trace.id in islice(reversed(self.sessions), _KEPT_WHATEVER_THEY_WEIGH)
 
@@ -234,7 +226,7 @@ class Delivery:
         while self._leaving:
             self._leaving.popitem()[1].close()
 
-    def _evict(self, live: LiveSession) -> None:
+    def _evict(self, live: "LiveSession") -> None:
         session = live.trace.id
         was_in_transit = live.is_in_transit
         if session in self._adopted or self._owns(session):  # else our copy is stale

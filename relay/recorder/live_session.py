@@ -8,17 +8,18 @@ All reading is done a page at a time, when delivery has the time for it.
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
 
+from relay.config.settings import Settings
 from relay.indexer.indexer import Indexer, indexed_up_to
-from relay.indexer.rebuild import PAGE, Pages, Rebuild
+from relay.indexer.rebuild import PAGE, Rebuild
 from relay.model.captures import Capture, CloseCapture
 from relay.model.observations import Decoded
 from relay.model.trace import Cursor, ForgottenError, Trace
 from relay.prices.pricing import Prices
 from relay.recorder.checkpoints import Checkpoint, Checkpoints
 from relay.recorder.export_queue import Bookmark, bookmark_of
+from relay.recorder.remasker import remasker_for
 from relay.recorder.tally import Tally
 from relay.spec.exporter import Exporter, Feed
 from relay.spec.registry import Registry
@@ -33,19 +34,21 @@ _RETRY_SECONDS = 0.5
 _WORTH_A_CHECKPOINT = 200  # captures. Fewer are rebuilt in a moment.
 _MOST_WAITING_IN_MEMORY = 50
 
-Remask = Callable[[Capture], Capture]
 
-
-class Services(NamedTuple):
+class Services:
     """What all of a run's sessions share."""
 
-    writer: Writer
-    registry: Registry
-    prices: Prices
-    health: Health
-    tally: Tally
-    checkpoints: Checkpoints
-    remask_for: Callable[[str, Pages], Remask]
+    def __init__(self, writer: Writer, registry: Registry, settings: Settings, health: Health, tally: Tally) -> None:
+        self.writer = writer
+        self.registry = registry
+        self.health = health
+        self.tally = tally
+        self.prices = Prices(settings.prices, saves_rates=True, of_folder=settings.prices_for)
+        self.checkpoints = Checkpoints(writer, registry, settings, self.prices)
+        self.remasker = remasker_for(writer.path, settings.privacy, registry)
+
+    def open(self, session: str, exporters: Iterable[Exporter]) -> "LiveSession":
+        return LiveSession(session, exporters, self)
 
 
 class _StoredRebuild(Rebuild):
@@ -56,7 +59,7 @@ class _StoredRebuild(Rebuild):
         super().__init__(session, services.registry, lambda call: prices.in_folder(self.trace.folder).of_call(call))
         self.reader = CaptureReader(session)
         self._writer = services.writer
-        self._remask = services.remask_for(session, self.page) if is_remasked else None
+        self._remask = services.remasker.for_session(session, self.page) if is_remasked else None
 
     def page(self, start: int, stop: int) -> list[Capture] | None:
         """Return None if the store cannot be read just now."""
