@@ -22,7 +22,7 @@ import sys
 
 import pytest
 
-from relay.indexer import format_1, indexer, reindex
+from relay.indexer import format_1, indexer, stale
 from relay.model.destination import Destination
 from relay.model.spans import AgentTotal, Mark, ModelCall, Span, Task, ToolCall
 from relay.model.trace import Cursor
@@ -71,7 +71,7 @@ def upgrade_the_tracker(monkeypatch):
         end(self, decoded, pending, reply)
 
     monkeypatch.setattr(Conversations, "end", end_with_a_mark)
-    for module in (indexer, reindex):
+    for module in (indexer, stale):
         monkeypatch.setattr(module, "TRACKER_VERSION", TRACKER_VERSION + 1)
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import click
 
 from relay.config.settings import Settings
-from relay.indexer.reindex import reindex, stale_sessions
+from relay.indexer.stale import stale_sessions
 from relay.prices.pricing import Prices
 from relay.query.reader import Reader, resolve
 from relay.store import facts, liveness, ownership, sessions, upgrades
@@ -168,6 +168,10 @@ def _warn_of_unfinished_work(store: Path) -> bool:
 def catch_up(database: Database, chosen: Filter | None = None, *, for_search: bool = True) -> int:
     """Bring the sessions' rows up to date, the newest first. Return how many needed it."""
     stale = [] if database.is_read_only else stale_sessions(database, chosen, for_search=for_search)
+    if not stale:
+        return 0
+    from relay.indexer.reindex import reindex
+
     with contextlib.ExitStack() as stack:
         shown: Iterable[facts.Stale] = stale
         if len(stale) > _SILENT_SESSIONS:

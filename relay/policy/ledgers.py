@@ -13,7 +13,8 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
-from relay.indexer.reindex import reindex, stale_sessions
+from relay.indexer.reindex import reindex
+from relay.indexer.stale import stale_sessions
 from relay.model.messages import Reply, Request, digest
 from relay.model.money import Charge
 from relay.model.usage import Usage

@@ -9,14 +9,14 @@ import math
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from relay.config.settings import Settings
-from relay.indexer.reindex import reindex_in_steps
+from relay.indexer.stale import stale_sessions
 from relay.model.captures import RunInfo
 from relay.model.raw import RawClose
 from relay.recorder.capturer import capturer_for
@@ -27,6 +27,7 @@ from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.log_follower import Following, LogFollower
 from relay.spec.registry import Registry
 from relay.store import schema
+from relay.store.database import Database
 from relay.util.clock import Clock, now
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
@@ -78,7 +79,7 @@ class Recorder:
         self._ingest = LiveIngest(
             queue, capturer, registry, runner.writer, runner.run, self._export_queue.add, follower
         )
-        self._reindexing = reindex_in_steps(store, registry)
+        self._reindexing = _reindexing(store, registry)
         self._has_closed_all = False
         self._stopping = threading.Event()
         self._ingest_rests = threading.Event()
@@ -232,3 +233,12 @@ class Recorder:
             self._ingest.drain(self._clock)
             self._drain_export_queue()
         self._has_closed_all = not self._undelivered
+
+
+def _reindexing(store: Path, registry: Registry) -> Generator[object, None, None]:
+    """Yield after each step of indexing the stale sessions. A report in an agent's sandbox cannot do that itself."""
+    with contextlib.closing(Database(store, patience=2)) as database:
+        for stale in stale_sessions(database):
+            from relay.indexer.reindex import reindex_in_steps
+
+            yield from reindex_in_steps(database, registry, stale.session)

@@ -21,7 +21,8 @@ from types import UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from relay.config.settings import MIB
-from relay.indexer.reindex import reindex, stale_sessions
+from relay.indexer.reindex import reindex
+from relay.indexer.stale import stale_sessions
 from relay.model.captures import Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.messages import STAND_IN
 from relay.sources import BUNDLE_SUFFIX

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 from relay.config.load import load
-from relay.indexer import findings, indexer, reindex
+from relay.indexer import findings, indexer, reindex, stale
 from relay.indexer.indexer import Indexer, indexed_up_to
 from relay.indexer.rebuild import Rebuild
 from relay.policy.ledgers import StoredSpend
-from relay.prices import catalogue, pricing
+from relay.prices import catalogue
 from relay.prices.pricing import Prices
 from relay.recorder.live_session import LiveSession
+from relay.recorder.recorder import _reindexing
 from relay.store import fact_tables, facts, search_index, sessions
 from relay.store.captures import pages_of
 from relay.store.database import Database
@@ -37,8 +38,8 @@ def store(world):
 
 
 def catch_up(database):
-    assert list(reindex.reindex(database, REGISTRY, reindex.stale_sessions(database))) == []
-    assert reindex.stale_sessions(database) == []
+    assert list(reindex.reindex(database, REGISTRY, stale.stale_sessions(database))) == []
+    assert stale.stale_sessions(database) == []
 
 
 def rebuilt_rows(database):
@@ -129,7 +130,7 @@ def forbid(monkeypatch, owner, name):
 def test_new_prices_redo_the_charges_alone(store, monkeypatch):
     work_with_every_finding()
     before, find = all_rows(store), catalogue.find_listing
-    monkeypatch.setattr(pricing, "price_stamp", lambda: "newer")
+    monkeypatch.setattr("relay.prices.source._PRICING_VERSION", "newer")
     monkeypatch.setattr(catalogue, "find_listing", lambda stamp, *_: find(stamp, "claude-haiku-4-5", "", ""))
     with monkeypatch.context() as patch:
         forbid(patch, Rebuild, "feed")
@@ -152,7 +153,7 @@ def test_new_prices_give_a_log_the_charges_of_a_rebuild_whatever_its_totals(worl
     def find_another(stamp, *names):
         return None if change == "none" else find(stamp, *names) and find(stamp, "claude-haiku-4-5", "", "")
 
-    monkeypatch.setattr(pricing, "price_stamp", lambda: "newer")
+    monkeypatch.setattr("relay.prices.source._PRICING_VERSION", "newer")
     monkeypatch.setattr(catalogue, "find_listing", find_another)
     with monkeypatch.context() as patch:
         if change == "other":
@@ -175,19 +176,19 @@ def test_an_upgrade_indexes_the_newest_first_and_goes_on_where_it_was_stopped(st
     with Rig() as rig:
         for name in ("old", "middle", "new"):
             Working(rig, name).prompt("Go").answer().end()
-    for module in (indexer, reindex):
+    for module in (indexer, stale):
         monkeypatch.setattr(module, "TRACKER_VERSION", -1)
     monkeypatch.setattr(reindex, "_ROWS_AT_ONCE", 1)
 
     def interrupted():
-        yield reindex.stale_sessions(store)[0]
+        yield stale.stale_sessions(store)[0]
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         list(reindex.reindex(store, REGISTRY, interrupted()))
-    assert [each.session for each in reindex.stale_sessions(store)] == ["middle", "old"]
+    assert [each.session for each in stale.stale_sessions(store)] == ["middle", "old"]
     with reader() as opened:
-        assert reindex.stale_sessions(opened.database) == []
+        assert stale.stale_sessions(opened.database) == []
 
 
 @pytest.mark.parametrize("loss", [lambda store: fact_tables.create(store.connection), facts.invalidate_all])
@@ -199,7 +200,7 @@ def test_an_idle_run_indexes_what_no_report_has(store, monkeypatch, loss):
     loss(store)
     monkeypatch.setattr("relay.indexer.session._PAGE", 7)
     with Rig():
-        eventually(lambda: not reindex.stale_sessions(store))
+        eventually(lambda: not stale.stale_sessions(store))
     assert all_rows(store) == before
 
 
@@ -210,7 +211,7 @@ def test_a_budget_counts_a_session_whose_indexing_was_cut_short(store, monkeypat
         whole = spend.of_session("s")
         fact_tables.create(store.connection)
         monkeypatch.setattr("relay.indexer.session._PAGE", 2)
-        with contextlib.closing(reindex.reindex_in_steps(store.path, REGISTRY)) as steps:
+        with contextlib.closing(_reindexing(store.path, REGISTRY)) as steps:
             while not indexed_up_to(store, "s"):
                 next(steps)
         assert indexed_up_to(store, "s") == 2

@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from relay.indexer.reindex import reindex, stale_sessions
+from relay.indexer.reindex import reindex
+from relay.indexer.stale import stale_sessions
 from relay.recorder import live_session
 from relay.store import facts, removal
 from relay.store.database import Database

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from relay.config.settings import Settings
 from relay.masking.known_secrets import credentials_in
-from relay.prices.pricing import Prices
 from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.recorder import Launched, Recorder
 from relay.spec.policy import NO_POLICY, Policy
@@ -45,6 +44,7 @@ class Runtime:
         """Build the enforcer. With no policy, none of it is even loaded."""
         from relay.policy.budgets import Budgets
         from relay.policy.enforcer import Enforcer
+        from relay.prices.pricing import Prices
 
         prices = Prices(self.settings.prices, of_folder=self.settings.prices_for)
         budgets = Budgets(policy, store_path(), self.recorder.runner.run.name, prices, REGISTRY)
