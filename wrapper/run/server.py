@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ctypes
+import gc
 import resource
 import socket
 import sys
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from relay.wrapper.run.runtime import Runtime
 
 _OPEN_FILES = 10_240  # the most that every macOS grants
+_M_ARENA_MAX = -8
 
 
 def _raise_file_limit() -> None:
@@ -40,11 +43,20 @@ def _raise_file_limit() -> None:
 def gateway_for(
     settings: Settings, upstreams: Upstreams, guard: Guard, queue: IngestQueue, enforcer: "Enforcer | None"
 ) -> Gateway:
+    _tune_interpreter()
+    _raise_file_limit()
+    return Gateway(settings, upstreams, guard, queue, REGISTRY, enforcer)
+
+
+def _tune_interpreter() -> None:
     # The event loop gives up the interpreter at every system call. By default it would then wait 5 ms for a busy
     # recorder thread, many times in each call.
     sys.setswitchinterval(0.0002)
-    _raise_file_limit()
-    return Gateway(settings, upstreams, guard, queue, REGISTRY, enforcer)
+    # What has loaded by now stays, and each search for cycles would walk all of it again.
+    gc.freeze()
+    # glibc gives each thread a heap of its own, where the room of the bodies that it has freed is lost to the others.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 class BackgroundGateway:
