@@ -39,7 +39,12 @@ class Span:
             span = span.parent
 
     def nearest(self, kind: type[S]) -> S | None:
-        return next((span for span in self.lineage() if isinstance(span, kind)), None)
+        span: Span | None = self
+        while span:
+            if isinstance(span, kind):
+                return span
+            span = span.parent
+        return None
 
     @property
     def speaker(self) -> "Subagent | SideTask | None":

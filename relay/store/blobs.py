@@ -52,10 +52,10 @@ class BasePacker(ABC):
         """Keep a packed value for a session, and return its blob's number."""
 
     def pack(self, session: int, value: Any) -> Any:
-        if isinstance(value, Shared):
-            return {"\0v": self._shared(session, value)}
         if isinstance(value, str):
             return {"\0v": self.blob(session, value)} if len(value) >= _LONG_TEXT else value
+        if isinstance(value, Shared):
+            return {"\0v": self._shared(session, value)}
         if isinstance(value, dict):
             return self._pack_fields(session, value)
         if not isinstance(value, list):

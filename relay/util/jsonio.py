@@ -106,8 +106,7 @@ def label(value: Any) -> str:
 
 
 def count(value: Any) -> int | None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return int(value) if is_number and 0 <= value < _LARGEST_COUNT else None
+    return int(value) if type(value) in (int, float) and 0 <= value < _LARGEST_COUNT else None
 
 
 def as_text(value: Any) -> str:
