@@ -192,6 +192,7 @@ class Transcript(ConversationRows):
 
     def pause(self, *, is_over: bool) -> Iterator[Entry]:
         for transcript in (*dict.fromkeys(self._sidechains.values()), self):
+            transcript.own_since = self.own_since
             if is_over:
                 transcript.finish_call()
             else:

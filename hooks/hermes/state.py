@@ -177,7 +177,8 @@ class TreeReader:
     def _own_entries(self, skipped: Skipped) -> Iterator[tuple[Row, Entry]]:
         number = 0
         for kept, new in stretches(self._rows, self._earlier):
-            history = History([row.message for row in kept])
+            history = History()
+            history.add(*(row.message for row in kept))
             summary = next((row for row in kept if row.is_summary), None)
             if summary and number:
                 yield summary, Compacted(at=self._at, key=key_of(self._tree.id, "summary", number), text=summary.text)
