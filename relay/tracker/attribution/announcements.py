@@ -15,13 +15,8 @@ class Announcement:
     owner: Owner
     call: CallAnnounced
     identifiers: dict[str, str]
-    history: bytes
+    history: bytes  # its key, without the system prompt, which hooks omit or cut
     taken: bool = False
-
-
-def history_of(request: Request) -> bytes:
-    """Hash a history without the system prompt, which hooks omit or cut."""
-    return history_key(request.history)
 
 
 class Announcements:
@@ -32,7 +27,7 @@ class Announcements:
         self._outcomes: Lru[tuple[object, ...], tuple[int, str]] = Lru(1024)
 
     def announce(self, owner: Owner, turn: str, call: CallAnnounced, identifiers: dict[str, str]) -> None:
-        self._open.put((owner, turn), Announcement(owner, call, identifiers, history_of(call.request)))
+        self._open.put((owner, turn), Announcement(owner, call, identifiers, history_key(call.request.history)))
 
     def withdraw(self, owner: Owner, turn: str) -> Announcement | None:
         return self._open.pop((owner, turn))
@@ -51,7 +46,7 @@ class Announcements:
             value = identifiers[name]
             if same := [each for each in waiting if value in (each.identifiers.get(name), each.call.key)]:
                 return same[:1], name
-        history = history_of(request)
+        history = history_key(request.history)
         if request.history and (same := [each for each in waiting if each.history == history]):
             same = [each for each in same if each.call.routed] or same
             return [each for each in same if each.call.request.model == request.model] or same, "content"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from relay.model import observations as seen
 from relay.model.captures import Attribution, Capture, HookCapture
-from relay.model.messages import Reply, Request
+from relay.model.messages import Reply, Request, history_key
 from relay.model.observations import COMPACTION, Decoded, Origin
-from relay.tracker.attribution.announcements import Announcement, Announcements, agreement, history_of
+from relay.tracker.attribution.announcements import Announcement, Announcements, agreement
 from relay.tracker.attribution.delegations import Delegations
 from relay.tracker.attribution.session_keys import Match, Names, Owner, SessionKeys
 from relay.tracker.attribution.side_calls import Activities, Activity
@@ -124,7 +124,8 @@ class Attributor:
         """Tell whether the request came before the hook that announces it, and is still being answered."""
         if late is None or late.taken or not late.call.routed:
             return False
-        return any(not each.joined and history_of(each.request) == late.history for each in self._exchanges.values())
+        unjoined = (each.request for each in self._exchanges.values() if not each.joined)
+        return any(history_key(request.history) == late.history for request in unjoined)
 
     def _release_matching(self, announcement: Announcement | None, reported: Reply | None) -> list[Decoded]:
         """Release the held request whose reply best fits the hook's report. That tells identical requests apart."""
@@ -198,9 +199,10 @@ class Attributor:
         if origin.agent or owner.subagent or side:  # an agent's own ids are complete
             return named
         if self._delegations.has_children(owner.session):
-            continued = self._continued(decoded, began.request, owner.session)
-            if continued:
-                return continued if continued.owner.subagent else named
+            request = began.request
+            found = self._by_previous_response(decoded, request) or self._by_history(decoded, request, owner.session)
+            if found and found.owner.session == owner.session:
+                return found if found.owner.subagent else named
         return self._delegated(decoded, began, owner.session) or named
 
     def _of_unnamed(self, decoded: Decoded, began: seen.CallBegan) -> Match:
@@ -226,10 +228,6 @@ class Attributor:
         owner = self._names.owner_called(origin.common_session)
         owner = Owner(owner.session, origin.subagent or owner.subagent)
         return self._within_named(decoded, began, owner, "subagent_id" if owner.subagent else "session_id")
-
-    def _continued(self, decoded: Decoded, request: Request, session: str) -> Match | None:
-        found = self._by_previous_response(decoded, request) or self._by_history(decoded, request, session)
-        return found if found and found.owner.session == session else None
 
     def _by_previous_response(self, decoded: Decoded, request: Request) -> Match | None:
         owner = self._keys.find("response", request.previous_response) if request.previous_response else None
