@@ -41,25 +41,7 @@ _DESCRIPTIONS = re.compile(
     "file|path|dir|name|id|arn|ur[il]|endpoint|host|user|username|env|var|ref|header|prefix|type|field|param|format|hash"
     "|length|len|size|min|max|limit|ttl|expiry|expires|timeout|version|algorithm|provider|policy|pattern|re|regex|command"
 )
-_ABOUT_A_SECRET = frozenset(
-    [
-        "no",
-        "non",
-        "is",
-        "has",
-        "use",
-        "show",
-        "hide",
-        "enable",
-        "require",
-        "allow",
-        "forgot",
-        "invalid",
-        "missing",
-        "min",
-        "max",
-    ]
-)
+_ABOUT_A_SECRET = re.compile("no|non|is|has|use|show|hide|enable|require|allow|forgot|invalid|missing|min|max")
 
 _REFERENCE = re.compile(
     r"""
@@ -94,51 +76,10 @@ _PLACEHOLDER = re.compile(
     re.IGNORECASE,
 )
 _ABOUT_SECRETS = re.compile(r"pass|pwd|secret|key|token|auth|cred", re.IGNORECASE)
-_KEYWORDS = frozenset(
-    [
-        "true",
-        "false",
-        "none",
-        "null",
-        "nil",
-        "undefined",
-        "yes",
-        "off",
-        "required",
-        "optional",
-        "string",
-        "str",
-        "text",
-        "bytes",
-        "bool",
-        "boolean",
-        "int",
-        "number",
-        "any",
-        "object",
-        "hidden",
-        "unknown",
-        "empty",
-        "unset",
-        "default",
-        "disabled",
-        "enabled",
-        "prompt",
-        "stdin",
-        "include",
-        "omit",
-        "failed",
-        "incorrect",
-        "invalid",
-        "expired",
-        "missing",
-        "changed",
-        "updated",
-        "varchar",
-        "inherit",
-        "hash",
-        "hashed",
-    ]
+_KEYWORDS = re.compile(
+    "true|false|none|null|nil|undefined|yes|off|required|optional|string|str|text|bytes|bool|boolean|int|number|any"
+    "|object|hidden|unknown|empty|unset|default|disabled|enabled|prompt|stdin|include|omit|failed|incorrect|invalid"
+    "|expired|missing|changed|updated|varchar|inherit|hash|hashed"
 )
 _WORDS = re.compile(r"[^\W\d]+(?:[-.:/][^\W\d]+)*[.:!?]?")
 _NAME_PART = (
@@ -180,7 +121,7 @@ def held_by(name: str) -> Holds:
     words = [word.lower() for word in _NAME_WORDS.findall(name)]
     while words and _SUFFIX.fullmatch(words[-1]):
         words.pop()
-    if not words or name == "proxy_pass" or (words[0] in _ABOUT_A_SECRET and not name.isupper()):
+    if not words or name == "proxy_pass" or (_ABOUT_A_SECRET.fullmatch(words[0]) and not name.isupper()):
         return Holds.NOTHING
     holds = _held_by_last_word(words)
     if not holds and name.isupper() and not any(map(_DESCRIPTIONS.fullmatch, words[-2:])):
@@ -295,7 +236,7 @@ def is_expression(value: str) -> bool:
 
 
 def _stands_in(value: str) -> bool:
-    if value.lower().rstrip(".") in _KEYWORDS or value != value.strip() or value[0] in ",)}]^\\":
+    if _KEYWORDS.fullmatch(value.lower().rstrip(".")) or value != value.strip() or value[0] in ",)}]^\\":
         return True
     return bool(_REFERENCE.fullmatch(value) or _PATH.fullmatch(value) or _PLACEHOLDER.search(value))
 
