@@ -26,7 +26,7 @@ _MODALITIES = ("audio", "image", "video")
 
 
 @dataclass
-class Terms:
+class Tariff:
     """The rates that a call's speed, tier and region lead to."""
 
     standard: ModelPrice
@@ -60,9 +60,9 @@ def plain_periods(listing: Listing, region: str) -> list[tuple[date, PlainRates]
         return []
     periods = []
     for start in sorted({date.min, *starts}):
-        terms = _terms(listing, Usage(), region, datetime.combine(start, time(), UTC))
-        listed = {name: rate for name, rate in vars(terms.rates).items() if rate is not None}
-        if terms.factor != 1 or any(part in name for name in listed for part in _NOT_PLAIN):
+        tariff = _tariff(listing, Usage(), region, datetime.combine(start, time(), UTC))
+        listed = {name: rate for name, rate in vars(tariff.rates).items() if rate is not None}
+        if tariff.factor != 1 or any(part in name for name in listed for part in _NOT_PLAIN):
             return []
         periods.append((start, {name: _steps(listed[name]) for name in PLAIN_RATES if name in listed}))
     return periods
@@ -77,50 +77,50 @@ def _steps(rate: Decimal | TieredPrices) -> Steps:
 def list_charges(line: Charge, listing: Listing | None, region: str, at: datetime) -> Iterator[Charge]:
     """Price an unpriced line of tokens, and add a line for any fees."""
     usage = line.usage
-    terms = _terms(listing, usage, region, at) if listing else Terms(ModelPrice(), ModelPrice())
+    tariff = _tariff(listing, usage, region, at) if listing else Tariff(ModelPrice(), ModelPrice())
     if listing is None:
-        terms.unknown = [name for _, _, name in _variants(usage)]
-    yield _priced(line, listing, terms) if listing else line
-    fees = {name: _fee(terms.rates, unit, usage.units[unit]) for unit, name in _FEES.items() if unit in usage.units}
-    missing = (*(name for name, fee in fees.items() if fee is None), *terms.unknown, *usage.unknown_charges)
+        tariff.unknown = [name for _, _, name in _variants(usage)]
+    yield _priced(line, listing, tariff) if listing else line
+    fees = {name: _fee(tariff.rates, unit, usage.units[unit]) for unit, name in _FEES.items() if unit in usage.units}
+    missing = (*(name for name, fee in fees.items() if fee is None), *tariff.unknown, *usage.unknown_charges)
     if fees or missing:
         yield Charge(line.model, "fees", dollars=sum(filter(None, fees.values())) or None, missing=missing)
 
 
-def _priced(line: Charge, listing: Listing, terms: Terms) -> Charge:
+def _priced(line: Charge, listing: Listing, tariff: Tariff) -> Charge:
     try:
-        price = _token_price(listing, terms.rates, line.usage)
-        standard = price if terms.rates is terms.standard else _token_price(listing, terms.standard, line.usage)
+        price = _token_price(listing, tariff.rates, line.usage)
+        standard = price if tariff.rates is tariff.standard else _token_price(listing, tariff.standard, line.usage)
     except ValueError:
         return replace(line, basis="uncounted")
     return replace(
         line,
         basis="catalogue",
-        dollars=price.total * terms.factor,
-        factor=round(terms.factor * price.total / standard.total, 4) if standard.total else terms.factor,
+        dollars=price.total * tariff.factor,
+        factor=round(tariff.factor * price.total / standard.total, 4) if standard.total else tariff.factor,
         missing=tuple(price.missing),
-        prompt_dollars=price.prompt * terms.factor,
-        completion_dollars=price.completion * terms.factor,
+        prompt_dollars=price.prompt * tariff.factor,
+        completion_dollars=price.completion * tariff.factor,
     )
 
 
-def _terms(listing: Listing, usage: Usage, region: str, at: datetime) -> Terms:
+def _tariff(listing: Listing, usage: Usage, region: str, at: datetime) -> Tariff:
     standard = listing.model.get_prices(at)
-    terms, context = Terms(standard, standard), {}
+    tariff, context = Tariff(standard, standard), {}
     for key, value, name in _variants(usage):
         if listing.model.get_prices(at, {key: value}) != standard:
             context[key] = value
         else:
-            terms.unknown.append(name)
-            terms.factor *= 0.5 if value in _HALF_PRICE_TIERS else 1  # so that it stays a floor
-    terms.rates = listing.model.get_prices(at, context)
+            tariff.unknown.append(name)
+            tariff.factor *= 0.5 if value in _HALF_PRICE_TIERS else 1  # so that it stays a floor
+    tariff.rates = listing.model.get_prices(at, context)
     is_vertex_claude = listing.provider.id == "google" and listing.model.id.startswith("claude")
     has_vertex_premium = is_vertex_claude and not _NO_VERTEX_PREMIUM.match(listing.model.id)
     if usage.region == "us" or (has_vertex_premium and region not in ANYWHERE):
-        terms.factor *= _REGIONAL_PREMIUM
+        tariff.factor *= _REGIONAL_PREMIUM
     elif usage.region not in ANYWHERE:
-        terms.unknown.append(f"the region {usage.region}")
-    return terms
+        tariff.unknown.append(f"the region {usage.region}")
+    return tariff
 
 
 def _variants(usage: Usage) -> Iterator[tuple[str, str, str]]:

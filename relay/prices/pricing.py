@@ -1,15 +1,17 @@
 """A call's bill, line by line, and the user's own prices laid over it."""
 
+import ipaddress
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from relay.model.money import Charge, Pricing
 from relay.model.times import moment
 from relay.model.usage import Bill, Usage
-from relay.prices.hosting import is_local, is_self_hosted, names_one_model
+from relay.net.addresses import host_and_port
 from relay.prices.plain import Wanted, is_plain, plain_charge
 from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
@@ -20,6 +22,15 @@ if TYPE_CHECKING:
 
 Rates = Mapping[str, float]  # dollars a million tokens
 _THE_USERS_TO_PRICE = ("catalogue", "agent", "unpriced", "self-hosted")
+_LOCAL_SUFFIXES = (".localhost", ".local", ".lan", ".internal", ".home", ".home.arpa", ".localdomain", ".ts.net")
+# Names that only a vendor's API serves. Any other stays unpriced, which is said, rather than be priced wrongly.
+_CLOSED = re.compile(
+    r"claude|gpt-(?!oss|j|neo|2)|chatgpt|codex|o\d(?:-|$)|davinci|babbage|computer-use|text-embedding-(?:3|ada|0)"
+    r"|gemini|grok-(?!1|2$)|sonar|voyage|composer|muse-|moonshot-v|deepseek-(?:chat|reasoner)$"
+    r"|\w+stral-.*latest$|mistral-(?:medium|embed)|qwen[\d.]*-(?:max|plus|turbo|flash)"
+    r"|(?:\w+\.)?(?:anthropic|amazon)\."
+)
+_OPEN_FILE = re.compile(r"\.gguf$|:(?:latest|[\d.]+[bm]\b|q\d)")  # as llama.cpp and Ollama name them
 
 
 class Prices:
@@ -93,7 +104,7 @@ class Prices:
 
     def surely_lack(self, model: str) -> bool:
         """Tell whether a model is sure to have no price, before any call to it."""
-        if self.configured_rates(model) or not names_one_model(model):
+        if self.configured_rates(model) or not _names_one_model(model):
             return False
         from relay.prices.catalogue import find_listing
 
@@ -106,7 +117,7 @@ class Prices:
             return [line("refused" if terms.is_refused else "uncounted", bill.usage)]
         if usage.is_waived:
             return [line("waived", bill.usage, dollars=0.0)]
-        if is_self_hosted(terms, bill.model or terms.model):
+        if _is_self_hosted(terms, bill.model or terms.model):
             return [line("self-hosted", usage)]
         return self._at_list_prices(terms, line("unpriced", usage))
 
@@ -123,7 +134,7 @@ def _wanted_by(terms: Terms, line: Charge) -> Wanted:
     names = [name for name in (line.model, line.requested_model) if name]
     if terms.seller:  # a cloud's own name for a model says where it ran, which the price goes by
         names.reverse()
-    upstream = "" if is_local(terms.upstream) else terms.upstream
+    upstream = "" if _is_local(terms.upstream) else terms.upstream
     return Wanted(tuple(names), terms.seller or terms.provider, upstream, terms.region)
 
 
@@ -158,3 +169,26 @@ def _at_rates(rates: Rates, usage: Usage) -> tuple[float, float]:
         + written_long * rates.get("cache_write_1h", write_rate)
     )
     return prompt / 1e6, (usage.completion or 0) * rates["output"] / 1e6
+
+
+def _is_self_hosted(terms: Terms, model: str) -> bool:
+    """Tell a model that somebody serves themselves from a vendor's model behind a local proxy."""
+    if terms.seller or not _is_local(terms.upstream):
+        return False
+    name = model.lower().rpartition("/")[2]
+    return terms.is_self_hosted or bool(_OPEN_FILE.search(name)) or not _CLOSED.match(name)
+
+
+def _names_one_model(name: str) -> bool:
+    """Tell a model's own name from an alias or a reseller's, whose reply may name a priced model or give its cost."""
+    return "/" not in name and bool(_CLOSED.match(name.lower()) or _OPEN_FILE.search(name.lower()))
+
+
+@lru_cache(maxsize=64)
+def _is_local(url: str) -> bool:
+    """Tell whether the URL is on this machine, or on a private network."""
+    host, _ = host_and_port(url) or ("", 0)
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return bool(host) and ("." not in host or host.rstrip(".").endswith(_LOCAL_SUFFIXES))

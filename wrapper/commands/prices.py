@@ -44,7 +44,7 @@ def prices(model: str | None, origin: str | None, as_json: bool) -> None:
 
 
 def _update(origin: str | None) -> None:
-    from relay.prices.updating import update_prices
+    from relay.prices.update import update_prices
     from relay.query.totals import OwnSpend
     from relay.store.sessions import Filter
     from relay.wrapper.store import open_reader
