@@ -258,7 +258,7 @@ class Rollout(ConversationRows):
         if thread.parent:
             parent = "" if thread.parent == self._log.session else thread.parent
             self.add(SubagentStart(at=self.at, key=key_of("subagent", thread.id), parent=parent, role=thread.role))
-            # So the start names no subagent, and the tracker ignores it. To name it would change exported ids.
+            # The start names no subagent, or the tracker would guess its tool call before the id comes.
             self.subagent, self.side = thread.id, thread.side
 
     def _history_of(self, thread: str, rows: int) -> _Items:
