@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from relay.gateway.client import Client, readable, splice, splice_socket, taken_over
-from relay.gateway.proxy import Proxy, describe, error_response
+from relay.gateway.client import Client, readable, splice_socket
+from relay.gateway.proxy import UNSEEN, Proxy, describe
 from relay.gateway.proxy_run import ProxyRun
-from relay.gateway.upstreams import Route, Upstreams
+from relay.gateway.upstreams import Upstreams
 from relay.net.addresses import authority_of, host_and_port, is_among, origin_of
 from relay.net.guard import matches
 from relay.net.outbound import INNER_USER, USER
@@ -32,7 +32,6 @@ _CHALLENGE = {"Proxy-Authenticate": 'Basic realm="relay"'}
 _PLAIN_URL = re.compile(rb"[A-Z]+ (http://\S+) ")
 _PLAIN_REQUEST = re.compile(rb"[A-Z]+ /")
 _TLS_HANDSHAKE = b"\x16"
-_UNSEEN = "so a policy or replay could not see its calls. Have the client use plain HTTP requests."
 
 
 class Interceptor:
@@ -145,7 +144,7 @@ class Interceptor:
         is_plain = _PLAIN_REQUEST.match(hello) is not None  # Node tunnels plain HTTP too
         if not is_plain and (_ONLY_HTTP2.search(hello) or not hello.startswith(_TLS_HANDSHAKE)):
             if self._proxy.refuses_unread:
-                self._health.count("connections refused", f"one to {host} spoke no HTTP/1.1, {_UNSEEN}")
+                self._health.count("connections refused", f"one to {host} spoke no HTTP/1.1, {UNSEEN}")
             else:
                 self._health.count(f"unrecorded connection to {host}", "it speaks no HTTP/1.1, as gRPC does not")
                 await self._tunnel(client, host, port, is_answered=True)
@@ -178,30 +177,8 @@ class Interceptor:
         if user == INNER_USER:
             route = replace(route, is_recorded_elsewhere=True)
         if "upgrade" in request.headers and request.method == "GET":
-            return await self._upgrade(request, route)
+            return await self._proxy.upgrade(request, route)
         return await self._proxy.forward(request, route)
-
-    async def _upgrade(self, request: web.Request, route: Route) -> web.StreamResponse:
-        host, port = host_and_port(route.url) or ("", 0)
-        if is_among(self._run.hosts, host, port):
-            falls_back = self._upstreams.falls_back(request.headers)
-            if self._proxy.refuses_unread and not falls_back:
-                self._health.count("WebSockets refused", f"relay does not read one to {host}, {_UNSEEN}")
-            if self._proxy.refuses_unread or falls_back:
-                return error_response(426, "WebSockets are not recorded; use HTTP.", route.provider)
-            self._health.count(f"unrecorded WebSocket to {host}", "it passed unread, so its tokens are in no total")
-        scheme = route.url.partition(":")[0]
-        try:
-            upstream = await self._outside.dial(host, port, scheme=scheme, speaks_tls=scheme == "https")
-        except (OSError, RelayError) as error:
-            return error_response(502, f"no answer from {host}: {describe(error)}", route.provider)
-        lines = (b"%s: %s\r\n" % each for each in request.raw_headers if not each[0].lower().startswith(b"proxy-"))
-        upstream.writer.write(f"GET {request.rel_url.raw_path_qs} HTTP/1.1\r\n".encode() + b"".join(lines) + b"\r\n")
-        with contextlib.closing(upstream.writer):
-            if request.transport:
-                await splice(taken_over(request.transport), upstream)
-        request.protocol.connection_lost(None)  # which it no longer hears of, and which cancels this handler
-        return web.Response()
 
 
 def _remember(hosts: set[str], host: str) -> None:

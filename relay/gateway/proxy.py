@@ -1,6 +1,7 @@
 """Passes a request to its provider and the response back, byte for byte, keeping a copy of model calls."""
 
 import asyncio
+import contextlib
 import io
 import uuid
 from dataclasses import replace
@@ -10,10 +11,11 @@ from urllib.parse import urljoin
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
+from yarl import URL
 
 from relay.apis.urls import path_without_ids, place_of
 from relay.config.settings import Limits
-from relay.gateway.client import Client
+from relay.gateway.client import Client, splice, taken_over
 from relay.gateway.upstreams import Route, Upstreams
 from relay.model.raw import RawRequest, RawResponse
 from relay.net.addresses import without_credentials
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 _NAMED_PATHS = 20
 _CAUSE = "relay does not read this API, so any tokens and cost are in no total"
+_USE_HTTP = "WebSockets are not recorded; use HTTP."
+UNSEEN = "so a policy or replay could not see its calls. Have the client use plain HTTP requests."
 
 _HOP_BY_HOP = frozenset(
     (
@@ -114,9 +118,7 @@ class Proxy:
         target = request.rel_url.raw_path_qs
         route = route or self._upstreams.route(request.method, target, request.headers)
         if "websocket" in request.headers.get("upgrade", "").lower():
-            if not self._upstreams.falls_back(request.headers):
-                self._health.count("WebSockets refused", "a base URL cannot carry them; --route proxy lets them pass")
-            return error_response(426, "WebSockets are not proxied; use HTTP.", route.provider)
+            return await self.upgrade(request, route)
         limit = self._limits.max_passthrough_body_bytes
         if (body := await read_body(request, limit)) is None:
             cause = f"the request is larger than {limit} bytes; raise gateway.max_passthrough_body_bytes."
@@ -162,6 +164,36 @@ class Proxy:
                 self._count_unrecorded(path_without_ids(target))
             elif is_ours and route.may_be_billed:
                 self._health.failed_posts += 1
+
+    async def upgrade(self, request: web.Request, route: Route) -> web.StreamResponse:
+        """Pass a WebSocket unread, unless its client would as soon use HTTP, or a guard could not see into it."""
+        url = URL(route.url, encoded=True)
+        if route.serves_models:
+            if self._upstreams.falls_back(request.headers):
+                return error_response(426, _USE_HTTP, route.provider)
+            if self.refuses_unread:
+                self._health.count("WebSockets refused", f"relay does not read one to {url.host}, {UNSEEN}")
+                return error_response(426, _USE_HTTP, route.provider)
+            if refusal := self._upstreams.refusal(route, request.headers, b""):
+                self._health.count("requests refused", refusal)
+                return error_response(400, refusal, route.provider)
+            self._health.count(f"unrecorded WebSocket to {url.host}", "it passed unread, so its tokens are in no total")
+        try:
+            is_secure = url.scheme == "https"
+            upstream = await self._client.dial(url.host or "", url.port or 0, scheme=url.scheme, speaks_tls=is_secure)
+        except (OSError, RelayError) as error:
+            return error_response(502, f"no answer from {url.host}: {describe(error)}", route.provider)
+        headers = _end_to_end(request)
+        headers.update({"Connection": "Upgrade", "Upgrade": request.headers["upgrade"]})
+        if not route.keeps_host:
+            headers["Host"] = url.host_port_subcomponent or ""
+        lines = [f"GET {url.raw_path_qs} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
+        upstream.writer.write("\r\n".join(lines).encode(errors="surrogateescape"))
+        with contextlib.closing(upstream.writer):
+            if request.transport:
+                await splice(taken_over(request.transport), upstream)
+        request.protocol.connection_lost(None)  # which it no longer hears of, and which cancels this handler
+        return web.Response()
 
     async def _play(self, answer: "LocalResponse", copy: RawResponse) -> web.Response:
         copy.is_replayed = True

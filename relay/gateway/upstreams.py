@@ -18,6 +18,7 @@ from relay.util.errors import RelayError
 from relay.util.jsonio import parse_object
 
 _KEY_HEADER = re.compile(r"(?!proxy-)(?:.*-)?(?:api-?key|auth|authorization)", re.IGNORECASE)
+_KEY_AS_PROTOCOL = re.compile(r"api-key\.([^\s,]+)")  # A browser's WebSocket can send no header.
 _MODEL_FIELD = re.compile(rb'"model"\s{0,64}:\s{0,64}"([^"]{1,256})"')
 _LONGEST_KEY = 8192
 
@@ -113,6 +114,7 @@ def _keys_in(url: str, headers: Mapping[str, str]) -> Iterator[str]:
     for name, value in headers.items():
         if _KEY_HEADER.fullmatch(name) and (words := value.split()):
             yield words[-1][:_LONGEST_KEY]
+    yield from _KEY_AS_PROTOCOL.findall(headers.get("sec-websocket-protocol", ""))
     if "key=" in url:
         yield from parse_qs(url.partition("?")[2]).get("key", ())
 

@@ -194,9 +194,8 @@ def test_other_paths_pass_through_and_are_no_model_calls(world):
     ]
     with RawServer(whole(b"", 418)) as upstream, world.gateway(upstream.url) as gateway:
         assert {gateway.request(*call).status for call in calls} == {418}
-        assert (
-            gateway.request("GET", "/responses", headers={"Upgrade": "websocket", "Connection": "Upgrade"}).status
-            == 426
-        )
+        codex = {"originator": "codex_exec", "openai-beta": "responses_websockets=1"}
+        upgrade = {"Upgrade": "websocket", "Connection": "Upgrade"}
+        assert gateway.request("GET", "/responses", headers=codex | upgrade).status == 426
     assert [tuple(request.line.split()[:2]) for request in upstream.received] == calls
     assert traces() == {}

@@ -1,9 +1,12 @@
 """A call goes only where its program meant, only the owner's calls get in, and each is counted once."""
 
+import asyncio
 import http.client
 import json
+import threading
 
 import pytest
+from aiohttp import web
 
 from support.rig import traces
 from support.world import as_nobody, needs_root, write
@@ -18,6 +21,18 @@ except openai.BadRequestError as error:
     print(error.body["message"])
 """
 ANOTHERS_KEY = "gsk_" + "fAkE0123456789" * 3
+TALK = """import aiohttp, asyncio, os, sys
+async def talk(key, way):
+    url = os.environ["OPENAI_BASE_URL"] + "/realtime?model=gpt-realtime"
+    how = {"headers": {"Authorization": f"Bearer {key}"}, "protocols": ["realtime", f"openai-insecure-api-key.{key}"]}
+    async with aiohttp.ClientSession() as session, session.ws_connect(url, **{way: how[way]}) as socket:
+        await socket.send_str("Hi")
+        print(await socket.receive_str())
+try:
+    asyncio.run(talk(*sys.argv[1:]))
+except aiohttp.WSServerHandshakeError as error:
+    print(error.status)
+"""
 TOKEN = "a-token-of-some-length"
 
 
@@ -43,6 +58,52 @@ def test_another_companys_key_is_refused_in_the_providers_shape_with_both_ways_o
 
 def test_a_company_gateway_in_config_gets_its_own_key(world, configured):
     assert world.run("run", "--", "app", "corp-0123456789", "house-model").stdout == "You said: Hi\n"
+
+
+@pytest.fixture
+def realtime(world):
+    """A WebSocket server that config names as the upstream. It answers with the host and path that it was asked for."""
+
+    async def answer(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        await socket.send_str(f"{await socket.receive_str()} at {request.url}")
+        return socket
+
+    async def start():
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+
+    loop = asyncio.new_event_loop()
+    (app := web.Application()).router.add_get("/team/v1/realtime", answer)
+    runner = web.AppRunner(app)
+    loop.run_until_complete(start())
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    url = f"http://127.0.0.1:{runner.addresses[0][1]}/team/v1"
+    del world.env["NEMO_RELAY_OPENAI_BASE_URL"]
+    world.user_config(f'[upstream]\nopenai_base_url = "{url}"')
+    world.program("talk", TALK)
+    yield url
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.run_until_complete(runner.cleanup())
+    loop.close()
+
+
+def test_a_websocket_passes_a_base_url_and_is_counted(world, realtime):
+    done = world.run("run", "--", "talk", "corp-0123456789", "headers")
+    assert done.stdout == f"Hi at {realtime}/realtime?model=gpt-realtime\n"
+    assert "unrecorded WebSocket to 127.0.0.1 (1 time)" in done.stderr
+
+
+@pytest.mark.parametrize("way", ["headers", "protocols"])
+def test_a_websocket_with_another_companys_key_is_refused(world, realtime, way):
+    done = world.run("run", "--", "talk", ANOTHERS_KEY, way)
+    assert (done.stdout, "its key is Groq's" in done.stderr) == ("400\n", True)
+
+
+def test_a_budget_refuses_a_websocket_at_a_base_url(world, realtime):
+    done = world.run("run", "--max-cost", "1", "--", "talk", "corp-0123456789", "headers")
+    assert (done.stdout, "WebSockets refused" in done.stderr) == ("426\n", True)
 
 
 @pytest.mark.parametrize("inner", ["base-url", pytest.param("proxy", marks=pytest.mark.slow)])
