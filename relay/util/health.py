@@ -7,6 +7,7 @@ from collections import Counter
 from relay.util.jsonio import Json
 
 log = logging.getLogger("relay")
+_CAUSES = 3  # The latest are kept of each kind, since its cases may have several.
 
 
 class Health:
@@ -15,7 +16,7 @@ class Health:
         self.calls_recorded_elsewhere = 0  # by a relay that the agent started
         self._lock = threading.Lock()
         self._counts = Counter[str]()
-        self._causes: dict[str, str] = {}
+        self._causes: dict[str, list[str]] = {}
         self._failing: set[str] = set()
 
     def count(self, kind: str, cause: str, number: int = 1) -> None:
@@ -23,14 +24,14 @@ class Health:
         with self._lock:
             first = kind not in self._counts
             self._counts[kind] += number
-            self._causes[kind] = cause
+            self._causes[kind] = [*(each for each in self._causes.get(kind, ()) if each != cause), cause][-_CAUSES:]
         if first:
             log.warning("%s: %s", kind, cause)
 
     def fail(self, part: str, cause: str) -> None:
         """Note that a part is down until `recover`. An outage counts once, and has the cause of its latest try."""
         with self._lock:
-            self._causes[part] = cause
+            self._causes[part] = [cause]
             if part in self._failing:
                 return
             self._failing.add(part)
@@ -47,6 +48,6 @@ class Health:
     def problems(self) -> dict[str, Json]:
         with self._lock:
             return {
-                kind: {"count": number, "cause": self._causes[kind], "ongoing": kind in self._failing}
+                kind: {"count": number, "cause": " / ".join(self._causes[kind]), "ongoing": kind in self._failing}
                 for kind, number in self._counts.items()
             }
