@@ -34,7 +34,7 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	cd tests && "$(BIN)/python" -m support.reference
 
-# Also needs npm, and Chromium on PATH.
+# Also needs npm, and chromium-headless-shell or chromium on PATH.
 interop: .venv/installed-dev
 	@$(MAKE) --no-print-directory -j 4 from-git from-wheel agents
 	$(PYTEST) -m 'slow or interop' --durations 10

@@ -1,22 +1,34 @@
+import shutil
 import subprocess
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.world import chromium_options
+from support.world import World, chromium_options
 
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture
-def page(world):
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    """It must not outlive the module: Playwright keeps an event loop running, beside which `asyncio.run` fails."""
+    options = chromium_options(World(tmp_path_factory.mktemp("browser")).env)
+    if shell := shutil.which("chromium-headless-shell"):  # Chromium without its toolbars, which cost more than the page
+        options["executable_path"] = shell
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(**chromium_options(world.env))
-        page, errors = browser.new_page(locale="en-US", timezone_id="UTC"), []
+        browser = playwright.chromium.launch(**options)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    """Each page has a context of its own, so it shares no cookies, storage or cache with another."""
+    with browser.new_context(locale="en-US", timezone_id="UTC") as context:
+        page, errors = context.new_page(), []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
         yield page
-        browser.close()
     assert errors == []
 
 
