@@ -1,6 +1,7 @@
 """OpenCode itself, through the wrapper, by each route."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +50,12 @@ def set_up(world, provider, backend):
 
 @pytest.fixture
 def has_run_online(world):
-    """What OpenCode looks for, before it lets a plugin load without waiting for npm."""
+    """Leave what OpenCode looks for before it lets a plugin load without waiting for npm, and a list of models.
+
+    The list has six entries of the one from models.dev that is built into OpenCode 1.19.5. Reading all of that takes
+    a quarter of a run, so only the tests of a first run do.
+    """
+    write(world.home / ".cache/opencode/models.json", Path(__file__).with_name("opencode_models.json").read_text())
     (world.home / ".config/opencode/node_modules").mkdir(parents=True)
     lock = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "1.19.5"}}}}
     write(world.home / ".config/opencode/package-lock.json", json.dumps(lock))
