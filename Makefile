@@ -3,15 +3,16 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 UV := .venv/bin/uv
-# One more worker than two cores, since many tests wait.
+# More workers than two cores, since many tests wait, and the slow ones wait most.
 WORKERS = 3
+slow: WORKERS = 4
 PYTEST = tests/offline "$(BIN)/pytest" -q -n $(WORKERS) --dist worksteal
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
 # uv compiles nothing, so each module must be able to keep its bytecode when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint docs interop agents from-wheel from-git live bench soak fuzz clean
+.PHONY: demo test quick lint docs interop slow installs agents from-wheel from-git live bench soak fuzz clean
 
 demo: .venv/installed .envs/hermes/installed
 	@echo "make: starting the demo"
@@ -36,8 +37,13 @@ docs: .venv/installed-dev
 
 # Also needs npm, and chromium-headless-shell or chromium on PATH.
 interop: .venv/installed-dev
-	@$(MAKE) --no-print-directory -j 4 from-git from-wheel agents
+	@$(MAKE) --no-print-directory -j 4 installs
+	@$(MAKE) --no-print-directory slow
+
+slow: .venv/installed-dev
 	$(PYTEST) -m 'slow or interop' --durations 10
+
+installs: from-git from-wheel agents
 
 agents: $(foreach name,npm npm-more hermes phoenix frameworks,.envs/$(name)/installed)
 
