@@ -83,7 +83,7 @@ class Estimates:
         elif precedent:
             expected = max(2 * precedent.longest_output, _USUAL_OUTPUT)
         else:
-            expected = min(kind.output_cap or _USUAL_OUTPUT, _LONGEST_FIRST_OUTPUT)
+            expected = _LONGEST_FIRST_OUTPUT
         output = max(expected, 2 * (so_far.completion or 0))
         usage = replace(usage, completion=min(output, kind.output_cap or output))
         return Amount({COST: self._cost(prompt, usage, precedent), TOKENS: _tokens(usage)})

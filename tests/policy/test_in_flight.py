@@ -15,6 +15,7 @@ from support.upstreams import RawServer, whole
 from support.world import eventually
 
 COSTLY = [{"role": "user", "content": "word" * 10_000}]  # It is 10,000 tokens, which cost a dollar.
+SHORT = [{"role": "user", "content": "Go on."}]
 
 
 class Held:
@@ -54,7 +55,7 @@ def status_of(connection):
 @pytest.mark.parametrize("limit", [["--max-cost", "2"], ["--max-tokens", "20000"]])
 @pytest.mark.parametrize(
     ("body", "prompt", "completion"),
-    [({}, 10_000, 5), ({"messages": [{"role": "user", "content": "Go on."}], "max_tokens": 10_000}, 5, 10_000)],
+    [({"max_tokens": 1000}, 10_000, 5), ({"messages": SHORT, "max_tokens": 10_000}, 5, 10_000)],
     ids=["long prompts", "long replies"],
 )
 def test_calls_that_start_together_spend_what_they_would_in_turn(world, provider, limit, body, prompt, completion):
@@ -68,7 +69,18 @@ def test_calls_that_start_together_spend_what_they_would_in_turn(world, provider
     assert len(provider.requests) == 2
 
 
-@pytest.mark.parametrize("config", ["policy.daemon.max_cost = 15", "policy.day.max_cost = 15"])
+@pytest.mark.parametrize("limit", [["--max-cost", "1"], ["--max-tokens", "10000"]])
+def test_calls_with_no_cap_are_taken_for_long_until_a_reply_has_come(world, provider, limit):
+    provider.script = held = Held(prompt_tokens=5, completion_tokens=8000)
+    with world.gateway(provider.url, *limit) as gateway:
+        calls = [send(gateway, {"messages": SHORT}) for _ in range(12)]
+        eventually(lambda: provider.requests)
+        gateway.health()
+        held.go.set()
+        assert sorted(map(status_of, calls)) == [200] * 2 + [400] * 10
+
+
+@pytest.mark.parametrize("config", ["policy.daemon.max_cost = 32", "policy.day.max_cost = 32"])
 def test_calls_that_fit_the_budget_all_run_at_once(world, provider, config):
     world.user_config(f"{config}\n{DIME}")
     all_there = threading.Barrier(12, timeout=60)
@@ -136,7 +148,7 @@ def test_calls_in_flight_count_in_every_process(world, provider, scope):
     world.user_config(f"policy.{scope}.max_cost = 2\n{DIME}")
     provider.script = held = Held(prompt_tokens=10_000, completion_tokens=5)
     with world.gateway(provider.url) as first, world.gateway(provider.url) as second:
-        calls = [send(gateway, {}) for gateway in (first, second) * 5]
+        calls = [send(gateway, {"max_tokens": 1000}) for gateway in (first, second) * 5]
         eventually(lambda: len(provider.requests) >= 2)
         first.health(), second.health()
         held.go.set()
