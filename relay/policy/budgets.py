@@ -63,7 +63,7 @@ class Budgets:
         """Tell whether the calls in flight leave some of each limit, so that one more would still be let go."""
         for ledger in () if self._policy.only_observes else self._ledgers_of(caller):
             if ledger.limits_spend and not ledger.has_room(self.reservation(besides)):
-                ledger.drop_stale_reservations(self._is_alive)
+                ledger.find_dead_runs(self._is_alive)
                 return False
         return True
 
@@ -103,10 +103,12 @@ class Budgets:
         return [(ledger.scope, calls) for ledger in ledgers for calls in ledger.uncounted(self._has_a_price_now)]
 
     def refresh(self) -> None:
-        """Read the spend of runs that keep no ledger. Another thread may call it, so that no call waits."""
+        """Read the spend of runs that died or keep no ledger. Another thread may call it, so that no call waits."""
         if self._tidied_on != date.today():
             self._tidied_on = date.today()
             _remove_old_ledgers(self._folder)
+        for ledger in (self._of_day, self._of_latest_session):
+            ledger.find_dead_runs(self._is_alive)
         if (day := self._of_day).journal:
             with self.doubts.noting("the day's spend cannot be read"):
                 day.stored = self._stored.of_day(date.fromisoformat(day.period))

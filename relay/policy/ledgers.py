@@ -35,6 +35,7 @@ from relay.util.text import inflected
 
 Amount = Counter[str]
 LONGEST_CALL = 600_000_000  # The providers' SDKs give up after ten minutes.
+UNKNOWN_COST = 10**15  # It is reserved for a call with no price: a million dollars leave no room for another.
 _PARTS_OF_A_DOLLAR = 10**9  # whole numbers, so that ten dimes reach a limit of one dollar
 
 _SUBJECTS = {RUN: "this run has", DAEMON: "this daemon has", SESSION: "this session has", DAY: "today's runs have"}
@@ -273,6 +274,7 @@ class Ledger:
         self._spent = Amount()
         self._spent_by_others: defaultdict[str, Amount] = defaultdict(Amount)
         self._reserved_by_others: dict[str, tuple[int, Amount]] = {}  # with the time at which each said so
+        self._dead_runs = frozenset[str]()
         self._uncounted_by_others: dict[Uncounted, None] = {}
 
     def add(self, amount: Amount) -> None:
@@ -302,7 +304,12 @@ class Ledger:
         """Count each other run by the journal or the store, whichever has more: the store lags, but has every run."""
         if not self._limits:
             return []
+        dead_runs = self._dead_runs  # taken before the journal is read, so that their last lines are in it
         self._read_journal()
+        for run in dead_runs & self._reserved_by_others.keys():
+            _, lost = self._reserved_by_others.pop(run)  # Its calls were sent, so they are billed.
+            lost[COST] %= UNKNOWN_COST
+            self._spent_by_others[run].update(lost)
         stored, total = self.stored.by_run, self._spent
         for run in stored.keys() | self._spent_by_others.keys():
             total = total + (self._spent_by_others[run] | stored.get(run, Amount()))
@@ -314,14 +321,14 @@ class Ledger:
     def has_room(self, besides: Amount) -> bool:
         """Tell whether the calls in flight leave some of each limit. A spent limit stops a call, with no wait."""
         standings = self.standings_on_spend()  # This reads the others' reservations too, so the two figures agree.
-        reserved = sum((amount for _, amount in self._reserved_by_others.values()), self.reserved - besides)
+        # A suspended run may never release an old reservation.
+        recent = (amount for at, amount in self._reserved_by_others.values() if now() - at <= LONGEST_CALL)
+        reserved = sum(recent, self.reserved - besides)
         return not any(0 < each.left <= used(reserved, each.limit.measure) for each in standings)
 
-    def drop_stale_reservations(self, is_alive: Callable[[str], bool]) -> None:
-        """Drop the reservations of runs that were killed or suspended, which will not release them."""
-        for run, (noted_at, _) in list(self._reserved_by_others.items()):
-            if now() - noted_at > LONGEST_CALL or not is_alive(run):
-                del self._reserved_by_others[run]
+    def find_dead_runs(self, is_alive: Callable[[str], bool]) -> None:
+        """Find the runs that died with calls in flight, whose reservations become spend. Any thread may call it."""
+        self._dead_runs = frozenset(filterfalse(is_alive, self._reserved_by_others.copy()))
 
     def close(self) -> None:
         """Close its file, which the next use opens again."""

@@ -13,7 +13,7 @@ from relay.model.spans import ModelCall
 from relay.model.usage import NO_USAGE, Usage
 from relay.net.addresses import without_credentials
 from relay.policy.budgets import Budgets
-from relay.policy.ledgers import LONGEST_CALL, Amount, amount_of, one_call
+from relay.policy.ledgers import LONGEST_CALL, UNKNOWN_COST, Amount, amount_of, one_call
 from relay.policy.traffic import Caller, call_of, continued_by, continues, lowered, reply_in, request_in
 from relay.prices.pricing import Prices
 from relay.spec.codec import Codec
@@ -24,7 +24,6 @@ from relay.util.lru import Lru
 _USUAL_OUTPUT = 1000
 _LONGEST_FIRST_OUTPUT = 16_384  # A higher cap is mostly the model's own, and tells nothing of the reply.
 _UNKNOWN_HISTORY = 30_000  # This stands for a history that the provider has kept since before the run.
-_UNKNOWN_COST = 10**15  # A million dollars leave no room for another call.
 _USUAL_IMAGE_COST = 250_000_000  # An image is billed by what its request need not say.
 _CACHE_LIFETIME = 300_000_000
 _SMALL_BODY = 16_384
@@ -129,7 +128,7 @@ class Estimates:
         charges = self._prices_of(prompt.caller).of_call(replace(call, reply=replace(call.reply, usage=usage))).charges
         if any(each.is_unpriced for each in charges):  # Its reply may name a priced model, or report the cost.
             rate = precedent.cost_a_token if precedent else None
-            return _UNKNOWN_COST if rate is None else min(round(rate * _tokens(usage)), _UNKNOWN_COST)
+            return UNKNOWN_COST if rate is None else min(round(rate * _tokens(usage)), UNKNOWN_COST)
         fees = precedent.fees if precedent else _USUAL_IMAGE_COST * (call.request.side == "image generation")
         return amount_of(charges)[COST] + fees
 

@@ -88,7 +88,7 @@ class Recorder:
         self._delivering = threading.Thread(target=self._deliver_until_stopped, name="delivery", daemon=True)
 
     def start(self) -> None:
-        self._claim_run()
+        self.claim_run()
         self.queue.progress = self._progress
         self._ingesting.start()
         self._delivering.start()
@@ -117,7 +117,7 @@ class Recorder:
         in_memory = len(self._delivery.sessions)
         return {"recorded": recorded, "ignored_hooks": self._ingest.ignored_hooks, "sessions_in_memory": in_memory}
 
-    def _claim_run(self) -> None:
+    def claim_run(self) -> None:
         if not self.runner.run.is_claimed:
             destinations = [each.destination.storable() for each in self.runner.exporters]
             self.runner.run.claim(self._about | {"destinations": destinations})
@@ -144,11 +144,11 @@ class Recorder:
         self._guarded(lambda: self._ingest.release_held(self._clock()))
 
     def _drain_queue(self) -> None:
-        self._claim_run()
+        self.claim_run()
         self._ingest.drain(self._clock, self._stopping.is_set)
 
     def _empty_queue(self) -> None:
-        self._claim_run()
+        self.claim_run()
         lacks_time = len(self.queue) > _TOO_MANY_TO_STORE and self.runner.deadline < math.inf
         empty = self._ingest.spool_queue if lacks_time else self._ingest.drain
         empty(self._clock, lambda: self.runner.is_cut_short)

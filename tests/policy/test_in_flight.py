@@ -156,17 +156,20 @@ def test_calls_in_flight_count_in_every_process(world, provider, scope):
 
 
 @pytest.mark.parametrize("scope", ["day", "session"])
-def test_a_killed_process_holds_none_of_the_budget(world, provider, scope):
+def test_the_call_of_a_killed_process_counts_as_its_estimate(world, provider, scope):
     world.user_config(f"policy.{scope}.max_cost = 0.5\n{DIME}")
     provider.script = held = Held()
     with world.gateway(provider.url) as killed, world.gateway(provider.url) as other:
-        lost = send(killed, {})
+        lost = send(killed, {"max_tokens": 2000})
         eventually(lambda: provider.requests)
         waiting = send(other, {})
         killed.stop(signal.SIGKILL)
         held.go.set()
-        assert status_of(waiting) == 200
+        assert status_of(waiting) == 400
         lost.close()
+    with world.gateway(provider.url) as later:
+        assert b"cost $1.20, and the limit is $0.50" in ask(later, "one").body
+    assert len(provider.requests) == 1
 
 
 def test_a_call_in_the_background_counts_for_the_day_though_it_is_never_fetched(world):

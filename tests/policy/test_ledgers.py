@@ -4,7 +4,7 @@ from datetime import date
 import pytest
 
 from relay.policy import budgets
-from relay.policy.ledgers import Amount, one_call
+from relay.policy.ledgers import UNKNOWN_COST, Amount, one_call
 from relay.policy.traffic import Caller
 from relay.prices.pricing import Prices
 from relay.spec.policy import policy_of
@@ -62,3 +62,17 @@ def test_a_call_that_is_in_flight_at_midnight_keeps_its_reservation(set_day, bud
     assert not run.has_room(Caller())
     run.release("late")
     assert run.has_room(Caller())
+
+
+def test_what_a_dead_run_had_reserved_is_spent_once_and_an_unknown_cost_is_left_out(budgets_of):
+    limits = {"day": {"max_cost": 5, "max_tokens": 100}}
+    dead, ended, reader = (budgets_of(run, limits) for run in ("dead", "ended", "reader"))
+    dead.reserve("priced", Caller(), Amount(cost=10**9, tokens=10))
+    ended.reserve("answered", Caller(), Amount(tokens=40))
+    dead.reserve("unpriced", Caller(), Amount(cost=UNKNOWN_COST, tokens=20))
+    assert [each.used for each in reader.standings(None)] == [0, 0]
+    ended.release("answered")
+    for _ in range(2):
+        reader.refresh()
+        assert [each.used for each in reader.standings(None)] == [1, 30]
+    assert reader.has_room(Caller())

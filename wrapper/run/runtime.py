@@ -48,6 +48,8 @@ class Runtime:
 
         prices = Prices(self.settings.prices, of_folder=self.settings.prices_for)
         budgets = Budgets(policy, store_path(), self.recorder.runner.run.name, prices, REGISTRY)
+        if policy.limits:  # before the first reservation, which other runs would take for a dead run's
+            self.recorder.claim_run()
         health = self.recorder.health
         return Enforcer(policy, REGISTRY, launched.info, launched.agent, budgets, prices, health, playback)
 
