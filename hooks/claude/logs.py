@@ -67,12 +67,19 @@ class ClaudeLogs(Logs):
 
 class ClaudeLog(FileLog):
     def entries(self, *, is_over: bool) -> Iterator[Entry]:
-        for path in list(self.files) if self.is_followed else ():  # no hook names a subagent's file before its end
-            for child in _children_of(path):
-                self.add(child)
+        self._add_children()
         if is_over or not self.is_followed:  # a log that is followed is asked several times a second
             self._note_title()
         return super().entries(is_over=is_over)
+
+    def rows(self) -> Iterator[Json]:
+        self._add_children()
+        return super().rows()
+
+    def _add_children(self) -> None:
+        for path in list(self.files) if self.is_followed else ():  # no hook names a subagent's file before its end
+            for child in _children_of(path):
+                self.add(child)
 
     def rows_of(self, path: Path) -> Rows:
         if path.name.endswith(_RECORD):

@@ -91,7 +91,7 @@ class FileLog(GrowingLog):
 
     def opened_at(self) -> int | None:
         opened = None
-        for row in (row for path in self.files for row in first_rows(path)):
+        for row in self.rows():
             opened = opened or time_of(row.get("timestamp"))
             if opened and self.is_said(row):
                 return opened
@@ -104,6 +104,9 @@ class FileLog(GrowingLog):
         streams = [self._entries_in(path, is_over) for path in self.files if self._may_have_news(path)]
         merged = heapq.merge(*streams, key=lambda entry: entry.order)
         return takewhile(lambda entry: not isinstance(entry, _Halt), merged)
+
+    def rows(self) -> Iterator[Json]:
+        return (row for path in self.files for row in first_rows(path))
 
     def may_read(self, path: Path) -> bool:
         return not self.is_followed or is_within(path, self._within)

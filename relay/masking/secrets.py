@@ -49,6 +49,12 @@ class Masker:
     def mask(self, text: str) -> str:
         return self._mask_short(text) if len(text) <= _SHORT else self._mask_text(text)
 
+    def study(self, text: str) -> bool:
+        """Learn the values that a text names, and tell whether any is new."""
+        discoveries = self.discoveries
+        self._mask_text(text)
+        return self.discoveries > discoveries
+
     def mask_fields(self, fields: Json) -> Json:
         """Mask the values that their keys give away. What is within the others is left to `mask`."""
         secret = [key for key, value in fields.items() if self._is_secret(_name_of(key, fields), value)]

@@ -41,6 +41,7 @@ class Capturer:
     def __init__(
         self, privacy: Privacy, limits: Limits, registry: Registry, health: Health, salt: bytes, run: RunInfo
     ) -> None:
+        self.masks = privacy.mask
         self._limits = limits
         self._health = health
         self._registry = registry
@@ -71,6 +72,17 @@ class Capturer:
     def learn(self, values: Iterable[str]) -> None:
         if self._redactor.learn(values):
             self._forget()
+
+    def study(self, document: bytes) -> None:
+        """Learn the secrets that a document names, without capturing it."""
+        if self._redactor.study(document.decode(errors="replace")):
+            self._mask_run()
+
+    def note_ids(self, fields: Json) -> None:
+        self._sanitizer.note_ids(fields)
+
+    def decoded(self, raw: RawRequest) -> bytes:
+        return self._decode(raw.body, raw.headers)[0]
 
     def _forget(self) -> None:
         self._repeats.forget()

@@ -6,18 +6,20 @@ from the queue, and turns each loss on the way into a gap.
 
 import contextlib
 import logging
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from relay.model.captures import Attribution, Capture, GapCapture, RequestCapture, Traffic
-from relay.model.observations import CallBegan, CallEnded, Decoded
+from relay.model.observations import CallBegan, CallEnded, Decoded, Origin
 from relay.model.raw import Raw, RawClose, RawEntry, RawHook, RawLoss, RawRequest, RawResponse, loss_of
 from relay.recorder.capturer import Capturer
 from relay.recorder.ingest_queue import QUEUE_WAS_FULL, IngestQueue
 from relay.recorder.log_follower import LogFollower
+from relay.recorder.resumes import Resumes
 from relay.spec.agent import PROGRAM
 from relay.spec.registry import Registry
 from relay.store import ownership, runs, sessions
@@ -166,6 +168,7 @@ class LiveIngest(Ingest):
     ) -> None:
         super().__init__(registry, run, queue.health, writer.read, writer.write)
         self._follower = follower
+        self._resumes = Resumes(capturer, registry, self._is_from_earlier_run)
         self._queue = queue
         self._capturer = capturer
         self._writer = writer
@@ -182,7 +185,7 @@ class LiveIngest(Ingest):
 
     @property
     def is_holding(self) -> bool:
-        return bool(self._spooled or self._follower)
+        return bool(self._spooled or self._follower or self._resumes.held)
 
     def drain(self, clock: Clock, must_stop: Callable[[], bool] = lambda: False) -> None:
         """Store all that the queue holds, with one transaction for each slice of time."""
@@ -191,13 +194,14 @@ class LiveIngest(Ingest):
             at = clock()
             is_behind = len(self._queue) > FEW_CAPTURES
             for raw in self._queue.take(_SLICE_SECONDS_WHEN_BEHIND if is_behind else _SLICE_SECONDS):
-                if self._follower is None or not self._follower.holds(raw):
-                    ready += self._take(raw)
+                ready += self._take_unless_followed(self._resumes.admit(raw))
                 at = raw.at  # with a backlog, a hook that is not late may still be in the queue
+            ready += self._take_unless_followed(self._resumes.release(at))
+            at = self._resumes.held[0].at if self._resumes.held else at
             for raw in () if self._follower is None else self._follower.release(at):
                 ready += self._take(raw)
             # For the next start to count, should this one be killed.
-            self._run.note(queued=self._queue.captures + len(self._follower or ()))
+            self._run.note(queued=self._queue.captures + len(self._resumes.held) + len(self._follower or ()))
             self._store(ready + self.attributor.release_overdue(at), at)
             self._run.note(unstored=runs.count_by_session(self._writer.unwritten_captures()))
             if not self._queue or must_stop():
@@ -207,14 +211,13 @@ class LiveIngest(Ingest):
         """Mask and spool a long queue at exit. Masking is a quarter of the work, and all that cannot wait."""
         groups: dict[object, list[Capture]] = {}
         ready: list[Decoded] = []
-        while self._queue and not must_stop():
-            for raw in self._queue.take(_SLICE_SECONDS):
-                key = raw.exchange if isinstance(raw, RawRequest | RawResponse) else len(groups)
-                is_under_way = isinstance(raw, RawResponse) and key not in groups
-                if is_under_way or isinstance(raw, RawClose | RawLoss):
-                    ready += self._take(raw)
-                elif capture := self._capture_of(raw):
-                    groups.setdefault(key, []).append(capture)
+        for raw in self._all_admitted(must_stop):
+            key = raw.exchange if isinstance(raw, RawRequest | RawResponse) else len(groups)
+            is_under_way = isinstance(raw, RawResponse) and key not in groups
+            if is_under_way or isinstance(raw, RawClose | RawLoss):
+                ready += self._take(raw)
+            elif capture := self._capture_of(raw):
+                groups.setdefault(key, []).append(capture)
         self._store(ready + self.attributor.release_overdue(None), clock())
         try:
             self._run.spool([], list(groups.values()))
@@ -226,12 +229,27 @@ class LiveIngest(Ingest):
             self._health.count("captures spooled", "they are masked, and the next start of relay stores them", number)
         self._run.note(queued=self._queue.captures)
 
+    def _all_admitted(self, must_stop: Callable[[], bool]) -> Iterator[Raw]:
+        while self._queue and not must_stop():
+            for raw in self._queue.take(_SLICE_SECONDS):
+                yield from self._resumes.admit(raw)
+        yield from self._resumes.release(math.inf)
+
     def release_held(self, at: int) -> None:
         """Store what waits for a hook or a log, once nothing more will come."""
+        ready = self._take_unless_followed(self._resumes.release(math.inf))
         last = () if self._follower is None else self._follower.release_all(at)
-        ready = [each for raw in last for each in self._take(raw)]
+        ready += [each for raw in last for each in self._take(raw)]
         self._store(ready + self.attributor.release_overdue(None), at)
         self._run.note(queued=self._queue.captures)
+
+    def _is_from_earlier_run(self, origin: Origin) -> bool:
+        session = self.attributor.session_named_by(origin)
+        return not self._last_seen.get(session) and bool(self._writer.read(sessions.captures_in, session))
+
+    def _take_unless_followed(self, raws: list[Raw]) -> list[Decoded]:
+        unheld = (raw for raw in raws if self._follower is None or not self._follower.holds(raw))
+        return [each for raw in unheld for each in self._take(raw)]
 
     def _take(self, raw: Raw) -> list[Decoded]:
         capture = self._capture_of(raw)

@@ -45,6 +45,13 @@ class Redactor:
             self._runs.cache_clear()
         return is_new
 
+    def study(self, text: str) -> bool:
+        """Learn the secrets that a text names, and keep nothing else of it. Return whether any is new."""
+        is_new = self._masker is not None and self._masker.study(text)
+        if is_new:
+            self._runs.cache_clear()
+        return is_new
+
     def thoroughly(self, make: Callable[[], T], before_again: Callable[[], None] = lambda: None) -> T:
         """Make one capture. If it names a new secret, make it again, since an earlier part may hold that bare."""
         self.sanitizer.begin()

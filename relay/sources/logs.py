@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from itertools import chain
 
 from relay.indexer.session import SessionIndex
 from relay.model.captures import Attribution, Capture, CloseCapture, HookCapture, LogCapture, RequestCapture, Traffic
@@ -185,8 +186,9 @@ class LogImporter:
             coverage.note_session(self._index_of(other))
         was_stored = index.trace.captures > 0
         is_split = any(sessions.captures_in(self._database, other) for other in other_ids)
+        entries = self._after_first_history(found, entries)
         if stays_removed := imports.state_of(self._database, log.session).is_removed and not found.is_named:
-            entries = _since_its_return(entries, index.trace)
+            entries = self._since_its_return(found, entries, index.trace)
         new_entries = self._new_entries(found, coverage.lacking(entries), has_begun=was_stored, is_split=is_split)
         calls_before, has_grown = outcome.model_calls - index.trace.totals.model_calls, False
         new_captures = map(partial(self._to_capture, found), new_entries)
@@ -234,6 +236,30 @@ class LogImporter:
         assert isinstance(capture, LogCapture)
         return capture
 
+    def _learn_from(self, found: FoundLog, entry: Entry) -> None:
+        """Mask an entry and keep nothing, since a later one may repeat a secret that only this one names."""
+        if self._capturer and self._capturer.masks:
+            self._to_capture(found, entry)
+
+    def _after_first_history(self, found: FoundLog, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Learn from the first call before its prompt is taken. Only that call has the history that a fork copied."""
+        rest, opening = iter(entries), []
+        for entry in rest:
+            opening.append(entry)
+            if isinstance(entry, Call):
+                self._learn_from(found, entry)
+                break
+        return chain(opening, rest)
+
+    def _since_its_return(self, found: FoundLog, entries: Iterable[Entry], trace: Trace) -> Iterator[Entry]:
+        """Keep what came after a removed session was resumed under relay. A total would count the removed part."""
+        returned = trace.segments[0].started if trace.segments else trace.updated
+        for entry in entries:
+            if entry.at >= returned and not isinstance(entry, Total):
+                yield entry
+            else:
+                self._learn_from(found, entry)
+
     def _index_of(self, session: str) -> SessionIndex:
         return SessionIndex(self._database, session, self._registry, self._prices, writes=self._capturer is not None)
 
@@ -254,6 +280,7 @@ class LogImporter:
         """Yield the entries to store. A session that `is_split` was recorded live under two ids."""
         for entry, is_lacking in entries:
             if self._is_taken(found, entry):
+                self._learn_from(found, entry)
                 continue
             adds_to_the_rest = is_lacking and has_begun and not is_split
             if isinstance(entry, Total | CorruptRows) and not adds_to_the_rest:
@@ -264,6 +291,7 @@ class LogImporter:
                 self._outcome.model_calls += isinstance(entry, Call)
                 yield entry
             else:
+                self._learn_from(found, entry)
                 self._recorded_live.append(entry.key)
 
     def _is_taken(self, found: FoundLog, entry: Entry) -> bool:
@@ -295,9 +323,3 @@ def _identity(request: Request, said: Message) -> bytes:
     if tools := [(tool.id, tool.name) for tool in said.tool_requests]:
         return digest(tools)
     return digest([message.tool_id or message.text.strip() for message in request.history[-1:]], said.text.strip())
-
-
-def _since_its_return(entries: Iterable[Entry], trace: Trace) -> Iterator[Entry]:
-    """Keep what came after a removed session was resumed under relay. A total would count the removed part."""
-    returned = trace.segments[0].started if trace.segments else trace.updated
-    return (entry for entry in entries if entry.at >= returned and not isinstance(entry, Total))

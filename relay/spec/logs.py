@@ -65,6 +65,10 @@ class GrowingLog(Log):
     def add(self, path: Path) -> bool:
         """Follow one more file. Return False unless it is a regular file within the agent's own folder."""
 
+    def rows(self) -> Iterator[Json]:
+        """Yield all that the files hold so far, as the agent wrote it, for the masker to learn from."""
+        return iter(())
+
     def latest_totals(self) -> list[Total]:
         """Return the agent's latest totals, without reading the rest of the log."""
         return []

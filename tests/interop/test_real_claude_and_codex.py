@@ -3,13 +3,14 @@
 import contextlib
 import hashlib
 import json
+import shutil
 
 import pytest
 
 from relay.hooks.claude.settings import fetch_managed_settings
 from relay.wrapper.setup.demo.provider import Answer
 from support.agents import by_prompt, install
-from support.checks import assert_coherent, everyone, said, tool_results
+from support.checks import assert_coherent, assert_secret_stays_out_on_resume, everyone, said, tool_results
 from support.grading import well_formed
 from support.rig import only_trace
 from support.world import snapshot, write
@@ -73,6 +74,23 @@ def test_claude_code_with_a_tool_subagents_and_a_resume(world, provider, backend
         before,
         True,
     )
+
+
+@pytest.mark.parametrize(("own", "its"), [((), ()), (("--hooks-only",), ()), ((), ("--fork-session",))])
+def test_claude_code_repeats_a_secret_after_a_resume(world, claude, own, its):
+    del world.env["HTTP_PROXY"]
+    command = ("claude", *own, "--")
+    assert_secret_stays_out_on_resume(world, (*command, "-p"), (*command, "--continue", *its, "-p"))
+
+
+def test_an_imported_fork_repeats_a_secret_of_its_original(world, claude):
+    fork = ("claude", "--", "--continue", "--fork-session", "-p")
+    assert_secret_stays_out_on_resume(world, ("claude", "--", "-p"), fork)
+    original, _ = sorted(world.home.glob(".claude/projects/*/*.jsonl"), key=lambda path: path.stat().st_mtime)
+    original.unlink()
+    shutil.rmtree(world.data)
+    world.run("import")
+    assert only_trace().turns[-1].prompt.text == "I typed [masked] again"
 
 
 def test_claude_code_with_hooks_only(world, provider, claude):
@@ -212,6 +230,11 @@ def test_codex_with_a_tool_a_subagent_and_a_resume(world, provider, backend, cod
         ("/own/responses", "Bearer fake")
     }
     assert (trajectory["agent"]["version"], codex.read_bytes()) == ("0.177.3", before)
+
+
+def test_codex_repeats_a_secret_after_a_resume(world, codex):
+    command = ("codex", "--", "exec", "--skip-git-repo-check")
+    assert_secret_stays_out_on_resume(world, command, (*command, "resume", "--last"))
 
 
 def test_codexs_built_in_provider_falls_back_from_websockets(world, provider, codex):

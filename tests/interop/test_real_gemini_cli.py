@@ -8,7 +8,7 @@ import pytest
 from relay.model.spans import DecisionMark, Subagent
 from relay.wrapper.setup.demo.provider import Answer
 from support.agents import SMALL_HOOKS_ONLY, assert_exported, by_prompt, install, outcomes, side_calls, subagents, turns
-from support.checks import spans_of
+from support.checks import assert_secret_stays_out_on_resume, spans_of
 from support.clouds import ScriptedGemini
 from support.rig import only_trace, traces
 from support.terminal import Terminal
@@ -88,6 +88,11 @@ def test_tools_subagents_routing_and_a_resume_are_one_session(world, google, bac
     assert (settings.read_bytes(), (world.root / "own-hook-fired").exists()) == (before, True)
     assert not (world.home / ".gemini/extensions").exists()
     assert_exported(world, backend)
+
+
+def test_a_secret_that_is_repeated_after_a_resume_stays_out(world, google):
+    world.env["GOOGLE_GEMINI_BASE_URL"] = google.url
+    assert_secret_stays_out_on_resume(world, ("gemini", "--", "-p"), ("gemini", "--", "--resume", "latest", "-p"))
 
 
 def test_a_task_that_is_given_again_has_a_subagent_of_its_own(world, google):

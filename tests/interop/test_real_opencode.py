@@ -8,7 +8,7 @@ import pytest
 from relay.model.spans import Compaction, DecisionMark, Mark
 from relay.wrapper.setup.demo.provider import Answer, ScriptedProvider
 from support.agents import SMALL_HOOKS_ONLY, assert_exported, by_prompt, install, outcomes, side_calls, subagents, turns
-from support.checks import spans_of
+from support.checks import assert_secret_stays_out_on_resume, spans_of
 from support.clouds import ScriptedGemini
 from support.rig import only_trace, traces
 from support.terminal import Terminal
@@ -80,6 +80,11 @@ def test_tools_subagents_a_title_and_a_resume_are_one_session(world, provider, b
     assert {(path, headers["x-api-key"]) for path, headers, _ in provider.requests} == {("/own/v1/messages", "fake")}
     assert config.read_bytes() == before
     assert_exported(world, backend)
+
+
+def test_a_secret_that_is_repeated_after_a_resume_stays_out(world, provider, has_run_online):
+    configure(world, CLAUDE, f"{provider.url}/v1")
+    assert_secret_stays_out_on_resume(world, ("opencode", "--", "run"), ("opencode", "--", "run", "--continue"))
 
 
 @pytest.mark.parametrize(("model", "vendor", "path"), [(CLAUDE, "ANTHROPIC", "messages"), (GPT, "OPENAI", "responses")])

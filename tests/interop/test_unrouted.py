@@ -3,7 +3,9 @@
 import pytest
 
 from relay.model.parts import parts_of
+from relay.wrapper.setup.demo.provider import Answer
 from support import conversations as talk
+from support.checks import assert_secret_stays_out_on_resume
 from support.rig import only_trace
 from support.world import ENVS, World, snapshot
 
@@ -95,3 +97,10 @@ def test_hermess_plugin_gives_what_the_traffic_does_and_its_database_the_totals(
     imported, _ = recorded("hermes", "bare")
     assert tokens(imported) == tokens(routed)
     assert (talk.shape_of(imported).turns, talk.shape_of(imported).subagents) == (shape.turns, shape.subagents)
+
+
+@pytest.mark.parametrize(("route", "hooks"), [("unrouted", "plugin"), ("unrouted", "shell"), ("routed", "shell")])
+def test_hermes_repeats_a_secret_after_a_resume(world, provider, route, hooks):
+    command = ("hermes", *talk.Hermes(world, provider, "chat", route, hooks).flags, "--")
+    provider.script = lambda _: Answer("Done.")
+    assert_secret_stays_out_on_resume(world, (*command, "-z"), (*command, "chat", "--continue", "-q"))

@@ -98,3 +98,14 @@ def all_rows(database):
     found["contents"] = [each.content for number in numbers for each in spans.in_order(database, number)]
     database.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, instance)")
     return found | {"words": database.execute("SELECT term, doc FROM terms").fetchall()}
+
+
+def assert_secret_stays_out_on_resume(world, first, resumed):
+    """Runs an agent twice, each time with a prompt after these arguments. Only the first prompt names the secret."""
+    secret = "Zq8vR2mK7xW4pL9t"
+    world.run(*first, f"DB_PASSWORD={secret}")
+    world.run(*resumed, f"I typed {secret} again")
+    kept = everything_kept(world)
+    at = kept.find(secret)
+    assert at < 0, kept[max(0, at - 200) : at + 200]
+    assert "I typed [masked] again" in kept
