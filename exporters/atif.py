@@ -11,9 +11,9 @@ from relay.exporters.shared import chat_message, token_counts, token_details
 from relay.model import spans
 from relay.model.messages import Media, Message, ToolSchema, merged
 from relay.model.spans import AgentTotal, ModelCall, SideTask, Span, Subagent, Task, ToolCall
-from relay.model.times import timestamp
 from relay.model.trace import Totals, Trace
 from relay.spec.exporter import Exporter, Feed
+from relay.util.clock import timestamp
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 from relay.util.jsonio import Json, as_text, dumps, obj, objects, parse_object, present, without
 from relay.util.text import inflected

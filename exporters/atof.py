@@ -22,9 +22,9 @@ from relay.exporters.transport.remote import Remote, RemoteFeed
 from relay.model.destination import Destination
 from relay.model.messages import Message
 from relay.model.spans import Compaction, Mark, ModelCall, Segment, SideTask, Span, Subagent, Task, ToolCall
-from relay.model.times import timestamp
 from relay.model.trace import Event, ForgottenError, Trace
 from relay.spec.exporter import Exporter, Feed
+from relay.util.clock import timestamp
 from relay.util.files import make_folder, safe_name
 from relay.util.health import Health
 from relay.util.jsonio import Json, dumps, parse_object, present

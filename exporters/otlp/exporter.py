@@ -20,7 +20,7 @@ from relay.exporters.otlp.spans import OtlpSpan, Value, is_span
 from relay.exporters.transport.failures import BrokenError, RejectedError, shown
 from relay.exporters.transport.remote import Remote, RemoteFeed
 from relay.model.destination import Destination
-from relay.model.owner import Owner
+from relay.model.spans import Owner
 from relay.model.trace import Event, Trace
 from relay.util.account import local_account
 from relay.util.health import Health

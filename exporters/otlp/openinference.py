@@ -7,9 +7,9 @@ from relay.exporters.otlp.spans import API_MAKERS, Attributes, OtlpSpan, is_at_v
 from relay.exporters.shared import chat_message, role_of, sent
 from relay.model.messages import Message
 from relay.model.spans import Compaction, DecisionMark, ModelCall, Span, Subagent, Task, ToolCall, Turn
-from relay.model.times import timestamp
 from relay.model.trace import Trace
 from relay.model.usage import Usage
+from relay.util.clock import timestamp
 from relay.util.jsonio import Json, as_text, present
 
 _SYSTEMS = {"gemini": "google", "aws": "amazon"}

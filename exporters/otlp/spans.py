@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeGuard
 
 from relay.exporters.shared import token_details
-from relay.model.owner import Owner
-from relay.model.spans import DecisionMark, Loss, Mark, ModelCall, Segment, SideTask, Span, Subagent, Task, Turn
+from relay.model.spans import DecisionMark, Loss, Mark, ModelCall, Owner, Segment, SideTask, Span, Subagent, Task, Turn
 from relay.model.trace import Event, Trace
 from relay.net.addresses import host_and_port
 from relay.util.jsonio import Json, present

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from relay.config.settings import MIB
-from relay.model.times import EPOCH
+from relay.util.clock import EPOCH
 from relay.util.compression import zstd
 from relay.util.jsonio import Json, parse_object, string
 

@@ -11,12 +11,22 @@ from typing import NamedTuple, TypeVar
 from relay.model.messages import Edit, Message, Reply, Request, ToolRequest, ToolSchema
 from relay.model.money import Cost, Pricing
 from relay.model.observations import HOOK
-from relay.model.owner import UNKNOWN_OWNER, Owner
 from relay.model.usage import Bill
 from relay.util.jsonio import Json, present
 
 S = TypeVar("S", bound="Span")
 INTERRUPTED = "interrupted"
+
+
+class Owner(NamedTuple):
+    """Says whose work a span is."""
+
+    user: str = ""
+    host: str = ""
+    is_own: bool = True  # it is the spend of this store's user
+
+
+UNKNOWN_OWNER = Owner()
 
 
 @dataclass(eq=False, kw_only=True, slots=True)

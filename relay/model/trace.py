@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relay.model.money import Sums
-from relay.model.owner import UNKNOWN_OWNER, Owner
-from relay.model.spans import AgentTotal, ModelCall, S, Segment, Span, Turn
+from relay.model.spans import UNKNOWN_OWNER, AgentTotal, ModelCall, Owner, S, Segment, Span, Turn
 from relay.util.jsonio import Json, label
 
 REPLAY_OF, FORKED_AT = "replay_of", "forked_at"  # in a session's metadata

@@ -9,13 +9,13 @@ from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from relay.model.money import Charge, Pricing
-from relay.model.times import moment
 from relay.model.usage import Bill, Usage
 from relay.net.addresses import host_and_port
 from relay.prices.plain import Wanted, is_plain, plain_charge
 from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
 from relay.prices.terms import Terms, terms_of
+from relay.util.clock import moment
 
 if TYPE_CHECKING:
     from relay.model.spans import ModelCall

@@ -6,10 +6,10 @@ from decimal import Decimal
 
 from genai_prices.types import ModelPrice, TieredPrices
 
-from relay.model.times import moment
 from relay.prices.catalogue import PriceList, find_listing, price_lists, start_dates
 from relay.prices.pricing import Prices
 from relay.prices.source import package_version
+from relay.util.clock import moment
 
 _MILLION_TOKENS = "_mtok"
 

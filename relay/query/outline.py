@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 
 from relay.model.facts import Node, SpanRow
 from relay.model.money import Charge, Pricing, Sums
-from relay.model.times import timestamp
 from relay.query.reader import Reader
 from relay.query.totals import Description
 from relay.store import charges, spans
 from relay.store.sessions import Filter, StoredSession
 from relay.store.spans import EVERY_SPAN, StoredSpan
+from relay.util.clock import timestamp
 from relay.util.jsonio import Json, present
 
 

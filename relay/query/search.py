@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from relay.model.times import timestamp
 from relay.store import sessions
 from relay.store.database import Database
 from relay.store.search_index import candidates
+from relay.util.clock import timestamp
 from relay.util.jsonio import clean
 
 _BEFORE, _AFTER = 50, 110

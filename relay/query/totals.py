@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from relay.model.money import Sums
-from relay.model.times import moment, timestamp
 from relay.query.reader import Reader
 from relay.spec.policy import CALLS, COST, SESSION, TOKENS
 from relay.store import charges, liveness, ownership, sessions, tags
 from relay.store.charges import Spend
 from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
+from relay.util.clock import moment, timestamp
 from relay.util.jsonio import Json, objects
 
 _COSTLIEST = 6  # sessions in an overview

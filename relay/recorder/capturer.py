@@ -22,14 +22,13 @@ from relay.model.captures import (
 )
 from relay.model.entries import Call, Entry, Total
 from relay.model.messages import digest
-from relay.model.owner import DEMO_VARIABLE
 from relay.model.raw import Headers, Raw, RawClose, RawEntry, RawHook, RawRequest, RawResponse
 from relay.net.addresses import host_and_port, without_credentials
 from relay.recorder.redaction import Redactor, salt_of
 from relay.recorder.repeats import RepeatParser
 from relay.spec.registry import Registry
 from relay.util import compression
-from relay.util.account import local_account
+from relay.util.account import DEMO_VARIABLE, local_account
 from relay.util.git import branch_at, repository_at, repository_named_by, repository_root
 from relay.util.health import Health
 from relay.util.jsonio import Json, label

@@ -24,8 +24,7 @@ from relay.model.captures import RunInfo
 from relay.model.decisions import Decision
 from relay.model.messages import digest, text_message
 from relay.model.observations import Decoded
-from relay.model.owner import Owner
-from relay.model.spans import INTERRUPTED, DecisionMark, Turn
+from relay.model.spans import INTERRUPTED, DecisionMark, Owner, Turn
 from relay.model.trace import Trace
 from relay.spec.adapter import Adapters
 from relay.spec.agent import PROGRAM

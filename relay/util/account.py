@@ -5,6 +5,8 @@ import os
 import socket
 from typing import NamedTuple
 
+DEMO_VARIABLE = "NEMO_RELAY_DEMO"  # the demo sets it for its runs, whose spend is not this account's
+
 
 class Account(NamedTuple):
     user: str

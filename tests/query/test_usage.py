@@ -1,4 +1,4 @@
-from relay.model.times import timestamp
+from relay.util.clock import timestamp
 from support.rig import Rig, completion, user
 
 

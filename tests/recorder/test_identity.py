@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from relay.model.owner import DEMO_VARIABLE
+from relay.util.account import DEMO_VARIABLE
 from relay.util.clock import now
 from relay.util.compression import zstd
 from support.logs import CLAUDE, CODEX, HERMES, imported, lay_out, logged, own_rows

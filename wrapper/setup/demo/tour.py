@@ -11,8 +11,8 @@ from pathlib import Path
 import click
 
 from relay.model.messages import Request
-from relay.model.owner import DEMO_VARIABLE
 from relay.model.parts import parts_of
+from relay.util.account import DEMO_VARIABLE
 from relay.util.errors import RelayError
 from relay.util.files import data_folder
 from relay.wrapper.registry import REGISTRY
