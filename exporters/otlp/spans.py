@@ -8,7 +8,7 @@ from typing import TypeGuard
 from relay.exporters.shared import token_details
 from relay.model.spans import DecisionMark, Loss, Mark, ModelCall, Owner, Segment, SideTask, Span, Subagent, Task, Turn
 from relay.model.trace import Event, Trace
-from relay.net.addresses import host_and_port
+from relay.net.addresses import host_of
 from relay.util.jsonio import Json, present
 
 Value = str | int | float | list[str]
@@ -102,5 +102,5 @@ def named_provider(call: ModelCall) -> str:
 
 
 def is_at_vertex(call: ModelCall) -> bool:
-    host, _ = host_and_port(call.upstream) or ("", 0)
+    host = host_of(call.upstream)
     return host.endswith("aiplatform.googleapis.com") or bool(call.request.seller == "google" and call.request.region)

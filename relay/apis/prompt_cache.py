@@ -5,7 +5,7 @@ from typing import Any
 
 from relay.apis.fields import first_string
 from relay.model.shared import once
-from relay.net.addresses import host_and_port
+from relay.net.addresses import host_of
 from relay.util.jsonio import Json, label, obj, objects, parse_object, string
 
 _USUAL_MINIMUM = 1024
@@ -83,8 +83,7 @@ def marked(data: bytes, *, only_for: str = "", upstream: str = "") -> tuple[Json
     messages = objects(body.get("messages"))
     opening = [each for each in messages[:1] if each.get("role") in ("system", "developer")]
     number = int(_mark(body, "system") or any(_mark(each, "content") for each in opening))
-    host, _ = host_and_port(upstream) or ("", 0)
-    results = () if host == _TAKES_MARKED_TOOL_MESSAGES else ("tool", "function")
+    results = () if host_of(upstream) == _TAKES_MARKED_TOOL_MESSAGES else ("tool", "function")
     for message in reversed(messages):
         if number < _MOST_MARKERS and message.get("role") not in ("system", "developer", *results):
             number += _mark(message, "content")

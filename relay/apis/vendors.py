@@ -4,7 +4,7 @@ import base64
 import re
 from typing import NamedTuple
 
-from relay.net.addresses import host_and_port
+from relay.net.addresses import host_of
 from relay.util.jsonio import parse_object
 
 _NEVER = r"(?!)"
@@ -85,8 +85,7 @@ def _signer_of(key: str) -> Vendor | None:
         claims = parse_object(base64.urlsafe_b64decode(key.split(".")[1] + "==")) or {}
     except ValueError:
         return None
-    host, _ = host_and_port(str(claims.get("iss"))) or ("", 0)
-    return PROVIDERS["openai"] if host.endswith(".openai.com") else None
+    return PROVIDERS["openai"] if host_of(str(claims.get("iss"))).endswith(".openai.com") else None
 
 
 def _makes(vendor: Vendor, model: str) -> bool:

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urljoin
 
 from relay.apis.urls import place_of
 from relay.apis.vendors import PROVIDERS, Vendor, is_named_in, is_served_by_others, issuer_of, owner_of_variable
-from relay.net.addresses import host_and_port, is_loopback, loopback_port, path_of, without_credentials
+from relay.net.addresses import host_and_port, host_of, is_loopback, loopback_port, path_of, without_credentials
 from relay.net.outbound import Upstream
 from relay.spec.api import Provider
 from relay.spec.registry import Registry
@@ -79,8 +79,7 @@ class KeyCheck:
         if self._is_for_another_url(provider, base, keys):
             return f"its key is from a .env file that sets another {provider.client_variable}"
         own = PROVIDERS[provider.name]
-        host, _ = host_and_port(base) or ("", 0)
-        is_own_host = host in provider.hosts
+        is_own_host = host_of(base) in provider.hosts
         issuers = [self._issuer(key, model, base) for key in keys]
         for issuer in issuers:
             if issuer and issuer != own and not is_named_in(issuer, base):

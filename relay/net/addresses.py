@@ -35,6 +35,11 @@ def host_and_port(url: str) -> tuple[str, int] | None:
     return (parts.hostname, port) if parts.hostname and port and parts.scheme in ("http", "https") else None
 
 
+def host_of(url: str) -> str:
+    """Return the host, or "" unless `url` is a well-formed HTTP or HTTPS URL."""
+    return address[0] if (address := host_and_port(url)) else ""
+
+
 def loopback_port(url: str) -> int | None:
     host, port = host_and_port(url) or ("", 0)
     return port if is_loopback(host) else None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from relay.model.money import Charge, Pricing
 from relay.model.usage import Bill, Usage
-from relay.net.addresses import host_and_port
+from relay.net.addresses import host_of
 from relay.prices.plain import Wanted, is_plain, plain_charge
 from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
@@ -187,7 +187,7 @@ def _names_one_model(name: str) -> bool:
 @lru_cache(maxsize=64)
 def _is_local(url: str) -> bool:
     """Tell whether the URL is on this machine, or on a private network."""
-    host, _ = host_and_port(url) or ("", 0)
+    host = host_of(url)
     try:
         return not ipaddress.ip_address(host).is_global
     except ValueError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from relay.net.addresses import host_and_port
+from relay.net.addresses import host_of
 from relay.spec.agent import AgentSpec
 from relay.spec.api import ApiSpec, Provider
 from relay.spec.kept import Kept, all_kept
@@ -85,7 +85,7 @@ class Registry:
 
     def vendor_at(self, url: str) -> str:
         """Return the provider whose own host this is, if any."""
-        host, _ = host_and_port(url) or ("", 0)
+        host = host_of(url)
         return next((provider.name for provider in self.providers if host in provider.hosts), "")
 
     def format_of(self, kind: str) -> FormatSpec:
