@@ -9,10 +9,12 @@ from pathlib import Path
 
 from relay.exporters.shared import chat_message, token_counts, token_details
 from relay.model import spans
+from relay.model.destination import Destination
 from relay.model.messages import Media, Message, ToolSchema, merged
 from relay.model.spans import AgentTotal, ModelCall, SideTask, Span, Subagent, Task, ToolCall
 from relay.model.trace import Totals, Trace
 from relay.spec.exporter import Exporter, Feed
+from relay.spec.output import Export
 from relay.util.clock import timestamp
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 from relay.util.jsonio import Json, as_text, dumps, obj, objects, parse_object, present, without
@@ -380,3 +382,20 @@ class _Snapshots(Feed):
 def _ends_some_work(span: Span) -> bool:
     has_outlived_its_parent = span.parent is not None and span.parent.ended is not None
     return isinstance(span, Task) or has_outlived_its_parent
+
+
+def render(export: Export) -> Iterator[bytes]:
+    document = Document(export.trace, export.options)
+    if export.path:
+        document.write_images(export.path.parent)
+    elif document.images:
+        export.warn("this session has images, which only --output writes.")
+    return document.chunks()
+
+
+def send(trace: Trace, destination: Destination) -> str:
+    from relay.exporters.transport.http import Poster  # a run that only writes files never needs it
+
+    body = b"".join(Document(trace, destination.options).chunks())
+    Poster(destination).post(body, {"Content-Type": "application/json"})
+    return "the trajectory"

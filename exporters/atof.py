@@ -24,6 +24,7 @@ from relay.model.messages import Message
 from relay.model.spans import Compaction, Mark, ModelCall, Segment, SideTask, Span, Subagent, Task, ToolCall
 from relay.model.trace import Event, ForgottenError, Trace
 from relay.spec.exporter import Exporter, Feed
+from relay.spec.output import Export
 from relay.util.clock import timestamp
 from relay.util.files import make_folder, safe_name
 from relay.util.health import Health
@@ -383,3 +384,16 @@ class _Posts(RemoteFeed[bytes]):
 
     def restore(self, state: Any) -> None:
         self._stream.restore(state)
+
+
+def exporter_for(destination: Destination, health: Health) -> Exporter:
+    return AtofFiles(destination, health) if destination.kind == "atof" else AtofEndpoint(destination, health)
+
+
+def render(export: Export) -> Iterator[bytes]:
+    stream = Stream(export.trace, export.options)
+    return (line for event in export.trace.events for line in stream.encode(event))
+
+
+def send(trace: Trace, destination: Destination) -> str:
+    return AtofEndpoint(destination, Health()).send_whole(trace)

@@ -98,7 +98,7 @@ def _stretches(calls: list[ModelCall]) -> Iterator[Conversation]:
     yield current
 
 
-def lines_of(export: Export) -> Iterator[bytes]:
+def render(export: Export) -> Iterator[bytes]:
     left_out, written = Counter[str](), 0
     for session in (export.trace.id, *export.others):
         trace = export.reader.trace(session)
@@ -127,7 +127,7 @@ def _line(conversation: Conversation) -> Json:
     kept = (message for message in messages if not (message.role == "tool" and message.tool_id in hosted))
     shown = [each for each in map(_message, kept) if each["content"] or each.keys() - {"role", "content"}]
     given_input = {tool.name for message in messages for tool in message.tool_requests if "input" in tool.arguments}
-    tools = [_tool(each, _parameters(each, given_input)) for each in conversation.calls[-1].request.tools]
+    tools = [_tool(each, given_input) for each in conversation.calls[-1].request.tools]
     return {"messages": shown, "tools": tools}
 
 
@@ -142,9 +142,8 @@ def _message(message: Message) -> Json:
     return {"role": message.role, "content": message.captioned} | ({"tool_calls": calls} if calls else {})
 
 
-def _tool(schema: ToolSchema, parameters: Json) -> Json:
-    function = {"name": _name(schema.name), "description": schema.description, "parameters": parameters}
-    return {"type": "function", "function": function}
+def _tool(schema: ToolSchema, given_input: set[str]) -> Json:
+    return ToolSchema(_name(schema.name), schema.description, _parameters(schema, given_input)).as_function()
 
 
 def _parameters(schema: ToolSchema, given_input: set[str]) -> Json:

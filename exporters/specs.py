@@ -1,4 +1,4 @@
-"""Describes the output formats. Every command loads this module, so its methods import the code that writes them."""
+"""Describes the output formats. Every command loads this module, so the code that writes them is deferred."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from relay.exporters.otlp.destination import DISABLED, is_disabled, otlp_destina
 from relay.model.destination import Destination
 from relay.net.addresses import host_and_port
 from relay.sources import BUNDLE_SUFFIX
-from relay.spec.agent import Check
+from relay.spec.agent import Check, deferred
 from relay.spec.output import Export, FormatSpec, Offer, Surroundings
 from relay.spec.rules import NAME, SCALAR, TABLE, TEXT, URL, Choice, Rule, Unsupported, harmless
 from relay.util.errors import RelayError
@@ -20,8 +20,6 @@ from relay.util.jsonio import Json
 if TYPE_CHECKING:
     from relay.exporters.otlp.exporter import OtlpEndpoint
     from relay.model.trace import Trace
-    from relay.spec.exporter import Exporter
-
 _TEMPLATE = Rule(
     "a file name that contains {session_id}",
     lambda value: NAME.accepts(value) and "{session_id}" in value,
@@ -66,33 +64,14 @@ class Atif(FormatSpec):
     sections = {"atif": _ATIF_OPTIONS | {"output_directory": settings.OUTPUT_DIRECTORY, "storage": _STORAGE}}
     offer = Offer("Write ATIF trajectories", True, "output_directory", "atif_dir", ".nemo-relay/atif")
 
+    exporter = deferred("relay.exporters.atif:AtifFiles")
+    render = deferred("relay.exporters.atif:render")
+    send = deferred("relay.exporters.atif:send")
+
     def destinations(self, sections: Json, around: Surroundings) -> Iterator[Destination]:
         section = sections["atif"]
         options = around.common | _picked(section, *_ATIF_OPTIONS)
         yield Destination("atif", section.get("output_directory", around.folder), options)
-
-    def exporter(self, destination: Destination, health: Health) -> "Exporter":
-        from relay.exporters.atif import AtifFiles
-
-        return AtifFiles(destination, health)
-
-    def render(self, export: Export) -> Iterable[bytes]:
-        from relay.exporters.atif import Document
-
-        document = Document(export.trace, export.options)
-        if export.path:
-            document.write_images(export.path.parent)
-        elif document.images:
-            export.warn("this session has images, which only --output writes.")
-        return document.chunks()
-
-    def send(self, trace: "Trace", destination: Destination) -> str:
-        from relay.exporters.atif import Document
-        from relay.exporters.transport.http import Poster
-
-        body = b"".join(Document(trace, destination.options).chunks())
-        Poster(destination).post(body, {"Content-Type": "application/json"})
-        return "the trajectory"
 
 
 class Atof(FormatSpec):
@@ -103,6 +82,10 @@ class Atof(FormatSpec):
     kinds = ("atof", "atof-http")
     sections = {"atof": _ATOF_FILE | {"endpoints": [_ATOF_STREAM], "sinks": [_ATOF_SINK]}}
     offer = Offer("Write ATOF event streams", True, "output_directory", "atof_dir", ".nemo-relay/atof")
+
+    exporter = deferred("relay.exporters.atof:exporter_for")
+    render = deferred("relay.exporters.atof:render")
+    send = deferred("relay.exporters.atof:send")
 
     def destinations(self, sections: Json, around: Surroundings) -> Iterator[Destination]:
         section = sections["atof"]
@@ -117,27 +100,11 @@ class Atof(FormatSpec):
     def section_to_edit(self, config: Json) -> tuple[str, bool]:
         return "atof", "sinks" not in config.get("atof", {})
 
-    def exporter(self, destination: Destination, health: Health) -> "Exporter":
-        from relay.exporters.atof import AtofEndpoint, AtofFiles
-
-        return AtofFiles(destination, health) if destination.kind == "atof" else AtofEndpoint(destination, health)
-
     def check(self, destination: Destination) -> Check:
         if destination.kind == "atof":
             return super().check(destination)
         address = host_and_port(destination.where) or ("", 0)
         return settings.backend_finding(destination, lambda: socket.create_connection(address, timeout=3).close())
-
-    def render(self, export: Export) -> Iterable[bytes]:
-        from relay.exporters.atof import Stream
-
-        stream = Stream(export.trace, export.options)
-        return (line for event in export.trace.events for line in stream.encode(event))
-
-    def send(self, trace: "Trace", destination: Destination) -> str:
-        from relay.exporters.atof import AtofEndpoint
-
-        return AtofEndpoint(destination, Health()).send_whole(trace)
 
 
 def _atof_file(sink: Json, around: Surroundings) -> Destination:
@@ -232,11 +199,7 @@ class Chat(FormatSpec):
 
     name = "chat"
     holds_many = True
-
-    def render(self, export: Export) -> Iterable[bytes]:
-        from relay.exporters.chat import lines_of
-
-        return lines_of(export)
+    render = deferred("relay.exporters.chat:render")
 
 
 class Html(FormatSpec):
@@ -245,13 +208,7 @@ class Html(FormatSpec):
     name = "html"
     suffixes = (".html", ".htm")
     reads_facts = True
-
-    def render(self, export: Export) -> Iterable[bytes]:
-        from relay.query.reader import Reader
-        from relay.viewer.page import standalone_page
-
-        assert isinstance(export.reader, Reader)
-        return [standalone_page(export.reader, export.trace)]
+    render = deferred("relay.viewer.page:render")
 
 
 class Bundle(FormatSpec):
@@ -261,13 +218,7 @@ class Bundle(FormatSpec):
     suffixes = (BUNDLE_SUFFIX,)
     holds_many = True
     is_text = False
-
-    def render(self, export: Export) -> Iterable[bytes]:
-        from relay.query.reader import Reader
-        from relay.sources.bundles import bundle_of
-
-        assert isinstance(export.reader, Reader)
-        return bundle_of(export.reader.database, [export.trace.id, *export.others])
+    render = deferred("relay.sources.bundles:render")
 
 
 def _picked(section: Json, *keys: str) -> Json:

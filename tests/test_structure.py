@@ -39,8 +39,9 @@ def imports_of(path):
 
 
 def test_each_deferred_method_of_a_spec_names_something_that_exists():
-    targets = [name for path in ROOT.glob("hooks/*/__init__.py") for name in imports_of(path)]
-    assert "relay.hooks.hermes.install.reset" in targets
+    specs = [*ROOT.glob("hooks/*/__init__.py"), ROOT / "exporters/specs.py"]
+    targets = [name for path in specs for name in imports_of(path)]
+    assert {"relay.hooks.hermes.install.reset", "relay.exporters.atif.send"} <= set(targets)
     for target in targets:
         pkgutil.resolve_name(target)
 

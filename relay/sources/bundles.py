@@ -27,6 +27,7 @@ from relay.model.captures import Capture, HookCapture, LogCapture, RequestCaptur
 from relay.model.messages import STAND_IN
 from relay.sources import BUNDLE_SUFFIX
 from relay.sources.outcome import ImportOutcome
+from relay.spec.output import Export
 from relay.spec.registry import Registry
 from relay.store import captures, charges, imports, ownership, sessions
 from relay.store.blobs import DEEPEST, BasePacker, Unpacker, blobs_by_level
@@ -109,10 +110,10 @@ class _Measures:
         return _Measure(size, depth)
 
 
-def bundle_of(database: Database, sessions: Sequence[str]) -> Iterator[bytes]:
+def render(export: Export) -> Iterator[bytes]:
     compressor, size = zstd.ZstdCompressor(options=_OPTIONS), 0
     try:
-        for number, line in enumerate(_lines(database, sessions), start=1):
+        for number, line in enumerate(_lines(export.reader.database, [export.trace.id, *export.others]), start=1):
             size += len(line)
             _check_length(size, number)
             yield compressor.compress(line)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relay.model.destination import Destination
 from relay.spec.agent import Check
@@ -40,12 +40,6 @@ class Surroundings(NamedTuple):
     warnings: list[str]
 
 
-class Sessions(Protocol):
-    """The stored sessions, as an export reads them."""
-
-    def trace(self, session: str) -> "Trace": ...
-
-
 class Export(NamedTuple):
     """The input of one `relay export`."""
 
@@ -53,7 +47,7 @@ class Export(NamedTuple):
     options: Json
     path: Path | None  # None unless it goes to a file of its own
     suffix: str
-    reader: Sessions
+    reader: Any  # a `relay.query.reader.Reader`, which is of a layer above this one
     warn: Callable[[str], None]
     others: Sequence[str] = ()  # the ids of further sessions, for a format that holds many
 

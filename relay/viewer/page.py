@@ -17,6 +17,7 @@ from relay.query import outline
 from relay.query.explanation import explanation_of
 from relay.query.reader import Reader
 from relay.query.requests import Comparisons, ShownPart
+from relay.spec.output import Export
 from relay.store.sessions import StoredSession
 from relay.util.jsonio import Json, dumps
 
@@ -131,7 +132,9 @@ def session_view(reader: Reader, session: StoredSession, window: range | None = 
     }
 
 
-def standalone_page(reader: Reader, trace: Trace) -> bytes:
-    session = reader.indexed(trace.id)
+def render(export: Export) -> list[bytes]:
+    """Return one session's page, as a file that needs no server."""
+    reader: Reader = export.reader
+    session = reader.indexed(export.trace.id)
     views = {"session": session_view(reader, session), "explain": explanation_of(reader, session)}
-    return page(views | _packed_requests(trace))
+    return [page(views | _packed_requests(export.trace))]
