@@ -2,7 +2,7 @@
 
 from relay.config.settings import DEFAULT_BIND
 from relay.hooks.common.conventions import HOOK_FIELDS, KEPT_OF_HOOKS
-from relay.spec.agent import AgentSpec, BetterHooks, deferred
+from relay.spec.agent import AgentSpec, deferred
 from relay.spec.rules import PATH, TABLE, Choice, Rule, harmless, risky
 
 
@@ -18,9 +18,7 @@ class HermesAgent(AgentSpec):
         "For Hermes. [default: plugin under --tui, a policy or a replay; else as configured; else plugin, or shell "
         "where relay finds no middleware in Hermes]"
     )
-    better_hooks = BetterHooks(
-        "plugin", "Record Hermes through relay's plugin (recommended: faster, with whole requests and replies)"
-    )
+    hook_styles_question = "Record Hermes through relay's plugin (recommended: faster, with whole requests and replies)"
     set_up_help = (
         "For Hermes this offers to add relay's hooks to its config permanently, so that plain hermes reports to a "
         f"gateway on {DEFAULT_BIND}."

@@ -10,7 +10,7 @@ from relay.config.settings import Settings
 from relay.model.destination import Destination
 from relay.recorder.delivery import Delivery
 from relay.recorder.recovery import Recovery
-from relay.spec.registry import Registry, exporter_for
+from relay.spec.registry import Registry
 from relay.store import cursors, problems
 from relay.store.liveness import live_runs
 from relay.store.problems import Problem
@@ -33,7 +33,8 @@ class ExportRunner:
         self.health = health
         self.run = Run(store)
         self.writer = Writer(store, health, settings.limits.max_queue_bytes)
-        self.exporters = [exporter_for(each, registry, health) for each in _destinations(store, settings)]
+        destinations = _destinations(store, settings)
+        self.exporters = [registry.format_of(each.kind).exporter(each, health) for each in destinations]
         self.delivery = Delivery(self.run.name, self.writer, registry, settings, self.exporters, health)
         self.recovery = Recovery(self.writer, self.delivery, registry, health)
         self.undelivered: dict[str, int] = {}  # by destination, once it has finished

@@ -9,7 +9,7 @@ from typing import TypeVar, TypeVarTuple
 from relay.model.destination import Destination
 from relay.recorder.delivery import Delivery
 from relay.spec.exporter import Exporter
-from relay.spec.registry import Registry, exporter_for
+from relay.spec.registry import Registry
 from relay.store import cursors, ownership, runs
 from relay.store.database import Database
 from relay.store.runs import Run
@@ -123,7 +123,8 @@ class Recovery:
         destination = Destination(stored["kind"], stored["where"], stored["options"]).inherited()
         if destination.key not in self.exporters and not stored["has_secrets"]:
             try:
-                self.exporters[destination.key] = exporter_for(destination, self._registry, self._health)
+                spec = self._registry.format_of(destination.kind)
+                self.exporters[destination.key] = spec.exporter(destination, self._health)
             except RelayError as error:
                 self._health.fail(destination.key, str(error))
         return self.exporters.get(destination.key)

@@ -48,13 +48,6 @@ class SetUp(NamedTuple):
     changes: Sequence[Change] = ()
 
 
-class BetterHooks(NamedTuple):
-    """A style of hooks that the wizard recommends over the agent's first."""
-
-    style: str
-    question: str
-
-
 def deferred(target: str) -> Any:
     """Return a spec's method that calls `module:name`. Every command loads the specs, so a call does the import."""
     module, name = target.split(":")
@@ -73,9 +66,9 @@ class AgentSpec(ABC):
     example: str  # of its arguments, for help texts
     subcommands: tuple[str, ...] = ()  # those that are also names of system programs
     settings: Mapping[str, Shape] = {}  # its config keys, besides `command`
-    hook_styles: tuple[str, ...] = ()  # the values of --hooks
+    hook_styles: tuple[str, ...] = ()  # the values of --hooks. The wizard recommends the last over the first.
     hook_styles_help = ""
-    better_hooks: BetterHooks | None = None
+    hook_styles_question = ""  # with which it does so
     set_up_help = ""  # what `set_up` changes beyond relay's own config
     hook_fields: Mapping[str, Rule] = {}  # the gateway refuses a hook in which one of these is of another type
     sample_hook: Mapping[str, str] = {}  # one that opens a session

@@ -1,6 +1,6 @@
 """Lets a spec list the fields and headers that the recorder may keep."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from enum import Enum, auto
 from typing import NamedTuple, Union
 
@@ -56,8 +56,3 @@ class Kept(NamedTuple):
     headers: Collection[str] = ()  # prefixes of the headers whose values are harmless
     query: Collection[str] = ()  # the parameters whose values are harmless
     outcomes: Collection[str] = ()  # a number in a tool's JSON result that says how the tool ended
-
-
-def all_kept(parts: Iterable[Kept]) -> Kept:
-    """Unite the specs' lists. Programs send what agents do, so one capture may need any of them."""
-    return Kept(*(frozenset().union(*column) for column in zip(*parts, strict=True)))

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 from relay.net.addresses import host_of
 from relay.spec.agent import AgentSpec
 from relay.spec.api import ApiSpec, Provider
-from relay.spec.kept import Kept, all_kept
+from relay.spec.kept import Kept
 from relay.spec.output import FormatSpec
 from relay.util.errors import RelayError
 
 if TYPE_CHECKING:
-    from relay.model.destination import Destination
     from relay.spec.adapter import Adapters
     from relay.spec.codec import Codec
-    from relay.spec.exporter import Exporter
-    from relay.util.health import Health
 
 
 @dataclass
@@ -58,8 +55,9 @@ class Registry:
 
     @cached_property
     def kept(self) -> Kept:
-        by_agents = [agent.kept for agent in (*self.agents, self.program)]
-        return all_kept([*by_agents, *(api.kept for api in self.apis)])
+        """Unite the specs' lists. Programs send what agents do, so one capture may need any of them."""
+        lists = [agent.kept for agent in (*self.agents, self.program)] + [api.kept for api in self.apis]
+        return Kept(*(frozenset().union(*column) for column in zip(*lists, strict=True)))
 
     @cached_property
     def adapters(self) -> "Adapters":
@@ -101,7 +99,3 @@ def _specs(rows: list[str]) -> list[Any]:
     for module in map(importlib.import_module, rows):
         specs += module.SPECS if hasattr(module, "SPECS") else [module.SPEC]
     return specs
-
-
-def exporter_for(destination: "Destination", registry: Registry, health: "Health") -> "Exporter":
-    return registry.format_of(destination.kind).exporter(destination, health)

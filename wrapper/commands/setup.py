@@ -55,7 +55,7 @@ AGENT is {agent_commands()}; with none, those on PATH are suggested.
 @click.option(
     "--hooks",
     "hook_style",
-    type=click.Choice([style for agent in REGISTRY.agents if agent.better_hooks for style in agent.hook_styles]),
+    type=click.Choice([style for agent in REGISTRY.agents for style in agent.hook_styles]),
     help="The kind of hooks, for an agent that has several.",
 )
 @click.option(

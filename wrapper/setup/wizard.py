@@ -174,7 +174,8 @@ def set_up(named: Sequence[AgentSpec], interview: Interview, *, is_first: bool =
     for agent in agents:
         if "command" not in agent.table_in(known):
             config.put(("agents", agent.command, "command"), agent.command)
-        _ask_hook_style(config, agent, interview)
+        if agent.hook_styles:
+            _ask_hook_style(config, agent, interview)
         own = _lasting_set_up(agent, interview, default=not is_first)
         for key, value in own.settings.items():
             config.put(("agents", agent.command, key), value)
@@ -188,12 +189,11 @@ def set_up(named: Sequence[AgentSpec], interview: Interview, *, is_first: bool =
 
 
 def _ask_hook_style(config: Draft, agent: AgentSpec, interview: Interview) -> None:
-    if (better := agent.better_hooks) is None:
-        return
+    first, *_, better = agent.hook_styles
     current = agent.table_in(config.values.get("agents", {})).get("hooks")
     if (chosen := interview.flags.get("hook_style")) is None:
-        is_wanted = interview.yes_or_no("hook_style", better.question, current in (None, better.style))
-        chosen = better.style if is_wanted else agent.hook_styles[0]
+        is_wanted = interview.yes_or_no("hook_style", agent.hook_styles_question, current in (None, better))
+        chosen = better if is_wanted else first
     if chosen != current:
         config.put(("agents", agent.command, "hooks"), chosen)
 
