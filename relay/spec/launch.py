@@ -21,18 +21,11 @@ _NO_KEY = "relay-replay-needs-no-key"
 class ProxyOffer:
     """The proxy that the wrapper has ready for one run."""
 
-    url: str  # with the run's credential
+    url: str  # with the password
+    password: str
     folder: Path  # for the files of certificates
     hosts: Sequence[str] = ()  # the known ones, and those that the user has listed
     url_variables: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Proxying:
-    """What the proxy route does in one run."""
-
-    hosts: tuple[str, ...]  # patterns of those that are opened
-    bundles: tuple[CaBundle, ...]
 
 
 @dataclass(frozen=True)
@@ -112,7 +105,8 @@ class Invocation:
         own_urls = [url for url in urls if host_and_port(url)]
         hosts = [*own_urls, *self.proxy.hosts]
         bundles = network.ca_bundles(self.proxy.folder)
-        plan.proxying = Proxying(tuple(dict.fromkeys(filter(None, map(pattern_of, hosts)))), tuple({*bundles.values()}))
+        plan.opened_hosts = tuple(dict.fromkeys(filter(None, map(pattern_of, hosts))))
+        plan.ca_bundles = tuple({*bundles.values()})
         plan.is_routed = True
         if not self.is_offline:
             plan.notices += self._unused_upstreams(plan, has_own_urls=bool(own_urls))
@@ -146,7 +140,8 @@ class Plan:
     own_client: str | tuple[str, ...] | None = None  # how its User-Agent begins, if relay knows where its calls go
     refused_clients: dict[str, str] = field(default_factory=dict)  # why, by how their User-Agent begins
     version: str = ""
-    proxying: Proxying | None = None
+    opened_hosts: tuple[str, ...] = ()  # as patterns, on the proxy route
+    ca_bundles: tuple[CaBundle, ...] = ()
     is_routed: bool = False  # relay sends the agent's model calls through its gateway
     left_alone: list[str] = field(default_factory=list)  # the notices of those that it does not
     asks_the_enforcer: bool = False  # before each model call, from within the agent

@@ -5,7 +5,8 @@ import pytest
 from relay.config.settings import Settings
 from relay.spec.policy import policy_of
 from relay.util.errors import RelayError
-from relay.wrapper.run.launch import check_policy
+from relay.wrapper.registry import REGISTRY
+from relay.wrapper.run.launch import Launch, check_policy
 from support.agents import plan
 from support.world import write
 
@@ -20,7 +21,7 @@ def launch(world, monkeypatch):
         for name, text in files.items():
             write(world.root / name, text)
         made = plan("codex", *arguments, policy=POLICY)
-        check_policy(Settings(policy=POLICY), made, "Codex")
+        check_policy(Launch(Settings(policy=POLICY), REGISTRY.agents_by_name["codex"], [], []), made)
         return made
 
     return check

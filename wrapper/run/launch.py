@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 import click
 
@@ -23,7 +22,7 @@ from relay.net.guard import RUN_TOKEN_PREFIX, TOKEN_VARIABLE
 from relay.net.outbound import PROXY, USER, Network
 from relay.spec.agent import AgentSpec
 from relay.spec.api import Provider
-from relay.spec.launch import Invocation, Plan, Proxying, ProxyOffer
+from relay.spec.launch import Invocation, Plan, ProxyOffer
 from relay.spec.policy import COST, RUN, Policy
 from relay.store.location import store_path
 from relay.util.clock import now
@@ -60,10 +59,6 @@ class Launch:
     assigned_route: str = ""  # by relay, whatever the flags and the settings say
 
     @property
-    def title(self) -> str:
-        return self.agent.title if self.agent else "this program"
-
-    @property
     def agent_settings(self) -> Json:
         return self.settings.agents.get(self.agent.name if self.agent else "", {})
 
@@ -77,11 +72,11 @@ class Launch:
 
     def proxy_offer(self, port: int | str) -> ProxyOffer:
         """Make up a credential and a folder for one run on the proxy route."""
-        url = f"http://{USER}:{os.urandom(24).hex()}@127.0.0.1:{port}"
+        password = os.urandom(24).hex()
         folder = Path(tempfile.gettempdir()) / f"relay-{os.urandom(8).hex()}"
         listed = [*self.flags.get("record_host", ()), *self.agent_settings.get("record_hosts", ())]
         hosts = [*listed, *self.settings.record_hosts, *REGISTRY.known_hosts]
-        return ProxyOffer(url, folder, hosts, REGISTRY.url_variables)
+        return ProxyOffer(f"http://{USER}:{password}@127.0.0.1:{port}", password, folder, hosts, REGISTRY.url_variables)
 
     def full_command(self) -> list[str]:
         if self.command or not self.agent:
@@ -118,7 +113,7 @@ class Launch:
         plan = (self.agent or REGISTRY.program).plan(invocation)
         bypass = Network().bypass_for_loopback() if plan.bypasses_proxy else {}
         plan.environment = {"NEMO_RELAY_GATEWAY_URL": gateway_url} | bypass | plan.environment
-        plan.credentials += [_password_of(offer)] if offer else []
+        plan.credentials += [offer.password] if offer else []
         return plan
 
     def require_executable(self) -> None:
@@ -139,7 +134,7 @@ class Launch:
     def dry_run(self) -> None:
         plan = self.plan(f"http://{self.flags.get('bind') or '127.0.0.1:PORT'}")
         click.echo(self.describe(plan))
-        check_policy(self.settings, plan, self.title)
+        check_policy(self, plan)
         for notice in plan.notices:
             log.warning("%s", notice)
 
@@ -162,7 +157,7 @@ class Launch:
             "environment": [f"{name}={value}" for name, value in plan.environment.items()],
             "hooks": plan.hooks.splitlines(),
             "route": [self.route],
-            **(self._about_the_proxy(plan, plan.proxying) if plan.proxying else {"upstreams": upstreams}),
+            **(self._about_the_proxy(plan) if plan.opened_hosts else {"upstreams": upstreams}),
             "policy": list(policy_lines(self.settings.policy)) or ["none"],
             "exporters": [f"{each.kind}: {each.where}" for each in self.settings.destinations] or ["none"],
             "store": [str(store_path())],
@@ -174,12 +169,12 @@ class Launch:
         text = "\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items())
         return terminal.inert(masker.mask(text))
 
-    def _about_the_proxy(self, plan: Plan, proxying: Proxying) -> dict[str, list[str]]:
+    def _about_the_proxy(self, plan: Plan) -> dict[str, list[str]]:
         network, flagged = plan.upstream.network, self.flagged_providers
         own_proxy = network.proxy_for("https://any.invalid")
         replaced = [f"{each.hosts[0]}: {without_credentials(plan.upstream.base_urls[each.name])}" for each in flagged]
         return {
-            "recorded hosts": [*proxying.hosts, "(all others are tunnelled unread)"],
+            "recorded hosts": [*plan.opened_hosts, "(all others are tunnelled unread)"],
             "upstreams": [*replaced, "as each request names it" + (", otherwise" if replaced else "")],
             "from relay to the provider": [
                 f"proxy: {without_credentials(own_proxy) if own_proxy else 'none'}",
@@ -189,17 +184,13 @@ class Launch:
         }
 
 
-def _password_of(offer: ProxyOffer) -> str:
-    return str(urlsplit(offer.url).password)
-
-
 def _has_run_limit(policy: Policy) -> bool:
     return any(limit.scope == RUN for limit in policy.limits)
 
 
-def check_policy(settings: Settings, plan: Plan, title: str) -> None:
+def check_policy(launch: Launch, plan: Plan) -> None:
     """Refuse a launch that would spend unseen. What else is amiss becomes a notice."""
-    policy, enforces = settings.policy, not settings.policy.only_observes
+    policy, enforces = launch.settings.policy, not launch.settings.policy.only_observes
 
     def found(fault: str, *, is_fatal: bool) -> None:
         if is_fatal:
@@ -214,13 +205,14 @@ def check_policy(settings: Settings, plan: Plan, title: str) -> None:
     if policy.has_limit_on(COST) and plan.model:
         from relay.prices.pricing import Prices
 
-        if Prices(settings.prices).surely_lack(plan.model):
+        if Prices(launch.settings.prices).surely_lack(plan.model):
             mend = "Run relay prices update, add it under [prices] in config.toml, or set --max-tokens instead."
             found(f"the cost limit cannot hold, since {plan.model} has no price. {mend}", is_fatal=enforces)
     if policy.may_stop and not plan.asks_the_enforcer and (plan.left_alone or not plan.is_routed):
         cause = next(iter(plan.left_alone), "The model calls would not pass through relay. Pass --route proxy.")
         found(f"the budget or loop guard cannot hold. {cause}", is_fatal=enforces)
     if policy.tool_rules and not plan.can_deny_tools:
+        title = launch.agent.title if launch.agent else "this program"
         obstacle = plan.hook_obstacle or f"relay has no hook that can deny a tool of {title}."
         way_on = " To run without the rules, set fail_closed = false under [policy]." if policy.guards_tools else ""
         found(f"tool rules do not hold in this run. {obstacle}{way_on}", is_fatal=policy.guards_tools)
@@ -242,7 +234,7 @@ class WrappedRun:
             self._offer = launch.proxy_offer(self._proxy_listener.getsockname()[1])
         self._proxy_run: ProxyRun | None = None
         self._plan = plan = launch.plan(url_of(listener), self._offer, will_run=True)
-        check_policy(launch.settings, plan, launch.title)
+        check_policy(launch, plan)
         self._upstreams = upstreams = checked_upstreams(plan.upstream, listener, plan.only_provider)
         upstreams.flagged = launch.flagged_providers
         upstreams.keys = KeyCheck(os.environ, plan.dotenvs)
@@ -264,8 +256,8 @@ class WrappedRun:
         try:
             with ExitStack() as own_files, self._clients_files:
                 plan.prepare(self._clients_files if plan.clients_need_files else own_files)
-                if self._offer and plan.proxying:
-                    self._prepare_proxy(self._offer, plan.proxying)
+                if self._offer and plan.opened_hosts:
+                    self._prepare_proxy(self._offer)
                 for notice in plan.notices:
                     log.warning("%s", notice)
                 # Nothing can answer in a replay's place.
@@ -287,16 +279,16 @@ class WrappedRun:
             )
         return code or 0
 
-    def _prepare_proxy(self, offer: ProxyOffer, proxying: Proxying) -> None:
+    def _prepare_proxy(self, offer: ProxyOffer) -> None:
         """Make the run's CA, and write the files of certificates."""
         from relay.gateway.proxy_run import ProxyRun
 
-        self._proxy_run = ProxyRun(self._proxy_listener, _password_of(offer), proxying.hosts)
+        self._proxy_run = ProxyRun(self._proxy_listener, offer.password, self._plan.opened_hosts)
         self._listeners.append(self._proxy_listener)
         self._urls.append(offer.url)
         offer.folder.mkdir(mode=0o700)
         self._clients_files.callback(shutil.rmtree, offer.folder, ignore_errors=True)
-        self._proxy_run.authority.write_bundles(proxying.bundles)
+        self._proxy_run.authority.write_bundles(self._plan.ca_bundles)
 
     def _clients(self, agent: int = 0) -> "Clients":
         from relay.wrapper.run.clients import Clients
