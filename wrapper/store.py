@@ -17,17 +17,8 @@ from relay.config.settings import Settings
 from relay.indexer.stale import stale_sessions
 from relay.prices.pricing import Prices
 from relay.query.reader import Reader, resolve
-from relay.store import facts, liveness, ownership, sessions, upgrades
+from relay.store import facts, liveness, location, ownership, sessions, upgrades
 from relay.store.database import Database, open_for_reading
-from relay.store.location import (
-    ReplacedError,
-    inode_of,
-    is_corruption,
-    is_writable,
-    refuse_during_repair,
-    refuse_unusable,
-    store_path,
-)
 from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from relay.wrapper.registry import REGISTRY
@@ -74,10 +65,10 @@ def reader_of(database: Database, settings: Settings) -> Reader:
 
 def open_store(*, to_write: bool = True) -> Database:
     """Open the store. One that is only to be read may be read-only; a warning then says whether it is behind."""
-    path = store_path()
-    refuse_unusable(path)
-    if is_writable(path):
-        refuse_during_repair(path)
+    path = location.store_path()
+    location.refuse_unusable(path)
+    if location.is_writable(path):
+        location.refuse_during_repair(path)
     elif to_write:
         raise RelayError(f"{path} is read-only here. Run this command outside the sandbox, or as the store's owner.")
     database = open_for_reading(path)
@@ -93,15 +84,16 @@ def repair_after(error: sqlite3.Error) -> None:
     """Repair the store if the error shows damage, and say what came of it. Any other error is raised again."""
     from relay.store.repair import repair
 
-    path = store_path()
-    if isinstance(error, ReplacedError):
+    path = location.store_path()
+    if isinstance(error, location.ReplacedError):
         return
-    if not is_corruption(error):
+    if not location.is_corruption(error):
         raise error
-    if not is_writable(path):
+    if not location.is_writable(path):
         raise RelayError(f"{path} is damaged, and read-only here. Where it can be written, run: relay recover")
     terminal.warn(f"repairing the store, which is damaged: {error}.")
-    if outcome := repair(path, inode_of(path), lambda: terminal.say("waiting for another relay's repair to finish.")):
+    inode = location.inode_of(path)
+    if outcome := repair(path, inode, lambda: terminal.say("waiting for another relay's repair to finish.")):
         terminal.warn(outcome)
 
 

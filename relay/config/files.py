@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from relay.config.schema import PLUGINS_FILE, POLICY_SHAPE, components_shape, config_shape
 from relay.spec.policy import likely_meant, selectors_of
@@ -18,15 +18,9 @@ from relay.util.jsonio import Json, obj
 
 CONFIG, PLUGINS = "config.toml", "plugins.toml"
 Key = tuple[str | int, ...]
+Setting = tuple[Key, Any, Rule | Choice, Json]  # a key, its value, its rule, and the table that it stands in
 _LEFT_OUT = object()
 _TOOL_RULES = ("policy", "deny")
-
-
-class Setting(NamedTuple):
-    key: Key
-    value: Any
-    rule: Rule | Choice
-    table: Json  # that it stands in
 
 
 def dotted(key: Key) -> str:
@@ -205,7 +199,7 @@ def _settings(table: Json, shape: Json, key: Key) -> Iterator[Setting]:
             for index, each in enumerate(value):
                 yield from _settings(each, item, (*key, name, index))
         else:
-            yield Setting((*key, name), value, item, table)
+            yield (*key, name), value, item, table
 
 
 def _plain(value: Any) -> Any:

@@ -34,9 +34,9 @@ class Risk:
 
 def risks(file: ConfigFile, project: Path, own: Json | None = None) -> list[Risk]:
     found = []
-    for setting in file.settings():
-        if danger := setting.rule.judge(Use(setting.value, setting.table, project, setting.key, own or {})):
-            found.append(Risk(setting.key, setting.value, danger.reason, danger.target))
+    for key, value, rule, table in file.settings():
+        if danger := rule.judge(Use(value, table, project, key, own or {})):
+            found.append(Risk(key, value, danger.reason, danger.target))
     return found
 
 

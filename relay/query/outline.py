@@ -43,14 +43,10 @@ def _changed_files(reader: Reader, session: StoredSession) -> list[str]:
     return sorted({path.removeprefix(f"{session.project}/") if session.project else path for path in paths})
 
 
-def nodes(reader: Reader, session: StoredSession, among: range = EVERY_SPAN, after: int = 0) -> list[Node]:
-    """Return the spans that have changed since the revision `after`. Parents come before their children."""
-    return [node for _, node in rows_and_nodes(reader, session, among, after)]
-
-
 def rows_and_nodes(
     reader: Reader, session: StoredSession, among: range = EVERY_SPAN, after: int = 0
 ) -> list[tuple[SpanRow, Node]]:
+    """Return the spans that have changed since the revision `after`. Parents come before their children."""
     if not (stored := spans.in_order(reader.database, session.number, among, after)):
         return []
     bills: defaultdict[int, list[Charge]] = defaultdict(list)
@@ -76,7 +72,7 @@ def with_ancestors(reader: Reader, session: StoredSession, among: range) -> list
 
 def tree(reader: Reader, session: StoredSession) -> list[Node]:
     children: defaultdict[str | None, list[Node]] = defaultdict(list)
-    for each in nodes(reader, session):
+    for _, each in rows_and_nodes(reader, session):
         each.children = children[each.id]
         children[each.parent].append(each)
     return children[None]

@@ -126,20 +126,12 @@ def _capture_at(reader: Reader, session: str, position: int | None) -> Capture |
     return None if position is None else next(iter(pages_of(reader.database, session)(position, position + 1)), None)
 
 
-@dataclass
-class AsSent:
-    """A call as it was sent. The bodies are the provider's own JSON. If only hooks saw it, they are their payloads."""
-
-    call: int
-    request: Json | None
-    response: Json | None
-
-
-def as_sent(reader: Reader, session: str, call: ModelCallRow) -> AsSent:
-    """Return a call's request and response. A streamed response is given assembled."""
+def as_sent(reader: Reader, session: StoredSession, number: int) -> Json:
+    """Return a call's request and assembled response, in the provider's own JSON, or else as its hooks' payloads."""
+    call = call_numbered(reader, session, number)
 
     def shown(position: int | None, *, is_reply: bool) -> Json | None:
-        match _capture_at(reader, session, position):
+        match _capture_at(reader, session.id, position):
             case RequestCapture() as sent:
                 about = {"target": sent.target, "upstream": sent.upstream, "headers": sent.headers, "cut": sent.cut}
                 return present(about) | {"body": sent.text if sent.body is None else sent.body}
@@ -154,7 +146,8 @@ def as_sent(reader: Reader, session: str, call: ModelCallRow) -> AsSent:
                 return {"hook": hook.payload} if body is None else {"body": body}
         return None
 
-    return AsSent(call.number, shown(call.request_capture, is_reply=False), shown(call.reply_capture, is_reply=True))
+    request, response = shown(call.request_capture, is_reply=False), shown(call.reply_capture, is_reply=True)
+    return {"call": number, "request": request, "response": response}
 
 
 def compared(reader: Reader, session: StoredSession, number: int) -> Json:

@@ -121,10 +121,6 @@ class OwnSpend:
         rows = [self._summed(group, groups[group]) for group in sorted(groups)]
         return rows if by in ("day", "run") else sorted(rows, key=_by_cost)  # a run's id begins with its time
 
-    def with_losses(self) -> list[StoredSession]:
-        """Return the sessions that lost captures. One that has no call left is in no sum."""
-        return [each for each in self.sessions.values() if each.summary.lost_captures]
-
     def _group_of(self, line: Spend, by: str) -> str:
         if by == "day":
             return moment(line.at).astimezone().date().isoformat()
@@ -159,23 +155,15 @@ def overview_of(reader: Reader, chosen: Filter) -> Overview:
     return Overview(spend.total, days, projects, models, costliest_rows(reader, chosen, _COSTLIEST))
 
 
-@dataclass
-class Status:
-    """A live session in a few figures."""
-
-    session: SessionRow | None
-    budgets: list[Json]  # each with its scope, measure, limit and what is used
-
-
-def status_of(reader: Reader, name: str | None, port: int | None) -> Status:
-    """Describe the named session, or that of the run on `port`, or else the live one that was last active."""
+def status_of(reader: Reader, name: str | None, port: int | None) -> tuple[SessionRow | None, list[Json]]:
+    """Return a session and its budgets: the named one, that of the run on `port`, or else the latest live one."""
     database, runs = reader.database, liveness.live_runs(reader.database.path)
     at_port = [run for run, notes in runs.items() if notes["port"] == port]
     ids = [reader.resolve(name)] if name else [ownership.latest_of(database, run) for run in at_port or runs]
     rows = [row for each in ids if each for row in session_rows(reader, Filter(session=each))]
     row = max(rows, key=lambda each: each.updated_at, default=None)
     run = row.run if row else next(iter(at_port), "")
-    return Status(row, [_for_session(each, row) for each in objects(runs.get(run, {}).get("budgets"))])
+    return row, [_for_session(each, row) for each in objects(runs.get(run, {}).get("budgets"))]
 
 
 def _for_session(budget: Json, row: SessionRow | None) -> Json:

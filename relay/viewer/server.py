@@ -14,7 +14,7 @@ from aiohttp import web
 from relay.net.addresses import url_of
 from relay.net.guard import TOKEN_HEADER, Guard, matches
 from relay.query import outline, requests, totals
-from relay.query.diff import Diff, diff_of
+from relay.query.diff import diff_of
 from relay.query.explanation import explanation_of
 from relay.query.reader import Reader
 from relay.query.savings import savings_of
@@ -53,9 +53,9 @@ class Queries:
             "GET /api/session": self._session,
             "GET /api/spans": self._spans,
             "GET /api/explain": lambda query: explanation_of(reader, self._indexed(query)),
-            "GET /api/diff": self._diff,
+            "GET /api/diff": lambda query: diff_of(reader, self._indexed({"id": query["other"]}), self._indexed(query)),
             "GET /api/request": lambda query: requests.compared(reader, self._indexed(query), int(query["call"])),
-            "GET /api/sent": self._as_sent,
+            "GET /api/sent": lambda query: requests.as_sent(reader, self._indexed(query), int(query["call"])),
             "POST /api/tag": self._tag,
         }
 
@@ -108,14 +108,6 @@ class Queries:
             "run": sorted({run for each in latest for run in each.summary.runs}, reverse=True)[:_RUNS_OFFERED],
             "tag": sorted({tag for each in tags.by_session(database).values() for tag in each}),
         }
-
-    def _diff(self, query: Query) -> Diff:
-        return diff_of(self._reader, self._indexed({"id": query["other"]}), self._indexed(query))
-
-    def _as_sent(self, query: Query) -> requests.AsSent:
-        session = self._indexed(query)
-        call = requests.call_numbered(self._reader, session, int(query["call"]))
-        return requests.as_sent(self._reader, session.id, call)
 
 
 class Viewer:

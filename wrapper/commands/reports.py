@@ -135,9 +135,9 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
     if number is not None:
         from relay.query import requests
 
-        call = requests.call_numbered(store, stored, number)
-        (node,) = outline.nodes(store, stored, range(call.span, call.span + 1))
-        terminal.print_json(node.as_json() | vars(requests.as_sent(store, stored.id, call)))
+        span = requests.call_numbered(store, stored, number).span
+        [(_, node)] = outline.rows_and_nodes(store, stored, range(span, span + 1))
+        terminal.print_json(node.as_json() | requests.as_sent(store, stored, number))
     elif follow:
         tree.follow(store, stored.id, _width(), as_json=as_json)
     elif as_json:
@@ -199,7 +199,7 @@ def usage(by: str, as_json: bool, **chosen: Any) -> None:
         terminal.say(*caveats(rows))
     if others := calls_of_others(store.database, wanted):
         terminal.say(f"left out {plural(others, 'model call')} that you did not pay for, from bundles or the demo.")
-    if lossy := spend.with_losses():
+    if lossy := [each for each in spend.sessions.values() if each.summary.lost_captures]:  # some may be in no sum
         lost = plural(sum(each.summary.lost_captures for each in lossy), "capture")
         incomplete = f"these totals are incomplete: {lost} lost in {plural(len(lossy), 'session')}."
         terminal.warn(f"{incomplete} To see where, run: relay show {lossy[0].id}")
@@ -301,17 +301,17 @@ def status(session: str | None, as_json: bool) -> None:
         else:
             await_live_runs(database, in_use(database))
         reader = reader_of(database, options.settings_for(quiet=True))
-        found = status_of(reader, session, loopback_port(os.environ.get("NEMO_RELAY_GATEWAY_URL", "")))
+        row, budgets = status_of(reader, session, loopback_port(os.environ.get("NEMO_RELAY_GATEWAY_URL", "")))
     if as_json:
-        figures = {name: getattr(found.session, name, None) for name in _OF_A_SESSION}
-        terminal.print_json({"session": found.session and found.session.id, **figures, "budgets": found.budgets})
+        figures = {name: getattr(row, name, None) for name in _OF_A_SESSION}
+        terminal.print_json({"session": row and row.id, **figures, "budgets": budgets})
         return
     parts = ["no live session"]
-    if row := found.session:
+    if row:
         context = "" if row.context_tokens is None else f"{tokens(row.context_tokens)} in context"
         parts = [total_cost(row), context, plural(row.model_calls, "call")]
-    if found.budgets:
-        parts.append(_tightest(found.budgets))
+    if budgets:
+        parts.append(_tightest(budgets))
     click.echo(" · ".join(filter(None, parts)))
 
 

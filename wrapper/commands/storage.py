@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,9 +13,6 @@ from relay.wrapper.commands import options
 from relay.wrapper.commands.options import json_option, reader, settings_for, yes_option
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
-
-if TYPE_CHECKING:
-    from relay.query.totals import SessionRow
 
 _NOT_ERASED = (
     "deleted text is still in the store's file: the disk had no room to compact it, or another program is reading it. "
@@ -139,10 +136,8 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
 
     SESSION is an id, a unique prefix of one, or "last". Exported files stay, and relay says where.
     """
-    from relay.query import totals
     from relay.query.reader import resolve
     from relay.store import ownership, removal
-    from relay.store.sessions import Filter
     from relay.wrapper.store import open_store
 
     store = reader()
@@ -151,12 +146,11 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
     except RelayError:
         removal.erase_deleted(open_store())  # a killed rm may have deleted the session, and left its text
         raise
-    rows = [totals.session_rows(store, Filter(session=each))[0] for each in chosen]
     if held := ownership.in_use(store.database) & chosen.keys():
         raise RelayError(
             f"a running relay still has {held.pop()} open. Stop it, or try again a minute after the session's end."
         )
-    _remove(rows, yes=yes, as_json=as_json)
+    _remove({each: store.session(each).summary.title for each in chosen}, yes=yes, as_json=as_json)
 
 
 @click.command()
@@ -171,38 +165,36 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
 @json_option
 def prune(before: int, yes: bool, as_json: bool) -> None:
     """Delete old sessions from the store, and free their space."""
-    from relay.query import totals
-    from relay.store import ownership
-    from relay.store.sessions import Filter
+    from relay.store import ownership, sessions
 
-    store = reader()
-    in_use = ownership.in_use(store.database)
-    rows = totals.session_rows(store, Filter(before=before))
-    _remove([row for row in rows if row.id not in in_use], yes=yes, as_json=as_json)
+    database = reader().database
+    in_use = ownership.in_use(database)
+    old = sessions.newest_first(database, sessions.Filter(before=before))
+    _remove({each.id: each.summary.title for each in old if each.id not in in_use}, yes=yes, as_json=as_json)
 
 
-def _remove(rows: "list[SessionRow]", *, yes: bool, as_json: bool) -> None:
-    from relay.store.problems import check_integrity
-    from relay.store.removal import remove
+def _remove(titles: dict[str, str], *, yes: bool, as_json: bool) -> None:
+    """Delete the sessions whose ids are the keys of `titles`, once the user agrees."""
+    from relay.store import problems, removal
     from relay.wrapper.store import open_store
 
     database = open_store()
-    if rows:
-        check_integrity(database)  # damage that is met halfway would have the command start again after deleting
-    what = terminal.plural(len(rows), "session")
-    if rows and not yes:
-        for row in rows[:10]:
-            click.echo(f"  {terminal.one_line(row.id, 80)}  {terminal.one_line(row.title, 60)}", err=True)
+    if titles:
+        problems.check_integrity(database)  # damage that is met halfway would start the command again after deleting
+    what = terminal.plural(len(titles), "session")
+    if titles and not yes:
+        for session, title in list(titles.items())[:10]:
+            click.echo(f"  {terminal.one_line(session, 80)}  {terminal.one_line(title, 60)}", err=True)
         try:
             is_sure = click.confirm(f"Delete {what} from the store? Exported files stay.", err=True)
         except click.Abort:
             is_sure = False
         if not is_sure:
             raise RelayError("nothing was deleted. Answer y, or pass --yes.")
-    done = remove(database, [row.id for row in rows])
+    done = removal.remove(database, list(titles))
     if as_json:
         terminal.print_json(done._asdict())
-    elif rows:
+    elif titles:
         terminal.say(f"deleted {terminal.plural(len(done.deleted), 'session')}; {done.bytes_freed / 1e6:.1f} MB freed.")
     else:
         terminal.say("no session is that old.")

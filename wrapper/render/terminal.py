@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import click
 
+from relay.util.jsonio import dumps
 from relay.util.text import plural as plural
 
 T = TypeVar("T")
@@ -75,8 +76,6 @@ def inert_json(text: str) -> str:
 
 
 def print_json(value: object) -> None:
-    from relay.util.jsonio import dumps
-
     click.echo(inert_json(dumps(value, indent=True).decode()))
 
 

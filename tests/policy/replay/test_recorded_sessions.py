@@ -11,7 +11,7 @@ from relay.policy.replay import pacer
 from relay.policy.replay.places import Places
 from relay.policy.replay.playback import Playback
 from relay.policy.replay.recording import recording_of
-from relay.query.requests import as_sent, call_numbered
+from relay.query.requests import as_sent
 from relay.wrapper.registry import REGISTRY
 from support.playback import SESSIONS, rows_of
 from support.rig import Rig, reader
@@ -20,7 +20,7 @@ NEVER_ANSWERED = ("claude-refused", "codex-refused", "hermes-fatal-error")
 
 
 def request_of(store, session, number):
-    return as_sent(store, session, call_numbered(store, store.session(session), number)).request
+    return as_sent(store, store.session(session), number)["request"]
 
 
 @pytest.mark.parametrize("name", SESSIONS)
