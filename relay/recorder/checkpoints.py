@@ -114,6 +114,6 @@ class Checkpoints:
 def _code_version() -> list[object]:
     """Cover the source of the saved classes too, since a new field needs no new `TRACKER_VERSION`."""
     root = Path(relay.__file__).parent
-    files = sorted(path for package in ("model", "tracker", "indexer") for path in (root / package).glob("*.py"))
+    files = sorted(path for package in _PACKAGES for path in (root / package.split(".")[1]).glob("*.py"))
     source = b"".join(path.read_bytes() for path in files)
     return [relay.__version__, TRACKER_VERSION, hashlib.sha256(source).hexdigest()]
