@@ -10,9 +10,19 @@ program = os.path.basename(sys.argv[0])
 # Large programs otherwise spend much of their start in looking for reference cycles.
 gc.set_threshold(1_000_000)
 
-# They also spend up to a quarter of their time in freeing those cycles at exit. Only relay's own exit is under test.
-if program != "relay":
-    atexit.register(gc.freeze)
+
+def skip_last_collection():
+    """Leave the cycles unfreed at exit, unless a thread still runs.
+
+    A Hermes chat ends while its thread for a title is at work. That thread can crash if the exit is quick.
+    """
+    threading = sys.modules.get("threading")
+    if not threading or threading.active_count() == 1:
+        gc.freeze()
+
+
+if program != "relay":  # whose exit is under test
+    atexit.register(skip_last_collection)
 
 # Hermes makes a dozen HTTP clients, and each would parse all of certifi's roots. A folder of roots is read on demand.
 # A chat is left alone: its call for a title, which now comes too late for a one-turn run, would race with the exit.
