@@ -110,14 +110,14 @@ class Import:
         capturer = None
         if self._writes:
             capturer = capturer_for(database.path, self._settings, REGISTRY, Health(), RunInfo())
-            capturer.learn(credentials_in(os.environ))
+            capturer.redactor.learn(credentials_in(os.environ))
         importer = LogImporter(database, REGISTRY, capturer, now(), self.outcome)
         older = {each.log for each in logs if self._since is not None and each.log.active_at() < self._since}
         due = importer.due([each for each in logs if each.log not in older])
         importer.spare_originals(older, due)
         for done, found in enumerate(due):
             if capturer and (reader := found.agent.logs()):
-                capturer.learn(reader.credentials(found.log, os.environ))
+                capturer.redactor.learn(reader.credentials(found.log, os.environ))
             for _ in importer.take(found):
                 self._say_progress(done, len(due))
 

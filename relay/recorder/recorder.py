@@ -73,7 +73,7 @@ class Recorder:
         self._export_queue = ExportQueue()
         info = replace(launched.info, run=runner.run.name)
         capturer = capturer_for(store, settings, registry, self.health, info)
-        capturer.learn(launched.credentials)
+        capturer.redactor.learn(launched.credentials)
         follower = LogFollower(launched.agent, launched.following, self.health) if launched.following else None
         runner.run.note(agent=launched.agent, replay=capturer.run.replay)  # for whoever attributes its captures
         self._ingest = LiveIngest(

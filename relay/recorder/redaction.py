@@ -1,4 +1,7 @@
-"""Applies masking and `metadata_only` to captures: as they arrive, and again when they come from or leave a store."""
+"""Applies masking and `metadata_only` to captures: as they arrive, and again when they come from or leave a store.
+
+The redactor knows which parts of a capture hold content. Its sanitizer cleans the JSON values in those parts.
+"""
 
 import contextlib
 import os
@@ -13,8 +16,10 @@ from relay.apis.base import failure_in_place_of_reply, page_text
 from relay.config.settings import Privacy
 from relay.masking.metadata_only import Omitter
 from relay.masking.secrets import Masker
-from relay.model.captures import ResponseCapture, RunInfo, Traffic
+from relay.model import captures
+from relay.model.captures import Capture, ResponseCapture, RunInfo, Traffic
 from relay.model.entries import Call, Entry, ToolResult
+from relay.recorder.repeats import RepeatParser
 from relay.recorder.sanitizer import Sanitizer
 from relay.spec.kept import Keep, Layout
 from relay.spec.registry import Registry
@@ -23,36 +28,36 @@ from relay.util.jsonio import Json, parse_object
 from relay.util.locks import locked_folder
 
 T = TypeVar("T")
+_WITH_HEADERS = (captures.HookCapture, Traffic)
 _LABELS_OF_ENTRIES = ("role", "name", "error", "upstream")
 _IDS_OF_ENTRIES = ("subagent", "turn", "tool_id", "child", "parent")  # masked as they are in bodies, so that they join
 
 
 class Redactor:
-    """Owns what has been learnt of secrets. It takes a capture's parts one by one."""
+    """Owns what has been learnt of secrets, and what has been masked with that knowledge."""
 
     def __init__(self, privacy: Privacy, max_nesting: int, registry: Registry, salt: bytes) -> None:
+        self.masks = privacy.mask
         self._registry = registry
         self._masker = Masker(privacy.patterns) if privacy.mask else None
         self._omitter = Omitter(salt, registry.kept, registry.adapters) if privacy.metadata_only else None
         self.sanitizer = Sanitizer(self._masker, max_nesting, salt)
-        self._runs = lru_cache(maxsize=64)(self._run)
+        self.run = lru_cache(maxsize=128)(self._run)
+        self._repeats = RepeatParser(self.sanitizer.part)
 
-    def learn(self, values: Iterable[str]) -> bool:
-        """Mask these credentials from now on. Return whether any is new."""
-        is_new = self._masker is not None and sum(map(self._masker.learn, values)) > 0
-        if is_new:
+    def learn(self, values: Iterable[str]) -> None:
+        """Mask these credentials from now on."""
+        if self._masker and sum(map(self._masker.learn, values)):
             self.sanitizer.forget()  # it was masked without knowing these
-            self._runs.cache_clear()
-        return is_new
+            self._repeats.forget()
+            self.run.cache_clear()
 
-    def study(self, text: str) -> bool:
-        """Learn the secrets that a text names, and keep nothing else of it. Return whether any is new."""
-        is_new = self._masker is not None and self._masker.study(text)
-        if is_new:
-            self._runs.cache_clear()
-        return is_new
+    def study(self, document: bytes) -> None:
+        """Learn the secrets that a document names, and keep nothing else of it."""
+        if self._masker and self._masker.study(document.decode(errors="replace")):
+            self.run.cache_clear()
 
-    def thoroughly(self, make: Callable[[], T], before_again: Callable[[], None] = lambda: None) -> T:
+    def thoroughly(self, make: Callable[[], T]) -> T:
         """Make one capture. If it names a new secret, make it again, since an earlier part may hold that bare."""
         self.sanitizer.begin()
         discoveries = self._masker and self._masker.discoveries
@@ -60,12 +65,40 @@ class Redactor:
         if self._masker is None or self._masker.discoveries == discoveries:
             return made
         self.sanitizer.begin_again()
-        self._runs.cache_clear()
-        before_again()
+        self._repeats.forget()
+        self.run.cache_clear()
         return make()
 
-    def run(self, run: RunInfo) -> RunInfo:
-        return self._runs(run)
+    def redact(self, capture: Capture) -> None:
+        """Redact a capture in place. A body that is not parsed yet must go through one of the `keep_` methods."""
+        sanitizer = self.sanitizer
+        if isinstance(capture, _WITH_HEADERS):
+            sanitizer.note_ids(capture.headers)
+            capture.headers = sanitizer.part(capture.headers)
+        match capture:
+            case captures.HookCapture():
+                capture.payload = self._document(capture.payload, self._registry.adapters[capture.agent].shape)
+                capture.decisions = [sanitizer.part(each) for each in capture.decisions]
+                capture.gateway = self.run(capture.gateway)
+            case captures.RequestCapture():
+                capture.target, capture.upstream = sanitizer.text(capture.target), sanitizer.text(capture.upstream)
+                if capture.body is not None:
+                    capture.body = self._request(capture.body, capture.api)
+                capture.decisions = [sanitizer.part(each) for each in capture.decisions]
+                capture.gateway = self.run(capture.gateway)
+            case captures.ResponseCapture():
+                capture.broken = sanitizer.text(capture.broken)
+                if capture.body is not None:
+                    capture.body = self._document(capture.body, self._registry.codecs[capture.api].shape)
+            case captures.LogCapture():
+                capture.entry = self._entry(capture.entry)
+                capture.gateway = self.run(capture.gateway)
+            case captures.GapCapture():
+                capture.cause = sanitizer.text(capture.cause)
+            case captures.CloseCapture():
+                pass
+            case _:
+                raise ValueError("a kind of capture that this version does not know")
 
     def _run(self, run: RunInfo) -> RunInfo:
         given = {each.name: getattr(run, each.name) for each in fields(run)}
@@ -74,23 +107,23 @@ class Redactor:
         given["name"] = "" if self._omitter else run.name  # an agent makes it from what was said
         return RunInfo(**{name: self.sanitizer.whole(value) for name, value in given.items()})
 
-    def document(self, value: Json, shape: Layout) -> Json:
+    def _document(self, value: Json, shape: Layout) -> Json:
         """Redact a hook's payload, or a body."""
         redacted: Json = self.sanitizer.envelope(self._omit(value, shape))
         return redacted
 
-    def request(self, body: Json, api: str) -> Json:
+    def _request(self, body: Json, api: str) -> Json:
         parts = {self.sanitizer.text(key): self.sanitizer.part(value) for key, value in body.items()}
-        return self.request_of(parts, api)
+        return self._request_of(parts, api)
 
-    def request_of(self, parts: Json, api: str) -> Json:
+    def _request_of(self, parts: Json, api: str) -> Json:
         """Redact a request whose parts have each been sanitized already."""
         body = self.sanitizer.fields(parts)
         if self._omitter:
             body = self.sanitizer.envelope(self._omitter.omit(body, self._registry.codecs[api].shape))
         return body
 
-    def entry(self, raw: Entry) -> Entry:
+    def _entry(self, raw: Entry) -> Entry:
         labels: Json = {
             name: self.sanitizer.text(getattr(raw, name)) for name in _LABELS_OF_ENTRIES if hasattr(raw, name)
         }
@@ -99,9 +132,16 @@ class Redactor:
         if isinstance(entry, ToolResult):
             entry.arguments = self.sanitizer.whole(self._omit(entry.arguments, Keep.STAND_IN))
         elif isinstance(entry, Call):
-            entry.request = self.request(entry.request, entry.api)
-            entry.reply = self.document(entry.reply, self._registry.codecs[entry.api].shape)
+            entry.request = self._request(entry.request, entry.api)
+            entry.reply = self._document(entry.reply, self._registry.codecs[entry.api].shape)
         return entry
+
+    def keep_request(self, capture: Traffic, body: bytes) -> None:
+        """Give a request its body, without working again on the messages that earlier requests held."""
+        if (parts := self._repeats.parse(body)) is None:
+            self.keep_body(capture, body)
+        else:
+            capture.body = self._request_of(parts, capture.api)
 
     def keep_body(self, capture: Traffic, body: bytes) -> None:
         codec, parsed = self._registry.codecs[capture.api], parse_object(body)
@@ -109,7 +149,7 @@ class Redactor:
         if text and self._omitter:
             parsed = codec.fields_of(capture.headers.get("content-type", ""), text)
         if parsed is not None:
-            capture.body = self.document(parsed, codec.shape)
+            capture.body = self._document(parsed, codec.shape)
         else:
             self.sanitizer.new_bytes += len(body)
             if self._omitter and _is_unreadable_reply(capture, text):

@@ -10,18 +10,7 @@ from pathlib import Path
 from relay.config.settings import Privacy
 from relay.indexer.rebuild import BoundedRebuild, Pages
 from relay.masking.known_secrets import credentials_in
-from relay.model.captures import (
-    Attribution,
-    Capture,
-    CloseCapture,
-    GapCapture,
-    HookCapture,
-    LogCapture,
-    RequestCapture,
-    ResponseCapture,
-    RunInfo,
-    Traffic,
-)
+from relay.model.captures import Attribution, Capture, GapCapture, ResponseCapture, RunInfo, Traffic
 from relay.model.spans import Subagent, ToolCall
 from relay.prices.pricing import Prices
 from relay.recorder.redaction import Redactor, salt_of
@@ -87,7 +76,7 @@ class Remasker:
         """Return the capture masked, or a gap in its place if it cannot be masked."""
         attribution = self._attribution(capture.attribution)
         try:
-            remasked = self._redactor.thoroughly(partial(self._content_of, capture))
+            remasked = self._redactor.thoroughly(partial(self._redacted_copy, capture))
         except Exception:
             log.debug("cannot mask a capture", exc_info=True)
             remasked = GapCapture(at=capture.at, number=1, what="capture", cause="this relay could not mask it")
@@ -107,56 +96,26 @@ class Remasker:
             spawned_by=self._signatures.get(placed.spawned_by) or placed.spawned_by,
         )
 
-    def _content_of(self, stored: Capture) -> Capture:
-        capture, redactor, sanitizer = replace(stored), self._redactor, self._sanitizer
-        if isinstance(capture, HookCapture | Traffic):
-            sanitizer.note_ids(capture.headers)
-            capture.headers = sanitizer.part(capture.headers)
-        match capture:
-            case HookCapture():
-                capture.payload = redactor.document(capture.payload, self._registry.adapters[capture.agent].shape)
-            case LogCapture():
-                capture.entry = redactor.entry(capture.entry)
-            case RequestCapture():
-                self._remask_request(capture)
-            case ResponseCapture():
-                self._remask_response(capture)
-            case GapCapture():
-                capture.cause = sanitizer.text(capture.cause)
-            case CloseCapture():
-                pass
-            case _:
-                raise ValueError("a kind of capture that this version does not know")
-        if isinstance(capture, HookCapture | RequestCapture):
-            capture.decisions = [sanitizer.part(each) for each in capture.decisions]
-        if isinstance(capture, HookCapture | RequestCapture | LogCapture):
-            capture.gateway = redactor.run(capture.gateway)
-        return capture
-
-    def _remask_request(self, capture: RequestCapture) -> None:
-        capture.target, capture.upstream = self._sanitizer.text(capture.target), self._sanitizer.text(capture.upstream)
-        if capture.body is not None:
-            capture.body = self._redactor.request(capture.body, capture.api)
-        self._remask_text(capture)
-
-    def _remask_response(self, capture: ResponseCapture) -> None:
-        stored, codec = replace(capture), self._registry.codecs[capture.api]
-        capture.broken = self._sanitizer.text(capture.broken)
-        if capture.body is not None:
-            capture.body = self._redactor.document(capture.body, codec.shape)
-        self._remask_text(capture)
-        if (stream := capture.stream) is not None:
-            capture.stream = None
-            self._redactor.keep_stream(capture, stream.encode("utf-8", "surrogateescape"))
-        if capture.body != stored.body:  # a subagent is tied to its tool call by a hash of that call's arguments
-            before, after = (codec.reply_of(each).message.tool_requests for each in (stored, capture))
-            for old, new in zip(before, after, strict=False):
-                self._signatures.put(old.signature, new.signature)
-
-    def _remask_text(self, capture: Traffic) -> None:
-        if (text := capture.text) is not None:
+    def _redacted_copy(self, stored: Capture) -> Capture:
+        capture = replace(stored)
+        self._redactor.redact(capture)
+        if isinstance(capture, Traffic) and (text := capture.text) is not None:
             capture.text = None
             self._redactor.keep_body(capture, text.encode("utf-8", "surrogateescape"))
+        if isinstance(capture, ResponseCapture) and isinstance(stored, ResponseCapture):
+            if (stream := capture.stream) is not None:
+                capture.stream = None
+                self._redactor.keep_stream(capture, stream.encode("utf-8", "surrogateescape"))
+            if capture.body != stored.body:
+                self._note_signatures(stored, capture)
+        return capture
+
+    def _note_signatures(self, stored: ResponseCapture, remasked: ResponseCapture) -> None:
+        """A subagent is tied to its tool call by a hash of that call's arguments, which masking may have changed."""
+        codec = self._registry.codecs[stored.api]
+        before, after = (codec.reply_of(each).message.tool_requests for each in (stored, remasked))
+        for old, new in zip(before, after, strict=False):
+            self._signatures.put(old.signature, new.signature)
 
 
 def remasker_for(store: Path, privacy: Privacy, registry: Registry, *, writes: bool = True) -> Remasker:

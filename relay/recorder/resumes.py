@@ -33,6 +33,7 @@ class Resumes:
         self.held: deque[Raw] = deque()
         self._held_bytes = 0
         self._capturer = capturer
+        self._redactor = capturer.redactor
         self._registry = registry
         self._is_from_earlier_run = is_from_earlier_run
         self._waits_left: Lru[str, int] = Lru(4096)  # of each session that a hook has named
@@ -42,7 +43,7 @@ class Resumes:
     def admit(self, raw: Raw) -> list[Raw]:
         """Take a capture, and return those that may now be masked."""
         try:
-            if isinstance(raw, RawHook) and self._capturer.masks:
+            if isinstance(raw, RawHook) and self._redactor.masks:
                 self._note_hook(raw)
             elif isinstance(raw, RawRequest) and self._awaited:
                 self._note_request(raw)
@@ -74,14 +75,14 @@ class Resumes:
         observations, origin = self._registry.adapters[hook.agent].read_hook(hook.payload, RunInfo())
         if waits_left is None:
             self._waits_left.put(session, 0)
-            self._capturer.note_ids(hook.payload)
+            self._redactor.sanitizer.note_ids(hook.payload)
             is_resumed = hook.payload.get("source") in ("resume", "fork") or self._is_from_earlier_run(origin)
             if self._learn_from_log(hook) or not is_resumed:
                 return
             self._waits_left.put(session, _WAITS)
         self._awaited.add(session)
         self._last_awaited_at = hook.at
-        self._capturer.study(dumps_exact(hook.payload))
+        self._redactor.study(dumps_exact(hook.payload))
         if any(isinstance(each, CallAnnounced) and each.request.history for each in observations):
             self._stop_waiting_for(session)
 
@@ -95,14 +96,14 @@ class Resumes:
             return False
         deadline = time.thread_time() + _READING_SECONDS
         for row in own.rows():
-            self._capturer.study(dumps_exact(row))
+            self._redactor.study(dumps_exact(row))
             if time.thread_time() > deadline:
                 return False
         return own.opened_at() is not None
 
     def _note_request(self, raw: RawRequest) -> None:
-        body = self._capturer.decoded(raw)
-        self._capturer.study(body)
+        body, _ = self._capturer.decompress(raw.body, raw.headers)
+        self._redactor.study(body)
         request = self._registry.codecs[raw.api].read_request(parse_object(body) or {})
         _, origin = self._registry.adapters.read_traffic({name.lower(): value for name, value in raw.headers}, request)
         if request.tools and not (origin.side or origin.subagent):  # a side call has little of the history

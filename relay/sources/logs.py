@@ -238,7 +238,7 @@ class LogImporter:
 
     def _learn_from(self, found: FoundLog, entry: Entry) -> None:
         """Mask an entry and keep nothing, since a later one may repeat a secret that only this one names."""
-        if self._capturer and self._capturer.masks:
+        if self._capturer and self._capturer.redactor.masks:
             self._to_capture(found, entry)
 
     def _after_first_history(self, found: FoundLog, entries: Iterable[Entry]) -> Iterator[Entry]:
