@@ -10,7 +10,7 @@ from relay.config.settings import MIB, Settings
 from relay.model.captures import CloseCapture
 from relay.model.observations import Decoded
 from relay.model.raw import RawClose
-from relay.recorder.export_queue import Bookmark
+from relay.recorder.export_queue import Bookmark, ExportQueue
 from relay.recorder.tally import Tally
 from relay.spec.exporter import Exporter
 from relay.spec.registry import Registry
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from relay.recorder.live_session import LiveSession, Services
 
 _MAX_SESSIONS = 256
-_TAKEN_AT_ONCE = 100
+_SESSIONS_AT_ONCE = 100  # exporting their captures costs far more than taking them
+_TAKING_SECONDS = 0.1
 _READING_SECONDS = 0.05  # between two rounds of exports
 _MAX_WEIGHT = 64 * MIB
 _KEPT_WHATEVER_THEY_WEIGH = 4
@@ -41,6 +42,7 @@ class Delivery:
         exporters: list[Exporter],
         health: Health,
     ) -> None:
+        self.queue = ExportQueue()
         self.tally = Tally()
         self.sessions: dict[str, LiveSession] = {}  # least recently active first
         self.exporters = exporters
@@ -53,7 +55,6 @@ class Delivery:
         self._idle_seconds = settings.limits.idle_session_seconds
         self._behind: dict[str, None] = {}
         self._evicted_unended: set[str] = set()
-        self._taken: set[str] = set()  # since the last `advance`
         self._adopted: set[str] = set()
         self._leaving: dict[str, LiveSession] = {}  # evicted, with items still on their way to a backend
 
@@ -62,30 +63,33 @@ class Delivery:
         return bool(self._behind or self._leaving)
 
     @property
-    def unread(self) -> int:
+    def undelivered(self) -> int:
         """How many captures this run's own sessions must yet take before they can be indexed and exported."""
-        return sum(self.sessions[session].unread for session in self._behind if session not in self._adopted)
+        unread = sum(self.sessions[each].unread for each in self._behind if each not in self._adopted)
+        return len(self.queue) + unread
 
     @property
-    def unread_in_all(self) -> int:
-        """How many captures all sessions have yet to take, in their whole traces too."""
-        return sum(self.sessions[each].unread_in_all for each in self._behind)
+    def unread_own(self) -> int:
+        """How many stored captures this run's own sessions have yet to read, for their whole traces too."""
+        return sum(self.sessions[each].unread_in_all for each in self._behind if each not in self._adopted)
 
     @property
-    def has_unread_own(self) -> bool:
-        return any(self.sessions[each].unread_in_all for each in self._behind if each not in self._adopted)
+    def unread_adopted(self) -> int:
+        return sum(self.sessions[each].unread_in_all for each in self._adopted)
 
-    @property
-    def has_unread_adopted(self) -> bool:
-        return any(self.sessions[each].unread_in_all for each in self._adopted)
+    def take_a_slice(self, pause: Callable[[], None]) -> None:
+        """Feed queued captures to their sessions for a moment, then index and export them."""
+        touched = set()
+        for item in self.queue.take(_TAKING_SECONDS):
+            session = item.session if isinstance(item, Bookmark) else item.attribution.session
+            self._take(session, item)
+            touched.add(session)
+            if len(touched) >= _SESSIONS_AT_ONCE:
+                break
+            pause()
+        self.advance(pause=pause)
 
-    @property
-    def has_many_to_export(self) -> bool:
-        """Whether to stop taking captures for now, since exporting them costs far more than taking them."""
-        return len(self._taken) >= _TAKEN_AT_ONCE
-
-    def take(self, item: Decoded | Bookmark) -> None:
-        session = item.session if isinstance(item, Bookmark) else item.attribution.session
+    def _take(self, session: str, item: Decoded | Bookmark) -> None:
         is_close = isinstance(item, Decoded) and isinstance(item.capture, CloseCapture)
         if not is_close and (session not in self.sessions or session in self._adopted):
             self.tally.sessions += 1
@@ -94,7 +98,6 @@ class Delivery:
                 self._end_adoption(session)  # What has been rebuilt so far is kept.
             else:
                 self._evict(self.sessions[session])
-        self._taken.add(session)
         self._pick_up(session, self.exporters).take(item)
 
     def adopt(self, session: str, exporters: list[Exporter]) -> None:
@@ -127,7 +130,6 @@ class Delivery:
 
     def advance(self, *, final: bool = False, pause: Callable[[], None] = lambda: None) -> None:
         """Read stored captures for a moment, then index and export. `pause` is called between the steps."""
-        self._taken.clear()
         try:
             self._read(pause)
         finally:  # One session that cannot be read must not stop the others.
@@ -159,7 +161,7 @@ class Delivery:
         for live in sorted(behind, key=lambda each: each.unread_by_whole):
             while live.unread_by_whole and time.monotonic() < deadline and live.read_a_little_of_whole():
                 pause()
-        self.is_reading = time.monotonic() >= deadline and self.unread_in_all > 0
+        self.is_reading = time.monotonic() >= deadline and any(live.unread_in_all for live in behind)
 
     def awaits(self, exporters: list[Exporter]) -> bool:
         is_leaving = any(live.is_in_transit and live.awaits(exporters) for live in self._leaving.values())

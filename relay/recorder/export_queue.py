@@ -32,26 +32,23 @@ class ExportQueue:
     def __init__(self) -> None:
         self.arrived = threading.Event()
         self._queue: deque[Decoded | Bookmark] = deque()
-        self._bytes = 0
-        self._lock = threading.Lock()
+        self._bytes_added = self._bytes_taken = 0  # one thread adds and one takes, so neither needs a lock
 
     def __len__(self) -> int:
         return len(self._queue)
 
     def add(self, batch: list[Decoded]) -> None:
-        with self._lock:
-            for decoded in batch:
-                item = bookmark_of(decoded) if self._bytes > _MAX_BYTES else decoded
-                self._queue.append(item)
-                if isinstance(item, Decoded):
-                    self._bytes += item.capture.weight
+        for decoded in batch:
+            item = bookmark_of(decoded) if self._bytes_added - self._bytes_taken > _MAX_BYTES else decoded
+            if isinstance(item, Decoded):
+                self._bytes_added += item.capture.weight
+            self._queue.append(item)
         self.arrived.set()
 
     def take(self, seconds: float) -> Iterator[Decoded | Bookmark]:
         deadline = time.monotonic() + seconds
         while self._queue and time.monotonic() < deadline:
-            with self._lock:
-                item = self._queue.popleft()
-                if isinstance(item, Decoded):
-                    self._bytes -= item.capture.weight
+            item = self._queue.popleft()
+            if isinstance(item, Decoded):
+                self._bytes_taken += item.capture.weight
             yield item

@@ -72,7 +72,7 @@ class ExportRunner:
             self.delivery.evict_idle()
             tell(self.recovery.remaining)
         self._await_backends_and_store()
-        self.is_unfinished = self.recovery.has_work or self.delivery.has_unread_adopted
+        self.is_unfinished = self.recovery.has_work or self.delivery.unread_adopted > 0
         self.delivery.release_all()
         self._leave(is_finished=not self.recovery.has_work)
 
@@ -86,9 +86,9 @@ class ExportRunner:
 
         This run's own sessions have no deadline but the user's, since a script may read their files at once.
         """
-        delivery = self.delivery
-        is_needed = delivery.unread_in_all <= _ALWAYS_READ or (delivery.has_unread_own and not self.is_cut_short)
-        return delivery.is_reading and (is_needed or not self.is_overdue)
+        own, adopted = self.delivery.unread_own, self.delivery.unread_adopted
+        is_needed = own + adopted <= _ALWAYS_READ or (own > 0 and not self.is_cut_short)
+        return self.delivery.is_reading and (is_needed or not self.is_overdue)
 
     def hand_over(self) -> None:
         """Leave this run's open sessions to the next start, which finds them as it finds a dead run's."""

@@ -20,7 +20,6 @@ from relay.indexer.stale import stale_sessions
 from relay.model.captures import RunInfo
 from relay.model.raw import RawClose
 from relay.recorder.capturer import capturer_for
-from relay.recorder.export_queue import ExportQueue
 from relay.recorder.export_runner import EXIT_SECONDS, ExportRunner
 from relay.recorder.ingest import FEW_CAPTURES, LiveIngest
 from relay.recorder.ingest_queue import IngestQueue
@@ -37,7 +36,7 @@ _GATHER_SECONDS = 0.04  # one transaction for a burst, and no work while its fir
 # In steady traffic each stage works in rounds. Much of a round's cost is the same however little it holds.
 _INGEST_ROUND_SECONDS = 0.1  # also how much a kill can lose
 _DELIVERY_ROUND_SECONDS = 0.5
-_SLICE_SECONDS = 0.1
+_GIVE_WAY_SECONDS = 0.1
 _TOO_MANY_TO_STORE = 1000  # at exit
 _HURRY_SECONDS = 0.5
 
@@ -70,14 +69,13 @@ class Recorder:
         self._clock = clock
         self._about = {"port": launched.info.port, "format": schema.VERSION}
         self._delivery = runner.delivery
-        self._export_queue = ExportQueue()
         info = replace(launched.info, run=runner.run.name)
         capturer = capturer_for(store, settings, registry, self.health, info)
         capturer.redactor.learn(launched.credentials)
         follower = LogFollower(launched.agent, launched.following, self.health) if launched.following else None
         runner.run.note(agent=launched.agent, replay=capturer.run.replay)  # for whoever attributes its captures
         self._ingest = LiveIngest(
-            queue, capturer, registry, runner.writer, runner.run, self._export_queue.add, follower
+            queue, capturer, registry, runner.writer, runner.run, self._delivery.queue.add, follower
         )
         self._reindexing = _reindexing(store, registry)
         self._has_closed_all = False
@@ -101,7 +99,7 @@ class Recorder:
         self.runner.deadline = min(self.runner.deadline, time.monotonic() + patience)
         self._stopping.set()
         self.queue.arrived.set()
-        self._export_queue.arrived.set()
+        self._delivery.queue.arrived.set()
         while self._delivering.is_alive():
             self._delivering.join(0.1)
             tell(self.queue.captures)
@@ -158,14 +156,15 @@ class Recorder:
             if len(self.queue) > FEW_CAPTURES:  # only what is stored is safe, so ingest gets the interpreter
                 self._stopping.wait(_GATHER_SECONDS)
                 continue
-            is_busy = bool(self._export_queue)
+            is_busy = bool(self._delivery.queue)
             self._guarded(self._deliver_a_slice)
-            self._guarded(self._tidy)
-            if not (self.runner.recovery.has_work or self._export_queue or self._delivery.is_reading):
+            self._guarded(self.runner.recover_a_little)
+            self._guarded(self.runner.save_problems)
+            if not (self.runner.recovery.has_work or self._delivery.queue or self._delivery.is_reading):
                 self._stopping.wait(_DELIVERY_ROUND_SECONDS if is_busy else 0)
-                if not self._export_queue.arrived.wait(rest := 0.1 if self._delivery.has_work else 1):
+                if not self._delivery.queue.arrived.wait(rest := 0.1 if self._delivery.has_work else 1):
                     self._guarded(partial(self._reindex_for, rest))
-            self._export_queue.arrived.clear()
+            self._delivery.queue.arrived.clear()
         self._reindexing.close()
         self._ingesting.join()
         if dropped := self.queue.captures:
@@ -182,49 +181,32 @@ class Recorder:
         with contextlib.suppress(sqlite3.Error, OSError, RelayError):  # The next report does the rest, or says why not.
             for _ in self._reindexing:
                 self._give_way()
-                if self._export_queue.arrived.is_set() or time.monotonic() > deadline:
+                if self._delivery.queue.arrived.is_set() or time.monotonic() > deadline:
                     return
 
     def _deliver_a_slice(self) -> None:
-        for item in self._export_queue.take(_SLICE_SECONDS):
-            self._delivery.take(item)
-            if self._delivery.has_many_to_export:
-                break
-            self._give_way()
-        self._delivery.advance(pause=self._give_way)
-        self._evict_idle()
-        self.runner.run.note(uncounted=self._undelivered if self._undelivered > FEW_CAPTURES else 0)
-
-    @property
-    def _undelivered(self) -> int:
-        return len(self._export_queue) + self._delivery.unread
+        self._delivery.take_a_slice(self._give_way)
+        for close in self._delivery.evict_idle():
+            self.queue.submit(close)
+        undelivered = self._delivery.undelivered
+        self.runner.run.note(uncounted=undelivered if undelivered > FEW_CAPTURES else 0)
 
     def _give_way(self) -> None:
         """Two busy threads would hand the interpreter to and fro at every query, which slows both."""
-        self._ingest_rests.wait(_SLICE_SECONDS)
+        self._ingest_rests.wait(_GIVE_WAY_SECONDS)
 
     def _drain_export_queue(self) -> None:
-        while self._undelivered and not self._leaves_rest_for_later:
+        """Deliver until exit gives up. Only the user makes it give up on a resumed session's rebuild."""
+        while undelivered := self._delivery.undelivered:
+            left = undelivered if self.runner.is_cut_short else len(self._delivery.queue)
+            if self.runner.is_overdue and left > FEW_CAPTURES:
+                return
             self._deliver_a_slice()
-
-    @property
-    def _leaves_rest_for_later(self) -> bool:
-        """Tell whether exit gives up on delivery. Only the user makes it give up on a resumed session's rebuild."""
-        left = self._undelivered if self.runner.is_cut_short else len(self._export_queue)
-        return self.runner.is_overdue and left > FEW_CAPTURES
-
-    def _evict_idle(self) -> None:
-        for close in self._delivery.evict_idle():
-            self.queue.submit(close)
-
-    def _tidy(self) -> None:
-        self.runner.recover_a_little()
-        self.runner.save_problems()
 
     def _close_sessions(self) -> None:
         """Ingest's thread has ended, so this one does its work too."""
         self._drain_export_queue()
-        sessions = [] if self._undelivered else self._delivery.open_sessions()
+        sessions = [] if self._delivery.undelivered else self._delivery.open_sessions()
         for start in range(0, len(sessions), FEW_CAPTURES):
             if self.runner.is_overdue and len(sessions) - start > FEW_CAPTURES:
                 return
@@ -232,7 +214,7 @@ class Recorder:
                 self.queue.submit(RawClose(self._clock(), session, "shutdown"))
             self._ingest.drain(self._clock)
             self._drain_export_queue()
-        self._has_closed_all = not self._undelivered
+        self._has_closed_all = not self._delivery.undelivered
 
 
 def _reindexing(store: Path, registry: Registry) -> Generator[object, None, None]:
