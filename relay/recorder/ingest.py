@@ -1,7 +1,13 @@
 """The recorder's first stage: masks what arrives, attributes it to a session and stores it, as soon as it can.
 
-`Ingest` attributes masked captures, whether they come from the queue or from a dead run's spool. `LiveIngest` feeds it
-from the queue, and turns each loss on the way into a gap.
+A capture passes through these, in order. The first, second and fourth may hold it for a moment.
+
+1. `Resumes`, until a resumed session's secrets are known again.
+2. `LogFollower`, until the agent's log has caught up with its hooks.
+3. `Capturer`, which masks it.
+4. `Attributor`, until a hook says whose call it is.
+
+Each loss on the way becomes a gap. A dead run's spool is masked already, so it takes only the last step.
 """
 
 import contextlib
@@ -94,35 +100,25 @@ class Gaps:
         return gaps
 
 
-class Ingest:
-    """Decodes masked captures, and gives an attribution to each that has none."""
+def _attributor_for(run: Run, read: _Access, write: _Access) -> Attributor:
+    """`read` and `write` call a function of the store with the database, and with the arguments after it."""
+    find_key, save_key = partial(read, sessions.find_by_key), partial(write, sessions.save_key)
+    keys = SessionKeys(find_key, save_key, run.notes.get("replay", ""))
+    return Attributor(keys, partial(read, sessions.agent_of), run.notes.get("agent", ""))
 
-    def __init__(self, registry: Registry, run: Run, health: Health, read: _Access, write: _Access) -> None:
-        """`read` and `write` call a function of the store with the database, and with the arguments after it."""
-        self._registry = registry
-        self._run = run
-        self._health = health
-        session_keys = SessionKeys(
-            partial(read, sessions.find_by_key), partial(write, sessions.save_key), run.notes.get("replay", "")
-        )
-        self.attributor = Attributor(session_keys, partial(read, sessions.agent_of), run.notes.get("agent", ""))
 
-    def decode(self, capture: Capture) -> Decoded:
-        try:
-            decoded = decode_capture(capture, self._registry)
-        except Exception as error:  # a later version may be able to read it
-            log.debug("cannot read a capture", exc_info=True)
-            self._health.count("unreadable bodies", f"a fault in relay: {error!r}")
-            capture.attribution = Attribution(f"unreadable-{self._run.name}", PROGRAM)
-            return Decoded(capture)
-        match decoded.observations[-1:]:
-            case [CallBegan(request=part) | CallEnded(reply=part)] if part.is_unreadable:
-                self._health.count("unreadable bodies", f"a {capture.kind}: {part.incomplete}")
-        return decoded
-
-    def attribute(self, decoded: Decoded) -> list[Decoded]:
-        """Return the captures that can now be stored, in order. A call may be held until a hook says whose it is."""
-        return [decoded] if decoded.attribution.session else self.attributor.place(decoded)
+def _decode(capture: Capture, registry: Registry, run: Run, health: Health) -> Decoded:
+    try:
+        decoded = decode_capture(capture, registry)
+    except Exception as error:  # a later version may be able to read it
+        log.debug("cannot read a capture", exc_info=True)
+        health.count("unreadable bodies", f"a fault in relay: {error!r}")
+        capture.attribution = Attribution(f"unreadable-{run.name}", PROGRAM)
+        return Decoded(capture)
+    match decoded.observations[-1:]:
+        case [CallBegan(request=part) | CallEnded(reply=part)] if part.is_unreadable:
+            health.count("unreadable bodies", f"a {capture.kind}: {part.incomplete}")
+    return decoded
 
 
 def store_spooled(database: Database, registry: Registry, run: Run, health: Health, spooled: list[Capture]) -> None:
@@ -133,12 +129,12 @@ def store_spooled(database: Database, registry: Registry, run: Run, health: Heal
 
     attributed = list(takewhile(lambda capture: capture.attribution.session, spooled))
     runs.append_for(database, run, attributed)  # first, since the others may go on from them
-    ingest = Ingest(registry, run, health, access, access)
-    others = list(map(ingest.decode, spooled[len(attributed) :]))
+    attributor = _attributor_for(run, access, access)
+    others = [_decode(capture, registry, run, health) for capture in spooled[len(attributed) :]]
     if any(isinstance(seen, CallBegan) and is_opening(seen.request) for each in others for seen in each.observations):
-        ingest.attributor.recall(_latest_stored(database, registry, run))
-    ready = [each for decoded in others for each in ingest.attribute(decoded)]
-    runs.append_for(database, run, [each.capture for each in ready + ingest.attributor.release_overdue(None)])
+        attributor.recall(_latest_stored(database, registry, run))
+    ready = [each for decoded in others for each in attributor.place(decoded)]
+    runs.append_for(database, run, [each.capture for each in ready + attributor.release_overdue(None)])
 
 
 def _latest_stored(database: Database, registry: Registry, run: Run) -> list[Decoded]:
@@ -153,7 +149,7 @@ def _latest_stored(database: Database, registry: Registry, run: Run) -> list[Dec
     return latest
 
 
-class LiveIngest(Ingest):
+class Ingest:
     """Owns everything between the queue and the store."""
 
     def __init__(
@@ -164,9 +160,12 @@ class LiveIngest(Ingest):
         writer: Writer,
         run: Run,
         pass_on: Callable[[list[Decoded]], None],
-        follower: LogFollower | None = None,
+        follower: LogFollower | None,
     ) -> None:
-        super().__init__(registry, run, queue.health, writer.read, writer.write)
+        self.attributor = _attributor_for(run, writer.read, writer.write)
+        self._registry = registry
+        self._run = run
+        self._health = queue.health
         self._follower = follower
         self._resumes = Resumes(capturer, registry, self._is_from_earlier_run)
         self._queue = queue
@@ -178,10 +177,6 @@ class LiveIngest(Ingest):
         self._gaps = Gaps(run.name, lambda session: writer.read(sessions.captures_in, session) or 0)
         self._stores_replaced = 0
         self._spooled = 0
-
-    @property
-    def ignored_hooks(self) -> int:
-        return self.attributor.ignored_hooks
 
     @property
     def is_holding(self) -> bool:
@@ -223,7 +218,7 @@ class LiveIngest(Ingest):
             self._run.spool([], list(groups.values()))
         except OSError:
             for capture in (each for group in groups.values() for each in group):
-                self._store(self.attribute(self.decode(capture)), capture.at)
+                self._store(self._attribute(capture), capture.at)
         else:
             number = sum(map(len, groups.values()))
             self._health.count("captures spooled", "they are masked, and the next start of relay stores them", number)
@@ -254,7 +249,7 @@ class LiveIngest(Ingest):
     def _take(self, raw: Raw) -> list[Decoded]:
         capture = self._capture_of(raw)
         try:
-            ready = self.attribute(self.decode(capture)) if capture else []
+            ready = self._attribute(capture) if capture else []
         except Exception as error:
             self._note_fault(raw, error)
             return []
@@ -262,6 +257,9 @@ class LiveIngest(Ingest):
             self._last_seen.put(each.attribution.session, each.at)
             self._gaps.note_attributed(each.capture)
         return ready
+
+    def _attribute(self, capture: Capture) -> list[Decoded]:
+        return self.attributor.place(_decode(capture, self._registry, self._run, self._health))
 
     def _capture_of(self, raw: Raw) -> Capture | None:
         try:

@@ -21,7 +21,7 @@ from relay.model.captures import RunInfo
 from relay.model.raw import RawClose
 from relay.recorder.capturer import capturer_for
 from relay.recorder.export_runner import EXIT_SECONDS, ExportRunner
-from relay.recorder.ingest import FEW_CAPTURES, LiveIngest
+from relay.recorder.ingest import FEW_CAPTURES, Ingest
 from relay.recorder.ingest_queue import IngestQueue
 from relay.recorder.log_follower import Following, LogFollower
 from relay.spec.registry import Registry
@@ -74,9 +74,8 @@ class Recorder:
         capturer.redactor.learn(launched.credentials)
         follower = LogFollower(launched.agent, launched.following, self.health) if launched.following else None
         runner.run.note(agent=launched.agent, replay=capturer.run.replay)  # for whoever attributes its captures
-        self._ingest = LiveIngest(
-            queue, capturer, registry, runner.writer, runner.run, self._delivery.queue.add, follower
-        )
+        pass_on = self._delivery.queue.add
+        self._ingest = Ingest(queue, capturer, registry, runner.writer, runner.run, pass_on, follower)
         self._reindexing = _reindexing(store, registry)
         self._has_closed_all = False
         self._stopping = threading.Event()
@@ -112,8 +111,8 @@ class Recorder:
 
     def _progress(self) -> Json:
         recorded = asdict(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls}
-        in_memory = len(self._delivery.sessions)
-        return {"recorded": recorded, "ignored_hooks": self._ingest.ignored_hooks, "sessions_in_memory": in_memory}
+        ignored, in_memory = self._ingest.attributor.ignored_hooks, len(self._delivery.sessions)
+        return {"recorded": recorded, "ignored_hooks": ignored, "sessions_in_memory": in_memory}
 
     def claim_run(self) -> None:
         if not self.runner.run.is_claimed:

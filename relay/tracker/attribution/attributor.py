@@ -47,7 +47,9 @@ class Attributor:
         return [part.capture for exchange in self._held for part in exchange.parts]
 
     def place(self, decoded: Decoded) -> list[Decoded]:
-        """Set a capture's attribution, and return what can now be recorded, in order."""
+        """Give a capture an attribution if it has none, and return what can now be recorded, in order."""
+        if decoded.attribution.session:  # a close and a log's entry name their session themselves
+            return [decoded]
         if self._keys.replay:
             self._names.keep_replay_apart(decoded.origin)
         match decoded.capture, decoded.observations[-1:]:
@@ -61,7 +63,7 @@ class Attributor:
                 return self._fetched(decoded, fetched.reply)
             case HookCapture(), _:
                 return self._hook(decoded)
-        return [decoded]  # a close and a log's entry name their session themselves
+        return [decoded]
 
     def release_overdue(self, at: int | None) -> list[Decoded]:
         """Release the calls that have been held too long, or all of them if no time is given."""
