@@ -178,3 +178,8 @@ class GapCapture(Capture):
     @property
     def stands_for(self) -> int:
         return self.number
+
+
+CAPTURE_KINDS: dict[str, type[Capture]] = {
+    each.kind: each for each in (HookCapture, LogCapture, RequestCapture, ResponseCapture, CloseCapture, GapCapture)
+}

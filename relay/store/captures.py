@@ -9,19 +9,8 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-from relay.model.captures import (
-    NOT_STORED,
-    Attribution,
-    Capture,
-    CloseCapture,
-    GapCapture,
-    HookCapture,
-    LogCapture,
-    RequestCapture,
-    ResponseCapture,
-    RunInfo,
-    Traffic,
-)
+from relay.model import captures as model
+from relay.model.captures import CAPTURE_KINDS, NOT_STORED, Attribution, Capture, RunInfo
 from relay.model.entries import ENTRY_KINDS, Call, Entry
 from relay.model.messages import digest
 from relay.model.shared import Shared, once
@@ -35,9 +24,6 @@ _CAPTURES_AT_ONCE = 200  # live runs wait for each transaction
 _BYTES_AT_ONCE = 4 << 20
 _DAMAGED = "it is damaged in the store"
 _PARTLY_DAMAGED = "a part of it is damaged in the store"
-_KINDS: dict[str, type[Capture]] = {
-    each.kind: each for each in (HookCapture, LogCapture, RequestCapture, ResponseCapture, CloseCapture, GapCapture)
-}
 
 
 def _stored_fields(kind: type[Any]) -> Json:
@@ -48,7 +34,7 @@ def _stored_fields(kind: type[Any]) -> Json:
 
 _FIELDS = {
     kind: _stored_fields(kind)
-    for kind in (*_KINDS.values(), *ENTRY_KINDS.values(), Capture, Entry, Attribution, RunInfo)
+    for kind in (*CAPTURE_KINDS.values(), *ENTRY_KINDS.values(), Capture, Entry, Attribution, RunInfo)
 }
 
 
@@ -88,7 +74,7 @@ def document_of(capture: Capture) -> Json:
 
 def capture_from(kind: str, at: int, document: Json) -> Capture:
     """Return the capture in a document. One of an unknown kind keeps its place, and is a fault when decoded."""
-    capture_type = _KINDS.get(kind, Capture)
+    capture_type = CAPTURE_KINDS.get(kind, Capture)
     data = _known(capture_type, document["data"])
     for name in ("gateway", "headers"):  # many captures share these, and can be read without them
         if data.get(name) == LOST:
@@ -120,9 +106,9 @@ def append(
         end.captures += 1
         if capture.is_outdated:
             upgrades.note_outdated(database, session, end.captures)
-        if not isinstance(capture, CloseCapture):
+        if not isinstance(capture, model.CloseCapture):
             end.updated_at = max(end.updated_at, capture.at)
-        if isinstance(capture, LogCapture):
+        if isinstance(capture, model.LogCapture):
             end.started_at = min(end.started_at, capture.at)
             entries.append((capture.agent, capture.entry.key, end.number))
     database.connection.executemany("INSERT INTO captures VALUES (?, ?, ?, ?, ?)", rows)
@@ -227,16 +213,16 @@ class CaptureReader:
             capture = capture_from(kind, at, unpacker.document(document))
         except (DamagedError, ValueError, LookupError, TypeError, AttributeError):
             attribution = Attribution(self._session)
-            return GapCapture(at=at, attribution=attribution, number=1, what="capture", cause=_DAMAGED)
+            return model.GapCapture(at=at, attribution=attribution, number=1, what="capture", cause=_DAMAGED)
         if unpacker.losses > losses:
             _mark_incomplete(capture)
         return capture
 
 
 def _mark_incomplete(capture: Capture) -> None:
-    if isinstance(capture, Traffic | HookCapture):
+    if isinstance(capture, model.Traffic | model.HookCapture):
         capture.cut = _PARTLY_DAMAGED
-    elif isinstance(capture, LogCapture) and isinstance(capture.entry, Call):
+    elif isinstance(capture, model.LogCapture) and isinstance(capture.entry, Call):
         capture.entry.incomplete = _PARTLY_DAMAGED
 
 

@@ -8,18 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from relay.store import schema
+from relay.store import location, schema
 from relay.store.blobs import Packer
-from relay.store.location import (
-    ReplacedError,
-    check_version,
-    has_room_for_copies,
-    inode_of,
-    is_writable,
-    network_disk_of,
-    refuse_during_repair,
-    side_file,
-)
 from relay.util.errors import RelayError
 from relay.util.files import make_folder
 
@@ -35,7 +25,7 @@ class Database:
         """`patience` is how many seconds to wait for another process's lock."""
         make_folder(path.parent)
         if not path.exists():
-            refuse_during_repair(path)
+            location.refuse_during_repair(path)
         with contextlib.suppress(FileExistsError):  # SQLite gives its side files the mode of this one
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
         self.path = path
@@ -63,7 +53,7 @@ class Database:
         self.execute = self.connection.execute
         self.packer = Packer(self.connection)
         try:
-            check_version(self.path, schema.version_of(connection))
+            location.check_version(self.path, schema.version_of(connection))
             self.execute("PRAGMA synchronous = NORMAL")
             self.execute("PRAGMA journal_size_limit = 4194304")
             if migrates:
@@ -79,21 +69,21 @@ class Database:
             if not version:
                 self.execute("PRAGMA page_size = 2048")  # each hash that is indexed rewrites a page of its own
                 self.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that space comes back without a second copy
-            if not network_disk_of(self.path):  # WAL needs memory that all its users share
+            if not location.network_disk_of(self.path):  # WAL needs memory that all its users share
                 self.execute("PRAGMA journal_mode = WAL")
             # What is dropped is zeroed too, unless the disk lacks room for that. Nothing can be pruned before this.
-            self.execute(f"PRAGMA secure_delete = {'ON' if has_room_for_copies(self.path, 1) else 'FAST'}")
+            self.execute(f"PRAGMA secure_delete = {'ON' if location.has_room_for_copies(self.path, 1) else 'FAST'}")
             with self.transaction():
                 schema.migrate(self.connection, up_to)
-                check_version(self.path, version)  # an older relay may have started in the meantime
+                location.check_version(self.path, version)  # an older relay may have started in the meantime
             self.execute("PRAGMA secure_delete = FAST")
 
     def check_current(self) -> None:
         """Raise CorruptionError if a repair is replacing this file, or has done so. A write to it would be lost."""
         if not self.is_temporary:
-            refuse_during_repair(self.path)
-            if inode_of(self.path) != self.inode:
-                raise ReplacedError("it was replaced")
+            location.refuse_during_repair(self.path)
+            if location.inode_of(self.path) != self.inode:
+                raise location.ReplacedError("it was replaced")
 
     def close(self) -> None:
         self.connection.close()
@@ -102,7 +92,7 @@ class Database:
     def transaction(self) -> Iterator[None]:
         self.execute("BEGIN IMMEDIATE")
         try:
-            check_version(self.path, schema.version_of(self.connection))  # a later relay may have migrated it
+            location.check_version(self.path, schema.version_of(self.connection))  # a later relay may have migrated it
             self.check_current()
             yield
             self.execute("COMMIT")
@@ -160,7 +150,7 @@ class _ReadOnlyDatabase(Database):
     def _connect(self) -> None:
         self._seen = self._state_of_files()
         self.inode, has_log, has_index, _ = self._seen
-        self._has_locks = (has_log and has_index) or bool(network_disk_of(self.path))
+        self._has_locks = (has_log and has_index) or bool(location.network_disk_of(self.path))
         options = "mode=ro" if self._has_locks else "mode=ro&vfs=unix-none" if has_log else "immutable=1"
         address = f"{self.path.absolute().as_uri()}?{options}"
         connection = sqlite3.connect(address, timeout=10, uri=True, isolation_level=None, check_same_thread=False)
@@ -178,7 +168,7 @@ class _ReadOnlyDatabase(Database):
 
     def _state_of_files(self) -> tuple[int, bool, bool, int]:
         status = self.path.stat()
-        has_log, has_index = (side_file(self.path, suffix).exists() for suffix in ("-wal", "-shm"))
+        has_log, has_index = (location.side_file(self.path, suffix).exists() for suffix in ("-wal", "-shm"))
         return status.st_ino, has_log, has_index, status.st_mtime_ns
 
     def _unless_changed(self, modified_at: int, _: sqlite3.Cursor, row: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -189,7 +179,7 @@ class _ReadOnlyDatabase(Database):
 
 def open_for_reading(path: Path) -> Database:
     """Open the store even if it cannot be written. One of an older format is then migrated in a temporary copy."""
-    if is_writable(path):
+    if location.is_writable(path):
         return Database(path)
     if not path.exists():
         return Database.temporary(path)

@@ -10,7 +10,6 @@ import urllib.request
 
 import pytest
 
-from relay.store import database as databases
 from relay.store import sessions, tags
 from relay.store.database import Database, open_for_reading
 from relay.store.sessions import Filter
@@ -112,7 +111,7 @@ def unwritable(world, monkeypatch):
     with Rig() as rig:
         for name in "abc":
             rig.call([user("Hi")], "Hello", session=name)
-    monkeypatch.setattr(databases, "is_writable", lambda _: False)
+    monkeypatch.setattr("relay.store.location.is_writable", lambda _: False)
 
 
 def test_a_current_store_is_neither_copied_nor_changed(world, unwritable):
