@@ -4,28 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from relay.model import facts
+from relay.model import facts, spans
 from relay.model.facts import ChargeRow, Node, Row
 from relay.model.messages import digest
 from relay.model.money import Charge
 from relay.model.observations import WIRE
-from relay.model.spans import (
-    AgentTotal,
-    Compaction,
-    DecisionMark,
-    Loss,
-    Mark,
-    ModelCall,
-    Segment,
-    SideTask,
-    Span,
-    Subagent,
-    Task,
-    ToolCall,
-    Turn,
-)
-from relay.prices.pricing import Prices
-from relay.prices.terms import Terms, terms_of
+from relay.model.spans import ModelCall, Span, Subagent, Task, ToolCall, Turn
+from relay.prices.pricing import Prices, Terms, terms_of
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import Json, present
 from relay.util.text import brief
@@ -34,14 +19,14 @@ _UNLISTED = ("unpriced", "agent")
 _KINDS = {
     Turn: "turn",
     Subagent: "subagent",
-    SideTask: "side",
+    spans.SideTask: "side",
     ModelCall: "call",
     ToolCall: "tool",
-    Compaction: "compaction",
-    Mark: "mark",
-    Loss: "loss",
-    AgentTotal: "total",
-    DecisionMark: "decision",
+    spans.Compaction: "compaction",
+    spans.Mark: "mark",
+    spans.Loss: "loss",
+    spans.AgentTotal: "total",
+    spans.DecisionMark: "decision",
 }
 
 
@@ -54,7 +39,7 @@ def step_name(span: Span) -> str:
         subagent and f"subagent {subagent.agent_id}",
         span.side and f"side call ({span.side})",
         isinstance(call, ModelCall) and f"call {call.number}",
-        isinstance(span, ToolCall | Compaction) and span.name,
+        isinstance(span, ToolCall | spans.Compaction) and span.name,
     )
     return ", ".join(part for part in parts if isinstance(part, str) and part)
 
@@ -69,7 +54,7 @@ def tool_identity(name: str, adapter: Adapter) -> tuple[str | None, str]:
 def rows_of(span: Span, adapter: Adapter, prices: Prices) -> Iterator[Row]:
     asker = span.asked_by if isinstance(span, ToolCall) else None
     parent = asker if asker and asker.started <= span.started else span.parent
-    above = parent.index if parent and not isinstance(parent, Segment) else None
+    above = parent.index if parent and not isinstance(parent, spans.Segment) else None
     yield facts.SpanRow(span.index, span.id, above, _KINDS[type(span)], step_name(span), span.started, span.ended)
     match span:
         case Turn():
@@ -82,7 +67,7 @@ def rows_of(span: Span, adapter: Adapter, prices: Prices) -> Iterator[Row]:
             yield _tool_row(span, adapter)
             for line, edit in enumerate(span.edits if span.result and not span.error else ()):
                 yield facts.FileEditRow(span.index, line, edit.path, edit.moved_to, edit.is_deletion)
-        case AgentTotal():
+        case spans.AgentTotal():
             line = 0
             for each in span.corrections:
                 yield from _bill(span.index, line, each.call, each.pricing.listed, prices)
@@ -203,11 +188,11 @@ def content_of(span: Span, *, has_calls: bool) -> Json:
         case Task():
             _describe_task(node, span)
             node.has_calls = has_calls or None
-        case Compaction():
+        case spans.Compaction():
             node.summary = span.summary
-        case AgentTotal():
+        case spans.AgentTotal():
             node.data = _without_costs(span.data)
-        case Mark():
+        case spans.Mark():
             node.data = span.data
     return present(vars(node)) | {"name": node.name}
 

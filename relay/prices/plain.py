@@ -73,5 +73,8 @@ def _prompt_parts(usage: Usage, rates: PlainRates) -> list[tuple[str, int]]:
 
 
 def _dollars(steps: Steps, tokens: int, prompt: int) -> Decimal:
-    rate = next((rate for above, rate in reversed(steps) if prompt > above), Decimal(0))
-    return rate * tokens / _MILLION
+    return rate_at(steps, prompt) * tokens / _MILLION
+
+
+def rate_at(steps: Steps, prompt: int) -> Decimal:
+    return next((rate for above, rate in reversed(steps) if prompt > above), Decimal(0))

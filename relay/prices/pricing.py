@@ -3,24 +3,25 @@
 import ipaddress
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from relay.model.money import Charge, Pricing
-from relay.model.usage import Bill, Usage
+from relay.model.usage import NO_USAGE, Bill, Usage
 from relay.net.addresses import host_of
 from relay.prices.plain import Wanted, is_plain, plain_charge
 from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
-from relay.prices.terms import Terms, terms_of
 from relay.util.clock import moment
+from relay.util.jsonio import Json, as_text, loads
 
 if TYPE_CHECKING:
     from relay.model.spans import ModelCall
 
 Rates = Mapping[str, float]  # dollars a million tokens
+_COUNTS = {each.name: getattr(NO_USAGE, each.name) for each in fields(Usage)}
 _THE_USERS_TO_PRICE = ("catalogue", "agent", "unpriced", "self-hosted")
 _LOCAL_SUFFIXES = (".localhost", ".local", ".lan", ".internal", ".home", ".home.arpa", ".localdomain", ".ts.net")
 # Names that only a vendor's API serves. Any other stays unpriced, which is said, rather than be priced wrongly.
@@ -31,6 +32,68 @@ _CLOSED = re.compile(
     r"|(?:\w+\.)?(?:anthropic|amazon)\."
 )
 _OPEN_FILE = re.compile(r"\.gguf$|:(?:latest|[\d.]+[bm]\b|q\d)")  # as llama.cpp and Ollama name them
+
+
+class Terms(NamedTuple):
+    """All that a call's price depends on. It is stored, so that new prices need no captures."""
+
+    at: int
+    model: str
+    usage: Usage
+    bills: tuple[Bill, ...] = ()
+    answering_usage: Usage | None = None
+    requested_model: str = ""  # empty if the provider handed the call over to another model
+    upstream: str = ""
+    provider: str = ""
+    seller: str = ""
+    region: str = ""
+    caches_for_an_hour: bool = False
+    agent_cost: float | None = None
+    is_replayed: bool = False
+    is_in_a_total: bool = False
+    is_refused: bool = False
+    is_self_hosted: bool = False
+
+    def stored(self) -> str:
+        given = {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
+        given |= {name: _counts(given[name]) for name in ("usage", "answering_usage") if name in given}
+        if self.bills:
+            given["bills"] = [(bill.purpose, bill.model, _counts(bill.usage)) for bill in self.bills]
+        return as_text(given)
+
+    @staticmethod
+    def read(stored: str) -> "Terms":
+        given = loads(stored)
+        given |= {name: Usage(**given[name]) for name in ("usage", "answering_usage") if name in given}
+        bills = tuple(Bill(purpose, model, Usage(**counts)) for purpose, model, counts in given.pop("bills", ()))
+        return Terms(**given, bills=bills)
+
+
+def _counts(usage: Usage) -> Json:
+    return {name: value for name, default in _COUNTS.items() if (value := getattr(usage, name)) != default}
+
+
+def terms_of(call: "ModelCall") -> Terms:
+    request, reply = call.request, call.reply
+    is_handed_over = any(block.kind == "fallback" for block in reply.message.extras.blocks)
+    return Terms(
+        at=call.started,
+        model=call.model,
+        usage=reply.usage,
+        bills=reply.bills,
+        answering_usage=reply.answering_usage,
+        requested_model="" if is_handed_over else request.model,
+        upstream=call.upstream,
+        provider=call.provider,
+        seller=request.seller,
+        region=request.region,
+        caches_for_an_hour=request.cache_seconds == 3600,
+        agent_cost=call.agent_cost,
+        is_replayed=reply.is_replayed,
+        is_in_a_total=reply.is_in_a_total,
+        is_refused=call.is_refused,
+        is_self_hosted=reply.is_self_hosted,
+    )
 
 
 class Prices:
@@ -125,7 +188,7 @@ class Prices:
         wanted, at = _wanted_by(terms, line), moment(terms.at)
         if is_plain(line.usage) and (priced := plain_charge(line, self._rate_cache.of(wanted), at.date())):
             return [priced]
-        from relay.prices.listed import list_charges, listing_for
+        from relay.prices.catalogue import list_charges, listing_for
 
         return list(list_charges(line, listing_for(self.stamp, wanted), wanted.region, at))
 

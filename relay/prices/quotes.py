@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from decimal import Decimal
 
-from genai_prices.types import ModelPrice, TieredPrices
+from genai_prices.types import ModelPrice
 
-from relay.prices.catalogue import PriceList, find_listing, price_lists, start_dates
+from relay.prices.catalogue import PriceList, find_listing, price_lists, start_dates, steps_of
+from relay.prices.plain import rate_at
 from relay.prices.pricing import Prices
 from relay.prices.source import package_version
 from relay.util.clock import moment
@@ -69,10 +69,4 @@ def _source(price_list: PriceList, at: datetime) -> Source:
 
 def _rates(price: ModelPrice, prompt: int) -> dict[str, float]:
     listed = {key: rate for key, rate in vars(price).items() if rate is not None}
-    return {key.removesuffix(_MILLION_TOKENS): float(_at_size(rate, prompt)) for key, rate in listed.items()}
-
-
-def _at_size(rate: Decimal | TieredPrices, prompt: int) -> Decimal:
-    if not isinstance(rate, TieredPrices):
-        return rate
-    return next((tier.price for tier in reversed(rate.tiers) if prompt > tier.start), rate.base)
+    return {key.removesuffix(_MILLION_TOKENS): float(rate_at(steps_of(rate), prompt)) for key, rate in listed.items()}

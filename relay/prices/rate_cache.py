@@ -1,6 +1,7 @@
 """Remembers the plain rates of the models in use from run to run, so that most runs never load the price lists."""
 
 import contextlib
+import json
 from datetime import date
 from decimal import Decimal
 from functools import cached_property, lru_cache
@@ -10,7 +11,7 @@ from typing import Any
 from relay.model.messages import digest
 from relay.prices.plain import ListedRates, Wanted
 from relay.util.files import data_folder, write_atomically
-from relay.util.jsonio import dumps, loads
+from relay.util.jsonio import loads
 from relay.util.lru import Lru
 
 _MOST_MODELS = 200
@@ -27,8 +28,7 @@ class RateCache:
     def _look_up(self, wanted: Wanted) -> ListedRates:
         key = digest(list(wanted)).hex()  # names and hosts stay in the store, from which they can be removed
         if (listed := self._known.get(key)) is None:
-            from relay.prices.catalogue import has_lists_of
-            from relay.prices.listed import rates_for
+            from relay.prices.catalogue import has_lists_of, rates_for
 
             listed = self._known.put(key, rates_for(self._stamp, wanted))
             if self._saves and has_lists_of(self._stamp):
@@ -44,20 +44,13 @@ class RateCache:
         return known
 
     def _save(self) -> None:
-        stored = [[key, listed.is_listed, _storable_periods(listed)] for key, listed in self._known.items()]
+        stored = [[key, *listed] for key, listed in self._known.items()]
         with contextlib.suppress(OSError):
-            write_atomically(_path(), [dumps({self._stamp: stored})])
+            write_atomically(_path(), [json.dumps({self._stamp: stored}, default=str).encode()])
 
 
 def _path() -> Path:
     return data_folder() / "rates.cache"
-
-
-def _storable_periods(listed: ListedRates) -> list[Any]:
-    return [
-        [start.isoformat(), {name: [[above, str(rate)] for above, rate in steps] for name, steps in rates.items()}]
-        for start, rates in listed.periods
-    ]
 
 
 def _rates_from(is_listed: bool, stored: list[Any]) -> ListedRates:

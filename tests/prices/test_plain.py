@@ -6,8 +6,7 @@ import pytest
 
 from relay.model.money import Charge
 from relay.model.usage import Usage
-from relay.prices.catalogue import Listing, price_lists
-from relay.prices.listed import list_charges, plain_periods
+from relay.prices.catalogue import Listing, list_charges, plain_periods, price_lists
 from relay.prices.plain import ListedRates, is_plain, plain_charge
 from relay.prices.source import price_stamp
 from support.rig import Rig, claude_reply
