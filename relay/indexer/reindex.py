@@ -1,14 +1,22 @@
-"""Brings stored rows up to date, after an upgrade, a change of prices, or a run that died before it wrote them."""
+"""Writes the rows of sessions that no live run is indexing.
 
-from collections.abc import Callable, Iterable, Iterator
+Rows go stale after an upgrade, a change of prices, or a run that died before it wrote them. `reindex` is the fast way
+to mend them: it holds a whole session in memory, and writes many small ones in one transaction. `SessionIndex` works a
+page at a time in bounded memory, for an import and for a daemon that has a moment to spare.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from relay.indexer.format_1 import upgrade_stored
-from relay.indexer.indexer import Indexer
-from relay.indexer.rebuild import Rebuild
+from relay.indexer.indexer import Indexer, indexed_up_to
+from relay.indexer.rebuild import BoundedRebuild, Rebuild
 from relay.indexer.rows import repriced
-from relay.indexer.session import SessionIndex
 from relay.indexer.stale import stale_sessions
+from relay.model.captures import Capture
+from relay.model.spans import ModelCall
+from relay.model.trace import ForgottenError
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
 from relay.store import facts, ownership, search_index
@@ -18,6 +26,7 @@ from relay.store.database import Database
 from relay.store.facts import Stale
 from relay.store.sessions import Filter
 
+_PAGE = 200
 _ROWS_AT_ONCE = 2000  # A transaction for each small session would write far more than the rows.
 
 _Write = Callable[[Database], None]
@@ -82,3 +91,52 @@ def _write(database: Database, writes: list[_Write]) -> None:
         with database.transaction():
             for write in writes:
                 write(database)
+
+
+class SessionIndex(BoundedRebuild):
+    """A session's rebuild, with the indexer that writes its rows."""
+
+    def __init__(self, database: Database, session: str, registry: Registry, prices: Prices, *, writes: bool) -> None:
+        super().__init__(session, registry, prices.of_call, pages_of(database, session))
+        self._database = database
+        self._prices = prices
+        self._writes = writes
+        self._indexer = self._new_indexer()
+
+    def _new_indexer(self) -> Indexer:
+        return Indexer(self.trace, self.registry.adapters, self._prices, indexed_up_to(self._database, self.trace.id))
+
+    def start_over(self) -> None:
+        super().start_over()
+        self._indexer = self._new_indexer()
+
+    def read_stored(
+        self, stops_at: Callable[[Capture], bool] = lambda _: False
+    ) -> Iterator[tuple[Capture, list[ModelCall]]]:
+        """Take in the session's stored captures. Yield each, with the model calls that it began or ended."""
+        while page := self.pages(self.trace.captures, self.trace.captures + _PAGE):
+            for capture in page:
+                if stops_at(capture):
+                    return
+                yield capture, [event.span for event in self.take(capture) if isinstance(event.span, ModelCall)]
+            with self._database.transaction() if self._writes else contextlib.nullcontext():
+                self._write_rows_and_prune()
+
+    def add(self, batch: Sequence[Capture]) -> None:
+        """Take in captures that were just appended, within the same transaction."""
+        for capture in batch:
+            self._writes &= capture.position == self.trace.captures  # else a live run has added some too
+            self.take(capture)
+        self._write_rows_and_prune()
+
+    def _write_rows_and_prune(self) -> None:
+        if self._writes and self.trace.segments:
+            try:
+                update = self._indexer.update()
+            except ForgottenError:
+                self.start_over()
+                update = self._indexer.update()
+            update.apply(self._database)
+        if self.is_large:
+            self._indexer.prune()
+            self.tracker.prune()

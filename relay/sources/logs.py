@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import partial
 from itertools import chain
 
-from relay.indexer.session import SessionIndex
+from relay.indexer.reindex import SessionIndex
 from relay.model.captures import Attribution, Capture, CloseCapture, HookCapture, LogCapture, RequestCapture, Traffic
 from relay.model.decisions import Decision
 from relay.model.entries import Call, CorruptRows, Entry, Prompt, SubagentStart, Total

@@ -198,7 +198,7 @@ def test_an_idle_run_indexes_what_no_report_has(store, monkeypatch, loss):
         rig.converse(range(3), "other")
     before = all_rows(store)
     loss(store)
-    monkeypatch.setattr("relay.indexer.session._PAGE", 7)
+    monkeypatch.setattr("relay.indexer.reindex._PAGE", 7)
     with Rig():
         eventually(lambda: not stale.stale_sessions(store))
     assert all_rows(store) == before
@@ -210,7 +210,7 @@ def test_a_budget_counts_a_session_whose_indexing_was_cut_short(store, monkeypat
     with contextlib.closing(StoredSpend(store.path, "another run", Prices({}), REGISTRY)) as spend:
         whole = spend.of_session("s")
         fact_tables.create(store.connection)
-        monkeypatch.setattr("relay.indexer.session._PAGE", 2)
+        monkeypatch.setattr("relay.indexer.reindex._PAGE", 2)
         with contextlib.closing(_reindexing(store.path, REGISTRY)) as steps:
             while not indexed_up_to(store, "s"):
                 next(steps)

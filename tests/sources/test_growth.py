@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from relay.hooks.common.jsonl import time_of
-from relay.indexer.session import SessionIndex
+from relay.indexer.reindex import SessionIndex
 from support import conversations as talk
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, as_lines, imported, lay_out, logged
 from support.rig import tools_of, traces
