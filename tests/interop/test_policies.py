@@ -188,7 +188,8 @@ def test_a_stopped_compaction_is_no_subagent(world, provider):
 def test_finished_work_keeps_its_exit_code_though_its_title_is_stopped(world, provider):
     driver("hermes-chat-routed", world, provider)
     provider.script = lambda _: Answer("Done.")
-    world.run("hermes", "--max-calls", "1", "--", "chat", "-q", WORK)
+    world.env["TEST_AWAITS_TITLE"] = "1"
+    assert "the limit is 1" in world.run("hermes", "--max-calls", "1", "--", "chat", "-q", WORK).stderr
     assert ([turn.answer for turn in only_trace().turns], len(provider.requests)) == (["Done."], 1)
 
 

@@ -24,6 +24,7 @@ def recorded(tmp_path, provider, monkeypatch):
                 world, provider, "${NEMO_RELAY_GATEWAY_URL}" if way == "routed" else provider.url
             )
             flags = ["--hooks", "plugin"]
+            world.env["TEST_AWAITS_TITLE"] = "1"
         else:
             runs = {"claude": talk.claude_conversation, "codex": talk.codex_conversation}[agent](
                 world, provider, ENVS / "npm"

@@ -28,3 +28,13 @@ if program != "relay":  # whose exit is under test
 # A chat is left alone: its call for a title, which now comes too late for a one-turn run, would race with the exit.
 if program == "hermes" and "-z" in sys.argv:
     os.environ.setdefault("SSL_CERT_DIR", "/etc/ssl/certs")
+
+# A test that needs Hermes's call for a title has the exit wait for it.
+if program == "hermes" and "TEST_AWAITS_TITLE" in os.environ:
+    import threading
+
+    def start(thread, start=threading.Thread.start):
+        thread.daemon &= thread.name != "auto-title"
+        start(thread)
+
+    threading.Thread.start = start
