@@ -111,6 +111,35 @@ def test_a_runs_budget_is_not_started_afresh(world, provider):
     end(world)
 
 
+@pytest.mark.parametrize("flags", [[], ["--fork-at", "1", "--max-calls", "9"]], ids=["offline", "fork"])
+def test_the_agent_of_a_killed_replay_is_refused_with_the_reason(world, provider, flags):
+    recorded = world.spawn("run", "--", "asker")
+    ask(world, 1)
+    end(world)
+    recorded.wait()
+    for name in ("quit", "ready", "reply-ask-1"):
+        (world.project / name).unlink()
+    replay = world.spawn("replay", "last", "--yes", *flags)
+    assert "You said: ask-1" in ask(world, 1)
+    eventually(lambda: prompts() == ["ask-1"] * 2)
+    replay.kill()
+    replay.wait()
+    sent = len(provider.requests)
+    assert "the relay command that played it has ended" in ask(world, 2)
+    end(world)
+    assert (len(provider.requests), prompts()) == (sent, ["ask-1"] * 2)
+
+
+def test_a_process_that_outlives_a_replay_is_refused_with_the_reason(world):
+    world.run("run", "--", "sh", "-c", f"touch ask-1; {LEAVES_THE_ASKER.format('reply-ask-1')}")
+    end(world)
+    for name in ("quit", "reply-ask-1"):
+        (world.project / name).unlink()
+    assert re.search(r"refusing +goes on in process \d+", world.run("replay", "last", "--yes").stderr)
+    assert "the relay command that played it has ended" in ask(world, 2)
+    end(world)
+
+
 def test_nothing_is_left_when_no_process_has_the_url(world):
     port = free_port()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"URL": f"http://127.0.0.1:{port}"}):

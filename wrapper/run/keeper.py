@@ -5,6 +5,7 @@ be given another URL. So the wrapper forks a keeper, which sleeps until the wrap
 """
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -25,6 +26,7 @@ class Keeper:
         """`kept` stay open in the keeper, and `take_over` runs there with the agent's process id, or 0 if it ended."""
         self.has_taken_over = False
         reading, self._writing = os.pipe()
+        gc.freeze()  # If the keeper collected an SQLite connection of the wrapper's, that would delete the store's WAL.
         self.pid = os.fork()
         if self.pid == 0:
             try:

@@ -260,17 +260,14 @@ class WrappedRun:
                     self._prepare_proxy(self._offer)
                 for notice in plan.notices:
                     log.warning("%s", notice)
-                # Nothing can answer in a replay's place.
-                keeper = None if self._launch.playback else Keeper([*self._listeners, *plan.locks], self._take_over)
+                keeper = Keeper([*self._listeners, *plan.locks], self._take_over)
                 own = {STORE_VARIABLE: str(store_path())} | ({TOKEN_VARIABLE: self._token} if self._token else {})
                 started = now()
                 # Before the slow imports: the port is open, so the agent's first requests simply wait in its backlog.
                 agent = child.start(plan.argv, os.environ | plan.environment | own)
-                if keeper:
-                    keeper.watch(agent)
+                keeper.watch(agent)
                 code = self._record(child, keeper, started)
-                if keeper:
-                    self._part_with(keeper)
+                self._part_with(keeper)
         except (RelayError, OSError) as error:
             if code is None:
                 raise
@@ -302,17 +299,23 @@ class WrappedRun:
     def _part_with(self, keeper: Keeper) -> None:
         self._hand_over_if_needed(keeper)
         if keeper.has_taken_over:
-            log.info("%-13s goes on in process %d, until what the agent left running ends", "recording", keeper.pid)
+            work = "refusing" if self._launch.playback else "recording"
+            log.info("%-13s goes on in process %d, until what the agent left running ends", work, keeper.pid)
             self._clients_files.pop_all()
         else:
             keeper.dismiss()
 
     def _take_over(self, agent: int) -> None:
         """Serve the run's clients, in the keeper's process."""
-        started = now()
+        started, playback, settings = now(), self._launch.playback, self._launch.settings
+        if playback:  # Its keeper must not use the store: the wrapper had that open, and SQLite cannot survive a fork.
+            playback.abandon()
+            settings = replace(settings, destinations=(), policy=replace(settings.policy, limits=()))
+            self._launch = replace(self._launch, settings=settings)
 
         def gateway() -> "BackgroundGateway":
             made = self._gateway(started)
+            made.records = not playback
             if enforcer := made.runtime.enforcer:
                 enforcer.awaits_first_hook = False  # the agent may be in the middle of a turn
                 if _has_run_limit(enforcer.policy):
@@ -351,7 +354,7 @@ class WrappedRun:
         runtime = Runtime(settings, launched, settings.policy, launch.playback)
         return BackgroundGateway(runtime, self._upstreams, self._listener, self._proxy_run, self._token)
 
-    def _record(self, child: Child, keeper: Keeper | None, started: int) -> int:
+    def _record(self, child: Child, keeper: Keeper, started: int) -> int:
         from relay.wrapper.render import summary
 
         terminal.LOG.held = held = deque[logging.LogRecord](maxlen=200)
@@ -364,8 +367,8 @@ class WrappedRun:
             launch.playback.begin_run(child.terminate)
         if enforcer and not has_own_screen:
             enforcer.outcome.on_first = summary.tell_warning
-        if keeper:  # new calls must not wait for those that this process still has to finish
-            gateway.on_slow_exit = partial(self._hand_over_if_needed, keeper)
+        # New calls must not wait for those that this process still has to finish.
+        gateway.on_slow_exit = partial(self._hand_over_if_needed, keeper)
         with gateway:
             child.on_impatience = gateway.hurry
             code = child.wait()

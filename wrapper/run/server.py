@@ -69,6 +69,7 @@ class BackgroundGateway:
         token: str = "",
     ) -> None:
         self.runtime = runtime
+        self.records = True
         self.on_slow_exit: Callable[[], None] = lambda: None  # each second, while it waits for calls under way
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
@@ -85,7 +86,8 @@ class BackgroundGateway:
 
     def __enter__(self) -> None:
         self._thread.start()
-        self.runtime.recorder.start()
+        if self.records:
+            self.runtime.recorder.start()
 
     def __exit__(self, *_: object) -> None:
         self._loop.call_soon_threadsafe(self._stop.set)

@@ -7,6 +7,7 @@ import os
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from relay.apis.replies import ReplyParts, can_render, whole_reply
@@ -182,6 +183,11 @@ class Playback:
         self._refusals = 0
         self.repeated_stop: Decision | None = None  # the recorded one that has ended this run's work
         self._has_heard_middleware = False
+
+    def abandon(self) -> None:
+        """Refuse every call from now on, even in a fork. A keeper does, which cannot know how far the replay got."""
+        self.replay = replace(self.replay, is_offline=True)
+        self.miss = Difference("the relay command that played it has ended. To start over, run relay replay again")
 
     def was_stopped(self, code: int) -> bool:
         """Tell whether a policy stopped the run. It can stop only live calls."""
