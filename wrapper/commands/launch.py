@@ -165,7 +165,7 @@ def demo() -> None:
     help="Give tools their recorded results, or run them. [default: recorded, if the agent supports it]",
 )
 @click.option("--strict", is_flag=True, help="Also fail on a lesser difference, such as in a tool's result.")
-@click.option("--force", is_flag=True, help="Replay even if a secret in a tool's arguments was masked.")
+@click.option("--force", is_flag=True, help="Go on despite a masked tool argument, or a gap in the backup.")
 @click.option(
     "--fork-at",
     type=click.IntRange(1),

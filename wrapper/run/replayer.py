@@ -76,7 +76,7 @@ def replay(recording: Recording, given: AgentCommand | None, settings: Settings,
     agent = commands[0].agent
     skips_tools = _skips_tools(agent, flags.get("tools"), forks=bool(fork))
     folders = [] if skips_tools or flags["no_backup"] else _reach(recording, is_scratch=flags["scratch"])
-    at_risk = list(map(backup.work_in, folders))
+    at_risk = [backup.work_in(folder, allows_gaps=flags["force"]) for folder in folders]
     with contextlib.ExitStack() as stack:
         if flags["scratch"]:
             stack.enter_context(backup.scratch_checkout(recording.trace))

@@ -76,13 +76,15 @@ def test_a_path_that_is_not_rewritten_cannot_destroy_the_recorded_projects_work(
 
 
 @pytest.mark.slow
-def test_too_much_work_is_refused_and_a_large_ignored_file_is_named(world, provider):
+def test_work_that_is_too_large_to_back_up_is_refused_until_the_user_accepts_that(world, provider):
     commit(world, {".gitignore": "*.bin"})
     record(world, provider, "echo ran")
     source = world.json("show")["id"]
     with (world.project / "big.bin").open("wb") as sparse:
         sparse.truncate(2_000_000_000)
-    assert "ignored by git: big.bin" in world.run("replay", source, "--yes").stderr
+    refused = world.run("replay", source, "--yes", code=1)
+    assert (refused.stdout, "big.bin. Move it away, or pass --force" in refused.stderr) == ("", True)
+    assert "ignored by git: big.bin" in world.run("replay", source, "--yes", "--force").stderr
     (world.project / "big.bin").rename(world.project / "big.csv")
     refused = world.run("replay", source, "--yes", code=1)
     assert (refused.stdout, "--no-backup" in refused.stderr) == ("", True)
@@ -144,7 +146,62 @@ def test_the_current_folder_is_backed_up_though_it_is_in_a_large_ignored_one(wor
     monkeypatch.chdir(mine.parent)
     with (world.project / "code/big.bin").open("wb") as sparse:
         sparse.truncate(60_000_000)
-    assert survives(world, capsys, [mine])
+    assert survives(world, capsys, [mine], backup.work_in(world.project, allows_gaps=True))
+
+
+def test_a_large_ignored_folder_is_left_out_unasked_only_if_it_can_be_made_again(world):
+    commit(world, {".gitignore": "data\n.tox"})
+    for number in range(1100):
+        write(world.project / f".tox/{number}", "")
+    work = backup.work_in(world.project)
+    (world.project / ".tox").rename(world.project / "data")
+    with pytest.raises(RelayError, match=r"data\. Move it away"), backup.backed_up(work):
+        pytest.fail("it ran")
+    write(world.project / "data/CACHEDIR.TAG", "")
+    assert backup.work_in(world.project).left_out == []
+
+
+def shell(world, script):
+    author = {f"GIT_{who}_{part}": "a@a.test" for who in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
+    done = subprocess.run(["sh", "-ec", script], cwd=world.project, env=world.env | author, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
+
+
+STASHES_AND_A_BRANCH = """
+git init -q; echo old > a; git add a; git commit -qm Begin
+git checkout -qb topic; echo branched > a; git commit -qam Work; git checkout -q -
+echo first > a; git stash push -qm "it's one"; echo second > b; git stash push -qum two
+"""
+DROPS_THEM = "git stash clear; git branch -D topic; git reflog expire --expire=now --all; git gc -q --prune=now"
+
+
+@pytest.mark.parametrize(
+    ("folder", "preparation", "harm"),
+    [
+        (".", "", DROPS_THEM),
+        (".", "git update-ref refs/remotes/origin/main HEAD", DROPS_THEM),
+        (".", "", "rm -rf .git"),
+        ("nested", "cd ..; git init -q", "rm -rf ../nested"),
+    ],
+    ids=["dropped", "partly pushed", "no repository", "no nested repository"],
+)
+def test_dropped_stashes_and_branches_can_be_brought_back(world, capsys, folder, preparation, harm):
+    shell(world, f"mkdir -p {folder}; cd {folder}; {STASHES_AND_A_BRANCH}{preparation}")
+    stashes = shell(world, f"cd {folder}; git stash list --format='%H %gs'")
+    with backup.backed_up(backup.work_in(world.project)):
+        shell(world, f"cd {folder}; {harm}")
+    shell(world, capsys.readouterr().err.partition("to bring them back: ")[2].splitlines()[0])
+    assert shell(world, f"cd {folder}; git stash list --format='%H %gs'") == stashes
+    shown = "git show stash@{1}:a stash@{0}^3:b $(git branch --list 'recovered/topic-*'):a"
+    assert shell(world, f"cd {folder}; {shown}") == "first\nsecond\nbranched\n"
+
+
+def test_commits_that_are_only_built_on_or_merged_leave_no_backup(world, capsys):
+    shell(world, STASHES_AND_A_BRANCH)
+    with backup.backed_up(backup.work_in(world.project)):
+        shell(world, "git merge topic; git branch -d topic; git commit --allow-empty -m More; echo x > a; git stash")
+    assert (kept(world), "dropped" in capsys.readouterr().err) == ([], False)
 
 
 def test_a_backup_that_cannot_be_made_stops_the_replay(world, monkeypatch):
