@@ -60,29 +60,26 @@ class Config:
 
     def __init__(self, environment: Mapping[str, str], arguments: Sequence[str]) -> None:
         self.environment = environment
-        self._arguments = arguments
+        self.inline = parse_jsonc(environment.get(INLINE_CONFIG) or "{}")  # None if it cannot be read
+        own = self._own_folder("CONFIG", ".config")
+        project = [] if self.is_on("OPENCODE_DISABLE_PROJECT_CONFIG") else _project_folders(arguments)
+        dotted = (folder / ".opencode" for folder in (*project, Path.home()))
+        others = [*filter(os.path.isdir, dotted), *self._path_in("OPENCODE_CONFIG_DIR")]
+        self._package_folders = [own, *others]
+
+        files = [own / name for name in ("config.json", *_NAMES)]
+        files += self._path_in("OPENCODE_CONFIG")
+        files += [folder / name for folder in (*reversed(project), *others) for name in _NAMES]
+        managed = [read_jsonc(_MANAGED / name) for name in _NAMES]
+        self.settings = merged([*map(read_jsonc, files), self.inline or {}, *managed])
+        self.provider, self.model = self._starting_model(arguments)
 
     def is_on(self, variable: str) -> bool:
         return self.environment.get(variable, "").lower() in ("1", "true")
 
-    @cached_property
-    def inline(self) -> Json | None:
-        """Return the config given in the environment, or None if it cannot be read."""
-        return parse_jsonc(self.environment.get(INLINE_CONFIG) or "{}")
-
-    @cached_property
-    def settings(self) -> Json:
-        own, *others = self._folders
-        files = [own / name for name in ("config.json", *_NAMES)]
-        files += self._path_in("OPENCODE_CONFIG")
-        files += [folder / name for folder in (*reversed(self._project_folders), *others) for name in _NAMES]
-        managed = [read_jsonc(_MANAGED / name) for name in _NAMES]
-        return merged([*map(read_jsonc, files), self.inline or {}, *managed])
-
-    @cached_property
-    def model(self) -> tuple[str, str]:
+    def _starting_model(self, arguments: Sequence[str]) -> tuple[str, str]:
         """Return the provider and the model that OpenCode will start with. Both are empty if it has yet to pick."""
-        if named := last_value(self._arguments, "--model", "-m") or self.expanded(self.settings.get("model")):
+        if named := last_value(arguments, "--model", "-m") or self.expanded(self.settings.get("model")):
             provider, _, model = named.partition("/")
             return provider, model
         recent = objects(read_jsonc(self._own_folder("STATE", ".local/state") / "model.json").get("recent"))
@@ -117,7 +114,7 @@ class Config:
         return Endpoint(name, dialect, url, is_configured=False)
 
     def named_urls(self) -> list[str]:
-        return [*map(self._url_of, obj(self.settings.get("provider"))), self._url_of(*self.model)]
+        return [*map(self._url_of, obj(self.settings.get("provider"))), self._url_of(self.provider, self.model)]
 
     def _url_of(self, name: str, model: str = "") -> str:
         own = self.expanded(value_at(self.settings, "provider", name, "options", "baseURL"))
@@ -135,30 +132,21 @@ class Config:
         """Return a folder in which any plugin would make OpenCode wait for npm, for over half a minute if offline."""
         if self.settings.get("plugin"):  # it waits anyway
             return None
-        return next(filter(_lacks_packages, self._folders), None)
-
-    @cached_property
-    def _folders(self) -> list[Path]:
-        """List the folders in which OpenCode installs packages, lowest priority first."""
-        found = (folder / ".opencode" for folder in (*self._project_folders, Path.home()))
-        own = self._own_folder("CONFIG", ".config")
-        return [own, *filter(os.path.isdir, found), *self._path_in("OPENCODE_CONFIG_DIR")]
-
-    @cached_property
-    def _project_folders(self) -> list[Path]:
-        """List the folders from where OpenCode works up to the repository's root."""
-        if self.is_on("OPENCODE_DISABLE_PROJECT_CONFIG"):
-            return []
-        given = last_value(self._arguments, "--dir") or next(filter(os.path.isdir, self._arguments[:1]), ".")
-        start = Path(os.path.abspath(given))
-        root = nearest_repository(str(start)) or start.anchor
-        return [folder for folder in (start, *start.parents) if folder.is_relative_to(root)]
+        return next(filter(_lacks_packages, self._package_folders), None)
 
     def _own_folder(self, kind: str, usual: str) -> Path:
         return Path(self.environment.get(f"XDG_{kind}_HOME") or Path.home() / usual) / "opencode"
 
     def _path_in(self, variable: str) -> list[Path]:
         return [Path(self.environment[variable])] if self.environment.get(variable) else []
+
+
+def _project_folders(arguments: Sequence[str]) -> list[Path]:
+    """List the folders from where OpenCode works up to the repository's root."""
+    given = last_value(arguments, "--dir") or next(filter(os.path.isdir, arguments[:1]), ".")
+    start = Path(os.path.abspath(given))
+    root = nearest_repository(str(start)) or start.anchor
+    return [folder for folder in (start, *start.parents) if folder.is_relative_to(root)]
 
 
 def _lacks_packages(folder: Path) -> bool:

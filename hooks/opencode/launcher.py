@@ -73,7 +73,7 @@ class OpenCodePlan(AgentPlan):
                 doubt = "" if endpoint.url else shadowed_for_tools(variable, dotenvs)
                 if ours := self._our_url(endpoint, doubt):
                     self.environment[variable] = ours
-            elif endpoint.is_configured or endpoint.name == self._config.model[0]:
+            elif endpoint.is_configured or endpoint.name == self._config.provider:
                 obstacle = "without the plugin, relay cannot change their URL, even by a flag"
                 self.leave_alone(f"Calls to {endpoint.name}", obstacle)
         lost = "commands' exit codes are not" if self.environment else "nothing is"
@@ -82,9 +82,8 @@ class OpenCodePlan(AgentPlan):
 
     def _find_endpoints(self) -> list[Endpoint]:
         """Return at most one endpoint for each of relay's upstreams. The starting model has the first claim."""
-        config = self._config
-        name, model = config.model
-        chosen = config.endpoint_of(name, model) if name else None
+        config, name = self._config, self._config.provider
+        chosen = config.endpoint_of(name, config.model) if name else None
         if name and config.has_login(name):
             self.leave_alone(f"Calls to {name}", "they are made with a login, and not with a key")
         elif name and not chosen:
