@@ -39,13 +39,13 @@ def _note_path(config: Path) -> Path:
     return real.with_name(f".{real.name}.relay-run")
 
 
-def _files_of(note: Path) -> list[Path]:
-    """Return each run's lock, and then the note, which is what an earlier release locks."""
-    return [*(each for each in note.parent.iterdir() if each.name.startswith(f"{note.name}-")), note]
+def _locks_of(note: Path) -> list[Path]:
+    return [each for each in note.parent.iterdir() if each.name.startswith(f"{note.name}-")]
 
 
 def has_leftovers(config: Path) -> bool:
-    return _note_path(config).exists() and not any(map(is_held, _files_of(_note_path(config))))
+    note = _note_path(config)
+    return note.exists() and not any(map(is_held, _locks_of(note)))
 
 
 def _clear_leftovers(config: Path) -> None:
@@ -103,7 +103,7 @@ def _add(config: HermesConfig, note: Path, wanted: Callable[[HermesConfig], Addi
 
 def _undo_unless_held(path: Path) -> None:
     note = _note_path(path)
-    if not note.exists() or any(map(is_held_in_locked_folder, _files_of(note))):
+    if not note.exists() or any(map(is_held_in_locked_folder, _locks_of(note))):
         return
     if state := parse_object(note.read_bytes()):
         if state["added"] and path.exists():
@@ -115,7 +115,7 @@ def _undo_unless_held(path: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
             with contextlib.suppress(OSError):
                 folder.parent.rmdir()
-    for each in _files_of(note):
+    for each in (*_locks_of(note), note):
         each.unlink()
 
 
