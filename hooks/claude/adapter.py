@@ -20,7 +20,6 @@ _COMPACTION = "CRITICAL: Respond with TEXT ONLY"  # for a base URL of the user's
 
 class ClaudeCode(LifecycleAdapter):
     name = "claude-code"
-    turn_field = "prompt_id"
     mcp_tool_names = (MCP_TOOL_NAME,)
     spawning_tools = ("Agent", "Task")
     results_name_subagents = True

@@ -14,7 +14,7 @@ from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, Total, TurnEnd
 from relay.model.observations import COMPACTION, FAILED_ATTEMPTS
 from relay.spec.logs import Log
-from relay.util.jsonio import Json, count, label, obj, objects, string
+from relay.util.jsonio import Json, count, label, obj, objects, string, without
 
 _OF_THE_CONVERSATION = ("user", "assistant", "system", "api-request", "api-request-blob", "api-request-shape")
 _PASSED_OVER = (
@@ -97,8 +97,7 @@ class MessageLog:
         self._resolve(tail)
         messages = [self._by_hash[each] for each in self._hashes[-LONGEST_HISTORY:] if each in self._by_hash]
         shape = self._shapes.get(label(row.get("shapeHash")))
-        body = {key: value for key, value in obj(row.get("params")).items() if key != "betas"}
-        body |= (shape or {}) | {"messages": messages}
+        body = without(obj(row.get("params")), "betas") | (shape or {}) | {"messages": messages}
         if not (is_whole and shape is not None and len(messages) == len(self._hashes)):
             return body, CUT_HISTORY if len(self._hashes) > LONGEST_HISTORY else _LACKING
         for marker in objects(row.get("cacheControl")):

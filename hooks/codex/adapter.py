@@ -3,16 +3,16 @@
 import re
 from collections.abc import Mapping
 
+from relay.apis.fields import read_usage
 from relay.hooks.common.adapter import LifecycleAdapter, LifecycleAnswers, tool_request
 from relay.hooks.common.conventions import MCP_TOOL_NAME, exit_code_failure
 from relay.model import observations as seen
 from relay.model.messages import Message, Reply, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.model.raw import RawRequest
-from relay.model.usage import Usage
 from relay.spec.adapter import LocalResponse, Spawn
 from relay.spec.api import Provider
-from relay.util.jsonio import Json, as_text, count, label, obj, parse_object, string
+from relay.util.jsonio import Json, as_text, label, obj, parse_object, string
 
 _SIDE_THREADS = {"thread_title": "title", "memory_consolidation": "memory"}
 _EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)$", re.MULTILINE)
@@ -128,15 +128,23 @@ class Codex(LifecycleAdapter):
         return {string((parse_object(text) or {}).get("output")): cause for text, cause in failed if cause}
 
 
+def usage_as_sent(usage: Json) -> Json:
+    """Give the counts in Codex's hooks and logs the names that they have in the Responses API."""
+    cached = {
+        "cached_tokens": usage.get("cached_input_tokens"),
+        "cache_write_tokens": usage.get("cache_write_input_tokens"),
+    }
+    return {
+        "input_tokens": usage.get("input_tokens"),
+        "input_tokens_details": cached,
+        "output_tokens": usage.get("output_tokens"),
+        "output_tokens_details": {"reasoning_tokens": usage.get("reasoning_output_tokens")},
+    }
+
+
 def _reply(payload: Json) -> Reply:
-    tokens, status = obj(payload.get("token_usage")), label(payload.get("status"))
-    usage = Usage(
-        prompt=count(tokens.get("input_tokens")),
-        completion=count(tokens.get("output_tokens")),
-        cache_read=count(tokens.get("cached_input_tokens")),
-        cache_write=count(tokens.get("cache_write_input_tokens")),
-        reasoning=count(tokens.get("reasoning_output_tokens")),
-    )
+    usage = read_usage(usage_as_sent(obj(payload.get("token_usage"))), None)
+    status = label(payload.get("status"))
     error = "" if status in ("", "completed") else as_text(payload.get("error")) or status
     return Reply(usage=usage, model=label(payload.get("model")), id=label(payload.get("response_id")), error=error)
 

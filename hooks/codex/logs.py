@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from relay.apis.content import tool_result
 from relay.apis.fields import read_arguments
+from relay.hooks.codex.adapter import usage_as_sent
 from relay.hooks.codex.config import credentials_of, home_of
 from relay.hooks.common.conversation import CUT_HISTORY, ConversationRows, History, recurring
 from relay.hooks.common.jsonl import first_rows
@@ -20,7 +21,7 @@ from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
 from relay.model.observations import COMPACTION, FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
-from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, present, string
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, present, string, without
 
 _FOLDERS = ("sessions", "archived_sessions")
 _ROLLOUTS = "rollout-*.jsonl*"
@@ -45,11 +46,9 @@ class CodexLogs(Logs):
         return path.name.endswith((".jsonl", ".jsonl.zst"))
 
     def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
-        threads = {path: thread for path in files if (thread := _thread_in(path))}
+        threads = _threads_in(files)
         given = set(threads)
-        for path in self._relatives(given) - given:
-            if thread := _thread_in(path):
-                threads[path] = thread
+        threads |= _threads_in(self._relatives(given) - given)
         parents = {thread.id: thread.parent for thread in threads.values()}
         sessions: defaultdict[str, list[Path]] = defaultdict(list)
         for path, thread in threads.items():
@@ -109,10 +108,11 @@ def _trees_over(folder: Path) -> list[Path]:
     return [each for each in (folder, *folder.parents)[:4] if each.name in _FOLDERS]
 
 
-def _thread_in(path: Path) -> "Thread | None":
-    metas = (row for row in islice(first_rows(path), 1) if row.get("type") == "session_meta")
-    thread = _thread_of(obj(next(metas, {}).get("payload")))
-    return thread if thread.id else None
+def _threads_in(files: Iterable[Path]) -> "dict[Path, Thread]":
+    """Return the thread of each file that is a rollout."""
+    firsts = ((path, row) for path in files for row in islice(first_rows(path), 1))
+    threads = {path: _thread_of(obj(row.get("payload"))) for path, row in firsts if row.get("type") == "session_meta"}
+    return {path: thread for path, thread in threads.items() if thread.id}
 
 
 def _root_of(thread: str, parents: dict[str, str]) -> str:
@@ -288,7 +288,7 @@ class Rollout(ConversationRows):
         if self._is_answered and not reply_goes_on:
             self.finish_call()
         call = self.open_call or self._begin_call()
-        call.reply["output"].append(_bare(item))
+        call.reply["output"].append(without(item, _BOOKKEEPING))
         if not self._has_usage():
             call.at = self.at
         if about.get("compaction_output") is True:
@@ -303,7 +303,7 @@ class Rollout(ConversationRows):
         if not self._is_answered:
             call.at = self.at
         call.reply.update(id=about.get("response_id"), model=about.get("model"))
-        call.reply.update(status="completed", usage=_as_sent(usage))
+        call.reply.update(status="completed", usage=usage_as_sent(usage))
         self._is_answered = bool(call.reply["output"])
 
     def _has_usage(self) -> bool:
@@ -322,7 +322,7 @@ class Rollout(ConversationRows):
 
     def _keep(self, item: Json) -> None:
         history = self._history
-        history.add(recurring(_bare(item)))
+        history.add(recurring(without(item, _BOOKKEEPING)))
         history.has_tools |= item.get("type") == "additional_tools"
         history.has_instructions |= any(part.get("text") == self._instructions for part in objects(item.get("content")))
 
@@ -400,28 +400,11 @@ def _is_tool_call(item: Json) -> bool:
     return label(item.get("type")).endswith("_call")
 
 
-def _bare(item: Json) -> Json:
-    return {key: value for key, value in item.items() if key != _BOOKKEEPING}
-
-
 def _is_part_of(summary: str, item: Json) -> bool:
     if item.get("type") in ("reasoning", "compaction"):
         return True
     parts = objects(item.get("content"))
     return bool(parts) and all(summary.endswith(string(part.get("text")).strip()) for part in parts)
-
-
-def _as_sent(usage: Json) -> Json:
-    cached = {
-        "cached_tokens": usage.get("cached_input_tokens"),
-        "cache_write_tokens": usage.get("cache_write_input_tokens"),
-    }
-    return {
-        "input_tokens": usage.get("input_tokens"),
-        "input_tokens_details": cached,
-        "output_tokens": usage.get("output_tokens"),
-        "output_tokens_details": {"reasoning_tokens": usage.get("reasoning_output_tokens")},
-    }
 
 
 def _inner_call(item: Json, at: int) -> ToolResult | None:

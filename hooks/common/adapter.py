@@ -14,7 +14,7 @@ from relay.model.messages import Edit, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.spec.adapter import Adapter, Answers, Spawn, Targets
 from relay.spec.kept import contents, counts, labels
-from relay.util.jsonio import Json, as_text, label, obj, objects, string
+from relay.util.jsonio import Json, as_text, label, obj, objects, string, without
 
 _PATHS = ("file_path", "filePath", "notebook_path", "absolute_path", "path")
 _TELLING = ("command", "cmd", "pattern", "query", *_PATHS, "url", "description", "task_name", "goal", "skill", "prompt")
@@ -137,7 +137,7 @@ def _patches(arguments: Json) -> Iterator[Edit]:
 
 
 class LifecycleAdapter(CommonTools):
-    turn_field: str
+    turn_field = "prompt_id"
     shape = {
         **HOOK_SHAPE,
         **_TOOL_SHAPE,
@@ -185,7 +185,7 @@ class LifecycleAdapter(CommonTools):
                 return [seen.CompactionStarted()]
             case "PostCompact":
                 return [seen.CompactionEnded(as_text(payload.get("compact_summary")))]
-        noted = seen.Noted(event or "hook", {key: value for key, value in payload.items() if key not in _ENVELOPE})
+        noted = seen.Noted(event or "hook", without(payload, *_ENVELOPE))
         return [noted, seen.PersonAsked(tool_request(payload))] if event == "PermissionRequest" else [noted]
 
 

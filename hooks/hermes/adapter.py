@@ -111,9 +111,8 @@ class Hermes(CommonTools):
                 unfinished = "the turn did not complete" if fields.get("completed") is False else ""
                 return [seen.TurnEnded("interrupted" if fields.get("interrupted") else unfinished)]
             case "pre_api_request":
-                call = (
-                    [] if fields.get("middleware_follows") else [calls.announced(fields, run)]
-                )  # as older plugins say
+                is_repeated = fields.get("middleware_follows")  # older plugins, and so stored hooks, say this
+                call = [] if is_repeated else [calls.announced(fields, run)]
                 return [*self._restated_turn(fields), *calls.quoted(fields), *call]
             case plugin.REQUEST_EVENT:
                 return [*self._restated_turn(fields), calls.middleware_request(fields, run)]

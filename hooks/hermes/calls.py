@@ -19,13 +19,14 @@ from relay.model.shared import once
 from relay.model.usage import Usage
 from relay.net.addresses import without_credentials
 from relay.spec.codec import Codec
-from relay.util.jsonio import Json, count, label, obj, objects, string
+from relay.util.jsonio import Json, count, label, obj, objects, string, without
 
 CODECS: dict[str, Codec] = {"chat_completions": CHAT, "anthropic_messages": MESSAGES, "codex_responses": RESPONSES}
 _CUT = "...[truncated "
 _SUMMARY_ONLY = "the hook gave only a summary"
 _LONGEST_REPR = 1 << 20
 
+SIDE_CALLS = ("titles", "compactions", "other side calls")
 _PURPOSES = {"title_generation": "title", "compression": COMPACTION}
 
 _BEDROCK = "bedrock_converse"
@@ -47,7 +48,7 @@ def is_routed(fields: Json, run: RunInfo) -> bool:
 def announced(fields: Json, run: RunInfo, request: Request | None = None) -> CallAnnounced:
     tool_count = count(fields.get("tool_count"))
     # Only a newer Hermes gives this field, and its auxiliary hooks may tell of most side calls.
-    side_calls = ("some side calls",) if "system_prompt" in fields else ("titles", "compactions", "other side calls")
+    side_calls = ("some side calls",) if "system_prompt" in fields else SIDE_CALLS
     return CallAnnounced(
         key=key_of(fields),
         request=request or _request(fields),
@@ -192,7 +193,7 @@ def middleware_request(fields: Json, run: RunInfo) -> CallAnnounced:
         call.request.model = label(fields.get("model"))
         call.request.incomplete, call.whole_history = "the request was too large to keep", False
     call.offers_tools = bool(call.request.tools)
-    call.unseen = () if fields.get("has_auxiliary_hooks") else ("titles", "compactions", "other side calls")
+    call.unseen = () if fields.get("has_auxiliary_hooks") else SIDE_CALLS
     call.makes_other_calls = call.provider == MIXTURE
     call.can_wait = fields.get("can_wait") is True
     return call
@@ -203,7 +204,7 @@ def _whole_request(fields: Json) -> Request:
     if mode != _BEDROCK:
         return CODECS.get(mode, CHAT).read_request(body)
     in_the_url = ("modelId", "__bedrock_region__")
-    request = CONVERSE.read_request({key: value for key, value in body.items() if key not in in_the_url})
+    request = CONVERSE.read_request(without(body, *in_the_url))
     request.model, request.region = (label(body.get(key)) for key in in_the_url)
     request.seller = "aws"
     return request

@@ -14,6 +14,7 @@ from relay.hooks.common.logfiles import key_of
 from relay.hooks.common.settings import read_dotenv
 from relay.hooks.common.sqlite import is_database, snapshot
 from relay.hooks.hermes.adapter import Hermes
+from relay.hooks.hermes.calls import SIDE_CALLS
 from relay.hooks.hermes.home import HermesConfig, find_home
 from relay.masking.known_secrets import credentials_in
 from relay.model.decisions import OWN_WORDS, STOPPED
@@ -21,13 +22,13 @@ from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, T
 from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, as_text, count, label, loads, obj, objects, parse_object, present, string
+from relay.util.jsonio import Json, as_text, count, label, loads, obj, objects, parse_object, present, string, without
 
 _STRUCTURED = "\0json:"
 _LONGEST_HEAD = 20  # of the first messages, which a compaction keeps
 
 _LACKING = "Hermes keeps no tool schemas, and tokens only for the whole session"
-_UNSEEN_BY_OLDER = ("titles", "compactions", "other side calls", FAILED_ATTEMPTS)
+_UNSEEN_BY_OLDER = (*SIDE_CALLS, FAILED_ATTEMPTS)
 _TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "api_call_count")
 _WITHIN_A_TURN = ("[Your active task list", "[System: ")
 _ROLES = ("user", "assistant", "tool", "system", "session_meta")
@@ -333,8 +334,7 @@ def _sessions_in(connection: sqlite3.Connection) -> list[Json]:
         for row in connection.execute("SELECT * FROM session_model_usage"):
             usage[row["session_id"]].append(row)
     return [
-        {key: value for key, value in row.items() if key not in _BULKY}
-        | {"usage": usage[row["id"]], "progress": progress.get(row["id"], {})}
+        without(row, *_BULKY) | {"usage": usage[row["id"]], "progress": progress.get(row["id"], {})}
         for row in connection.execute("SELECT * FROM sessions ORDER BY started_at")
         if label(row.get("id"))
     ]

@@ -32,7 +32,6 @@ _WORD_JOINER = "\u2060"  # which has no width, so people read the text as it was
 
 class OpenCode(LifecycleAdapter):
     name = "opencode"
-    turn_field = "prompt_id"
     shape = LifecycleAdapter.shape | labels("child_id exit_code host synthetic")
     side_openings = {"You are a title generator": "title", "You are a context summarization agent": COMPACTION}
     spawning_tools = ("task",)
