@@ -1,18 +1,15 @@
 """Finds Claude Code's transcripts, and groups them into sessions."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from relay.hooks.claude.settings import config_folder, variables_near
+from relay.hooks.claude.settings import config_folder, credentials_of
 from relay.hooks.claude.transcript import SideCallRows, Transcript, totals_in
 from relay.hooks.common.conventions import UUID
 from relay.hooks.common.jsonl import first_rows, last_rows, time_of
 from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by
-from relay.masking.known_secrets import credentials_in
 from relay.model.entries import Entry, Total
 from relay.model.observations import COMPACTION
 from relay.spec.logs import Log, Logs, Skipped
@@ -22,12 +19,6 @@ _CHILD = "agent-"
 _RECORD = ".jsonl.record"
 _SIDE_TRANSCRIPTS = {"acompact-": COMPACTION, "aprompt_suggestion-": "suggestion", "aside_question-": "question"}
 _ROWS_TRIED = 200  # for the session's id, which a file's opening summaries lack
-
-
-@lru_cache(maxsize=64)
-def _credentials_near(home: Path, project: str) -> list[str]:
-    files = variables_near(home, Path(project) if os.path.isdir(project) else None)
-    return [each for variables in files for each in credentials_in(variables)]
 
 
 class ClaudeLogs(Logs):
@@ -58,7 +49,7 @@ class ClaudeLogs(Logs):
         own = log.files[0].absolute()
         project = next(filter(None, (string(row.get("cwd")) for row in islice(first_rows(own), _ROWS_TRIED))), "")
         for home in {config_folder(environment), own.parent.parent.parent}:
-            yield from _credentials_near(home, project)
+            yield from credentials_of(home, project)
 
     def follow(self, session: str, environment: Mapping[str, str], since: int, skipped: Skipped) -> "ClaudeLog":
         home = config_folder(environment)

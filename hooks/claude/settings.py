@@ -13,6 +13,7 @@ from pathlib import Path
 from relay.apis.providers import ANTHROPIC
 from relay.hooks.common.conventions import is_on
 from relay.hooks.common.settings import last_value, read_settings, value_at
+from relay.masking.known_secrets import credentials_in
 from relay.util.git import nearest_repository
 from relay.util.jsonio import Json, obj
 
@@ -94,10 +95,12 @@ def _saved_files(home: Path, project: Path | None) -> Iterator[tuple[str, Path]]
         yield "local", _main_checkout(project) / _LOCAL
 
 
-def variables_near(home: Path, project: Path | None) -> Iterator[dict[str, str]]:
-    """Yield the variables of each file that a session of this home and project may have read."""
-    paths = [home / ".claude.json", home.parent / ".claude.json", *(path for _, path in _saved_files(home, project))]
-    return (variables_in([read_settings(path)]) for path in paths if os.path.isfile(path))
+@functools.lru_cache(maxsize=64)
+def credentials_of(home: Path, project: str) -> list[str]:
+    """Return the credentials in each file that a session of this home and project may have read."""
+    saved = _saved_files(home, Path(project) if os.path.isdir(project) else None)
+    paths = filter(os.path.isfile, [home / ".claude.json", home.parent / ".claude.json", *(path for _, path in saved)])
+    return [each for path in paths for each in credentials_in(variables_in([read_settings(path)]))]
 
 
 def _managed_settings() -> Iterator[Json]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from relay.hooks.common.jsonl import READ_FAULTS, Lines, first_rows, is_within, last_rows, time_of
+from relay.hooks.common.jsonl import READ_FAULTS, Lines, first_rows, last_rows, time_of
 from relay.model.entries import Call, CorruptRows, Entry
 from relay.model.messages import digest
 from relay.spec.logs import GrowingLog, Skipped
@@ -75,7 +75,7 @@ class FileLog(GrowingLog):
     def add(self, path: Path) -> bool:
         """Follow one more file, which the agent may have yet to make."""
         path = Path(os.path.realpath(path))
-        if not is_within(path, self._within) or (path.exists() and not path.is_file()):
+        if not (self.is_followed and self.may_read(path)) or (path.exists() and not path.is_file()):
             return False
         if path not in self.files:
             self.files.append(path)
@@ -109,7 +109,11 @@ class FileLog(GrowingLog):
         return (row for path in self.files for row in first_rows(path))
 
     def may_read(self, path: Path) -> bool:
-        return not self.is_followed or is_within(path, self._within)
+        """Tell whether a file may be read. A hook can name any, so a followed log stays in the agent's folders."""
+        if not self.is_followed:
+            return True
+        real = Path(os.path.realpath(path))
+        return any(real.is_relative_to(os.path.realpath(folder)) for folder in self._within)
 
     def _may_have_news(self, path: Path) -> bool:
         return not self.is_followed or (_changed_at(path) >= self._since and self.may_read(path))
