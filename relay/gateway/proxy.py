@@ -122,13 +122,11 @@ class Proxy:
         limit = self._limits.max_passthrough_body_bytes
         if (body := await read_body(request, limit)) is None:
             cause = f"the request is larger than {limit} bytes; raise gateway.max_passthrough_body_bytes."
-            self._health.count("requests refused", cause)
-            return error_response(413, cause, route.provider)
+            return self._refuse(413, cause, route)
         if self.is_offline and route.serves_models and (route.is_fetch or not route.api):
             return error_response(404, "this is a replay, which holds only model calls.", route.provider)
         if not self.is_offline and (refusal := self._upstreams.refusal(route, request.headers, body)):
-            self._health.count("requests refused", refusal)
-            return error_response(400, refusal, route.provider)
+            return self._refuse(400, refusal, route)
         is_ours = not (route.is_recorded_elsewhere or _RECORDED in request.headers)
         raw = RawRequest(now(), str(uuid.uuid4()), route.api, target, route.base, list(request.headers.items()), body)
         copy = RawResponse("", route.api, is_fetch=route.is_fetch)
@@ -175,8 +173,7 @@ class Proxy:
                 self._health.count("WebSockets refused", f"relay does not read one to {url.host}, {UNSEEN}")
                 return error_response(426, _USE_HTTP, route.provider)
             if refusal := self._upstreams.refusal(route, request.headers, b""):
-                self._health.count("requests refused", refusal)
-                return error_response(400, refusal, route.provider)
+                return self._refuse(400, refusal, route)
             self._health.count(f"unrecorded WebSocket to {url.host}", "it passed unread, so its tokens are in no total")
         try:
             is_secure = url.scheme == "https"
@@ -194,6 +191,10 @@ class Proxy:
                 await splice(taken_over(request.transport), upstream)
         request.protocol.connection_lost(None)  # which it no longer hears of, and which cancels this handler
         return web.Response()
+
+    def _refuse(self, status: int, cause: str, route: Route) -> web.Response:
+        self._health.count("requests refused", cause)
+        return error_response(status, cause, route.provider)
 
     async def _play(self, answer: "LocalResponse", copy: RawResponse) -> web.Response:
         copy.is_replayed = True
@@ -229,7 +230,7 @@ class Proxy:
             headers = _end_to_end(upstream)
             if upstream.status in _REDIRECTS and "location" in headers and not route.keeps_host:
                 if (location := self._redirected(request, route, headers["location"])) is None:
-                    return error_response(400, _REDIRECT_REFUSED, route.provider)
+                    return self._refuse(400, _REDIRECT_REFUSED, route)
                 headers["Location"] = location
             return await self._stream(request, upstream, headers, copy)
         finally:
@@ -240,7 +241,6 @@ class Proxy:
         if target := self._upstreams.way_back(route, request.method, location, request.headers):
             return target
         if route.api and self.refuses_unread:
-            self._health.count("requests refused", _REDIRECT_REFUSED)
             return None
         if route.api:
             self._health.count("calls redirected", "to a place beyond the upstream, so they went on unrecorded")
