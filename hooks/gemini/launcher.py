@@ -21,13 +21,11 @@ from relay.masking.known_secrets import credentials_in
 from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, OFF, PROXY_VARIABLES, Network
 from relay.spec.launch import Invocation
 from relay.util.errors import RelayError
-from relay.util.files import write_atomically
+from relay.util.files import claimed_folder, write_atomically
 from relay.util.jsonio import Json
-from relay.util.locks import is_held, locked_file
 
 RUN_VARIABLE = "GEMINI_CLI_RELAY_RUN"  # by its prefix, it survives the redaction of a hook's environment
 _PREFIX = "relay-run-"
-_LOCK = ".relay-lock"
 _TURN_EVENTS = ("SessionStart", "SessionEnd", "BeforeAgent", "AfterAgent")
 _TOOL_EVENTS = ("BeforeTool", "AfterTool")  # which name neither the call nor the subagent, so traffic is better
 _PROXY_ORDER = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
@@ -155,16 +153,12 @@ def hook_entry(run: str, command: str, seconds: int = 5) -> Json:
 
 
 def _install(folder: Path, hooks: Json, undo: contextlib.ExitStack) -> None:
-    """Write one run's extension, and remove those of runs that were killed, whose locks are free."""
-    for path in folder.parent.glob(f"{_PREFIX}*/{_LOCK}"):
-        if os.access(path, os.W_OK) and not is_held(path):
-            shutil.rmtree(path.parent, ignore_errors=True)
+    """Write one run's extension, and remove those of runs that were killed."""
     if not folder.parent.exists():
         undo.callback(_remove_if_empty, folder.parent)
     folder.mkdir(mode=0o700, parents=True)
     undo.callback(shutil.rmtree, folder, ignore_errors=True)
-    undo.enter_context(locked_file(folder / f"{_LOCK}.new"))
-    (folder / f"{_LOCK}.new").rename(folder / _LOCK)  # so that no other run ever sees it free
+    undo.enter_context(claimed_folder(folder, _PREFIX, ".relay-lock"))
     (folder / "hooks").mkdir()
     write_atomically(folder / "hooks/hooks.json", [json.dumps({"hooks": hooks}).encode()])
     manifest = {"name": folder.name, "version": __version__}

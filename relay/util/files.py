@@ -14,7 +14,6 @@ from typing import BinaryIO
 from relay.util.locks import is_held, locked_file
 
 _OPEN_FILES = "/proc/self/fd"
-_OWNER = "owner.lock"
 
 
 def data_folder() -> Path:
@@ -73,19 +72,27 @@ def _named_when_whole(path: Path) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def temporary_folder(prefix: str) -> Iterator[Path]:
     """Make a folder for what needs a name. One that a killed process left is removed when the next is made."""
-    import shutil
     import tempfile
 
-    for left in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
-        with contextlib.suppress(OSError):
-            is_ours = left.lstat().st_uid == os.getuid() and (left / _OWNER).exists()
-            if is_ours and not is_held(left / _OWNER):
-                shutil.rmtree(left)
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
-        with locked_file(folder / "new.lock"):
-            (folder / "new.lock").rename(folder / _OWNER)  # so no other process sees it unlocked
+        with claimed_folder(folder, prefix):
             yield folder
+
+
+@contextlib.contextmanager
+def claimed_folder(folder: Path, prefix: str, lock_name: str = "owner.lock") -> Iterator[None]:
+    """Mark a new folder as in use, by a lock. Remove those beside it with this prefix whose process was killed."""
+    import shutil
+
+    for left in folder.parent.glob(f"{prefix}*"):
+        with contextlib.suppress(OSError):
+            is_ours = left.lstat().st_uid == os.getuid() and (left / lock_name).exists()
+            if is_ours and not is_held(left / lock_name):
+                shutil.rmtree(left, ignore_errors=True)
+    with locked_file(folder / "new.lock"):
+        (folder / "new.lock").rename(folder / lock_name)  # so no other process sees it unlocked
+        yield
 
 
 def keep_aside(path: Path) -> Path:
