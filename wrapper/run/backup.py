@@ -121,7 +121,8 @@ def _copied(root: Path, files: list[Path]) -> Iterator[None]:
 @contextlib.contextmanager
 def _bundled(repository: Path) -> Iterator[None]:
     """Keep the commits that no remote has in a git bundle, beside a script that brings them back."""
-    tips = _tips(repository)
+    staged = _staged(repository)
+    tips = _tips(repository) + staged
     unpushed = ("--all", *(tip.commit for tip in tips if tip.is_stashed), "--not", "--remotes")
     if _log(repository, "-1", *unpushed) == []:
         yield
@@ -135,6 +136,7 @@ def _bundled(repository: Path) -> Iterator[None]:
         yield
     finally:
         held = {tip.commit for tip in _tips(repository)}
+        held |= {tip.commit for tip in staged if _is_in_the_index(repository, tip)}
         moved = [tip for tip in tips if tip.commit not in held]
         if lost := [tip for tip in moved if _log(repository, "-1", tip.commit, "--not", "--all") != []]:
             _write_restore_script(folder, repository, lost)
@@ -152,6 +154,17 @@ def _tips(repository: Path) -> list[_Tip]:
     stashed = _log(repository, "--format=%H %gs", "--walk-reflogs", "refs/stash") or []
     tips = [_Tip(*line.partition(" ")[::2], is_stashed=False) for line in named]
     return tips + [_Tip(*line.partition(" ")[::2], is_stashed=True) for line in reversed(stashed)]
+
+
+def _staged(repository: Path) -> list[_Tip]:
+    """Make a stash that no ref names, if a staged version is in neither a commit nor its file."""
+    lines = _git(repository, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=no") or []
+    commits = _git(repository, "stash", "create") if any(" " not in line[:2] for line in lines) else None
+    return [_Tip(commit.strip(), "staged changes", is_stashed=True) for commit in commits or ()]
+
+
+def _is_in_the_index(repository: Path, stash: _Tip) -> bool:
+    return _git(repository, "diff-index", "--cached", "--quiet", f"{stash.commit}^2") is not None
 
 
 def _write_restore_script(folder: Path, repository: Path, tips: list[_Tip]) -> str:
@@ -202,7 +215,7 @@ def _git(folder: Path | str, *arguments: str) -> list[str] | None:
     if not shutil.which("git"):
         return None
     done = subprocess.run([*argv, "-C", folder, *arguments], stdin=subprocess.DEVNULL, capture_output=True)
-    return None if done.returncode else os.fsdecode(done.stdout).split("\0")[:-1]
+    return None if done.returncode else list(filter(None, os.fsdecode(done.stdout).split("\0")))
 
 
 def _log(repository: Path, *arguments: str) -> list[str] | None:

@@ -197,6 +197,17 @@ def test_dropped_stashes_and_branches_can_be_brought_back(world, capsys, folder,
     assert shell(world, f"cd {folder}; {shown}") == "first\nsecond\nbranched\n"
 
 
+def test_a_staged_version_that_its_file_has_gone_on_from_can_be_brought_back(world, capsys):
+    shell(world, "git init -q; echo old > a; git add a; git commit -qm Begin; echo staged > a; git add a; echo new > a")
+    with backup.backed_up(backup.work_in(world.project)):
+        pass
+    assert (kept(world), "dropped" in capsys.readouterr().err) == ([], False)
+    with backup.backed_up(backup.work_in(world.project)):
+        shell(world, "git reset -q --hard; git gc -q --prune=now")
+    shell(world, capsys.readouterr().err.partition("to bring them back: ")[2].splitlines()[0])
+    assert shell(world, "git stash pop -q --index; git show :a; cat a") == "staged\nnew\n"
+
+
 def test_commits_that_are_only_built_on_or_merged_leave_no_backup(world, capsys):
     shell(world, STASHES_AND_A_BRANCH)
     with backup.backed_up(backup.work_in(world.project)):
