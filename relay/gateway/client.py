@@ -33,13 +33,17 @@ class Connection(NamedTuple):
     writer: asyncio.StreamWriter
 
 
-def _login_for(proxy: str) -> str:
-    """Return the login in a proxy's URL as a header's line, or "" if it has none."""
-    parts = urlsplit(proxy)
+def login_in(url: str) -> str:
+    """Return the login in a URL as a header's value, or "" if it has none."""
+    parts = urlsplit(url)
     if parts.username is None:
         return ""
     login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-    return f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
+    return f"Basic {base64.b64encode(login.encode()).decode()}"
+
+
+def _login_for(proxy: str) -> str:
+    return f"Proxy-Authorization: {login}\r\n" if (login := login_in(proxy)) else ""
 
 
 async def _connect(host: str, port: int, tls: SSLContext | None = None) -> Connection:

@@ -15,7 +15,7 @@ from yarl import URL
 
 from relay.apis.urls import path_without_ids, place_of
 from relay.config.settings import Limits
-from relay.gateway.client import Client, splice, taken_over
+from relay.gateway.client import Client, login_in, splice, taken_over
 from relay.gateway.upstreams import Route, Upstreams
 from relay.model.raw import RawRequest, RawResponse
 from relay.net.addresses import without_credentials
@@ -184,6 +184,8 @@ class Proxy:
         headers.update({"Connection": "Upgrade", "Upgrade": request.headers["upgrade"]})
         if not route.keeps_host:
             headers["Host"] = url.host_port_subcomponent or ""
+        if login := login_in(route.base):
+            headers.setdefault("Authorization", login)
         lines = [f"GET {url.raw_path_qs} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
         upstream.writer.write("\r\n".join(lines).encode(errors="surrogateescape"))
         with contextlib.closing(upstream.writer):

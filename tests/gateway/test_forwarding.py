@@ -184,6 +184,15 @@ def test_back_pressure_reaches_the_upstream_and_a_long_reply_is_cut_only_in_the_
     assert "cut at 2500000 bytes" in reply.incomplete
 
 
+@pytest.mark.parametrize("own", [{}, {"Authorization": "Bearer sk-own"}])
+def test_a_websocket_carries_the_login_of_its_base_url_unless_it_has_its_own(world, own):
+    with RawServer(whole(b"", 418)) as upstream, world.gateway(upstream.url.replace("//", "//me:pw@")) as gateway:
+        headers = own | {"Upgrade": "websocket", "Connection": "Upgrade"}
+        assert gateway.request("GET", "/v1/realtime", headers=headers).status == 418
+    logins = [value for name, value in upstream.received[0].headers if name.lower() == "authorization"]
+    assert logins == [own.get("Authorization", "Basic bWU6cHc=")]
+
+
 def test_other_paths_pass_through_and_are_no_model_calls(world):
     calls = [
         ("GET", "/v1/models"),
