@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from support.playback import rows_of
+from support.playback import FIXTURES, rows_of
 from support.rig import (
     DECEMBER_2026,
     Rig,
@@ -168,3 +168,10 @@ def test_a_session_whose_id_is_last_is_not_taken_for_the_latest(world):
 def test_a_reader_cannot_write():
     with reader() as store, pytest.raises(sqlite3.OperationalError, match="readonly"):
         store.database.execute("DELETE FROM sessions")
+
+
+def test_usage_of_only_a_bundle_does_not_deny_its_calls(world):
+    world.run("import", str(FIXTURES / "bundles/format-1-resumed.relay"))
+    said = world.run("usage").stderr
+    assert "no model call of yours has been recorded" in said
+    assert "left out 4 model calls" in said

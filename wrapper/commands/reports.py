@@ -57,7 +57,7 @@ def _say_empty(store: "Reader", message: str) -> None:
 
 
 def _no_call(chosen: dict[str, Any]) -> str:
-    return "no model call matches." if is_any_given(chosen) else "no model call has been recorded yet."
+    return "no model call matches." if is_any_given(chosen) else "no model call of yours has been recorded yet."
 
 
 def _these_are(number: int) -> str:
