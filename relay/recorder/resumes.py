@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from relay.model.captures import RunInfo
 from relay.model.observations import CallAnnounced, Origin
-from relay.model.raw import Raw, RawHook, RawRequest
+from relay.model.raw import Raw, RawHook, RawRequest, RawResponse
 from relay.recorder.capturer import Capturer
 from relay.spec.logs import Skipped
 from relay.spec.registry import Registry
@@ -32,6 +32,7 @@ class Resumes:
     def __init__(self, capturer: Capturer, registry: Registry, is_from_earlier_run: Callable[[Origin], bool]) -> None:
         self.held: deque[Raw] = deque()
         self._held_bytes = 0
+        self._held_names: set[str] = set()  # of their sessions and exchanges; "" if one could be any session's
         self._capturer = capturer
         self._redactor = capturer.redactor
         self._registry = registry
@@ -42,13 +43,18 @@ class Resumes:
 
     def admit(self, raw: Raw) -> list[Raw]:
         """Take a capture, and return those that may now be masked."""
+        session = ""
         try:
             if isinstance(raw, RawHook) and self._redactor.masks:
-                self._note_hook(raw)
+                self._note_hook(raw, session := label(raw.payload.get("session_id")))
             elif isinstance(raw, RawRequest) and self._awaited:
-                self._note_request(raw)
+                session = self._note_request(raw)
         except Exception:  # the capture must not be lost with it
             log.debug("cannot learn from a session's history", exc_info=True)
+        name = raw.exchange if isinstance(raw, RawResponse) else session
+        if name and name not in self._awaited and self._held_names.isdisjoint((name, "")):
+            return [raw]  # It is another session's, so it goes ahead.
+        self._held_names |= {name, raw.exchange} if isinstance(raw, RawRequest) else {name}
         self.held.append(raw)
         self._held_bytes += raw.size
         return self.release(raw.at)
@@ -63,13 +69,14 @@ class Resumes:
         while self.held and not self._must_wait(self.held[0], now):
             released.append(self.held.popleft())
             self._held_bytes -= released[-1].size
+        if not self.held:
+            self._held_names.clear()
         return released
 
     def _must_wait(self, raw: Raw, now: float) -> bool:
         return bool(self._awaited) and now - raw.at <= _WAIT and self._held_bytes < _MOST_HELD_BYTES
 
-    def _note_hook(self, hook: RawHook) -> None:
-        session = label(hook.payload.get("session_id"))
+    def _note_hook(self, hook: RawHook, session: str) -> None:
         if (waits_left := self._waits_left.get(session)) == 0:
             return
         observations, origin = self._registry.adapters[hook.agent].read_hook(hook.payload, RunInfo())
@@ -101,7 +108,8 @@ class Resumes:
                 return False
         return own.opened_at() is not None
 
-    def _note_request(self, raw: RawRequest) -> None:
+    def _note_request(self, raw: RawRequest) -> str:
+        """Learn from a request, and return the session that it names, if any."""
         body, _ = self._capturer.decompress(raw.body, raw.headers)
         self._redactor.study(body)
         request = self._registry.codecs[raw.api].read_request(parse_object(body) or {})
@@ -109,6 +117,7 @@ class Resumes:
         if request.tools and not (origin.side or origin.subagent):  # a side call has little of the history
             for session in [origin.session] if origin.session else list(self._awaited):
                 self._stop_waiting_for(session)
+        return origin.session
 
     def _stop_waiting_for(self, session: str) -> None:
         if session in self._awaited:

@@ -10,7 +10,7 @@ from relay.recorder import resumes
 from support.checks import everything_kept
 from support.logs import CLAUDE, as_lines, imported, lay_out, logged, own_rows
 from support.rig import Rig, announce_call, assistant, only_trace, traces, user
-from support.world import write
+from support.world import eventually, write
 
 VALUE = "Zq8vR2mK7xW4pL9t"
 NAMED, BARE = f"DB_PASSWORD={VALUE}", f"I typed {VALUE} again"
@@ -53,6 +53,17 @@ def test_a_prompt_waits_for_its_own_sessions_history_and_no_longer(world, named_
         ask(rig, [user("Hello")], session="another")
         ask(rig, HISTORY)
         wait_for_turns(2)  # while the clock stands still
+    assert_masked(world)
+
+
+def test_another_session_does_not_wait_with_it(world, named_earlier):
+    with Rig() as rig:
+        prompt(rig, BARE)
+        prompt(rig, "Hello", session_id="another")
+        ask(rig, [user("Hello")], session="another")
+        eventually(lambda: traces()["another"].calls[0].ended)  # while the clock stands still
+        assert len(traces()["s"].turns) == 1
+        ask(rig, HISTORY)
     assert_masked(world)
 
 
