@@ -10,6 +10,10 @@ from relay.util.jsonio import Json
 Headers = list[tuple[str, str]]
 
 
+def lowered(headers: Headers) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers}
+
+
 @dataclass(slots=True)
 class RawHook:
     at: int

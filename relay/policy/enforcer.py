@@ -13,14 +13,14 @@ from relay.model import observations as seen
 from relay.model.captures import RunInfo
 from relay.model.decisions import OWN_WORDS, REWRITE, Decision
 from relay.model.messages import Request
-from relay.model.raw import RawHook, RawRequest, RawResponse
+from relay.model.raw import RawHook, RawRequest, RawResponse, lowered
 from relay.model.spans import ModelCall
 from relay.policy.budgets import CANNOT_HOLD, Budgets, Stops
 from relay.policy.hooks import HookContext, HookJudge
 from relay.policy.ledgers import Standing
 from relay.policy.loops import Loops
 from relay.policy.meter import Meter, warm_up
-from relay.policy.traffic import Caller, Callers, lowered, request_in
+from relay.policy.traffic import Caller, Callers, request_in
 from relay.prices.pricing import Prices
 from relay.spec.adapter import Answers, LocalResponse
 from relay.spec.api import Provider

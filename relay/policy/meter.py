@@ -8,13 +8,13 @@ from relay.apis.base import is_blank
 from relay.apis.fields import output_cap
 from relay.model.messages import BYTES_A_TOKEN, Message, Reply, Request, history_key
 from relay.model.observations import CallAnnounced
-from relay.model.raw import RawRequest, RawResponse
+from relay.model.raw import RawRequest, RawResponse, lowered
 from relay.model.spans import ModelCall
 from relay.model.usage import NO_USAGE, Usage
 from relay.net.addresses import without_credentials
 from relay.policy.budgets import Budgets
 from relay.policy.ledgers import LONGEST_CALL, UNKNOWN_COST, Amount, amount_of, one_call
-from relay.policy.traffic import Caller, call_of, continued_by, continues, lowered, reply_in, request_in
+from relay.policy.traffic import Caller, call_of, continued_by, continues, reply_in, request_in
 from relay.prices.pricing import Prices
 from relay.spec.codec import Codec
 from relay.spec.policy import COST, TOKENS

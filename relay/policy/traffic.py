@@ -6,7 +6,7 @@ from typing import NamedTuple
 from relay.model.captures import RequestCapture, ResponseCapture, RunInfo
 from relay.model.messages import Reply, Request
 from relay.model.observations import Observation, Origin, SubagentSeen
-from relay.model.raw import Headers, RawRequest, RawResponse
+from relay.model.raw import Headers, RawRequest, RawResponse, lowered
 from relay.model.spans import Input, ModelCall
 from relay.spec.codec import Codec
 from relay.spec.registry import Registry
@@ -16,10 +16,6 @@ from relay.util.lru import Lru
 
 _LARGEST_BODY = 256 << 20
 _LONGEST_WAIT = 10_000_000  # from a hook to the request that it announces
-
-
-def lowered(headers: Headers) -> dict[str, str]:
-    return {name.lower(): value for name, value in headers}
 
 
 def decoded(body: bytes, headers: Headers) -> tuple[bytes, str]:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from relay.model.captures import RunInfo
 from relay.model.observations import CallAnnounced, Origin
-from relay.model.raw import Raw, RawHook, RawRequest, RawResponse
+from relay.model.raw import Raw, RawHook, RawRequest, RawResponse, lowered
 from relay.recorder.capturer import Capturer
 from relay.spec.logs import Skipped
 from relay.spec.registry import Registry
@@ -113,7 +113,7 @@ class Resumes:
         body, _ = self._capturer.decompress(raw.body, raw.headers)
         self._redactor.study(body)
         request = self._registry.codecs[raw.api].read_request(parse_object(body) or {})
-        _, origin = self._registry.adapters.read_traffic({name.lower(): value for name, value in raw.headers}, request)
+        _, origin = self._registry.adapters.read_traffic(lowered(raw.headers), request)
         if request.tools and not (origin.side or origin.subagent):  # a side call has little of the history
             for session in [origin.session] if origin.session else list(self._awaited):
                 self._stop_waiting_for(session)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from relay.apis.urls import place_of
 from relay.model.decisions import REPLAY, REWRITE, Decision
 from relay.model.messages import Request
-from relay.model.raw import RawRequest
+from relay.model.raw import RawRequest, lowered
 from relay.policy.replay.recording import Recording
-from relay.policy.traffic import decoded, lowered
+from relay.policy.traffic import decoded
 from relay.spec.codec import Codec
 from relay.util.compression import zstd
 from relay.util.errors import RelayError

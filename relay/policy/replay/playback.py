@@ -16,14 +16,14 @@ from relay.model.captures import LogCapture, ResponseCapture
 from relay.model.decisions import OWN_WORDS, REPLAY, REPLAY_SIDE_CALL, STOP, Decision
 from relay.model.entries import Call
 from relay.model.messages import Request, ToolRequest
-from relay.model.raw import RawHook, RawRequest
+from relay.model.raw import RawHook, RawRequest, lowered
 from relay.model.spans import Compaction, DecisionMark, ToolCall
 from relay.policy.replay.fork import Fork
 from relay.policy.replay.matcher import Cue, Difference, Matcher, is_same
 from relay.policy.replay.pacer import Pacer
 from relay.policy.replay.places import Places
 from relay.policy.replay.recording import RecordedCall, Recording
-from relay.policy.traffic import lowered, request_in
+from relay.policy.traffic import request_in
 from relay.spec.adapter import Answers, LocalResponse
 from relay.spec.agent import AgentSpec
 from relay.spec.api import Provider
