@@ -83,9 +83,12 @@ async def read_body(request: web.Request, limit: int) -> bytes | None:
 
 
 def _end_to_end(message: web.Request | aiohttp.ClientResponse, *also_dropped: str) -> CIMultiDict[str]:
-    """Return the headers to pass on. They are taken raw, since aiohttp respells the names that it knows."""
     listed = (name.strip().lower() for value in message.headers.getall("connection", ()) for name in value.split(","))
-    dropped = _HOP_BY_HOP.union(listed, also_dropped)
+    return _headers_without(message, _HOP_BY_HOP.union(listed, also_dropped))
+
+
+def _headers_without(message: web.Request | aiohttp.ClientResponse, dropped: frozenset[str]) -> CIMultiDict[str]:
+    """Return the headers to pass on. They are taken raw, since aiohttp respells the names that it knows."""
     headers = ((name.decode("latin-1"), value.decode(errors="surrogateescape")) for name, value in message.raw_headers)
     return CIMultiDict(
         (name, value)
@@ -180,8 +183,8 @@ class Proxy:
             upstream = await self._client.dial(url.host or "", url.port or 0, scheme=url.scheme, speaks_tls=is_secure)
         except (OSError, RelayError) as error:
             return error_response(502, f"no answer from {url.host}: {describe(error)}", route.provider)
-        headers = _end_to_end(request)
-        headers.update({"Connection": "Upgrade", "Upgrade": request.headers["upgrade"]})
+        # The connection itself is handed on, so the server needs the headers about it, such as h2c's HTTP2-Settings.
+        headers = _headers_without(request, _HOP_BY_HOP - {"connection", "upgrade"})
         if not route.keeps_host:
             headers["Host"] = url.host_port_subcomponent or ""
         if login := login_in(route.base):

@@ -178,6 +178,17 @@ print(connection.recv(99).decode(), connection.recv(99))
     assert "unrecorded WebSocket to llm.corp.test (1 time)" in done.stderr
 
 
+def test_an_upgrade_brings_the_server_the_headers_that_its_connection_lists(world, outside):
+    server = outside.enter_context(RawServer(whole(b"")))
+    asked = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
+    outside.serve(server, "llm.corp.test")
+    source = f'import httpx; httpx.get("https://llm.corp.test", headers={asked | {"proxy-connection": "close"}})'
+    run(world, source, hosts=["llm.corp.test"])
+    received = {name.lower(): value for name, value in server.received[0].headers}
+    assert asked.items() <= received.items()
+    assert "proxy-connection" not in received
+
+
 def test_a_client_that_speaks_only_http2_is_tunnelled_and_counted(world, outside, provider):
     outside.serve(provider, "llm.corp.test")
     source = RAW + 'print(issuer(secure("llm.corp.test", "h2")), issuer(secure("llm.corp.test", "h2", "http/1.1")))'
