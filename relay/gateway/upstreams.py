@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import socket
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import parse_qs, urljoin
 
@@ -54,7 +54,7 @@ class KeyCheck:
 
     def refusal(self, route: Route, headers: Mapping[str, str], body: bytes, *, is_agents_own: bool) -> str:
         """Return why the request may not go where its route leads, or nothing if it may."""
-        provider, base, keys = route.provider, route.base, tuple(_keys_in(route.url, headers))
+        provider, base, keys = route.provider, route.base, _keys_in(route.url, headers)
         if provider.name not in PROVIDERS:
             return ""
         if not keys and (not body or provider.needs_no_key(route.url, headers)):
@@ -109,13 +109,12 @@ class KeyCheck:
         return issuer_of(key, model, base)
 
 
-def _keys_in(url: str, headers: Mapping[str, str]) -> Iterator[str]:
-    for name, value in headers.items():
-        if _KEY_HEADER.fullmatch(name) and (words := value.split()):
-            yield words[-1][:_LONGEST_KEY]
-    yield from _KEY_AS_PROTOCOL.findall(headers.get("sec-websocket-protocol", ""))
+def _keys_in(url: str, headers: Mapping[str, str]) -> tuple[str, ...]:
+    keys = [value.split()[-1] for name, value in headers.items() if _KEY_HEADER.fullmatch(name) and value.strip()]
+    keys += _KEY_AS_PROTOCOL.findall(headers.get("sec-websocket-protocol", ""))
     if "key=" in url:
-        yield from parse_qs(url.partition("?")[2]).get("key", ())
+        keys += parse_qs(url.partition("?")[2]).get("key", ())
+    return tuple(key[:_LONGEST_KEY] for key in keys)
 
 
 class Upstreams:
