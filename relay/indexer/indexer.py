@@ -164,7 +164,7 @@ class Indexer:
         elif not isinstance(span, Mark):
             state.open_spans[span.index] = span
         match span:
-            case ModelCall() if event.is_end:
+            case ModelCall() if event.is_end and not span.reply.is_pending:  # It is weighed once it is fetched.
                 yield from self._take_call(span, adapter)
             case ModelCall(parent=parent) if parent and parent.index in state.open_spans:
                 state.with_calls.add(parent.index)

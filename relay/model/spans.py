@@ -148,7 +148,6 @@ class ModelCall(Span):
     tools: list["ToolCall"] = field(default_factory=list, repr=False)
     request_capture: int = 0  # positions among the session's captures
     reply_capture: int | None = None
-    completes: "ModelCall | None" = field(default=None, repr=False)  # a background call that an earlier run left
     agent_cost: float | None = None  # its share of an `AgentTotal`, which is billed there
     later_reasoning: str = ""  # learned after the end, from the history that a later hook gives
 

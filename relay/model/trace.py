@@ -38,13 +38,17 @@ class Totals(Sums):
     side_calls: int = 0
 
     def add(self, call: ModelCall) -> None:
-        if call.error:
-            self.failed_calls += 1
-        if call.side:
-            self.side_calls += 1
+        self.failed_calls += bool(call.error)
+        self.side_calls += bool(call.side)
         self.note_unseen(call.unseen)
         for charge in call.pricing.charges:
             self.add_charge(charge)
+
+    def take_back(self, call: ModelCall) -> None:
+        self.failed_calls -= bool(call.error)
+        self.side_calls -= bool(call.side)
+        for charge in call.pricing.charges:
+            self.add_charge(charge.taken_back())
 
     def add_total(self, total: AgentTotal) -> None:
         self.side_calls += total.side_calls

@@ -127,9 +127,7 @@ class Prices:
         return RateCache(self.stamp, saves=self._saves_rates)
 
     def of_call(self, call: "ModelCall") -> Pricing:
-        earlier = call.completes.pricing.listed if call.completes else ()
-        taken_back = [replace(each, calls=-each.calls) for each in earlier if each.basis == "uncounted"]
-        listed = (*self.listed(terms_of(call)), *taken_back)
+        listed = self.listed(terms_of(call))
         return Pricing(listed, tuple(map(self.overlaid, listed)))
 
     def listed(self, terms: Terms) -> tuple[Charge, ...]:

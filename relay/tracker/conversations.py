@@ -111,19 +111,16 @@ class Conversations:
             call.provider, call.upstream, call.vendor = described.provider, described.upstream, described.vendor
             call.unseen = described.unseen
         conversation.last_call = call
-        return self._start(conversation, call)
-
-    def complete(self, decoded: Decoded, earlier: PendingCall) -> PendingCall:
-        """Begin the rest of a background call that an earlier run left."""
-        number = self._spans.trace.call_count + 1
-        call = replace(earlier.call, started=decoded.at, ended=None, number=number, children=[], tools=[])
-        call.input, call.opening, call.completes = NO_INPUT, (call.request, NO_INPUT), earlier.call
-        return self._start(earlier.conversation, call)
-
-    def _start(self, conversation: Conversation, call: ModelCall) -> PendingCall:
         self._spans.trace.calls.append(self._spans.start(call, SpanKey("model call", call.started)))
         conversation.calls.append(call)
         return PendingCall(conversation, call)
+
+    def complete(self, decoded: Decoded, earlier: PendingCall) -> PendingCall:
+        """Begin again a background call that an earlier run left. Its prompt has been exported already."""
+        call = replace(earlier.call, ended=None, opening=(earlier.call.request, NO_INPUT), children=[], tools=[])
+        self._spans.supersede(earlier.call, call, SpanKey("model call", decoded.at))
+        earlier.conversation.calls.append(call)
+        return PendingCall(earlier.conversation, call)
 
     def whole(self, request: Request) -> Request:
         """Return the request with the history that its provider holds. It shares its parts with earlier calls."""

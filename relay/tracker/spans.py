@@ -184,6 +184,17 @@ class Spans:
         self.weight += 1500
         return span
 
+    def supersede(self, earlier: ModelCall, call: ModelCall, key: SpanKey) -> None:
+        """Start a copy of an ended call in its place. The copy has its own id, since a backend takes no span twice."""
+        assert call.parent
+        call.id = self._ids.new(key)
+        for spans in (self.trace.calls, call.parent.children):
+            if earlier in spans:  # unless it was pruned
+                spans[spans.index(earlier)] = call
+        self.trace.totals.take_back(earlier)
+        self._add(Event(call, False, self._position))
+        self.trace.open_spans += 1
+
     def start_tool(self, tool: ToolCall) -> ToolCall:
         if not tool.id:
             self.start(tool, SpanKey(tool.request.kind, tool.first_seen, tool.request.id))

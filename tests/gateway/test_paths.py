@@ -1,6 +1,7 @@
 """Every billed call is recorded or named, whatever its path."""
 
 import contextlib
+import json
 
 import httpx
 import openai
@@ -133,7 +134,7 @@ def test_a_post_that_no_api_reads_is_named_unless_it_is_free_or_failed(world):
     assert "/v1/videos/ID/remix" in world.run("doctor", code=None).stdout
 
 
-def test_a_background_response_that_a_later_run_fetches_is_counted_once(world):
+def test_a_background_response_that_a_later_run_fetches_is_one_call(world):
     with served(world, response([], status="queued", usage=None)) as client:
         client.responses.create(model="gpt-5", input="Which port?", background=True)
     assert world.json("sessions")[0]["unpriced_calls"] == 1
@@ -147,6 +148,11 @@ def test_a_background_response_that_a_later_run_fetches_is_counted_once(world):
             0,
             [],
         ]
+    (call,) = only_trace().calls
+    assert (call.number, call.input.messages[0].text, call.reply.message.text) == (1, "Which port?", "8443")
+    assert world.run("show").stdout.count("call 1 ") == 1
+    steps = json.loads(world.run("export", "last", "--format", "atif").stdout)["steps"]
+    assert [step["message"] for step in steps] == ["Which port?", "8443"]
 
 
 @pytest.mark.parametrize("is_absolute", [False, True])

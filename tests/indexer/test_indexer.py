@@ -26,7 +26,7 @@ from relay.wrapper.store import open_reader
 from support.checks import all_rows
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
-from support.rig import Rig, reader
+from support.rig import Rig, fetch_in_a_later_run, reader
 from support.working import Working
 from support.world import eventually
 
@@ -84,6 +84,14 @@ def test_however_a_log_is_split_its_rows_equal_those_of_one_rebuild(world, store
     lay_out(world.home, release)
     imported()
     check_that_the_split_does_not_matter(store, release)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_call_that_a_later_run_fetches_has_one_row_however_it_is_split(store, seed):
+    fetch_in_a_later_run()
+    assert store.column("SELECT prompt_tokens FROM call_facts ORDER BY number") == [1000, None, 1000]
+    assert store.column("SELECT failed_calls FROM summaries") == [0]
+    check_that_the_split_does_not_matter(store, seed)
 
 
 def work_with_every_finding():

@@ -186,3 +186,18 @@ def report_call(rig, session, message, key="1", **extra):
     rig.hermes(
         "post_api_request", session, api_request_id=key, response={"assistant_message": message}, usage=usage, **extra
     )
+
+
+def fetch_in_a_later_run():
+    """Leave three background calls, of which one is cut off. Fetch two of them in another run, the last first."""
+    with Rig() as rig:
+        for name, broken in (("a", ""), ("b", ""), ("c", "cancelled: the client disconnected")):
+            body = {"model": "gpt-5", "input": f"Task {name}", "background": True}
+            begun = rig.begin(body, "responses", {"x-nemo-relay-session-id": "s"})
+            rig.end(begun, response([], id=name, status="queued", usage=None), broken=broken)
+    with Rig(at=rig.at) as rig:
+        for name in "ca":
+            body = encoded(response([output_text(f"Answer {name}")], id=name))
+            fetch = RawResponse(f"fetch-{name}", "responses", rig.tick(), 200, [], [body], [rig.at], len(body))
+            fetch.is_fetch = True
+            rig.recorder.queue.submit(fetch)

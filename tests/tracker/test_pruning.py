@@ -21,7 +21,7 @@ from relay.wrapper.registry import REGISTRY
 from support.checks import all_rows
 from support.logs import RELEASES, imported, lay_out
 from support.playback import SESSIONS, rows_of
-from support.rig import Rig, reader
+from support.rig import Rig, fetch_in_a_later_run, reader
 
 PRICES = Prices({})
 DESCRIPTION = ("title", "model", "totals", "turn_count", "call_count", "tool_calls", "failed_tool_calls", "subagents")
@@ -141,6 +141,11 @@ def test_an_imported_session_goes_on_from_any_cut_as_from_one_rebuild(world, rel
     lay_out(world.home, release)
     imported()
     check_all_sessions(release)
+
+
+def test_a_call_that_a_later_run_fetches_goes_on_from_any_cut_as_from_one_rebuild():
+    fetch_in_a_later_run()
+    check_all_sessions(0)
 
 
 @pytest.mark.parametrize("name", ["claude-resume", "claude-compact", "hermes-resume", "codex-interactive"])
