@@ -70,7 +70,7 @@ class ClaudePlan(AgentPlan):
 
         self._settings = settings = claude.ClaudeSettings(invocation.environment, invocation.arguments, given)
         needs_own_url = ""
-        if settings.speaks_to_anthropic():
+        if claude.has_default_url(settings.environment) and not claude.cloud_variable(settings.environment):
             needs_own_url = self._lost_at_another_url()
             settings.add_fetched()
         effective = settings.environment
@@ -121,11 +121,8 @@ class ClaudePlan(AgentPlan):
     def _is_managed(self) -> bool:
         """Tell whether the login may have managed settings. Where no file shows that, Claude Code is made to ask."""
         invocation, settings = self.invocation, self._settings
-        # A key that relay is to send to another upstream must not go to Anthropic.
-        upstream = invocation.chained(ANTHROPIC, settings.environment.get(_BASE_URL)) or ANTHROPIC.default_url
-        goes_to_anthropic = upstream.rstrip("/") == ANTHROPIC.default_url
         has_a_choice = invocation.route == BASE_URL and invocation.will_run and not invocation.replay
-        if goes_to_anthropic and has_a_choice and settings.hides_its_plan():
+        if claude.goes_to_anthropic(invocation, settings.environment) and has_a_choice and settings.hides_its_plan():
             # A project's variables are left out, since the user may not have trusted its folder yet.
             variables = {**invocation.environment, **claude.variables_in([self._file.own])}
             if not claude.fetch_managed_settings(invocation.command, variables):

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import os
 import plistlib
+import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +16,8 @@ from relay.apis.providers import ANTHROPIC
 from relay.hooks.common.conventions import is_on
 from relay.hooks.common.settings import last_value, read_settings, value_at
 from relay.masking.known_secrets import credentials_in
+from relay.net.guard import Address, own_process_at
+from relay.spec.launch import Invocation
 from relay.util.git import nearest_repository
 from relay.util.jsonio import Json, obj
 
@@ -26,11 +30,17 @@ USER_AGENT = "claude-cli/"
 _MANAGED_PLANS = ("team", "enterprise", "claude_team", "claude_enterprise")
 _KEYS = ("ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN")
 _FETCH_LASTS_SECONDS = 3600  # Claude Code itself asks again as often.
-_FETCH_WAIT_SECONDS = 20
+_WAIT_SECONDS = 20
+_EXECUTABLE = re.compile(r"/claude(\.exe|/versions/[^/]+)?$")  # as the Agent SDK, npm and its own installer name it
+_OF_A_LOGIN = ("ANTHROPIC_", "CLAUDE_CODE_OAUTH_", "CLAUDE_CODE_USE_")
+_REFUSED = (
+    "this request from Claude Code was not sent, since relay's base URL switches off managed settings, and {}. "
+    "To keep them, pass --route proxy."
+)
 
 
 def config_folder(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    return Path(environment.get("CLAUDE_CONFIG_DIR") or Path(environment.get("HOME") or Path.home(), ".claude"))
 
 
 class ClaudeSettings:
@@ -60,10 +70,6 @@ class ClaudeSettings:
         """Add the managed settings that Claude Code last fetched."""
         self.managed.append(self._read(config_folder(self._exported) / _FETCHED))
 
-    def speaks_to_anthropic(self) -> bool:
-        """Tell whether Claude Code would call Anthropic's own URL. Only then does it fetch managed settings."""
-        return has_default_url(self.environment) and not cloud_variable(self.environment)
-
     def may_be_managed(self) -> bool:
         """Tell whether the login is that of an organisation which can manage Claude Code from Anthropic's servers."""
         folder = config_folder(self.environment)
@@ -83,7 +89,8 @@ class ClaudeSettings:
         return value_at(credentials, "claudeAiOauth", "subscriptionType") or of_account
 
     def _state(self, environment: Mapping[str, str]) -> Json:
-        return self._read(Path(environment.get("CLAUDE_CONFIG_DIR") or Path.home()) / ".claude.json")
+        folder = environment.get("CLAUDE_CONFIG_DIR") or config_folder(environment).parent
+        return self._read(Path(folder, ".claude.json"))
 
 
 def _saved_files(home: Path, project: Path | None) -> Iterator[tuple[str, Path]]:
@@ -111,21 +118,48 @@ def _managed_settings() -> Iterator[Json]:
         yield obj(plistlib.loads(_MANAGED_PLIST.read_bytes()))
 
 
-def fetch_managed_settings(command: list[str], environment: Mapping[str, str]) -> bool:
+def fetch_managed_settings(command: list[str], environment: Mapping[str, str], cwd: str | None = None) -> bool:
     """Have Claude Code fetch its managed settings, unless it has just done so. Tell whether it has an answer."""
     fetched = config_folder(environment) / _FETCHED
     if fetched.exists() and time.time() - fetched.stat().st_mtime < _FETCH_LASTS_SECONDS:
         return True
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        # Its doctor fetches them and calls no model.
-        quiet = subprocess.DEVNULL
-        subprocess.run(
-            [*command, "doctor"], env=environment, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_FETCH_WAIT_SECONDS
-        )
+        doctor, quiet = [*command, "doctor"], subprocess.DEVNULL  # It fetches them, and calls no model.
+        subprocess.run(doctor, env=environment, cwd=cwd, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_WAIT_SECONDS)
     return fetched.exists()
 
 
+def goes_to_anthropic(invocation: Invocation, environment: Mapping[str, str]) -> bool:
+    """Tell whether relay would send the calls to Anthropic. If not, no key may go there to ask for managed settings."""
+    upstream = invocation.chained(ANTHROPIC, environment.get(ANTHROPIC.client_variable)) or ""
+    return has_default_url({ANTHROPIC.client_variable: upstream})
+
+
+def refusal_of_managed(invocation: Invocation, headers: Mapping[str, str], peer: Address, local: Address) -> str:
+    """Return why a Claude Code that a program has started may not use relay's URL, or nothing if it may."""
+    import psutil
+
+    executable, exported = "claude", invocation.environment
+    with contextlib.suppress(psutil.Error):
+        if (caller := own_process_at(peer, local)) and _EXECUTABLE.search(caller.exe()):  # else it is a go-between
+            executable, exported = caller.exe(), caller.environ()
+    settings = ClaudeSettings(exported, ["--setting-sources", "user"], {})  # The project may not be trusted.
+    is_managed = settings.may_be_managed()
+    key, token = headers.get("x-api-key"), headers.get("authorization", "").removeprefix("Bearer ")
+    hides_its_plan = key or (token and settings.hides_its_plan())
+    if hides_its_plan and not is_managed and goes_to_anthropic(invocation, invocation.environment):
+        variables = {name: value for name, value in settings.environment.items() if not name.startswith(_OF_A_LOGIN)}
+        variables |= {"ANTHROPIC_API_KEY": key} if key else {"CLAUDE_CODE_OAUTH_TOKEN": token}
+        with tempfile.TemporaryDirectory() as folder:  # The user's own folder may hold the answer for another key.
+            variables["CLAUDE_CONFIG_DIR"] = folder
+            if not fetch_managed_settings([executable], variables, folder):
+                return _REFUSED.format(f"`{executable} doctor` could not tell whether this login has any")
+            is_managed = ClaudeSettings(variables, [], {}).may_be_managed()
+    return _REFUSED.format("your organisation manages this login") if is_managed else ""
+
+
 def has_default_url(environment: Mapping[str, str]) -> bool:
+    """Tell whether Claude Code has Anthropic's own URL. Only then does it fetch managed settings."""
     return environment.get(ANTHROPIC.client_variable, "").rstrip("/") in ("", ANTHROPIC.default_url)
 
 

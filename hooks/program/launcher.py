@@ -1,10 +1,11 @@
 """Points each provider's SDK at the gateway, unless the program may have meant another place."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from relay.apis.providers import ANTHROPIC
-from relay.hooks.claude.settings import USER_AGENT, ClaudeSettings
+from relay.hooks.claude.settings import USER_AGENT, has_default_url, refusal_of_managed
 from relay.hooks.common.launcher import AgentPlan
 from relay.hooks.common.settings import read_dotenvs, read_settings
 from relay.masking.known_secrets import credentials_in
@@ -67,18 +68,10 @@ class ProgramPlan(AgentPlan):
                 f"the program made no model call, or it ignores {' and '.join(self.environment)}. "
                 f"--route proxy also records a URL that is written in its code.{unasked}"
             )
-        is_asked_for = ANTHROPIC.key in invocation.flagged or invocation.replay
-        if ANTHROPIC.client_variable in self.environment and not is_asked_for:
-            self._keep_managed_settings()
-
-    def _keep_managed_settings(self) -> None:
-        """The program may start Claude Code, which fetches no managed settings under a third party's URL."""
-        claude = ClaudeSettings(self.invocation.environment, [], {})
-        if claude.speaks_to_anthropic() and claude.may_be_managed():
-            self.refused_clients[USER_AGENT] = (
-                "this request from Claude Code was not sent, since relay's base URL switches off your organisation's "
-                "managed settings. To keep them, pass --route proxy."
-            )
+        # The program may start Claude Code, which fetches no managed settings under a third party's URL.
+        has_chosen_a_url = ANTHROPIC.key in invocation.flagged or not has_default_url(invocation.environment)
+        if ANTHROPIC.client_variable in self.environment and not (has_chosen_a_url or invocation.replay):
+            self.client_checks[USER_AGENT] = partial(refusal_of_managed, invocation)
 
     def _other_place(self, provider: Provider) -> str:
         """Explain why our variable could send the program's calls where it did not mean them to go."""

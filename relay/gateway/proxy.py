@@ -16,7 +16,7 @@ from yarl import URL
 from relay.apis.urls import path_without_ids, place_of
 from relay.config.settings import Limits
 from relay.gateway.client import Client, login_in, splice, taken_over
-from relay.gateway.upstreams import Route, Upstreams
+from relay.gateway.upstreams import Route, Upstreams, keys_in
 from relay.model.raw import RawRequest, RawResponse
 from relay.net.addresses import without_credentials
 from relay.recorder.ingest_queue import IngestQueue
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from relay.spec.adapter import LocalResponse
 
 _NAMED_PATHS = 20
+_REFUSAL_LASTS_SECONDS = 60  # A client may retry at once, but the cause may pass.
 _CAUSE = "relay does not read this API, so any tokens and cost are in no total"
 _USE_HTTP = "WebSockets are not recorded; use HTTP."
 UNSEEN = "so a policy or replay could not see its calls. Have the client use plain HTTP requests."
@@ -110,6 +111,7 @@ class Proxy:
         self._submit = queue.submit
         self._health = queue.health
         self._unrecorded_paths: set[str] = set()
+        self._checks: dict[tuple[str, ...], asyncio.Future[str]] = {}  # of clients, by their keys
         self.is_stopping = False
         self.calls_under_way = 0
         self.is_offline = bool(enforcer and enforcer.playback and enforcer.playback.replay.is_offline)
@@ -128,7 +130,7 @@ class Proxy:
             return self._refuse(413, cause, route)
         if self.is_offline and route.serves_models and (route.is_fetch or not route.api):
             return error_response(404, "this is a replay, which holds only model calls.", route.provider)
-        if not self.is_offline and (refusal := self._upstreams.refusal(route, request.headers, body)):
+        if not self.is_offline and (refusal := await self._refusal(request, route, body)):
             return self._refuse(400, refusal, route)
         is_ours = not (route.is_recorded_elsewhere or _RECORDED in request.headers)
         raw = RawRequest(now(), str(uuid.uuid4()), route.api, target, route.base, list(request.headers.items()), body)
@@ -175,7 +177,7 @@ class Proxy:
             if self.refuses_unread:
                 self._health.count("WebSockets refused", f"relay does not read one to {url.host}, {UNSEEN}")
                 return error_response(426, _USE_HTTP, route.provider)
-            if refusal := self._upstreams.refusal(route, request.headers, b""):
+            if refusal := await self._refusal(request, route, b""):
                 return self._refuse(400, refusal, route)
             self._health.count(f"unrecorded WebSocket to {url.host}", "it passed unread, so its tokens are in no total")
         try:
@@ -196,6 +198,20 @@ class Proxy:
                 await splice(taken_over(request.transport), upstream)
         request.protocol.connection_lost(None)  # which it no longer hears of, and which cancels this handler
         return web.Response()
+
+    async def _refusal(self, request: web.Request, route: Route, body: bytes) -> str:
+        """Return why the request may not go on. The key is checked before its client, whose check may send the key."""
+        headers, checks = request.headers, self._upstreams.client_checks
+        check = next((checks[start] for start in checks if headers.get("user-agent", "").startswith(start)), None)
+        if (refusal := self._upstreams.refusal(route, headers, body)) or not check:
+            return refusal
+        keys, loop = keys_in(route.url, headers), asyncio.get_running_loop()
+        if keys not in self._checks:
+            ends = (request.get_extra_info(end, ())[:2] for end in ("peername", "sockname"))
+            self._checks[keys] = loop.run_in_executor(None, check, headers, *ends)
+        if refusal := await asyncio.shield(self._checks[keys]):
+            loop.call_later(_REFUSAL_LASTS_SECONDS, self._checks.pop, keys, None)
+        return refusal
 
     def _refuse(self, status: int, cause: str, route: Route) -> web.Response:
         self._health.count("requests refused", cause)

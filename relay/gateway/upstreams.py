@@ -13,6 +13,7 @@ from relay.apis.vendors import PROVIDERS, Vendor, is_named_in, is_served_by_othe
 from relay.net.addresses import host_and_port, host_of, is_loopback, loopback_port, path_of, without_credentials
 from relay.net.outbound import Upstream
 from relay.spec.api import Provider
+from relay.spec.launch import ClientCheck
 from relay.spec.registry import Registry
 from relay.util.errors import RelayError
 from relay.util.jsonio import parse_object
@@ -54,7 +55,7 @@ class KeyCheck:
 
     def refusal(self, route: Route, headers: Mapping[str, str], body: bytes, *, is_agents_own: bool) -> str:
         """Return why the request may not go where its route leads, or nothing if it may."""
-        provider, base, keys = route.provider, route.base, _keys_in(route.url, headers)
+        provider, base, keys = route.provider, route.base, keys_in(route.url, headers)
         if provider.name not in PROVIDERS:
             return ""
         if not keys and (not body or provider.needs_no_key(route.url, headers)):
@@ -109,7 +110,7 @@ class KeyCheck:
         return issuer_of(key, model, base)
 
 
-def _keys_in(url: str, headers: Mapping[str, str]) -> tuple[str, ...]:
+def keys_in(url: str, headers: Mapping[str, str]) -> tuple[str, ...]:
     keys = [value.split()[-1] for name, value in headers.items() if _KEY_HEADER.fullmatch(name) and value.strip()]
     keys += _KEY_AS_PROTOCOL.findall(headers.get("sec-websocket-protocol", ""))
     if "key=" in url:
@@ -137,7 +138,7 @@ class Upstreams:
         self.flagged: list[Provider] = []
         self.keys = KeyCheck(os.environ)
         self.own_client: str | tuple[str, ...] | None = None  # how the wrapped agent's User-Agent begins
-        self.refused_clients: Mapping[str, str] = {}
+        self.client_checks: Mapping[str, ClientCheck] = {}
         self._named = upstream.named
         self.relay_ports = relay_ports
         self.relays = {base for base in self.bases.values() if loopback_port(base) in relay_ports}
@@ -168,13 +169,9 @@ class Upstreams:
 
     def refusal(self, route: Route, headers: Mapping[str, str], body: bytes) -> str:
         """Return why the request may not go where its route leads, or nothing."""
-        client = headers.get("user-agent", "")
-        for start, reason in self.refused_clients.items():
-            if client.startswith(start):
-                return reason
         if route.keeps_host or route.provider.name in self._named:
             return ""
-        is_agents_own = self.own_client is not None and client.startswith(self.own_client)
+        is_agents_own = self.own_client is not None and headers.get("user-agent", "").startswith(self.own_client)
         return self.keys.refusal(route, headers, body, is_agents_own=is_agents_own)
 
     def route_at(self, origin: str, method: str, target: str, headers: Mapping[str, str]) -> Route:

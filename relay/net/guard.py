@@ -16,6 +16,8 @@ from relay.net.addresses import is_loopback
 if TYPE_CHECKING:
     from asyncio import BaseTransport
 
+    from psutil import Process
+
 
 Address = tuple[str, int]
 
@@ -46,7 +48,7 @@ def is_own_user(peer: Address, local: Address) -> bool:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # gVisor and WSL 1 have no sock_diag
             return socket_owner(peer, local) in (os.geteuid(), _ROOT)
-    return is_held_by_own_process(peer, local)
+    return own_process_at(peer, local) is not None
 
 
 def socket_owner(peer: Address, local: Address) -> int | None:
@@ -66,7 +68,7 @@ def socket_owner(peer: Address, local: Address) -> int | None:
     return int(user) if inode and state != _TCP_LISTEN else None
 
 
-def is_held_by_own_process(peer: Address, local: Address) -> bool:
+def own_process_at(peer: Address, local: Address) -> "Process | None":
     """Search this user's processes, which is all that macOS lets a user do."""
     import psutil
 
@@ -75,8 +77,8 @@ def is_held_by_own_process(peer: Address, local: Address) -> bool:
         with contextlib.suppress(psutil.Error):
             connections = process.net_connections("tcp") if process.username() == user else []
             if any((_plain(each.laddr), _plain(each.raddr)) == (peer, local) for each in connections):
-                return True
-    return False
+                return process
+    return None
 
 
 def _plain(address: Address | tuple[()]) -> Address | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +15,8 @@ from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 
 _NO_KEY = "relay-replay-needs-no-key"
+# Takes a request's headers and its connection's two ends, and returns why it is refused, or nothing. It may block.
+ClientCheck = Callable[[Mapping[str, str], tuple[str, int], tuple[str, int]], str]
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ class Plan:
     credentials: list[str] = field(default_factory=list)
     dotenvs: list[Mapping[str, str]] = field(default_factory=list)  # the variables in files that it may read
     own_client: str | tuple[str, ...] | None = None  # how its User-Agent begins, if relay knows where its calls go
-    refused_clients: dict[str, str] = field(default_factory=dict)  # why, by how their User-Agent begins
+    client_checks: dict[str, ClientCheck] = field(default_factory=dict)  # by how a User-Agent begins
     version: str = ""
     opened_hosts: tuple[str, ...] = ()  # as patterns, on the proxy route
     ca_bundles: tuple[CaBundle, ...] = ()

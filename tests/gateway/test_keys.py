@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from relay.gateway.upstreams import _LONGEST_KEY, KeyCheck, Upstreams, _keys_in
+from relay.gateway.upstreams import _LONGEST_KEY, KeyCheck, Upstreams, keys_in
 from relay.net.outbound import Upstream
 from relay.wrapper.registry import REGISTRY
 from support.calls import CHAT
@@ -119,4 +119,4 @@ def test_an_upstream_that_was_named_for_the_run_gets_everything():
 def test_a_long_key_is_cut_wherever_it_stands():
     key = "k" * 100_000
     headers = {"authorization": f"Bearer {key}", "sec-websocket-protocol": f"realtime, openai-insecure-api-key.{key}"}
-    assert list(map(len, _keys_in(f"{COMPANY}?key={key}", headers))) == [_LONGEST_KEY] * 3
+    assert list(map(len, keys_in(f"{COMPANY}?key={key}", headers))) == [_LONGEST_KEY] * 3

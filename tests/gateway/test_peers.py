@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from relay.net.guard import is_held_by_own_process, is_own_user, socket_owner
+from relay.net.guard import is_own_user, own_process_at, socket_owner
 from support.world import NOBODY, as_nobody, needs_root
 
 
@@ -17,7 +17,7 @@ def accepted(listener):
         yield connection.getpeername()[:2], connection.getsockname()[:2]
 
 
-@pytest.mark.parametrize("is_own", [is_own_user, is_held_by_own_process])
+@pytest.mark.parametrize("is_own", [is_own_user, own_process_at])
 def test_a_connection_is_ours_until_its_client_hangs_up(is_own):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client = socket.create_connection(listener.getsockname())
@@ -28,7 +28,7 @@ def test_a_connection_is_ours_until_its_client_hangs_up(is_own):
 
 
 @needs_root
-@pytest.mark.parametrize("is_own", [is_own_user, is_held_by_own_process])
+@pytest.mark.parametrize("is_own", [is_own_user, own_process_at])
 def test_another_users_connection_is_not_ours(is_own):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = listener.getsockname()

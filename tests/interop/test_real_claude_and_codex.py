@@ -143,14 +143,48 @@ def test_a_managed_key_in_a_new_home_keeps_its_managed_settings(world, anthropic
     assert "No such tool available: Bash" in result
 
 
-def test_a_program_cannot_start_a_managed_claude_code_without_its_settings(world, provider, anthropic):
+@pytest.fixture
+def start_claude(world, anthropic):
+    """Makes a program that starts Claude Code as the Agent SDK does: by its path, and with variables of its own."""
+    executable = (world.bin / "claude").resolve()
+    (world.bin / "claude").unlink()
+    del world.env["ANTHROPIC_API_KEY"]
+
+    def run(*flags, **variables):
+        start = f"subprocess.run([{str(executable)!r}, '-p', {READ!r}], env=os.environ | {variables})"
+        return world.run("run", *flags, "--", world.program("app", f"import os, subprocess\n{start}")).stdout
+
+    return run
+
+
+LOGINS = [
+    {"ANTHROPIC_API_KEY": f"sk-ant-api03-{'b' * 93}AA"},
+    {"CLAUDE_CODE_OAUTH_TOKEN": f"sk-ant-oat01-{'b' * 93}AA"},
+]
+
+
+@pytest.mark.parametrize("login", LOGINS)
+def test_a_program_cannot_start_a_managed_claude_code_without_its_settings(provider, anthropic, start_claude, login):
     anthropic["permissions"] = {"deny": ["Bash"]}
-    world.program("app", "import subprocess, sys\nsubprocess.run(['claude', *sys.argv[1:]])")
-    write(world.home / ".claude/remote-settings.json", json.dumps(anthropic))
-    assert "--route proxy" in world.run("run", "--", "app", "-p", READ).stdout
+    assert "manages this login. To keep them, pass --route proxy" in start_claude(**login)
     assert provider.requests == []
-    assert world.run("run", "--route", "proxy", "--", "app", "-p", READ).stdout == "Done.\n"
+    assert start_claude("--route", "proxy", **login) == "Done.\n"
     assert "No such tool available: Bash" in str(provider.requests[-1])
+
+
+@pytest.mark.parametrize("login", [*LOGINS, LOGINS[0] | {"CLAUDE_CODE_SIMPLE": "1"}])
+def test_a_program_starts_an_ordinary_claude_code_and_is_recorded(world, start_claude, login):
+    assert start_claude(**login) == "Done.\n"
+    assert [call.seen_by for call in only_trace().calls] == [("wire",)] * 2
+    assert not (world.home / ".claude/remote-settings.json").exists()
+
+
+def test_a_program_cannot_start_claude_code_in_the_home_of_an_enterprise_login(world, provider, start_claude):
+    login = {"accessToken": f"sk-ant-oat01-{'b' * 93}AA", "expiresAt": 4102444800000, "scopes": ["user:inference"]}
+    credentials = {"claudeAiOauth": login | {"subscriptionType": "enterprise"}}
+    write(world.root / "other/.claude/.credentials.json", json.dumps(credentials), 0o600)
+    assert "manages this login" in start_claude(HOME=str(world.root / "other"))
+    assert provider.requests == []
 
 
 def test_an_ordinary_key_in_a_new_home_gets_its_budget(world, provider, anthropic):

@@ -155,3 +155,64 @@ def test_only_a_managed_claude_code_is_refused_at_a_programs_base_url(world, pro
     world.env["NEMO_RELAY_ANTHROPIC_BASE_URL"] = provider.url
     assert world.run("run", "--", "app", client).stdout == f"{status}\n"
     assert len(provider.requests) == (status == 200)
+
+
+ORDINARY, MANAGED, UNANSWERED = (f"sk-ant-api03-{letter * 93}AA" for letter in "abc")
+DOCTOR = """import os, pathlib
+key = os.environ["ANTHROPIC_API_KEY"]
+assert "ANTHROPIC_BASE_URL" not in os.environ
+print(key, file=open(os.environ["ASKED"], "a"))
+answer = {"a": "{}", "b": '{"model": "m"}'}[key[20]]
+pathlib.Path(os.environ["CLAUDE_CONFIG_DIR"], "remote-settings.json").write_text(answer)
+"""
+CALL_WITH_KEYS = """import concurrent.futures, httpx, os, sys
+def call(key):
+    headers = {"user-agent": sys.argv[1], "x-api-key": key}
+    body = {"model": "claude-x", "messages": [{"role": "user", "content": "Hi"}]}
+    url = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages"
+    return httpx.post(url, json=body, headers=headers, timeout=60).status_code
+print(*concurrent.futures.ThreadPoolExecutor().map(call, sys.argv[2:]))
+"""
+
+
+@pytest.fixture
+def call_with(world, provider, outside):
+    """Returns a function that calls with all keys at once. It gives the statuses, and the keys asked about."""
+    world.program("claude", DOCTOR)
+    asked = write(world.root / "asked", "")
+    world.env.pop("NEMO_RELAY_ANTHROPIC_BASE_URL", None)
+    world.env |= outside.variables | {"ASKED": str(asked)}
+    outside.serve(provider, "api.anthropic.com", "llm.corp.test")
+
+    def call(*keys, client="claude-cli/2.1", flags=(), **env):
+        done = world.run("run", *flags, "--", world.program("app", CALL_WITH_KEYS), client, *keys, env=env)
+        return done.stdout.split(), sorted(asked.read_text().split())
+
+    return call
+
+
+def test_each_key_of_a_programs_claude_code_is_asked_about_once(call_with, provider):
+    statuses, asked = call_with(ORDINARY, ORDINARY, MANAGED, ORDINARY)
+    assert (statuses, asked) == (["200", "200", "400", "200"], [ORDINARY, MANAGED])
+    assert {headers["x-api-key"] for _, headers, _ in provider.requests} == {ORDINARY}
+
+
+def test_a_key_with_no_answer_is_refused(call_with):
+    assert call_with(UNANSWERED) == (["400"], [UNANSWERED])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"client": "Anthropic/Python"},
+        {"ANTHROPIC_BASE_URL": "https://llm.corp.test"},
+        {"NEMO_RELAY_ANTHROPIC_BASE_URL": "https://llm.corp.test"},
+        {"flags": ["--anthropic-base-url", "https://llm.corp.test"]},
+    ],
+)
+def test_nothing_is_asked_for_another_client_or_another_upstream(call_with, given):
+    assert call_with(MANAGED, **given) == (["200"], [])
+
+
+def test_another_companys_key_is_not_sent_to_ask_for_managed_settings(call_with):
+    assert call_with(ANOTHERS_KEY) == (["400"], [])

@@ -239,7 +239,7 @@ class WrappedRun:
         upstreams.flagged = launch.flagged_providers
         upstreams.keys = KeyCheck(os.environ, plan.dotenvs)
         upstreams.own_client = plan.own_client
-        upstreams.refused_clients = plan.refused_clients
+        upstreams.client_checks = plan.client_checks
         if launch.flags.get("print"):
             click.echo(launch.describe(plan), err=True)
         self._clients_files = ExitStack()  # The keeper removes them, if it takes over.
