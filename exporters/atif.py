@@ -4,7 +4,6 @@ import base64
 import hashlib
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from relay.exporters.shared import chat_message, token_counts, token_details
@@ -18,6 +17,7 @@ from relay.spec.output import Export
 from relay.util.clock import timestamp
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 from relay.util.jsonio import Json, as_text, dumps, obj, objects, parse_object, present, without
+from relay.util.structs import replace, to_json
 from relay.util.text import inflected
 
 _IMAGE_SUFFIXES = {"image/jpeg": "jpg", "image/png": "png", "image/gif": "gif", "image/webp": "webp"}
@@ -303,7 +303,7 @@ def _sum(billed: Iterable[ModelCall | AgentTotal]) -> Totals:
 
 
 def _figures(totals: Totals) -> Json:
-    return present(asdict(totals) | {"cost_is_floor": totals.cost_is_floor or None})
+    return present(to_json(totals) | {"cost_is_floor": totals.cost_is_floor or None})
 
 
 def holds_all_of(new: Json, old_file: bytes) -> bool:

@@ -12,7 +12,6 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -30,6 +29,7 @@ from relay.util.files import make_folder, safe_name
 from relay.util.health import Health
 from relay.util.jsonio import Json, dumps, parse_object, present
 from relay.util.locks import lock
+from relay.util.structs import Struct
 
 _CHAT = {"name": "openai/chat-completions", "version": "1"}
 _NOTICEABLE = 1000  # microseconds by which a line's time may move before its true time is noted
@@ -39,12 +39,11 @@ _SLICE_SECONDS = 0.1  # so that catching up with a long session holds up no othe
 _TAIL_BYTES = 4096
 
 
-@dataclass(slots=True)
-class _Agent:
+class _Agent(Struct):
     clock: int = 0
-    awaited: set[ToolCall] = field(default_factory=set)  # asked for, and not yet ended
-    current: set[ToolCall] = field(default_factory=set)  # those of them that the latest reply asked for
-    postponed: list[tuple[Json, int]] = field(default_factory=list)
+    awaited: set[ToolCall] = set()  # asked for, and not yet ended
+    current: set[ToolCall] = set()  # those of them that the latest reply asked for
+    postponed: list[tuple[Json, int]] = []
 
 
 class Stream:

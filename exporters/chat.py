@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from relay.model.decisions import OWN_WORDS
 from relay.model.messages import STAND_IN, Message, ToolSchema, merged
@@ -12,14 +11,14 @@ from relay.model.trace import Trace
 from relay.spec.output import Export
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, as_text, dumps
+from relay.util.structs import Struct
 
 NO_CONTENT = "without content"
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
-@dataclass
-class Conversation:
+class Conversation(Struct):
     calls: list[ModelCall]
     history: list[Message]  # with the last reply
     goes_on: bool = False  # in another, with a history that was compacted or rewound

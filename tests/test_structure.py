@@ -19,12 +19,10 @@ OUR_OWN = (
 )
 PURE = (
     "re.",
-    *(f"{name}." for name in ("bisect", "collections", "dataclasses", "hashlib", "logging", "typing", "uuid")),
+    *(f"{name}." for name in ("bisect", "collections", "hashlib", "logging", "typing", "uuid")),
     *(f"datetime.{name}." for name in ("UTC", "datetime", "timedelta")),
-    *(
-        f"relay.{name}."
-        for name in ("model", "tracker", "spec", "util.jsonio", "util.lru", "net.hosts", "net.addresses")
-    ),
+    *(f"relay.{name}." for name in ("model", "tracker", "spec", "net.hosts", "net.addresses")),
+    *(f"relay.util.{name}." for name in ("jsonio", "lru", "structs")),
 )
 
 

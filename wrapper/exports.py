@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,6 +17,7 @@ from relay.store.database import Database
 from relay.util.errors import RelayError
 from relay.util.files import keep_aside, make_folder, safe_name, write_atomically
 from relay.util.jsonio import dumps
+from relay.util.structs import replace
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.store import catch_up

@@ -7,7 +7,6 @@ directly. Protobuf is imported with the first span, so an idle gateway does not 
 import base64
 import gzip
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -25,6 +24,7 @@ from relay.model.trace import Event, Trace
 from relay.util.account import local_account
 from relay.util.health import Health
 from relay.util.jsonio import Json, as_text, clean, dumps, obj, parse_object, present, string
+from relay.util.structs import replace
 
 if TYPE_CHECKING:
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest

@@ -1,7 +1,5 @@
 """Gives spans the names and attributes of OpenTelemetry's GenAI conventions."""
 
-from dataclasses import replace
-
 from relay.exporters.otlp import spans
 from relay.exporters.otlp.spans import API_MAKERS, Attributes, OtlpSpan, is_at_vertex, named_provider
 from relay.exporters.shared import role_of, sent
@@ -10,6 +8,7 @@ from relay.model.spans import Compaction, ModelCall, Span, Subagent, Task, ToolC
 from relay.model.trace import Trace
 from relay.net.addresses import host_and_port
 from relay.util.jsonio import Json, as_text, count, obj, present
+from relay.util.structs import replace
 
 _OPERATIONS = {  # by API; any other is a chat
     "completions": "text_completion",

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import TypeGuard
 
 from relay.exporters.shared import token_details
@@ -10,6 +9,7 @@ from relay.model.spans import DecisionMark, Loss, Mark, ModelCall, Owner, Segmen
 from relay.model.trace import Event, Trace
 from relay.net.addresses import host_of
 from relay.util.jsonio import Json, present
+from relay.util.structs import Struct
 
 Value = str | int | float | list[str]
 Attributes = Iterator[tuple[str, Value | None]]
@@ -22,8 +22,7 @@ API_MAKERS = {
 }
 
 
-@dataclass(slots=True)
-class OtlpSpan:
+class OtlpSpan(Struct):
     trace_id: bytes
     span_id: bytes
     parent_id: bytes
@@ -35,7 +34,7 @@ class OtlpSpan:
     marks: list[Mark]
     owner: Owner
     is_client: bool = False
-    cut_attributes: list[str] = field(default_factory=list)
+    cut_attributes: list[str] = []
     dropped_attributes: int = 0
 
 

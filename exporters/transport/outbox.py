@@ -9,11 +9,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
 from relay.exporters.transport.failures import BrokenError, RefusedError, RejectedError, SlowError, TooLargeError
+from relay.util.structs import Struct
 
 T = TypeVar("T")
 _FIRST_BATCH_BYTES = 256 << 10  # small, so that even a short run gets something through to a slow backend
@@ -46,8 +46,7 @@ class BatchLimit:
         self._calm_needed = _CALM_AFTER_TOO_LARGE
 
 
-@dataclass(slots=True)
-class Item(Generic[T]):
+class Item(Struct, Generic[T]):
     content: T
     size: int
     on_passed: Callable[[], None] | None = None  # called once it, and all before it, are done

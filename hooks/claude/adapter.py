@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from relay.apis.content import tool_result
 from relay.hooks.common.adapter import LifecycleAdapter, LifecycleAnswers, tool_request
@@ -12,6 +11,7 @@ from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.spec.adapter import Targets
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
+from relay.util.structs import replace
 
 _HEADER = "x-claude-code-"
 _SUGGESTION = "[SUGGESTION MODE"

@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -150,9 +149,8 @@ def _thread_of(meta: Json) -> Thread:
     )
 
 
-@dataclass(slots=True)
 class _Items(History):
-    prompts: list[int] = field(default_factory=list)  # their places among the items
+    prompts: list[int] = []  # their places among the items
     has_tools: bool = False
     has_instructions: bool = False
     lacks_base: bool = False

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 
 from relay.apis.fields import read_arguments
 from relay.hooks.common.conventions import HOOK_SHAPE
@@ -15,6 +14,7 @@ from relay.model.observations import Observation, Origin, Reading
 from relay.spec.adapter import Adapter, Answers, Spawn, Targets
 from relay.spec.kept import contents, counts, labels
 from relay.util.jsonio import Json, as_text, label, obj, objects, string, without
+from relay.util.structs import replace
 
 _PATHS = ("file_path", "filePath", "notebook_path", "absolute_path", "path")
 _TELLING = ("command", "cmd", "pattern", "query", *_PATHS, "url", "description", "task_name", "goal", "skill", "prompt")

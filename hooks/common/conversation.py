@@ -4,12 +4,11 @@ A reader says what each row means. The rules that hold for every agent are here:
 tools, a side conversation gives only its calls, and copied rows give nothing.
 """
 
-from dataclasses import dataclass, field
-
 from relay.hooks.common.logfiles import Rows
 from relay.model.entries import Call, Entry
 from relay.model.shared import Shared
 from relay.util.jsonio import Json
+from relay.util.structs import Struct
 
 # No model takes so many messages, so a history that never compacts has lost some that its log does not tell of.
 LONGEST_HISTORY = 4000
@@ -21,11 +20,10 @@ def recurring(item: Json) -> Shared:
     return Shared(item, b"")
 
 
-@dataclass(slots=True)
-class History:
+class History(Struct):
     """The messages since the last compaction. They stand for a request, where a log has none."""
 
-    messages: list[Json] = field(default_factory=list)
+    messages: list[Json] = []
     is_cut: bool = False
 
     def add(self, *messages: Json) -> None:

@@ -5,7 +5,6 @@ import heapq
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
@@ -46,8 +45,7 @@ class Rows(ABC):
         return False
 
 
-@dataclass(kw_only=True, slots=True)
-class _Halt(Entry):
+class _Halt(Entry, kw_only=True):
     """Marks where a reply is kept back. Other files may hold its subagents, which must not come before it."""
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import warnings
-from dataclasses import replace
 
 from relay.apis.chat import CHAT
 from relay.apis.content import Content
@@ -20,6 +19,7 @@ from relay.model.usage import Usage
 from relay.net.addresses import without_credentials
 from relay.spec.codec import Codec
 from relay.util.jsonio import Json, count, label, obj, objects, string, without
+from relay.util.structs import replace
 
 CODECS: dict[str, Codec] = {"chat_completions": CHAT, "anthropic_messages": MESSAGES, "codex_responses": RESPONSES}
 _CUT = "...[truncated "

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from relay.hooks.common.conventions import is_on
@@ -17,6 +16,7 @@ from relay.net.addresses import loopback_port
 from relay.net.outbound import Network
 from relay.spec.launch import Invocation, Replay
 from relay.util.errors import RelayError
+from relay.util.structs import replace
 
 _RUN_PLUGIN = "relay-run"
 _CA_VARIABLE = "HERMES_CA_BUNDLE"

@@ -4,7 +4,6 @@ import contextlib
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, as_text, count, label, loads, obj, objects, parse_object, present, string, without
+from relay.util.structs import Struct
 
 _STRUCTURED = "\0json:"
 _LONGEST_HEAD = 20  # of the first messages, which a compaction keeps
@@ -116,12 +116,11 @@ def microseconds(seconds: Any) -> int:
     return int(seconds * 1e6) if isinstance(seconds, int | float) and 0 < seconds < _LATEST else 0
 
 
-@dataclass(eq=False)
-class SessionTree:
+class SessionTree(Struct, eq=False):
     """One agent's conversation. A compaction may go on in a new row of `sessions`."""
 
-    sessions: list[Json] = field(default_factory=list)
-    children: "list[SessionTree]" = field(default_factory=list)
+    sessions: list[Json] = []
+    children: "list[SessionTree]" = []
     copies: "SessionTree | None" = None  # that it was branched from
 
     @property

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from relay.hooks.common.adapter import LifecycleAdapter, tool_request
 from relay.hooks.common.conventions import OPENCODE_PARENT_HEADER, OPENCODE_SESSION_HEADER, first_line
@@ -14,6 +13,7 @@ from relay.spec.adapter import Answers, LocalResponse, Targets
 from relay.spec.api import Provider
 from relay.spec.kept import labels
 from relay.util.jsonio import Json, as_text, count, label, string
+from relay.util.structs import replace
 
 _OWN_TOOL = re.compile(r"apply_patch|plan_(enter|exit)|(list|read)_mcp_resource\w*")
 

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from relay.apis.base import BaseCodec, joined_arguments, update_known
@@ -15,6 +14,7 @@ from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
 from relay.spec.kept import ERROR, Fields, contents, counts, labels
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string, without
+from relay.util.structs import Struct
 
 _LATEST = (  # the fields whose last value in a stream is the reply's
     "id",
@@ -74,12 +74,11 @@ def _inner_of(call: Json) -> tuple[Json, bool]:
     return function or call, False
 
 
-@dataclass(slots=True)
-class _ToolCall:
+class _ToolCall(Struct):
     id: str = ""
     name: str = ""
     is_custom: bool = False
-    fragments: list[str] = field(default_factory=list)
+    fragments: list[str] = []
 
     def whole(self) -> Json:
         kind, key = ("custom", "input") if self.is_custom else ("function", "arguments")

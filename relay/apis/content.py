@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relay.apis.fields import first_string
 from relay.model.messages import NO_EXTRAS, Block, Citation, Extras, Media, Message, Role, ToolRequest, digest
 from relay.util.jsonio import Json, as_text, clean, label, obj, objects, string, without
+from relay.util.structs import Struct, replace
 
 _MEDIA_KINDS = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
@@ -38,17 +38,16 @@ def media_kind(media_type: str) -> str:
     return kind if kind in ("image", "audio", "video") else "document"
 
 
-@dataclass(slots=True)
-class Content:
+class Content(Struct):
     """Gathers the parts of one message."""
 
-    texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
-    media: list[Media] = field(default_factory=list)
-    tools: list[ToolRequest] = field(default_factory=list)
-    citations: list[Citation] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
-    late_results: dict[str, str] = field(default_factory=dict)
+    texts: list[str] = []
+    thoughts: list[str] = []
+    media: list[Media] = []
+    tools: list[ToolRequest] = []
+    citations: list[Citation] = []
+    blocks: list[Block] = []
+    late_results: dict[str, str] = {}
     compaction: Json | None = None
     is_data: bool = False  # a tool's result, in which an object of no known kind is simply JSON
 

@@ -1,12 +1,12 @@
 """Reads the fields that several APIs have in common."""
 
-from dataclasses import replace
 from typing import Any
 
 from relay.model.messages import ToolRequest, ToolSchema
 from relay.model.shared import once
 from relay.model.usage import Usage
 from relay.util.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, string, without
+from relay.util.structs import replace
 
 _ARGUMENT_DEPTH = 64
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 from relay.apis import eventstream
 from relay.apis.base import BaseCodec, is_only_words
@@ -14,6 +13,7 @@ from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Reply, Request
 from relay.spec.kept import counts, either
 from relay.util.jsonio import Json, count, obj, objects, string, without
+from relay.util.structs import replace
 
 _METRICS = "amazon-bedrock-invocationMetrics"  # in a stream's last event. An unstreamed reply has them as headers.
 _COUNTS = {

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from relay.apis.base import BaseCodec, joined_arguments, update_known
 from relay.apis.content import Content, read_role, tool_result
@@ -15,6 +14,7 @@ from relay.model.messages import Caching, Message, Reply, Request
 from relay.model.usage import Bill, Usage, with_tokens_of
 from relay.spec.kept import Fields, contents, labels
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
+from relay.util.structs import replace
 
 _DELTA_FIELDS = ("text", "thinking", "partial_json", "signature", "content", "encrypted_content")
 _OF_THE_END = ("stop_reason", "stop_sequence")

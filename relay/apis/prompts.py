@@ -4,7 +4,6 @@ import email.parser
 import email.policy
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 from relay.apis.base import BaseCodec, update_known
 from relay.apis.chat import CHAT
@@ -17,6 +16,7 @@ from relay.model.messages import Media, Message, Reply, Request, text_message
 from relay.model.usage import Usage
 from relay.spec.kept import contents, counts, labels
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
+from relay.util.structs import replace
 
 _PROMPTS = ("prompt", "inputText", "message")
 _TEXTS = ("completion", "generation", "outputText", "text")

@@ -2,20 +2,18 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
 
 from relay.apis.chat import CHAT
 from relay.apis.messages import MESSAGES
 from relay.apis.responses import RESPONSES
 from relay.util.jsonio import Json
+from relay.util.structs import Struct
 
 
-@dataclass
-class ReplyParts:
+class ReplyParts(Struct):
     text: str = ""
     reasoning: str = ""
-    tools: list[tuple[str, Json | str]] = field(default_factory=list)  # a string is free-form input
-    _: KW_ONLY
+    tools: list[tuple[str, Json | str]] = []  # a string is free-form input
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from relay.apis.base import BaseCodec, update_known
@@ -18,6 +17,7 @@ from relay.model.usage import Bill, Usage
 from relay.net.addresses import path_of
 from relay.spec.kept import Fields, Keep, contents, counts, labels
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
+from relay.util.structs import replace
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _DELTAS = {  # event: the item's type, its field, and the type of the part that the field lists

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 from relay.util.jsonio import Json, dumps, label, parse_objects
+from relay.util.structs import Struct
 
 
-@dataclass(slots=True)
-class Events:
+class Events(Struct):
     """A stream's events as objects, in whatever framing they came."""
 
-    read: list[Json] = field(default_factory=list)
+    read: list[Json] = []
     unreadable: int = 0
     is_done: bool = False  # the framing itself said so
 

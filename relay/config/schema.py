@@ -1,6 +1,5 @@
 """Lists every key that the two files may hold: relay's own, and those that the registry's specs bring."""
 
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -29,6 +28,7 @@ from relay.spec.rules import (
     risky,
 )
 from relay.util.jsonio import Json, obj
+from relay.util.structs import fields
 
 DOLLARS = Rule(
     "a number of dollars above 0, without quotes", lambda value: type(value) in (int, float) and 0 < value < 1e9

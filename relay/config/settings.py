@@ -1,21 +1,20 @@
 """The settings in force, once every source has been merged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from relay.model.destination import Destination
 from relay.net.outbound import BASE_URL, Upstream
 from relay.spec.policy import NO_POLICY, Policy
 from relay.util.jsonio import Json
+from relay.util.structs import Struct
 
 PriceTable = dict[str, dict[str, float]]  # dollars a million tokens, by model and kind of token
 MIB = 1 << 20
 DEFAULT_BIND = "127.0.0.1:4040"
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     max_hook_payload_bytes: int = 20 * MIB
     max_passthrough_body_bytes: int = 100 * MIB
     max_decompressed_bytes: int = 100 * MIB
@@ -26,16 +25,14 @@ class Limits:
     connect_timeout_seconds: int = 30
 
 
-@dataclass(frozen=True)
-class Privacy:
+class Privacy(Struct, frozen=True):
     mask: bool = True
     patterns: tuple[str, ...] = ()
     metadata_only: bool = False
 
 
-@dataclass(frozen=True)
-class Settings:
-    upstream: Upstream = field(default_factory=Upstream)
+class Settings(Struct, frozen=True):
+    upstream: Upstream = Upstream()
     limits: Limits = Limits()
     privacy: Privacy = Privacy()
     policy: Policy = NO_POLICY  # of a wrapped run
@@ -43,12 +40,12 @@ class Settings:
     allowed_hosts: tuple[str, ...] = ()
     route: str = BASE_URL
     record_hosts: tuple[str, ...] = ()
-    agents: dict[str, Json] = field(default_factory=dict)  # by recorded name
-    prices: PriceTable = field(default_factory=dict)  # for sessions in the current folder
-    prices_for: Callable[[str], PriceTable] = field(default=lambda _: {}, compare=False)  # sessions in any folder
+    agents: dict[str, Json] = {}  # by recorded name
+    prices: PriceTable = {}  # for sessions in the current folder
+    prices_for: Callable[[str], PriceTable] = lambda _: {}  # sessions in any folder
     destinations: tuple[Destination, ...] = ()
-    export_options: Json = field(default_factory=dict)  # those of every format, whether or not its exporter is on
+    export_options: Json = {}  # those of every format, whether or not its exporter is on
     files: tuple[Path, ...] = ()
-    origins: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
     untrusted: tuple[str, ...] = ()  # project settings that were left out

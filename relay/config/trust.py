@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ from relay.spec.rules import Use
 from relay.util.files import data_folder, make_folder, write_atomically
 from relay.util.jsonio import Json, dumps, parse_object
 from relay.util.locks import locked_folder
+from relay.util.structs import Struct
 
 
-@dataclass(frozen=True)
-class Risk:
+class Risk(Struct, frozen=True):
     key: Key
     value: Any
     reason: str

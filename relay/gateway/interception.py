@@ -8,7 +8,6 @@ import re
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import replace
 
 from aiohttp import web
 
@@ -21,6 +20,7 @@ from relay.net.guard import matches
 from relay.net.outbound import INNER_USER, USER
 from relay.util.errors import RelayError
 from relay.util.health import Health
+from relay.util.structs import replace
 
 _LONGEST_HEAD = 16_384
 _PATIENCE_SECONDS = 60  # for a client that has connected and says nothing

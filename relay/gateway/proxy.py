@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import uuid
-from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import urljoin
 
@@ -24,6 +23,7 @@ from relay.spec.api import Provider
 from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.jsonio import dumps
+from relay.util.structs import replace
 
 if TYPE_CHECKING:
     from relay.policy.enforcer import Enforcer

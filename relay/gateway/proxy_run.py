@@ -8,7 +8,6 @@ import socket
 import ssl
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import certifi
@@ -19,6 +18,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from relay.net.outbound import CaBundle, keychain_roots
 from relay.util.files import write_atomically
+from relay.util.structs import Struct, field
 
 _PEM = serialization.Encoding.PEM
 _CERTIFICATE = re.compile(rb"-----BEGIN (?:TRUSTED )?CERTIFICATE-----[^-]+-----END [A-Z ]+-----")
@@ -92,12 +92,11 @@ def _subject(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-@dataclass
-class ProxyRun:
+class ProxyRun(Struct):
     listener: socket.socket
-    password: str = field(repr=False)
+    password: str
     hosts: tuple[str, ...]  # patterns of those to open
     authority: Authority = field(default_factory=Authority)
-    opened: set[str] = field(default_factory=set)
-    tunnelled: set[str] = field(default_factory=set)
+    opened: set[str] = set()
+    tunnelled: set[str] = set()
     requests: int = 0  # to opened hosts

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import socket
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,6 +23,7 @@ from relay.spec.registry import Registry
 from relay.util.clock import now
 from relay.util.files import decode_text
 from relay.util.jsonio import Json, count, dumps, loads
+from relay.util.structs import replace
 
 if TYPE_CHECKING:
     from relay.gateway.interception import Interceptor

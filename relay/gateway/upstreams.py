@@ -5,7 +5,6 @@ import os
 import re
 import socket
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from urllib.parse import parse_qs, urljoin
 
 from relay.apis.urls import place_of
@@ -17,6 +16,7 @@ from relay.spec.launch import ClientCheck
 from relay.spec.registry import Registry
 from relay.util.errors import RelayError
 from relay.util.jsonio import parse_object
+from relay.util.structs import Struct
 
 _KEY_HEADER = re.compile(r"(?!proxy-)(?:.*-)?(?:api-?key|auth|authorization)", re.IGNORECASE)
 _KEY_AS_PROTOCOL = re.compile(r"api-key\.([^\s,]+)")  # A browser's WebSocket can send no header.
@@ -27,8 +27,7 @@ _NEVER_BILLED = re.compile(r"/(?:oauth2?|token|login|telemetry|analytics(?:-even
 _LONGEST_ENDING = 2500  # Bedrock's ids of models run to 2,048
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(Struct, frozen=True):
     provider: Provider
     base: str
     url: str

@@ -6,7 +6,6 @@ one before it, and only what is new is weighed.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 from relay.indexer.findings import KnownTool
 from relay.indexer.rows import tool_identity
@@ -18,14 +17,14 @@ from relay.model.parts import common_length
 from relay.model.spans import AgentTotal, ModelCall, Subagent
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import as_text
+from relay.util.structs import Struct, field
 
 _SMALLEST_LARGE_RESULT = 1000  # tokens. A report asks for twice as many, on average over the calls that sent it.
 
 _Key = tuple[str, str]  # a category, and a tool
 
 
-@dataclass
-class Conversation:
+class Conversation(Struct):
     """What one conversation's latest counted request held."""
 
     name: str
@@ -34,19 +33,18 @@ class Conversation:
     requests: int = 0
     system: tuple[Message, ...] = ()
     tools: tuple[ToolSchema, ...] = ()
-    shown_tools: list[ToolSchema] = field(default_factory=list)
+    shown_tools: list[ToolSchema] = []
     history: tuple[Message, ...] = ()
     history_weights: Counter[_Key] = field(default_factory=Counter)
-    schema_stays: list[ContextRow] = field(default_factory=list)
-    result_stays: list[ContextRow] = field(default_factory=list)
+    schema_stays: list[ContextRow] = []
+    result_stays: list[ContextRow] = []
 
 
-@dataclass
-class Context:
+class Context(Struct):
     """Owns a session's sums of tokens, and what it takes to add a call to them."""
 
-    tools: dict[str, KnownTool] = field(default_factory=dict)  # by the ids that their results give
-    loaded: set[str] = field(default_factory=set)  # the deferred tools that the model has been shown
+    tools: dict[str, KnownTool] = {}  # by the ids that their results give
+    loaded: set[str] = set()  # the deferred tools that the model has been shown
     shares: defaultdict[tuple[str, str, str], float] = field(default_factory=lambda: defaultdict(float))
     stays: int = 0
 

@@ -7,7 +7,6 @@ travels with bundles and copies, and each count becomes a cursor.
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 
 from relay.indexer.rebuild import PAGE, Pages, Rebuild
 from relay.model.captures import Capture, ResponseCapture
@@ -23,6 +22,7 @@ from relay.store.writer import Writer
 from relay.tracker.decode import decode_capture
 from relay.tracker.spans import Ids, SpanKey, uuid7
 from relay.util.errors import RelayError
+from relay.util.structs import replace
 
 log = logging.getLogger("relay")
 _TRIES = 20  # other relay processes take the store's lock all the time

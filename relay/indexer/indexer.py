@@ -6,7 +6,6 @@ calls before it is worked out once, at the call's end.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 from relay.indexer.cache_misses import cache_miss
 from relay.indexer.context import Context, Conversation
@@ -24,6 +23,7 @@ from relay.store.search_index import SEARCH_VERSION
 from relay.tracker import TRACKER_VERSION
 from relay.tracker.spans import Prunable
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, field
 from relay.util.text import described_tool
 
 
@@ -33,8 +33,7 @@ def indexed_up_to(database: Database, session: str) -> int:
     return stored.indexed if stored.tracker == TRACKER_VERSION else 0
 
 
-@dataclass
-class Update:
+class Update(Struct):
     """The rows that have changed since the session had `since` captures."""
 
     session: str
@@ -44,8 +43,8 @@ class Update:
     summary: Summary
     prices_version: str
     on_refusal: Callable[[], None]
-    rows: list[Row] = field(default_factory=list)
-    contents: dict[int, Json] = field(default_factory=dict)  # by span
+    rows: list[Row] = []
+    contents: dict[int, Json] = {}  # by span
 
     def apply(self, database: Database) -> None:
         """Write the rows, within a transaction. Writing them twice does no harm."""
@@ -74,15 +73,14 @@ class Update:
         facts.save_summary(database, number, versions, self.summary, self.agent, self.project)
 
 
-@dataclass
-class State:
+class State(Struct):
     """All that the indexer remembers of the events that it has read."""
 
     agent: str = ""
     context: Context = field(default_factory=Context)
     conversations: Prunable[Conversation] = field(default_factory=Prunable)
-    open_spans: dict[int, Span] = field(default_factory=dict)
-    with_calls: set[int] = field(default_factory=set)  # the open tasks that hold a model call
+    open_spans: dict[int, Span] = {}
+    with_calls: set[int] = set()  # the open tasks that hold a model call
 
 
 class Indexer:

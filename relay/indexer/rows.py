@@ -1,7 +1,6 @@
 """The rows and the content that follow from one span alone. They are made again whenever it changes."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from relay.model import facts, spans
@@ -13,6 +12,7 @@ from relay.model.spans import ModelCall, Span, Subagent, Task, ToolCall, Turn
 from relay.prices.pricing import Prices, Terms, terms_of
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import Json, present
+from relay.util.structs import asdict, replace
 from relay.util.text import brief
 
 _UNLISTED = ("unpriced", "agent")
@@ -194,7 +194,7 @@ def content_of(span: Span, *, has_calls: bool) -> Json:
             node.data = _without_costs(span.data)
         case spans.Mark():
             node.data = span.data
-    return present(vars(node)) | {"name": node.name}
+    return present(asdict(node)) | {"name": node.name}
 
 
 def _without_costs(fields: Json) -> Json:

@@ -4,19 +4,18 @@ A field's name is its key in the store, so none may be renamed, and a new one ne
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import ClassVar
 
 from relay.model.entries import Entry
 from relay.net.addresses import host_and_port, is_among, loopback_port
 from relay.util.jsonio import Json
+from relay.util.structs import Struct
 
 CAPTURE_VERSION = 2
-NOT_STORED = {"stored": False}
+NOT_STORED = ("client", "assembly")  # These fields last only as long as the process.
 
 
-@dataclass(frozen=True, slots=True)
-class Attribution:
+class Attribution(Struct, frozen=True):
     """Names a capture's session and agent. It is stored, because it was decided with other sessions in view."""
 
     session: str = ""
@@ -34,17 +33,16 @@ class Attribution:
     kept_ids: dict[str, str] | None = None  # the ids that an earlier release gave its spans, by the ids of today
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class RunInfo:
+class RunInfo(Struct, frozen=True, eq=False):
     """Describes the run that a capture came through."""
 
     run: str = ""
     port: int = 0
     version: str = ""  # the agent's
     project: str = ""
-    metadata: Json = field(default_factory=dict)
+    metadata: Json = {}
     opened_hosts: Sequence[str] = ()  # on the proxy route
-    git: Json = field(default_factory=dict)  # the repository's `root`; at a launch, its `commit`, `branch` and `dirty`
+    git: Json = {}  # the repository's `root`; at a launch, its `commit`, `branch` and `dirty`
     command: Sequence[str] = ()  # empty for an agent's configured one
     arguments: Sequence[str] = ()
     home: str = ""
@@ -68,8 +66,7 @@ class RunInfo:
         return loopback_port(url) == self.port or (address is not None and is_among(self.opened_hosts, *address))
 
 
-@dataclass(slots=True)
-class Assembly:
+class Assembly(Struct):
     """A stream, as the body that the provider would have sent unstreamed."""
 
     body: Json
@@ -78,8 +75,7 @@ class Assembly:
     gap: str = ""  # what it is known to lack
 
 
-@dataclass(kw_only=True, slots=True)
-class Capture:
+class Capture(Struct, kw_only=True):
     kind: ClassVar[str] = "unknown"
     at: int
     version: int = CAPTURE_VERSION
@@ -98,8 +94,7 @@ class Capture:
         return self.version == 1 and self.attribution.kept_ids is None
 
 
-@dataclass(kw_only=True, slots=True)
-class HookCapture(Capture):
+class HookCapture(Capture, kw_only=True):
     kind = "hook"
     agent: str
     payload: Json
@@ -110,16 +105,14 @@ class HookCapture(Capture):
     decisions: Sequence[Json] = ()
 
 
-@dataclass(kw_only=True, slots=True)
-class LogCapture(Capture):
+class LogCapture(Capture, kw_only=True):
     kind = "log"
     agent: str
     entry: Entry
     gateway: RunInfo
 
 
-@dataclass(kw_only=True, slots=True)
-class Traffic(Capture):
+class Traffic(Capture, kw_only=True):
     """One half of an exchange with a provider."""
 
     exchange: str
@@ -130,18 +123,16 @@ class Traffic(Capture):
     cut: str = ""  # why the body is not whole
 
 
-@dataclass(kw_only=True, slots=True)
-class RequestCapture(Traffic):
+class RequestCapture(Traffic, kw_only=True):
     kind = "request"
     gateway: RunInfo
     target: str = ""
     upstream: str = ""
     decisions: Sequence[Json] = ()  # with one that stops it, it was never sent
-    client: bytes = field(default=b"", metadata=NOT_STORED)  # the same for one program with one credential
+    client: bytes = b""  # the same for one program with one credential
 
 
-@dataclass(kw_only=True, slots=True)
-class ResponseCapture(Traffic):
+class ResponseCapture(Traffic, kw_only=True):
     kind = "response"
     status: int | None = None
     broken: str = ""  # why the transfer did not end normally
@@ -153,11 +144,10 @@ class ResponseCapture(Traffic):
     is_fetch: bool = False  # it answers no call, but a request for the result of an earlier one
     is_replayed: bool = False  # it came from a recording
     is_final: bool = False  # what its reply leaves running was exported as ended
-    assembly: Assembly | None = field(default=None, metadata=NOT_STORED)  # so that no stream is assembled twice
+    assembly: Assembly | None = None  # so that no stream is assembled twice
 
 
-@dataclass(kw_only=True, slots=True)
-class CloseCapture(Capture):
+class CloseCapture(Capture, kw_only=True):
     kind = "close"
     reason: str
 
@@ -166,8 +156,7 @@ class CloseCapture(Capture):
         return 0
 
 
-@dataclass(kw_only=True, slots=True)
-class GapCapture(Capture):
+class GapCapture(Capture, kw_only=True):
     """Marks the place where captures were lost."""
 
     kind = "gap"

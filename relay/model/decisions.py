@@ -1,8 +1,7 @@
 """Describes the enforcer's decisions. Each is stored with what it answers, so no field may be renamed."""
 
-from dataclasses import asdict, dataclass
-
 from relay.util.jsonio import Json, label, string
+from relay.util.structs import Struct, to_json
 
 STOP, DENY, WARN, REWRITE = "stop", "deny", "warn", "rewrite"
 OWN_WORDS = "Stopped by relay: "  # opens all that relay says in a model's place
@@ -16,8 +15,7 @@ _OBSERVED_NAMES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(Struct, frozen=True):
     action: str
     rule: str  # its key in config
     reason: str
@@ -29,7 +27,7 @@ class Decision:
         return cls(action, rule, string(stored.get("reason")), stored.get("observed") is True)
 
     def storable(self) -> Json:
-        return asdict(self)
+        return to_json(self)
 
     @property
     def name(self) -> str:

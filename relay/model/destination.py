@@ -1,19 +1,17 @@
 """Describes where an exporter writes."""
 
-from dataclasses import dataclass, field, replace
-
 from relay.net.addresses import without_credentials
 from relay.util.jsonio import Json, present
+from relay.util.structs import Struct, replace
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(Struct, frozen=True):
     """Where one exporter writes. `options` are stored, so that a later run can finish the job; `secrets` are not."""
 
     kind: str
     where: str
-    options: Json = field(default_factory=dict)
-    secrets: Json = field(default_factory=dict)
+    options: Json = {}
+    secrets: Json = {}
 
     @staticmethod
     def at_url(kind: str, url: str, options: Json, headers: dict[str, str]) -> "Destination":

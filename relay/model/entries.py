@@ -5,14 +5,13 @@ An entry is stored in a capture, so no field may be renamed, and a new one needs
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import ClassVar
 
 from relay.util.jsonio import Json
+from relay.util.structs import Struct
 
 
-@dataclass(kw_only=True, slots=True)
-class Entry:
+class Entry(Struct, kw_only=True):
     kind: ClassVar[str] = "unknown"
     at: int
     key: str  # the same wherever and whenever these rows are read, in a copy too
@@ -25,23 +24,20 @@ class Entry:
         return self.at
 
 
-@dataclass(kw_only=True, slots=True)
-class Prompt(Entry):
+class Prompt(Entry, kw_only=True):
     kind = "prompt"
     turn: str = ""
     injected: bool = False
 
 
-@dataclass(kw_only=True, slots=True)
-class TurnEnd(Entry):
+class TurnEnd(Entry, kw_only=True):
     """The end of a turn, or of a subagent's work. Its text is the answer."""
 
     kind = "ending"
     error: str = ""
 
 
-@dataclass(kw_only=True, slots=True)
-class Call(Entry):
+class Call(Entry, kw_only=True):
     """A model call, which ended at `at`. Its bodies are in the form of its API."""
 
     kind = "call"
@@ -49,7 +45,7 @@ class Call(Entry):
     first_output_at: int | None = None
     api: str
     request: Json
-    reply: Json = field(default_factory=dict)
+    reply: Json = {}
     status: int | None = None
     error: str = ""
     was_retried: bool = False  # at once, so most likely the provider turned it down
@@ -66,20 +62,18 @@ class Call(Entry):
         return self.first_output_at or self.started
 
 
-@dataclass(kw_only=True, slots=True)
-class ToolResult(Entry):
+class ToolResult(Entry, kw_only=True):
     kind = "tool result"
     tool_id: str
     name: str = ""  # with `arguments` and `duration`, only for a tool that no model asked for
-    arguments: Json = field(default_factory=dict)
+    arguments: Json = {}
     duration: int | None = None
     error: str = ""
     is_error_text: bool = False  # the text says why it failed
     child: str = ""
 
 
-@dataclass(kw_only=True, slots=True)
-class SubagentStart(Entry):
+class SubagentStart(Entry, kw_only=True):
     """A subagent's start. Its text is its goal."""
 
     kind = "subagent"
@@ -88,15 +82,13 @@ class SubagentStart(Entry):
     tool_id: str = ""
 
 
-@dataclass(kw_only=True, slots=True)
-class Compacted(Entry):
+class Compacted(Entry, kw_only=True):
     """A compaction of the history. Its text is the summary."""
 
     kind = "compaction"
 
 
-@dataclass(kw_only=True, slots=True)
-class Total(Entry):
+class Total(Entry, kw_only=True):
     """The agent's own sum of one model's use, from the session's start."""
 
     kind = "total"
@@ -113,8 +105,7 @@ class Total(Entry):
     provider: str = ""
 
 
-@dataclass(kw_only=True, slots=True)
-class CorruptRows(Entry):
+class CorruptRows(Entry, kw_only=True):
     """Stands where rows could not be read."""
 
     kind = "damage"

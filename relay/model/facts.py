@@ -4,10 +4,10 @@ Each class is a table, whose columns are its fields and the session's number. A 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from relay.util.jsonio import Json, present
+from relay.util.structs import Struct, asdict
 
 STOP, LOOP, FAILED_TOOL, FAILED_CALL = "stop", "loop", "failed tool", "failed call"
 CACHE_MISS, CONTEXT_JUMP, SLOW_STEP = "cache miss", "context jump", "slow step"
@@ -231,8 +231,7 @@ Row = (
 )
 
 
-@dataclass(kw_only=True)
-class Node:
+class Node(Struct, kw_only=True):
     """One span as people see it. Each kind fills the fields that it has, and its JSON leaves out the rest.
 
     Apart from its ids, times and cost, it is stored as the span's content.
@@ -245,7 +244,7 @@ class Node:
     started_at: str = ""
     seconds: float | None = None
     error: str = ""
-    details: Json = field(default_factory=dict)  # what the exporters give as metadata
+    details: Json = {}  # what the exporters give as metadata
     call: int | None = None
     incomplete: str = ""
     text: str = ""
@@ -257,9 +256,9 @@ class Node:
     cost_usd: float | None = None
     unpriced: Literal[True] | None = None
     tool_id: str = ""
-    arguments: Json = field(default_factory=dict)
+    arguments: Json = {}
     subject: str = ""
-    edits: list[Json] = field(default_factory=list)
+    edits: list[Json] = []
     failed: Literal[True] | None = None
     untimed: Literal[True] | None = None  # how long it ran is not known
     awaits_person: Literal[True] | None = None
@@ -270,14 +269,14 @@ class Node:
     answer: str = ""
     subagent_id: str = ""
     summary: str = ""
-    data: Json = field(default_factory=dict)
+    data: Json = {}
     children: "list[Node] | None" = None  # only in a tree
     step: str = ""  # It and the fields after it are not in the JSON.
     place_in_reply: int | None = None  # of a tool call, which may have started out of that order
     has_calls: Literal[True] | None = None  # so one of them holds this task's answer too
 
     def as_json(self) -> Json:
-        own = present(vars(self))
+        own = present(asdict(self))
         details: Json = own.pop("details", {})
         for name in ("children", "step", "place_in_reply", "has_calls"):
             own.pop(name, None)

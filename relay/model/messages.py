@@ -3,11 +3,11 @@
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from relay.model.usage import NO_USAGE, Bill, Usage, with_tokens_of
 from relay.util.jsonio import Json, dumps_exact, present
+from relay.util.structs import Struct, field, to_json
 
 Role = Literal["system", "user", "assistant", "tool"]
 MASK = "[masked]"  # stands where a secret was
@@ -20,8 +20,7 @@ def digest(*parts: object) -> bytes:
     return hashlib.sha256(dumps_exact(parts)).digest()[:16]
 
 
-@dataclass(frozen=True, slots=True)
-class Media:
+class Media(Struct, frozen=True):
     """An image, a document or a sound: base64 `data`, or else a `url`."""
 
     kind: str
@@ -35,8 +34,7 @@ class Media:
         return f"[{' '.join(filter(None, (self.kind, self.media_type, size)))}]"
 
 
-@dataclass(frozen=True, slots=True)
-class ToolRequest:
+class ToolRequest(Struct, frozen=True):
     id: str
     name: str
     arguments: Json
@@ -56,23 +54,20 @@ def _with_sorted_keys(value: Any) -> Any:
     return [_with_sorted_keys(item) for item in value] if isinstance(value, list) else value
 
 
-@dataclass(frozen=True, slots=True)
-class Citation:
+class Citation(Struct, frozen=True):
     source: str  # an address, or a file's id
     title: str = ""
     text: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
+class Block(Struct, frozen=True):
     """A part of a message that is neither words, a tool nor media, as the provider gave it."""
 
     kind: str
     data: Json
 
 
-@dataclass(frozen=True, slots=True)
-class Extras:
+class Extras(Struct, frozen=True):
     """The parts that few messages have."""
 
     citations: tuple[Citation, ...] = ()
@@ -92,15 +87,14 @@ class Extras:
 
     @property
     def metadata(self) -> Json:
-        citations = [present(asdict(each)) for each in self.citations]
-        return present({"citations": citations, "other_blocks": [asdict(each) for each in self.blocks]})
+        citations = [present(to_json(each)) for each in self.citations]
+        return present({"citations": citations, "other_blocks": [to_json(each) for each in self.blocks]})
 
 
 NO_EXTRAS = Extras()
 
 
-@dataclass(slots=True)
-class Message:
+class Message(Struct):
     """A message, which never changes.
 
     `key` ignores what providers do: cache markers, and string versus list content.
@@ -116,8 +110,8 @@ class Message:
     injected: bool = False  # sent in the user's role, but written by the agent's harness
     tool_name: str = ""  # of a tool result, where the API gives it
     extras: Extras = NO_EXTRAS
-    key: bytes = field(init=False, repr=False)
-    size: int = field(init=False, repr=False)
+    key: bytes = b""  # These two are always worked out, and never given.
+    size: int = 0
 
     def __post_init__(self) -> None:
         tools = [(tool.id, tool.name, tool.arguments) for tool in self.tool_requests]
@@ -165,14 +159,13 @@ def history_key(messages: Iterable[Message]) -> bytes:
     return hashlib.sha256(b"".join(message.key for message in messages)).digest()[:16]
 
 
-@dataclass(slots=True)
-class ToolSchema:
+class ToolSchema(Struct):
     name: str
     description: str
     parameters: Json
     is_deferred: bool = False  # the model is not shown it until it has searched for it
-    key: bytes = field(init=False, repr=False)
-    size: int = field(init=False, repr=False)
+    key: bytes = b""  # These two are always worked out, and never given.
+    size: int = 0
 
     def __post_init__(self) -> None:
         content = dumps_exact(self.as_function())
@@ -183,8 +176,7 @@ class ToolSchema:
         return {"type": "function", "function": function}
 
 
-@dataclass(frozen=True, slots=True)
-class Caching:
+class Caching(Struct, frozen=True):
     """Says how an API's prompt cache behaves."""
 
     keyed_parameters: tuple[str, ...] = ()  # a change in any of these loses the cache
@@ -192,14 +184,13 @@ class Caching:
     marker: str = ""  # what a request must hold to be cached at all
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     api: str = ""
     model: str = ""
     system: tuple[Message, ...] = ()
     history: tuple[Message, ...] = ()
     tools: tuple[ToolSchema, ...] = ()
-    parameters: Json = field(default_factory=dict)
+    parameters: Json = {}
     streamed: bool = False
     usage_option: str = ""  # what it would have had to set for its stream to give token counts, and did not
     output_fields: tuple[str, ...] = ()  # of the JSON schema that the reply must follow
@@ -223,8 +214,7 @@ class Request:
         return bool(self.previous_response or self.conversation)
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     message: Message = field(default_factory=lambda: Message("assistant"))
     usage: Usage = NO_USAGE  # all that is billed
     bills: tuple[Bill, ...] = ()  # its parts, if it has several

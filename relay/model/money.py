@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from relay.model.usage import NO_USAGE, Usage, known_sum
+from relay.util.structs import Struct, replace
 
 # Where the dollars come from, or else why there are none.
 Basis = Literal[
@@ -35,8 +35,7 @@ _WHY_UNPRICED = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Gap:
+class Gap(Struct, frozen=True):
     """Something that a cost leaves out."""
 
     model: str
@@ -44,8 +43,7 @@ class Gap:
     mend: str
 
 
-@dataclass(frozen=True, slots=True)
-class Charge:
+class Charge(Struct, frozen=True):
     """One line of a bill: a model's tokens, or its fees. Lines on the same terms may be summed."""
 
     model: str
@@ -83,16 +81,14 @@ class Charge:
         return [Gap(self.model, f"no price is known for {part}", mend) for part in self.missing]
 
 
-@dataclass(frozen=True, slots=True)
-class Cost:
+class Cost(Struct, frozen=True):
     total: float
     basis: str
     prompt: float | None = None
     completion: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Pricing:
+class Pricing(Struct, frozen=True):
     """One call's bill."""
 
     listed: tuple[Charge, ...] = ()  # with no prices of the user's
@@ -123,8 +119,7 @@ class Pricing:
         return {"cost_basis": cost.basis, "cost_is_floor": bool(left_out) or None, "cost_leaves_out": left_out}
 
 
-@dataclass(kw_only=True)
-class Sums:
+class Sums(Struct, kw_only=True, dict=True):
     """Adds up charges. Side calls and failed attempts are included, since they are billed too."""
 
     model_calls: int = 0
@@ -134,12 +129,16 @@ class Sums:
     cost_usd: float | None = None
     unpriced_calls: int = 0
     cost_is_floor: bool = False
-    cost_gaps: list[Gap] = field(default_factory=list)
+    cost_gaps: list[Gap] = []
     cost_by_agent_usd: float | None = None  # the part of `cost_usd` that is the agent's own figure
-    unseen_calls: list[str] = field(default_factory=list)  # the kinds that its sources cannot see
+    unseen_calls: list[str] = []  # the kinds that its sources cannot see
 
     def __post_init__(self) -> None:
         self._lines = Counter[Gap]()  # how many have each gap
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keep those counts in a checkpoint, though they are no field of the JSON."""
+        return *super().__reduce__(), vars(self)
 
     @property
     def tokens(self) -> int:

@@ -1,12 +1,11 @@
 """Describes what a capture tells us, in terms that belong to no agent."""
 
-from dataclasses import dataclass, field, replace
-
 from relay.model.captures import Attribution, Capture, HookCapture, LogCapture, RequestCapture, RunInfo
 from relay.model.decisions import Decision
 from relay.model.entries import Total
 from relay.model.messages import Message, Reply, Request, ToolRequest
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, field, replace
 
 COMPACTION = "compaction"  # the label of a side call that compacts the history
 HOOK, MIDDLEWARE, LOG, WIRE = "hook", "middleware", "log", "wire"  # the sources that may see a call
@@ -18,37 +17,32 @@ SIDE_CALLS_UNSEEN = "side calls not recorded"  # a mark: the agent's plugin has 
 NO_RUN = RunInfo()
 
 
-class Observation:
-    __slots__ = ()
+class Observation(Struct):
+    pass
 
 
-@dataclass(slots=True)
 class SessionStarted(Observation):
     pass
 
 
-@dataclass(slots=True)
 class SessionEnded(Observation):
     """The agent says that its session has ended. Subagents and side calls may go on."""
 
     reason: str = ""
 
 
-@dataclass(slots=True)
 class RecordingStopped(Observation):
     """relay itself says that nothing more will come for what is open."""
 
     reason: str
 
 
-@dataclass(slots=True)
 class CapturesLost(Observation):
     number: int
     what: str
     cause: str
 
 
-@dataclass(slots=True)
 class TurnStarted(Observation):
     prompt: str
     injected: bool = False
@@ -56,17 +50,14 @@ class TurnStarted(Observation):
     restated: bool = False  # by a later hook, in case the turn's own went missing
 
 
-@dataclass(slots=True)
 class TurnAnswered(Observation):
     answer: str
 
 
-@dataclass(slots=True)
 class TurnEnded(Observation):
     error: str = ""
 
 
-@dataclass(slots=True)
 class CallAnnounced(Observation):
     """A hook says that a model call is about to be made. Retries may reuse the key."""
 
@@ -85,7 +76,6 @@ class CallAnnounced(Observation):
     makes_other_calls: bool = False  # the agent answers it by calling several models
 
 
-@dataclass(slots=True)
 class CallReported(Observation):
     """A hook says how an announced call went."""
 
@@ -98,14 +88,12 @@ class CallReported(Observation):
     source: str = HOOK  # middleware's report comes before the hook's, and may be the only one
 
 
-@dataclass(slots=True)
 class ReplyQuoted(Observation):
     """The agent's own copy of the last reply, which may have reasoning that the report of the call lacked."""
 
     message: Message
 
 
-@dataclass(slots=True)
 class CallBegan(Observation):
     """A request reached the gateway."""
 
@@ -116,14 +104,12 @@ class CallBegan(Observation):
     is_withheld: bool = False  # the enforcer stopped it there
 
 
-@dataclass(slots=True)
 class CallEnded(Observation):
     exchange: str
     reply: Reply
     first_token_at: int | None = None
 
 
-@dataclass(slots=True)
 class CallLogged(Observation):
     """The agent's own log has a call, which has ended."""
 
@@ -136,25 +122,21 @@ class CallLogged(Observation):
     unseen: tuple[str, ...] = ()
 
 
-@dataclass(slots=True)
 class TotalLogged(Observation):
     total: Total
 
 
-@dataclass(slots=True)
 class ReplyFetched(Observation):
     """A client asked how a call that runs in the background has gone."""
 
     reply: Reply
 
 
-@dataclass(slots=True)
 class ToolStarted(Observation):
     request: ToolRequest
     folder: str = ""  # from which its relative paths start, if that is not the project's
 
 
-@dataclass(slots=True)
 class ToolEnded(Observation):
     request: ToolRequest
     result: str
@@ -165,7 +147,6 @@ class ToolEnded(Observation):
     error_if_unreported: str = ""  # a tool that really ran would have had a provisional report before this one
 
 
-@dataclass(slots=True)
 class PersonAsked(Observation):
     """A person is asked whether a tool may run. With no id or name, the tool is the latest."""
 
@@ -173,7 +154,6 @@ class PersonAsked(Observation):
     has_answered: bool = False
 
 
-@dataclass(slots=True)
 class SubagentSeen(Observation):
     id: str
     parent: str | None = None  # "" is the root agent, None is unknown
@@ -186,36 +166,30 @@ class SubagentSeen(Observation):
     is_named_by_task: bool = False  # so one that gets the same task later has the same id, until it is placed
 
 
-@dataclass(slots=True)
 class SubagentEnded(Observation):
     id: str
     answer: str = ""
     error: str = ""
 
 
-@dataclass(slots=True)
 class CompactionStarted(Observation):
     pass
 
 
-@dataclass(slots=True)
 class CompactionEnded(Observation):
     summary: str = ""
 
 
-@dataclass(slots=True)
 class Decided(Observation):
     decision: Decision
 
 
-@dataclass(slots=True)
 class Noted(Observation):
     name: str
     data: Json
 
 
-@dataclass(slots=True)
-class Origin:
+class Origin(Struct):
     """Whatever a capture says of where it comes from."""
 
     agent: str = ""
@@ -233,19 +207,18 @@ class Origin:
     answer_tools: tuple[str, ...] = ()  # offered only to carry the final answer, so nothing runs for them
     model: str = ""
     project: str = ""  # the folder that the agent works in
-    identifiers: dict[str, str] = field(default_factory=dict)  # conversation_id, generation_id, request_id
-    metadata: Json = field(default_factory=dict)
+    identifiers: dict[str, str] = {}  # conversation_id, generation_id, request_id
+    metadata: Json = {}
 
 
 Reading = tuple[list[Observation], Origin]
 
 
-@dataclass(slots=True)
-class Decoded:
+class Decoded(Struct):
     """A capture, with what it means."""
 
     capture: Capture
-    observations: list[Observation] = field(default_factory=list)
+    observations: list[Observation] = []
     origin: Origin = field(default_factory=Origin)
 
     @property

@@ -1,11 +1,11 @@
 """Describes what a producer hands to the recorder, just as it was seen, secrets and all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 
 from relay.model.decisions import Decision
 from relay.model.entries import Entry
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, replace
 
 Headers = list[tuple[str, str]]
 
@@ -14,8 +14,7 @@ def lowered(headers: Headers) -> dict[str, str]:
     return {name.lower(): value for name, value in headers}
 
 
-@dataclass(slots=True)
-class RawHook:
+class RawHook(Struct):
     at: int
     agent: str
     headers: Headers
@@ -25,8 +24,7 @@ class RawHook:
     decisions: Sequence[Decision] = ()
 
 
-@dataclass(slots=True)
-class RawEntry:
+class RawEntry(Struct):
     """An entry from an agent's own log."""
 
     agent: str
@@ -44,8 +42,7 @@ class RawEntry:
         return self.entry.at
 
 
-@dataclass(slots=True)
-class RawRequest:
+class RawRequest(Struct):
     at: int
     exchange: str
     api: str
@@ -60,15 +57,14 @@ class RawRequest:
         return len(self.body)
 
 
-@dataclass(slots=True)
-class RawResponse:
+class RawResponse(Struct):
     exchange: str
     api: str
     at: int = 0
     status: int | None = None
-    headers: Headers = field(default_factory=list)
-    chunks: list[bytes] = field(default_factory=list)
-    arrivals: list[int] = field(default_factory=list)  # when each chunk came
+    headers: Headers = []
+    chunks: list[bytes] = []
+    arrivals: list[int] = []  # when each chunk came
     size: int = 0
     broken: str = ""  # why the transfer did not end normally
     cut: str = ""  # why `chunks` is not all that was transferred
@@ -77,8 +73,7 @@ class RawResponse:
     is_replayed: bool = False
 
 
-@dataclass(slots=True)
-class RawClose:
+class RawClose(Struct):
     """Asks that a session be closed."""
 
     at: int
@@ -88,8 +83,7 @@ class RawClose:
     size: int = 0
 
 
-@dataclass(slots=True)
-class RawLoss:
+class RawLoss(Struct):
     """Stands for captures that were lost."""
 
     at: int

@@ -5,7 +5,6 @@ start never changes, nor what it says at its end; the few fields that are learne
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from relay.model.messages import Edit, Message, Reply, Request, ToolRequest, ToolSchema
@@ -13,6 +12,7 @@ from relay.model.money import Cost, Pricing
 from relay.model.observations import HOOK
 from relay.model.usage import Bill
 from relay.util.jsonio import Json, present
+from relay.util.structs import Struct, field
 
 S = TypeVar("S", bound="Span")
 INTERRUPTED = "interrupted"
@@ -29,18 +29,21 @@ class Owner(NamedTuple):
 UNKNOWN_OWNER = Owner()
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Span:
+class Span(Struct, eq=False, kw_only=True):
     name: str
     started: int
-    parent: "Span | None" = field(default=None, repr=False)
+    parent: "Span | None" = None
     id: str = ""  # empty until the span has started
     index: int = -1  # its place among the session's spans, in the order of their starts
     ended: int | None = None
     error: str = ""
     owner: Owner = UNKNOWN_OWNER
-    children: list["Span"] = field(default_factory=list, repr=False)
+    children: list["Span"] = []
     last_sign_within: int = 0  # the latest start or end of the work beneath it
+
+    def __repr__(self) -> str:
+        """Leave out the other fields, which lead to the whole trace."""
+        return f"{type(self).__name__}({self.name!r}, {self.id!r})"
 
     def lineage(self) -> Iterator["Span"]:
         span: Span | None = self
@@ -78,8 +81,7 @@ class Span:
         return task.name if task else ""
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Segment(Span):
+class Segment(Span, kw_only=True):
     """A session from a start or a resume to the next end."""
 
     version: str
@@ -87,21 +89,18 @@ class Segment(Span):
     reason: str = ""
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Task(Span):
+class Task(Span, kw_only=True):
     """Something that an agent is asked, and works on."""
 
     prompt: Message | None = None
     answer: str = ""
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Turn(Task):
+class Turn(Task, kw_only=True):
     number: int
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Subagent(Task):
+class Subagent(Task, kw_only=True):
     """One stretch of a subagent's work. One that is woken again gets another, with the same `agent_id`."""
 
     agent_id: str
@@ -109,13 +108,11 @@ class Subagent(Task):
     title: str = ""  # of its task, as its parent gave it
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class SideTask(Task):
+class SideTask(Task, kw_only=True):
     """Work that is no part of the conversation, named by its purpose."""
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
+class Input(Struct, frozen=True):
     """What a request added to its conversation."""
 
     system: tuple[Message, ...] = ()
@@ -127,8 +124,7 @@ class Input:
 NO_INPUT = Input()
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class ModelCall(Span):
+class ModelCall(Span, kw_only=True):
     number: int = 0
     request: Request = field(default_factory=Request)
     input: Input = NO_INPUT
@@ -141,11 +137,11 @@ class ModelCall(Span):
     provider: str = ""
     upstream: str = ""
     vendor: str = ""  # whose own host the upstream is. Many speak one API, so the API alone names none.
-    identifiers: dict[str, str] = field(default_factory=dict)
+    identifiers: dict[str, str] = {}
     reply: Reply = field(default_factory=Reply)
     pricing: Pricing = field(default_factory=Pricing)
     first_token_at: int | None = None
-    tools: list["ToolCall"] = field(default_factory=list, repr=False)
+    tools: list["ToolCall"] = []
     request_capture: int = 0  # positions among the session's captures
     reply_capture: int | None = None
     agent_cost: float | None = None  # its share of an `AgentTotal`, which is billed there
@@ -220,12 +216,11 @@ def _bill_metadata(bill: Bill) -> Json:
     return present({"purpose": bill.purpose, "model": bill.model} | tokens)
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class ToolCall(Span):
+class ToolCall(Span, kw_only=True):
     request: ToolRequest
     first_seen: int
     result: Message | None = None
-    asked_by: ModelCall | None = field(default=None, repr=False)  # may be learned after the end
+    asked_by: ModelCall | None = None  # may be learned after the end
     subject: str = ""
     edits: tuple[Edit, ...] = ()
     person_asked_at: int | None = None
@@ -251,29 +246,25 @@ class ToolCall(Span):
         )
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Compaction(Span):
+class Compaction(Span, kw_only=True):
     summary: str
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Mark(Span):
+class Mark(Span, kw_only=True):
     """A point in time: it has a start event and no end."""
 
     data: Json
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Loss(Mark):
+class Loss(Mark, kw_only=True):
     """Something happened here that the trace lacks. Its `error` says what, and why."""
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class DecisionMark(Mark):
+class DecisionMark(Mark, kw_only=True):
     """A decision of the enforcer's."""
 
     reason: str
-    refused: Request | ToolRequest | None = field(default=None, repr=False)  # what it stopped or denied, if known
+    refused: Request | ToolRequest | None = None  # what it stopped or denied, if known
 
 
 class Correction(NamedTuple):
@@ -283,8 +274,7 @@ class Correction(NamedTuple):
     pricing: Pricing
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class AgentTotal(Mark):
+class AgentTotal(Mark, kw_only=True):
     """Tokens or dollars that the agent gives only for many calls together. They are spread over those calls."""
 
     corrections: list[Correction]

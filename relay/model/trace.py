@@ -1,12 +1,12 @@
 """A session's trace: a tree of spans, and the order in which they started and ended."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relay.model.money import Sums
 from relay.model.spans import UNKNOWN_OWNER, AgentTotal, ModelCall, Owner, S, Segment, Span, Turn
 from relay.util.jsonio import Json, label
+from relay.util.structs import Struct, field
 
 REPLAY_OF, FORKED_AT = "replay_of", "forked_at"  # in a session's metadata
 
@@ -32,8 +32,7 @@ class Revision(NamedTuple):
     capture: int  # the position of the capture that brought it about
 
 
-@dataclass(kw_only=True)
-class Totals(Sums):
+class Totals(Sums, kw_only=True):
     failed_calls: int = 0
     side_calls: int = 0
 
@@ -57,15 +56,14 @@ class Totals(Sums):
                 self.add_charge(charge)
 
 
-@dataclass(eq=False, slots=True)
-class Trace:
+class Trace(Struct, eq=False):
     id: str
     agent: str = ""
     version: str = ""
     model: str = ""
     project: str = ""  # its repository's root, or else `folder`
     folder: str = ""
-    git: Json = field(default_factory=dict)  # as its first launch found it
+    git: Json = {}  # as its first launch found it
     owner: Owner = UNKNOWN_OWNER  # of the latest capture, and so of the spans that start now
     user: str = ""  # who began it, and where
     host: str = ""
@@ -73,20 +71,20 @@ class Trace:
     branch: str = ""  # the latest that is known
     name: str = ""
     title: str = ""  # from the first prompt that a person typed
-    metadata: Json = field(default_factory=dict)
-    runs: list[str] = field(default_factory=list)  # the one that it was last active in comes last
-    segments: list[Segment] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
-    calls: list[ModelCall] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
-    revised: list[Revision] = field(default_factory=list)
+    metadata: Json = {}
+    runs: list[str] = []  # the one that it was last active in comes last
+    segments: list[Segment] = []
+    turns: list[Turn] = []
+    calls: list[ModelCall] = []
+    events: list[Event] = []
+    revised: list[Revision] = []
     started_spans: int = 0
     totals: Totals = field(default_factory=Totals)
     tool_calls: int = 0
     failed_tool_calls: int = 0
     subagents: int = 0
     lost_captures: int = 0
-    faults: list[str] = field(default_factory=list)  # of the first few captures that could not be interpreted
+    faults: list[str] = []  # of the first few captures that could not be interpreted
     context_tokens: int | None = None  # of the root agent's latest call
     masked_values: int = 0
     open_spans: int = 0

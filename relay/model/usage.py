@@ -1,8 +1,9 @@
 """Describes what a provider says that a call used."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+from relay.util.structs import Struct, replace
 
 N = TypeVar("N", int, float)
 
@@ -13,8 +14,7 @@ def known_sum(first: N | None, second: N | None) -> N | None:
     return first if second is None else first + second
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True):
     """Counts a call's tokens.
 
     None is unknown, not zero. `prompt` includes the cache; `completion` includes reasoning.
@@ -33,7 +33,7 @@ class Usage:
     service_tier: str = ""
     speed: str = ""
     region: str = ""
-    units: Mapping[str, int] = field(default_factory=dict)  # what else is billed, by genai-prices' names for it
+    units: Mapping[str, int] = {}  # what else is billed, by genai-prices' names for it
     unknown_charges: tuple[str, ...] = ()  # what was used, and is billed by something that the reply does not say
     is_waived: bool = False  # the provider counts it, and charges nothing
 
@@ -46,8 +46,7 @@ class Usage:
         return replace(self, **tokens)
 
 
-@dataclass(frozen=True, slots=True)
-class Bill:
+class Bill(Struct, frozen=True):
     """One of several passes within a call, each billed at the rates of its own model."""
 
     purpose: str

@@ -6,13 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from relay.net.addresses import host_and_port, is_loopback, pattern_of, split
 from relay.util.errors import RelayError
+from relay.util.structs import Struct, field, replace
 
 if TYPE_CHECKING:
     import ssl
@@ -102,14 +102,16 @@ class ClientCertificate(NamedTuple):
     passphrase: str | None = None
 
 
-@dataclass(frozen=True)
-class Network:
+class Network(Struct, frozen=True):
     """The proxy and certificates that an environment names. By default that is relay's own."""
 
-    environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
     ca_variables: tuple[str, ...] = ()  # an agent's own, besides the usual ones
-    client_certificate: ClientCertificate | None = field(default=None, repr=False)
+    client_certificate: ClientCertificate | None = None
     of_tools: "Network | None" = None  # where the programs that an agent runs read the same variables otherwise
+
+    def __repr__(self) -> str:
+        return "Network(...)"  # Its variables hold keys.
 
     def proxy_for(self, url: str) -> str | None:
         """Return the proxy for a URL, if any. Raise RelayError for one that relay cannot speak to."""
@@ -236,11 +238,10 @@ def without_system_certificates() -> Iterator[None]:
             os.environ["SSL_CERT_FILE"] = chosen
 
 
-@dataclass(frozen=True)
-class Upstream:
-    base_urls: Mapping[str, str] = field(default_factory=dict)  # by provider; one that is absent has its own host
+class Upstream(Struct, frozen=True):
+    base_urls: Mapping[str, str] = {}  # by provider; one that is absent has its own host
     ca_file: str | None = None
-    network: Network = field(default_factory=Network, compare=False)
+    network: Network = Network()
     named: frozenset[str] = frozenset()  # the providers whose URL a flag, a variable or the agent's own config gave
 
     def with_base(self, provider: str, url: str | None) -> "Upstream":

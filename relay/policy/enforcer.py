@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from relay.apis import urls
@@ -30,6 +29,7 @@ from relay.spec.registry import Registry
 from relay.util.health import Health
 from relay.util.jsonio import Json, dumps_exact
 from relay.util.lru import Lru
+from relay.util.structs import Struct, field
 from relay.util.text import plural
 
 if TYPE_CHECKING:
@@ -62,10 +62,9 @@ def _add_markers(raw: RawRequest, codec: Codec, *, only_observes: bool) -> list[
     return [Decision(REWRITE, "adaptive.acg", f"added {plural(number, 'cache marker')}.", only_observes)]
 
 
-@dataclass
-class PolicyOutcome:
+class PolicyOutcome(Struct):
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by each decision's name and rule
-    first: dict[tuple[str, str], Decision] = field(default_factory=dict)  # of each of those
+    first: dict[tuple[str, str], Decision] = {}  # of each of those
     refusals: int = 0
     has_stopped_work: bool = False  # and not only a side call, such as one for a title
     on_first: Callable[[Decision], None] = lambda _: None

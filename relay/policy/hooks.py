@@ -1,7 +1,6 @@
 """Applies a policy to hooks: tool rules, repeats, and the model calls that an agent asks about."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relay.model import observations as seen
@@ -17,6 +16,7 @@ from relay.spec.adapter import Adapter, Answers
 from relay.spec.policy import Policy
 from relay.util.jsonio import Json
 from relay.util.lru import Lru
+from relay.util.structs import Struct
 
 _UNASKED = (
     "A model call was made that relay could not have stopped. Install the agent's plugin (relay install), "
@@ -29,8 +29,7 @@ _HANDED_OVER = (
 _SIDE_CALLS_UNSEEN = "This version of the agent hides its side calls from relay. Launch it with --route proxy."
 
 
-@dataclass
-class HookContext:
+class HookContext(Struct):
     """One hook, with the decisions and the reply that come of it."""
 
     raw: RawHook
@@ -38,8 +37,8 @@ class HookContext:
     session: str
     answers: Answers
     adapter: Adapter
-    decisions: list[Decision] = field(default_factory=list)
-    reply: Json = field(default_factory=dict)
+    decisions: list[Decision] = []
+    reply: Json = {}
 
     @property
     def conversation(self) -> tuple[str, str]:

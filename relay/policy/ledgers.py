@@ -7,7 +7,6 @@ import sqlite3
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
 from itertools import filterfalse
 from pathlib import Path
@@ -31,6 +30,7 @@ from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.files import make_folder
 from relay.util.jsonio import Json, dumps, label, obj, parse_object, string
+from relay.util.structs import Struct, field, replace
 from relay.util.text import inflected
 
 Amount = Counter[str]
@@ -127,12 +127,11 @@ class Uncounted(NamedTuple):
         return Charge(model, "self-hosted" if self.is_self_hosted else "unpriced", Usage(1, 1), None, 1, requested)
 
 
-@dataclass
-class Spent:
+class Spent(Struct):
     """What the store has of other runs."""
 
     by_run: defaultdict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
-    unpriced: list[Uncounted] = field(default_factory=list)
+    unpriced: list[Uncounted] = []
 
 
 UNREAD = Spent()  # stands in until the store has been read

@@ -1,7 +1,6 @@
 """Estimates and reserves each model call's spend while it is in flight, and counts it as soon as its reply tells."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from relay.apis.base import is_blank
@@ -20,6 +19,7 @@ from relay.spec.codec import Codec
 from relay.spec.policy import COST, TOKENS
 from relay.util.clock import now
 from relay.util.lru import Lru
+from relay.util.structs import Struct, field, replace
 
 _USUAL_OUTPUT = 1000
 _LONGEST_FIRST_OUTPUT = 16_384  # A higher cap is mostly the model's own, and tells nothing of the reply.
@@ -33,8 +33,7 @@ _PATIENCE_FOR_A_FETCH = 30_000_000
 Listener = Callable[[Caller, ModelCall], None]  # hears once of each priced call, with its caller
 
 
-@dataclass(slots=True)
-class UnansweredCall:
+class UnansweredCall(Struct):
     """A call that has no reply yet."""
 
     call: ModelCall
@@ -167,8 +166,7 @@ def _tokens(usage: Usage) -> int:
     return (usage.prompt or 0) + (usage.completion or 0)
 
 
-@dataclass(slots=True)
-class _MeteredCall:
+class _MeteredCall(Struct):
     caller: Caller
     request: RawRequest
     response: RawResponse

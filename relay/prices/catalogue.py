@@ -8,7 +8,6 @@ import functools
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from relay.model.usage import Usage
 from relay.prices.plain import ANYWHERE, PLAIN_RATES, STANDARD_TIERS, ListedRates, PlainRates, Steps, Wanted
 from relay.prices.source import Update, kept_update, package_version, stamp_with, update_path
 from relay.util.jsonio import loads
+from relay.util.structs import Struct, replace
 
 log = logging.getLogger("relay")
 # A resource's path, Bedrock's ARN of a model, and Claude Code's mark of a long context.
@@ -118,18 +118,16 @@ def _ways(model: str, seller: str, upstream: str) -> Iterator[tuple[str, str | N
         yield from ((model, each, None) for each in _MAKERS)
 
 
-@dataclass
-class Tariff:
+class Tariff(Struct):
     """The rates that a call's speed, tier and region lead to."""
 
     standard: ModelPrice
     rates: ModelPrice
     factor: float = 1
-    unknown: list[str] = field(default_factory=list)
+    unknown: list[str] = []
 
 
-@dataclass
-class TokenPrice:
+class TokenPrice(Struct):
     total: float
     prompt: float
     completion: float

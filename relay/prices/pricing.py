@@ -3,7 +3,6 @@
 import ipaddress
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,12 +15,13 @@ from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
 from relay.util.clock import moment
 from relay.util.jsonio import Json, as_text, loads
+from relay.util.structs import asdict, replace
 
 if TYPE_CHECKING:
     from relay.model.spans import ModelCall
 
 Rates = Mapping[str, float]  # dollars a million tokens
-_COUNTS = {each.name: getattr(NO_USAGE, each.name) for each in fields(Usage)}
+_COUNTS = asdict(NO_USAGE)
 _THE_USERS_TO_PRICE = ("catalogue", "agent", "unpriced", "self-hosted")
 _LOCAL_SUFFIXES = (".localhost", ".local", ".lan", ".internal", ".home", ".home.arpa", ".localdomain", ".ts.net")
 # Names that only a vendor's API serves. Any other stays unpriced, which is said, rather than be priced wrongly.

@@ -1,6 +1,5 @@
 """The rates in force for a model, with their source and date."""
 
-from dataclasses import dataclass, field
 from datetime import datetime
 
 from genai_prices.types import ModelPrice
@@ -10,27 +9,26 @@ from relay.prices.plain import rate_at
 from relay.prices.pricing import Prices
 from relay.prices.source import package_version
 from relay.util.clock import moment
+from relay.util.structs import Struct
 
 _MILLION_TOKENS = "_mtok"
 
 
-@dataclass
-class Source:
+class Source(Struct):
     name: str
     date: str  # when it was fetched, or else the last change of a price that it knows
     models: int
 
 
-@dataclass
-class Quote:
+class Quote(Struct):
     """Rates are dollars a million tokens, unless their names end in another unit."""
 
     model: str
     source: str | None = None
     date: str | None = None
     listed_as: str | None = None
-    rates: dict[str, float] = field(default_factory=dict)
-    variants: dict[str, dict[str, float]] = field(default_factory=dict)  # the rates that differ, by when they apply
+    rates: dict[str, float] = {}
+    variants: dict[str, dict[str, float]] = {}  # the rates that differ, by when they apply
 
 
 def sources(prices: Prices, at: datetime) -> list[Source]:

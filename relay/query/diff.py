@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from datetime import datetime
 from difflib import SequenceMatcher
 
@@ -12,10 +11,10 @@ from relay.query.reader import Reader
 from relay.spec.adapter import Adapter
 from relay.store.sessions import StoredSession
 from relay.util.jsonio import as_text
+from relay.util.structs import Struct, asdict
 
 
-@dataclass
-class Step:
+class Step(Struct):
     kind: str  # "prompt", "task", "call" or "tool"
     scope: str
     step: str
@@ -30,16 +29,14 @@ class Step:
     seconds: float | None = None
 
 
-@dataclass
-class Pair:
+class Pair(Struct):
     change: str  # "same", "changed", "removed" or "added"
     a: Step | None
     b: Step | None
-    differs_in: list[str] = field(default_factory=list)
+    differs_in: list[str] = []
 
 
-@dataclass
-class Side:
+class Side(Struct):
     id: str
     title: str
     model: str
@@ -55,8 +52,7 @@ class Side:
     files: list[str]
 
 
-@dataclass
-class Diff:
+class Diff(Struct):
     a: Side
     b: Side
     first_difference: int | None  # among the steps
@@ -142,5 +138,5 @@ def _side(reader: Reader, session: StoredSession, turns: list[Node]) -> Side:
     updated = datetime.fromisoformat(header.updated_at)
     going_on = (updated - datetime.fromisoformat(turn.started_at) for turn in turns if turn.seconds is None)
     seconds = sum(turn.seconds or 0 for turn in turns) + sum(each.total_seconds() for each in going_on)
-    copied = {name: value for name, value in vars(header).items() if name in Side.__dataclass_fields__}
+    copied = {name: value for name, value in asdict(header).items() if name in Side.__struct_fields__}
     return Side(**copied, failures=header.failed_calls + header.failed_tool_calls, seconds=seconds)

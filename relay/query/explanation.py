@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from heapq import nlargest
 
 from relay.model import facts
@@ -16,35 +15,31 @@ from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
 from relay.store.spans import StoredFinding
 from relay.util.jsonio import loads
+from relay.util.structs import Struct
 
 
-@dataclass
-class Share:
+class Share(Struct):
     name: str
     tokens: int
     share: float
 
 
-@dataclass
-class ToolShare:
+class ToolShare(Struct):
     name: str
     tokens: int
     calls: int
 
 
-@dataclass
 class SchemaShare(ToolShare):
     mcp_server: str | None
     never_called: bool
 
 
-@dataclass
 class ServerShare(ToolShare):
     tools: int
 
 
-@dataclass(kw_only=True)
-class TokenShares:
+class TokenShares(Struct, kw_only=True):
     """Where the tokens went. Providers count whole requests, so the parts are estimated."""
 
     total_tokens: int
@@ -114,8 +109,7 @@ _LISTED = 3  # of the jumps, and of the slow steps
 _KINDS = (facts.STOP, facts.LOOP, facts.FAILED_TOOL, facts.FAILED_CALL, facts.CONTEXT_JUMP, facts.SLOW_STEP)
 
 
-@dataclass
-class Finding:
+class Finding(Struct):
     kind: str
     summary: str
     scope: str  # the id of the step to look at
@@ -126,8 +120,7 @@ class Finding:
     seconds: float | None = None
 
 
-@dataclass
-class CacheMiss:
+class CacheMiss(Struct):
     call: int
     previous_call: int
     scope: str
@@ -141,8 +134,7 @@ class CacheMiss:
     provider_says: str
 
 
-@dataclass
-class MissCause:
+class MissCause(Struct):
     """All of a session's misses that have one cause."""
 
     cause: str
@@ -152,8 +144,7 @@ class MissCause:
     cost_lost_usd: float | None = None
 
 
-@dataclass
-class Explanation:
+class Explanation(Struct):
     session: str
     findings: list[Finding]
     tokens: TokenShares

@@ -2,7 +2,6 @@
 
 import posixpath
 from collections import defaultdict
-from dataclasses import asdict, dataclass
 
 from relay.model.facts import Node, SpanRow
 from relay.model.money import Charge, Pricing, Sums
@@ -13,10 +12,10 @@ from relay.store.sessions import Filter, StoredSession
 from relay.store.spans import EVERY_SPAN, StoredSpan
 from relay.util.clock import timestamp
 from relay.util.jsonio import Json, present
+from relay.util.structs import to_json
 
 
-@dataclass(kw_only=True)
-class Header(Sums, Description):
+class Header(Description, kw_only=True):
     version: str
     ended: str | None
     masked_values: int
@@ -25,7 +24,7 @@ class Header(Sums, Description):
     metadata: Json
 
     def as_json(self) -> Json:
-        return asdict(self)
+        return to_json(self)
 
 
 def header(reader: Reader, session: StoredSession) -> Header:

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -16,6 +15,7 @@ from relay.store.sessions import Filter, StoredSession
 from relay.store.tags import normalized
 from relay.util.errors import RelayError
 from relay.util.jsonio import clean
+from relay.util.structs import replace
 
 if TYPE_CHECKING:
     from relay.model.trace import Trace

@@ -1,6 +1,5 @@
 """Reads one model call from its captures, to show it as it was sent or to compare it with the request before it."""
 
-from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from itertools import groupby
 from typing import Any
@@ -18,24 +17,23 @@ from relay.store.sessions import StoredSession
 from relay.tracker.decode import decode_capture
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, present
+from relay.util.structs import Struct, asdict, replace
 
 Stretch = tuple[str, list[int]]  # "same", "added", "removed" or "moved", and the places of those parts
 
 
-@dataclass
-class ShownPart:
+class ShownPart(Struct):
     kind: str
     name: str
     text: str
 
 
-@dataclass
-class Comparison:
+class Comparison(Struct):
     previous: int | None
     stretches: list[Stretch]
     parameters: Json
     changed_parameters: dict[str, list[Any]]
-    not_compared: list[str] = field(default_factory=list)  # since what was recorded of one request lacks them
+    not_compared: list[str] = []  # since what was recorded of one request lacks them
 
 
 class Comparisons:
@@ -161,7 +159,7 @@ def compared(reader: Reader, session: StoredSession, number: int) -> Json:
             calls[each.number - 1].request if each and each.number <= len(calls) else None for each in (before, call)
         )
     comparison = comparisons.compare(before and before.number, old, new or Request())
-    return vars(comparison) | {"parts": comparisons.parts}
+    return asdict(comparison) | {"parts": comparisons.parts}
 
 
 def _request_of(reader: Reader, session: str, call: ModelCallRow) -> Request:

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import groupby, starmap
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from relay.query.reader import Reader
 from relay.query.totals import OwnSpend, UsageRow
 from relay.store import charges, spans
 from relay.store.sessions import Filter
+from relay.util.structs import Struct
 from relay.util.text import described_tool
 
 _LARGE_RESULT, _MANY_CALLS = 2000, 5  # tokens, and the calls that carried it
@@ -27,8 +27,7 @@ _ADVICE_ON_MISSES = {
 }
 
 
-@dataclass
-class Evidence:
+class Evidence(Struct):
     session: str
     title: str
     scope: str  # empty for the whole session
@@ -37,8 +36,7 @@ class Evidence:
     cost_usd: float
 
 
-@dataclass
-class Saving:
+class Saving(Struct):
     kind: str
     summary: str
     advice: str
@@ -48,8 +46,7 @@ class Saving:
     evidence: list[Evidence]  # the costliest cases
 
 
-@dataclass
-class Savings:
+class Savings(Struct):
     total: UsageRow
     sessions: int
     sessions_read: int  # all of them
@@ -91,8 +88,7 @@ def _costliest_first(each: Saving | Evidence) -> tuple[float, int]:
     return -(each.cost_usd or 0), -each.tokens
 
 
-@dataclass(slots=True)
-class _Carried:
+class _Carried(Struct):
     """What it cost to send a tool's schema or result, call after call."""
 
     stay: spans.Stay  # its first

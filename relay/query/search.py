@@ -1,18 +1,16 @@
 """Searches all sessions' texts. The index finds candidates, and each is then checked against its own text."""
 
-from dataclasses import dataclass
-
 from relay.store import sessions
 from relay.store.database import Database
 from relay.store.search_index import candidates
 from relay.util.clock import timestamp
 from relay.util.jsonio import clean
+from relay.util.structs import Struct
 
 _BEFORE, _AFTER = 50, 110
 
 
-@dataclass
-class Hit:
+class Hit(Struct):
     session: str
     agent: str
     step: str

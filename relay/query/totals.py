@@ -1,7 +1,6 @@
 """Sessions with their totals, and spend summed over any number of them."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from relay.model.money import Sums
@@ -13,13 +12,13 @@ from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
 from relay.util.clock import moment, timestamp
 from relay.util.jsonio import Json, objects
+from relay.util.structs import Struct, to_json
 
 _COSTLIEST = 6  # sessions in an overview
 
 
-@dataclass(kw_only=True)
-class Description:
-    """The fields that a session's row in a list shares with its header, apart from its spend."""
+class Description(Sums):
+    """The fields that a session's row in a list shares with its header. In the JSON they come before its spend."""
 
     id: str
     agent: str
@@ -47,13 +46,12 @@ class Description:
     def of(cls, session: StoredSession, **others: Any) -> Self:
         """Describe a session. A field that its summary also has is copied from there."""
         summary = session.summary
-        copied = {name: value for name, value in summary._asdict().items() if name in cls.__dataclass_fields__}
+        copied = {name: value for name, value in summary._asdict().items() if name in cls.__struct_fields__}
         run = summary.runs[-1] if summary.runs else ""
         return cls(id=session.id, agent=session.agent, project=session.project, run=run, **copied, **others)
 
 
-@dataclass(kw_only=True)
-class SessionRow(Sums, Description):
+class SessionRow(Description, kw_only=True):
     status: str
     context_tokens: int | None
     tags: list[str]
@@ -93,14 +91,13 @@ def state_of(database: Database, stored: StoredSession) -> str:
     return "interrupted" if stored.summary.ended in (None, "interrupted") else "ended"
 
 
-@dataclass(kw_only=True)
-class UsageRow(Sums):
+class UsageRow(Sums, kw_only=True):
     group: str
     sessions: int = 0
     lost_captures: int = 0  # in those sessions
 
     def as_json(self, by: str) -> Json:
-        sums = asdict(self)
+        sums = to_json(self)
         return {by: sums.pop("group"), "sessions": sums.pop("sessions")} | sums
 
 
@@ -138,8 +135,7 @@ class OwnSpend:
         return row
 
 
-@dataclass
-class Overview:
+class Overview(Struct):
     """What a period cost, and where."""
 
     total: UsageRow

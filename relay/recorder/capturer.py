@@ -2,7 +2,6 @@
 
 import os
 from bisect import bisect_right
-from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
@@ -22,6 +21,7 @@ from relay.util.account import DEMO_VARIABLE, local_account
 from relay.util.git import branch_at, repository_at, repository_named_by, repository_root
 from relay.util.health import Health
 from relay.util.jsonio import Json, label
+from relay.util.structs import replace
 
 
 class Capturer:

@@ -6,7 +6,6 @@ the privacy settings and the credentials that are masked. After a change to any 
 no text in it can get past today's masking.
 """
 
-import dataclasses
 import hashlib
 import hmac
 import io
@@ -30,6 +29,7 @@ from relay.store import checkpoints
 from relay.store.writer import Writer
 from relay.tracker import TRACKER_VERSION
 from relay.util.compression import zstd
+from relay.util.structs import Struct
 
 log = logging.getLogger("relay")
 _SIGNATURE_BYTES = 32
@@ -59,14 +59,13 @@ def loads(data: bytes) -> Checkpoint:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Allow no function, and no class that does I/O."""
-        if f"{module}.{name}" in _CONTAINERS:
+        """Allow no function but the one that makes a struct, and no class that does I/O."""
+        if f"{module}.{name}" in _CONTAINERS or (module.startswith("msgspec.") and name == "rebuild"):
             return super().find_class(module, name)
-        found = super().find_class(module, name) if module.startswith(_PACKAGES) else None
-        if isinstance(found, type) and found.__module__ == module:
-            is_data = dataclasses.is_dataclass(found) or issubclass(found, tuple)
-            if is_data or module.startswith("relay.tracker."):
-                return found
+        found = super().find_class(module, name) if module.startswith(_PACKAGES) else object
+        is_own_class = isinstance(found, type) and found.__module__ == module
+        if is_own_class and (issubclass(found, Struct | tuple) or module.startswith("relay.tracker.")):
+            return found
         raise pickle.UnpicklingError(f"a checkpoint may not hold {module}.{name}")
 
 

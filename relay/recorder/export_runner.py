@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from relay.config.settings import Settings
@@ -19,6 +18,7 @@ from relay.store.writer import Writer
 from relay.util.clock import now
 from relay.util.health import Health
 from relay.util.jsonio import Json
+from relay.util.structs import replace
 
 EXIT_SECONDS = 2.3  # with what follows, about 3
 _LAST_CHANCE_SECONDS = 0.3

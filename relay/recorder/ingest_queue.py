@@ -4,11 +4,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from relay.model.raw import Raw, RawClose, RawHook, RawLoss, RawRequest, RawResponse, loss_of
 from relay.util.health import Health
 from relay.util.jsonio import Json
+from relay.util.structs import replace
 
 QUEUE_WAS_FULL = "the recorder's queue was full"
 _MAX_SAMPLES = 10_000

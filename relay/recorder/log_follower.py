@@ -7,13 +7,13 @@ the log's entries in the order of their times. An entry that comes later still i
 import heapq
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from relay.model.entries import Call, CorruptRows, SubagentStart, Total
 from relay.model.raw import Raw, RawEntry, RawHook
 from relay.spec.logs import GrowingLog, Logs, Skipped
 from relay.util.health import Health
+from relay.util.structs import replace
 
 _WAIT = 700_000
 _POLL = 200_000

@@ -10,7 +10,6 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +29,7 @@ from relay.store.database import Database
 from relay.util.clock import Clock, now
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
+from relay.util.structs import replace, to_json
 
 log = logging.getLogger("relay")
 _GATHER_SECONDS = 0.04  # one transaction for a burst, and no work while its first call is being forwarded
@@ -110,7 +110,7 @@ class Recorder:
         runner.deadline = min(runner.deadline, runner.users_deadline)
 
     def _progress(self) -> Json:
-        recorded = asdict(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls}
+        recorded = to_json(self.tally.totals) | {"turns": self.tally.turns, "tool_calls": self.tally.tool_calls}
         ignored, in_memory = self._ingest.attributor.ignored_hooks, len(self._delivery.sessions)
         return {"recorded": recorded, "ignored_hooks": ignored, "sessions_in_memory": in_memory}
 

@@ -6,7 +6,6 @@ The redactor knows which parts of a capture hold content. Its sanitizer cleans t
 import contextlib
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
 from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path
@@ -26,6 +25,7 @@ from relay.spec.registry import Registry
 from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, parse_object
 from relay.util.locks import locked_folder
+from relay.util.structs import asdict, replace
 
 T = TypeVar("T")
 _WITH_HEADERS = (captures.HookCapture, Traffic)
@@ -101,7 +101,7 @@ class Redactor:
                 raise ValueError("a kind of capture that this version does not know")
 
     def _run(self, run: RunInfo) -> RunInfo:
-        given = {each.name: getattr(run, each.name) for each in fields(run)}
+        given = asdict(run)
         for name in ("command", "arguments"):
             given[name] = [] if self._omitter else list(given[name])
         given["name"] = "" if self._omitter else run.name  # an agent makes it from what was said

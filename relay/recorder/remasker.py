@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from relay.store import captures
 from relay.store.blobs import DEEPEST
 from relay.store.database import Database
 from relay.util.lru import Lru
+from relay.util.structs import replace
 
 log = logging.getLogger("relay")
 

@@ -10,12 +10,12 @@ import json
 import re
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from relay.config.settings import MIB
 from relay.util.jsonio import Json, loads
 from relay.util.lru import Lru
+from relay.util.structs import Struct
 
 _PUNCTUATION = re.compile(rb"[ \t\r\n]*([{}\[\],:]?)[ \t\r\n]*")
 _scan = json.JSONDecoder().raw_decode
@@ -30,8 +30,7 @@ _STALE_AFTER_REQUESTS = 100
 _Place = tuple[int, bytes, int]  # the item before, how this one opens, and how many values it has
 
 
-@dataclass(slots=True)
-class _Item:
+class _Item(Struct):
     """One value of a list, or a chunk of them."""
 
     size: int

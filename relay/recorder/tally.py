@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from relay.model.spans import AgentTotal, ModelCall, Subagent, ToolCall, Turn
 from relay.model.trace import Event, Totals, Trace
+from relay.util.structs import Struct, field
 
 
-@dataclass
-class Tally:
+class Tally(Struct):
     """What this process recorded, leaving out what resumed sessions already held."""
 
     sessions: int = 0

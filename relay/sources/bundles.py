@@ -14,7 +14,6 @@ import hashlib
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import UnionType
@@ -40,6 +39,7 @@ from relay.util.account import local_account
 from relay.util.compression import zstd
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, as_text, clean, dumps, dumps_exact, loads, parse_object
+from relay.util.structs import Struct, replace
 
 if TYPE_CHECKING:  # A replay opens a bundle before the agent starts, and masks nothing.
     from relay.recorder.remasker import Remasker
@@ -253,7 +253,7 @@ def _check_capture(capture: Capture) -> None:
 
 def _wrong_field(value: Any) -> str:
     hints = _hints_of(type(value))  # type: ignore[arg-type]
-    return next((name for name in value.__dataclass_fields__ if not _fits(getattr(value, name), hints[name])), "")
+    return next((name for name in value.__struct_fields__ if not _fits(getattr(value, name), hints[name])), "")
 
 
 def _fits(value: Any, hint: Any) -> bool:
@@ -268,11 +268,10 @@ def _fits(value: Any, hint: Any) -> bool:
         return type(value) in (int, hint) and 0 <= value < _LARGEST_NUMBER
     if hint is Any or origin is not None:
         return True
-    return isinstance(value, hint) and not (is_dataclass(value) and _wrong_field(value))
+    return isinstance(value, hint) and not (isinstance(value, Struct) and _wrong_field(value))
 
 
-@dataclass
-class BundleImporter:
+class BundleImporter(Struct, dict=True):
     """Copies sessions from an opened bundle, and masks them. One that the store has may only be continued."""
 
     database: Database

@@ -1,7 +1,6 @@
 """Imports what an agent's log has that the store lacks. An import may be stopped anywhere, and resumed later."""
 
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from itertools import chain
@@ -24,14 +23,14 @@ from relay.store.database import Database
 from relay.store.imports import LogState
 from relay.store.sessions import Filter, StoredSession
 from relay.util.jsonio import label
+from relay.util.structs import Struct
 
 _STILL_RUNNING = 3_600_000_000  # a log that was written so lately may be in mid-turn
 _IMPORTED = "imported"  # the reason of the close that an import adds
 _SLACK = 60_000_000  # an agent may log a turn only at its end
 
 
-@dataclass(slots=True)
-class _Period:
+class _Period(Struct):
     """A period in which one run was recording the session."""
 
     start: int

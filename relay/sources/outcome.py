@@ -1,20 +1,20 @@
 """What an import has done."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+
+from relay.util.structs import Struct, field
 
 
-@dataclass
-class ImportOutcome:
+class ImportOutcome(Struct):
     new: Counter[str] = field(default_factory=Counter)  # sessions, by their agent's name
-    changed: list[str] = field(default_factory=list)  # the new sessions, and those that grew
+    changed: list[str] = []  # the new sessions, and those that grew
     unchanged: int = 0
-    removed: list[str] = field(default_factory=list)  # by the user, so they were left out
-    bundles: dict[str, str] = field(default_factory=dict)  # the file that each bundled session is in
-    in_use: list[str] = field(default_factory=list)
-    conflicting: list[str] = field(default_factory=list)  # the store has another recording of each
+    removed: list[str] = []  # by the user, so they were left out
+    bundles: dict[str, str] = {}  # the file that each bundled session is in
+    in_use: list[str] = []
+    conflicting: list[str] = []  # the store has another recording of each
     model_calls: int = 0
-    faults: list[str] = field(default_factory=list)
+    faults: list[str] = []
 
     @property
     def grown(self) -> int:

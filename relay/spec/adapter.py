@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from relay.model.captures import RunInfo
@@ -12,12 +11,12 @@ from relay.model.raw import RawRequest
 from relay.spec.api import Provider
 from relay.spec.kept import Fields
 from relay.util.jsonio import Json, dumps, label
+from relay.util.structs import Struct
 
 OWN_SESSION_HEADER = "x-nemo-relay-session-id"
 
 
-@dataclass(frozen=True)
-class Spawn:
+class Spawn(Struct, frozen=True):
     """A tool call that starts subagents."""
 
     hints: tuple[str, ...] = ()
@@ -27,8 +26,7 @@ class Spawn:
     title: str = ""  # of the task
 
 
-@dataclass(frozen=True)
-class Targets:
+class Targets(Struct, frozen=True):
     """The commands, files and URLs that a tool call names. Which of them a tool rule reads depends on the tool."""
 
     commands: tuple[str, ...] = ()

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,14 +13,14 @@ from relay.spec.api import Provider
 from relay.spec.policy import NO_POLICY, Policy
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, replace
 
 _NO_KEY = "relay-replay-needs-no-key"
 # Takes a request's headers and its connection's two ends, and returns why it is refused, or nothing. It may block.
 ClientCheck = Callable[[Mapping[str, str], tuple[str, int], tuple[str, int]], str]
 
 
-@dataclass(frozen=True)
-class ProxyOffer:
+class ProxyOffer(Struct, frozen=True):
     """The proxy that the wrapper has ready for one run."""
 
     url: str  # with the password
@@ -30,24 +30,22 @@ class ProxyOffer:
     url_variables: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Replay:
+class Replay(Struct, frozen=True):
     is_offline: bool  # else it forks, and needs its keys
     skips_tools: bool
     model: str
     apis: frozenset[str]
 
 
-@dataclass(frozen=True)
-class Invocation:
+class Invocation(Struct, frozen=True):
     command: list[str]
     arguments: list[str]
     environment: Mapping[str, str]
     gateway_url: str
     relay: list[str]  # how a hook runs relay, by absolute path
     providers: Sequence[Provider] = ()
-    settings: Json = field(default_factory=dict)  # the agent's table in config.toml
-    upstream: Upstream = field(default_factory=Upstream)
+    settings: Json = {}  # the agent's table in config.toml
+    upstream: Upstream = Upstream()
     flagged: frozenset[str] = frozenset()  # the config keys that were given on the command line
     route: str = BASE_URL
     hook_style: str | None = None

@@ -3,23 +3,22 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from relay.model.entries import Entry, Total
 from relay.model.raw import RawEntry
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, field
 
 
-@dataclass
-class Skipped:
+class Skipped(Struct):
     """Counts what could not be read."""
 
     torn_lines: int = 0  # at a file's end
     damaged_rows: int = 0
     unknown_rows: Counter[str] = field(default_factory=Counter)  # by their kind
-    files: dict[Path, str] = field(default_factory=dict)  # each with the cause
-    empty: set[Path] = field(default_factory=set)  # files that are sound, even if no session is found in them
+    files: dict[Path, str] = {}  # each with the cause
+    empty: set[Path] = set()  # files that are sound, even if no session is found in them
 
 
 class Log(ABC):

@@ -5,12 +5,12 @@ A tool rule is written with the names of tools, or in the notation of Claude Cod
 
 import os
 import re
-from dataclasses import dataclass
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from relay.util.jsonio import Json
+from relay.util.structs import Struct
 
 MCP = "mcp__"
 OBSERVE = "observe"
@@ -27,8 +27,7 @@ RUN, DAEMON, SESSION, DAY = SCOPES = ("run", "daemon", "session", "day")
 COST, TOKENS, CALLS = MEASURES = ("cost", "tokens", "calls")
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(Struct, frozen=True):
     """The tools that do one job in different agents."""
 
     names: tuple[str, ...]  # a rule that gives one of these covers the whole kind
@@ -194,8 +193,7 @@ class ToolRule(NamedTuple):
     folder: str  # of the launch, from which a relative path may start. A daemon has none.
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(Struct, frozen=True):
     limits: tuple[Limit, ...] = ()
     max_repeats: int | None = None
     tool_rules: tuple[ToolRule, ...] = ()

@@ -1,7 +1,6 @@
 """Holds the agents, wire APIs and output formats that one relay knows."""
 
 import importlib
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +10,14 @@ from relay.spec.api import ApiSpec, Provider
 from relay.spec.kept import Kept
 from relay.spec.output import FormatSpec
 from relay.util.errors import RelayError
+from relay.util.structs import Struct
 
 if TYPE_CHECKING:
     from relay.spec.adapter import Adapters
     from relay.spec.codec import Codec
 
 
-@dataclass
-class Registry:
+class Registry(Struct, dict=True):
     """Each row names a module with a `SPEC`, or several `SPECS`. It is imported when its kind is first asked for."""
 
     agent_rows: list[str]

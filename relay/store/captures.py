@@ -5,7 +5,6 @@ A capture is stored as a JSON document. Fields that this version does not know a
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from relay.store import facts, imports, upgrades
 from relay.store.blobs import LOST, DamagedError, Unpacker
 from relay.store.database import Database
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, fields
 
 _PAGE = 50
 _CAPTURES_AT_ONCE = 200  # live runs wait for each transaction
@@ -26,10 +26,10 @@ _DAMAGED = "it is damaged in the store"
 _PARTLY_DAMAGED = "a part of it is damaged in the store"
 
 
-def _stored_fields(kind: type[Any]) -> Json:
+def _stored_fields(kind: Any) -> Json:
     """Return the stored fields with their defaults. Those that all captures have are stored elsewhere, if at all."""
-    common = {each.name for each in fields(Capture)} if issubclass(kind, Capture) else set()
-    return {each.name: each.default for each in fields(kind) if each.name not in common and each.metadata != NOT_STORED}
+    left_out = (*Capture.__struct_fields__, *NOT_STORED) if issubclass(kind, Capture) else ()
+    return {each.name: each.default for each in fields(kind) if each.name not in left_out}
 
 
 _FIELDS = {
@@ -148,8 +148,7 @@ def _batches(captures: Iterable[Capture]) -> Iterator[list[Capture]]:
         yield batch
 
 
-@dataclass(slots=True)
-class _SessionEnd:
+class _SessionEnd(Struct):
     """The part of a session's row that an append changes."""
 
     number: int

@@ -12,7 +12,6 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from relay.util.errors import RelayError
 from relay.util.files import write_atomically
 from relay.util.jsonio import Json, dumps_exact, loads, parse_object
 from relay.util.locks import locked_file
+from relay.util.structs import Struct
 from relay.util.text import plural
 
 # The tables of every format that are not derived, each with what a user knows its rows as.
@@ -219,11 +219,10 @@ def _copy(records: Iterable[Record | None], table: _Table, target: Database) -> 
     return is_whole
 
 
-@dataclass
-class _Losses:
+class _Losses(Struct):
     captures: int = 0
-    blobs: set[int] = field(default_factory=set)
-    sessions: set[str] = field(default_factory=set)  # that lack those captures or blobs
+    blobs: set[int] = set()
+    sessions: set[str] = set()  # that lack those captures or blobs
 
     def describe(self) -> str:
         counts = {"capture": self.captures, "stored text": len(self.blobs)}

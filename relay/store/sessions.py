@@ -2,13 +2,13 @@
 
 import os
 import sys
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from relay.model.facts import Summary
 from relay.store.database import Database
 from relay.store.location import CorruptionError
 from relay.util.jsonio import Json, clean, loads
+from relay.util.structs import Struct, asdict
 
 LATEST = "ORDER BY updated_at DESC LIMIT :limit"
 _SESSIONS = "sessions LEFT JOIN summaries ON summaries.session = number"
@@ -27,8 +27,7 @@ _CONDITIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Filter:
+class Filter(Struct, frozen=True):
     agent: str | None = None
     project: str | None = None  # a folder, or its last name
     since: int | None = None
@@ -42,7 +41,7 @@ class Filter:
 
     @property
     def where(self) -> str:
-        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        given = [name for name, value in asdict(self).items() if value is not None and value is not False]
         return " AND ".join(_CONDITIONS[name] for name in given) or "TRUE"
 
     @property
@@ -55,7 +54,7 @@ class Filter:
         if self.project is not None:
             folder = os.path.realpath(os.path.expanduser(self.project))
             others |= {"folder": clean(folder), "name": clean(self.project)}
-        return vars(self) | others | {"limit": limit or sys.maxsize}
+        return asdict(self) | others | {"limit": limit or sys.maxsize}
 
 
 class StoredSession(NamedTuple):

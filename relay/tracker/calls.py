@@ -4,7 +4,6 @@ The wire's account wins, then the middleware's, then the log's. Each stands in w
 could be read.
 """
 
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from relay.model import observations as seen
@@ -14,12 +13,12 @@ from relay.model.spans import Segment
 from relay.tracker.conversations import Conversations, PendingCall
 from relay.tracker.spans import Conversation, Prunable, SpanKey, Spans
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, replace
 
 _NO_REPORT = "no hook reported how this call ended"
 
 
-@dataclass(slots=True)
-class _Attempts:
+class _Attempts(Struct):
     """Everything under one key of a hook: a call and its retries."""
 
     conversation: Conversation
@@ -27,7 +26,7 @@ class _Attempts:
     expected: bool = False  # announced, and neither on the wire nor reported yet
     pending: PendingCall | None = None
     unreported: int = 0  # attempts that a better source has seen, and no hook has reported yet
-    reports: set[str] = field(default_factory=set)
+    reports: set[str] = set()
     is_final: bool = False  # no further attempt can come
     given_up: bool = False
 

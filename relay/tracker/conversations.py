@@ -3,8 +3,6 @@
 A request may bring a new turn, a side task, a compaction or tools' results. A reply may bring tool calls, or an answer.
 """
 
-from dataclasses import dataclass, replace
-
 from relay.model.captures import LogCapture
 from relay.model.messages import Message, Reply, Request, after_last_reply, merged
 from relay.model.observations import COMPACTION, CallAnnounced, CallLogged, Decoded
@@ -13,6 +11,7 @@ from relay.tracker.history import as_injected, by_author
 from relay.tracker.spans import Conversation, Prunable, SpanKey, Spans
 from relay.tracker.tools import Tools
 from relay.tracker.totals import AgentTotals
+from relay.util.structs import Struct, replace
 
 
 class Chains:
@@ -62,8 +61,7 @@ def _split_system(request: Request) -> tuple[tuple[Message, ...], tuple[Message,
     return request.system[: request.system_blocks], request.system[request.system_blocks :]
 
 
-@dataclass(eq=False, slots=True)
-class PendingCall:
+class PendingCall(Struct, eq=False):
     """A call that has begun."""
 
     conversation: Conversation

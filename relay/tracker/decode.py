@@ -1,7 +1,6 @@
 """Reads a capture with the right codec or adapter. Ingest and every rebuild come through here."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from relay.model import captures, entries
 from relay.model import observations as seen
@@ -13,6 +12,7 @@ from relay.model.usage import Usage
 from relay.spec.adapter import OWN_SESSION_HEADER
 from relay.spec.registry import Registry
 from relay.util.jsonio import Json, label, obj, parse_object
+from relay.util.structs import replace
 
 _IDENTIFIERS = ("request_id", "generation_id", "conversation_id")
 _LABELS = {"profile": "x-nemo-relay-config-profile", "gateway_mode": "x-nemo-relay-gateway-mode"}

@@ -1,18 +1,16 @@
 """What is new in a request, given that agents resend the whole conversation every time."""
 
-from dataclasses import dataclass, field, replace
-
 from relay.model.decisions import OWN_WORDS
 from relay.model.messages import Message, Request, after_last_reply, digest, history_key
 from relay.model.spans import Input
+from relay.util.structs import Struct, replace
 
 
-@dataclass(slots=True)
-class History:
+class History(Struct):
     """What one conversation has been seen to hold."""
 
-    seen: set[bytes] = field(default_factory=set)
-    said: set[bytes] = field(default_factory=set)  # digests of replies' texts and tools, which come back as history
+    seen: set[bytes] = set()
+    said: set[bytes] = set()  # digests of replies' texts and tools, which come back as history
     system: frozenset[bytes] = frozenset()
     tools: tuple[bytes, ...] = ()
     length: int = 0

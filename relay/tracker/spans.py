@@ -3,7 +3,6 @@
 import uuid
 from collections import Counter, UserDict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from relay.model.captures import Attribution, Capture
@@ -28,6 +27,7 @@ from relay.model.trace import Event, ForgottenError, Revision, Trace
 from relay.spec.adapter import Adapter, Adapters
 from relay.tracker.history import History
 from relay.util.jsonio import Json, as_text
+from relay.util.structs import Struct, field, to_json
 
 Pricer = Callable[[ModelCall], Pricing]
 V = TypeVar("V")
@@ -103,8 +103,7 @@ class Prunable(UserDict[str, V]):
         self.data = kept
 
 
-@dataclass(eq=False, slots=True)
-class Conversation:
+class Conversation(Struct, eq=False):
     """One conversation: the root agent's, a subagent's, or a side task's."""
 
     agent_id: str = ""
@@ -113,12 +112,12 @@ class Conversation:
     hooked: bool = False  # hooks will say when the task ends
     unsent_prompt: str | None = None  # see `by_author`
     finished_at: int | None = None  # when a subagent last ran out of things to do
-    calls: list[ModelCall] = field(default_factory=list)  # in flight
+    calls: list[ModelCall] = []  # in flight
     last_call: ModelCall | None = None
-    tools: dict[str, ToolCall] = field(default_factory=dict)
-    pruned_tools: dict[str, bool] = field(default_factory=dict)  # by id, whether a reply had asked for it
-    waiting: list[ToolCall] = field(default_factory=list)  # asked for or running
-    early_tools: list[tuple[Decoded, ToolStarted | ToolEnded]] = field(default_factory=list)
+    tools: dict[str, ToolCall] = {}
+    pruned_tools: dict[str, bool] = {}  # by id, whether a reply had asked for it
+    waiting: list[ToolCall] = []  # asked for or running
+    early_tools: list[tuple[Decoded, ToolStarted | ToolEnded]] = []
     stopped: str = ""  # why the enforcer ended its work. What the agent then reports as an answer is relay's own.
     compacting: bool = False
     hooks_report_compaction: bool = False
@@ -236,7 +235,7 @@ class Spans:
 
     def note_loss(self, at: int, lost: CapturesLost) -> None:
         counted = f"{lost.number} {lost.what}" + ("" if lost.number == 1 else "s")
-        loss = Loss(name="captures lost", started=at, error=f"{counted} lost: {lost.cause}", data=asdict(lost))
+        loss = Loss(name="captures lost", started=at, error=f"{counted} lost: {lost.cause}", data=to_json(lost))
         self.add_mark(None, loss, SpanKey("loss", at))
         self.trace.lost_captures += lost.number
 

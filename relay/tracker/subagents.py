@@ -4,27 +4,24 @@ Agents announce a subagent without naming that call. When several could be it, t
 until its own request or the call's result settles the matter. For a program's subagent, attribution has found the call.
 """
 
-from dataclasses import dataclass, field
-
 from relay.model.messages import Message, text_message
 from relay.model.observations import CallBegan, CallLogged, Decoded, Observation, SubagentSeen
 from relay.model.spans import Span, Subagent, ToolCall
 from relay.spec.adapter import Spawn
 from relay.tracker.spans import Conversation, Prunable, SpanKey, Spans
+from relay.util.structs import Struct
 
 Backlog = list[tuple[Decoded, Observation]]
 
 
-@dataclass(eq=False, slots=True)
-class _Offer:
+class _Offer(Struct, eq=False):
     conversation: Conversation
     tool: ToolCall
     spawn: Spawn
     child: str = ""
 
 
-@dataclass(slots=True)
-class _Newcomer:
+class _Newcomer(Struct):
     id: str
     at: int
     parent: str | None = None
@@ -35,8 +32,8 @@ class _Newcomer:
     spawned_by: str = ""  # see `Attribution`
     task: Message | None = None  # its first request's words, if no agent says what its goal is
     answer_tools: tuple[str, ...] = ()
-    hints: set[str] = field(default_factory=set)
-    backlog: Backlog = field(default_factory=list)
+    hints: set[str] = set()
+    backlog: Backlog = []
 
 
 class Subagents:

@@ -1,7 +1,6 @@
 """Tool calls: one span each, whether a reply, a hook or the next request tells of it."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from relay.model.messages import Message, Reply, Request, ToolRequest, text_message
 from relay.model.observations import Decoded, PersonAsked, ToolEnded, ToolStarted
@@ -9,6 +8,7 @@ from relay.model.spans import INTERRUPTED, ModelCall, Span, ToolCall
 from relay.model.trace import ForgottenError
 from relay.tracker.spans import Conversation, Spans
 from relay.tracker.subagents import Subagents
+from relay.util.structs import replace
 
 _UNSEEN = "tool call that was not seen"
 

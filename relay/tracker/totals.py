@@ -5,7 +5,6 @@ that it stands for, so that each day gets its part, and no sum is priced as one 
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
 
 from relay.model.entries import Total
 from relay.model.messages import Reply, Request
@@ -16,6 +15,7 @@ from relay.model.trace import ForgottenError, Totals
 from relay.model.usage import Usage
 from relay.tracker.spans import Conversation, SpanKey, Spans
 from relay.util.jsonio import Json, present
+from relay.util.structs import Struct, field, replace
 
 # Roughly what each kind of token costs, against a fresh one. They only ever split a figure among calls.
 _WEIGHTS = {"fresh": 1, "read": 0.1, "written": 1.25, "completion": 5}
@@ -23,18 +23,16 @@ _CALLS = "calls"
 _MOST_MADE_UP_CALLS = 1000
 
 
-@dataclass(slots=True)
-class _Counted:
-    uncounted: list[ModelCall] = field(default_factory=list)  # whose tokens are in a total
+class _Counted(Struct):
+    uncounted: list[ModelCall] = []  # whose tokens are in a total
     counted: Counter[str] = field(default_factory=Counter)  # by other calls, and not yet set against a total
-    totalled: dict[str, Counter[str]] = field(default_factory=dict)  # by model
+    totalled: dict[str, Counter[str]] = {}  # by model
 
 
-@dataclass(slots=True)
-class _Unlisted:
+class _Unlisted(Struct):
     """A model with no list price."""
 
-    unpriced: list[ModelCall] = field(default_factory=list)
+    unpriced: list[ModelCall] = []
     priced_weight: float = 0
     priced_dollars: float = 0
     has_pruned_calls: bool = False

@@ -2,10 +2,11 @@
 
 import json
 import math
-from dataclasses import asdict
 from typing import Any
 
 import orjson
+
+from relay.util.structs import asdict
 
 Json = dict[str, Any]
 
@@ -60,9 +61,9 @@ def dumps_exact(value: Any) -> bytes:
 
 
 def dumps(value: Any, *, indent: bool = False) -> bytes:
-    """Return JSON in valid UTF-8, which any reader takes. A dataclass becomes an object."""
+    """Return JSON in valid UTF-8, which any reader takes. A struct becomes an object."""
     try:
-        return orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else 0)
+        return orjson.dumps(value, default=asdict, option=orjson.OPT_INDENT_2 if indent else 0)
     except TypeError:
         separators = None if indent else (",", ":")
         return clean(

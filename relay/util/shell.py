@@ -7,7 +7,8 @@ since a shell runs the lines before a mistake.
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from relay.util.structs import Struct
 
 _BLANK = re.compile(r"(?:[ \t\r]|\\\r?\n)*(?:#[^\n]*)?")
 _SEPARATOR = re.compile(r"&&|\|\||\|&|[;&|\n()]")
@@ -51,12 +52,11 @@ _FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 _MOST_WRAPPERS = 32
 
 
-@dataclass
-class Command:
+class Command(Struct):
     """One simple command, with its quotes removed."""
 
-    words: list[str] = field(default_factory=list)
-    redirections: list[tuple[str, str]] = field(default_factory=list)  # each is an operator and its target
+    words: list[str] = []
+    redirections: list[tuple[str, str]] = []  # each is an operator and its target
 
     def forms(self) -> Iterator[list[str]]:
         """Yield its words as written, and then those of each command that they wrap."""
@@ -80,11 +80,10 @@ class Command:
         yield from map(" ".join, self.redirections)
 
 
-@dataclass
-class Script:
-    commands: list[Command] = field(default_factory=list)  # nested ones too
-    lines: list[str] = field(default_factory=list)  # the script and each nested one, with one space between tokens
-    bare_lines: list[str] = field(default_factory=list)  # the same, without wrappers and redirections
+class Script(Struct):
+    commands: list[Command] = []  # nested ones too
+    lines: list[str] = []  # the script and each nested one, with one space between tokens
+    bare_lines: list[str] = []  # the same, without wrappers and redirections
 
 
 def parse(text: str) -> Script:

@@ -4,7 +4,6 @@ import base64
 import functools
 import hashlib
 import re
-from dataclasses import asdict
 from difflib import SequenceMatcher
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -20,6 +19,7 @@ from relay.query.requests import Comparisons, ShownPart
 from relay.spec.output import Export
 from relay.store.sessions import StoredSession
 from relay.util.jsonio import Json, dumps
+from relay.util.structs import asdict, to_json
 
 _SHORTEST_WORTH_IT = 1000
 _PHRASE = re.compile(r".{1,200}?(?:[\n.,;]|$)|.{1,200}", re.DOTALL)
@@ -36,7 +36,7 @@ def _packed_requests(trace: Trace) -> Json:
         number, request = (before.number, before.request) if before else (None, None)
         comparison = comparisons.compare(number, request, call.request)
         stretches = [(change, _runs(places)) for change, places in comparison.stretches]
-        requests.append(vars(comparison) | {"stretches": stretches})
+        requests.append(asdict(comparison) | {"stretches": stretches})
     return {"requests": requests, "parts": _with_differences(comparisons.parts)}
 
 
@@ -50,7 +50,7 @@ def _with_differences(parts: list[ShownPart]) -> list[Json]:
     bases: dict[tuple[str, str], list[int]] = {}  # the latest whole texts of each kind and name
     packed = []
     for place, part in enumerate(parts):
-        packed.append(asdict(part))
+        packed.append(to_json(part))
         if len(part.text) < _SHORTEST_WORTH_IT or part.kind == "tool result":
             continue
         earlier = bases.setdefault((part.kind, part.name), [])

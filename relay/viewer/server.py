@@ -7,7 +7,6 @@ import socket
 import sqlite3
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from aiohttp import web
 
@@ -24,6 +23,7 @@ from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json, dumps
+from relay.util.structs import replace
 from relay.viewer.page import nodes_view, page, policy, session_view
 
 Query = Mapping[str, str]

@@ -1,7 +1,7 @@
 import copy
-from dataclasses import asdict
 
 import pytest
+from msgspec import to_builtins
 
 from relay.query.explanation import explanation_of
 from support.playback import SESSIONS, rows_of
@@ -22,7 +22,7 @@ from support.rig import (
 
 def explanation():
     with reader() as store:
-        return asdict(explanation_of(store, store.named("last")))
+        return to_builtins(explanation_of(store, store.named("last")))
 
 
 def baseline():
@@ -102,7 +102,7 @@ def test_recorded_sessions_raise_no_false_alarm_and_their_shares_add_up(name):
     assert recorded
     with reader() as store:
         for trace in recorded:
-            found, totals = asdict(explanation_of(store, store.session(trace.id))), trace.totals
+            found, totals = to_builtins(explanation_of(store, store.session(trace.id))), trace.totals
             assert [miss["cause"] for miss in found["cache_misses"]] == ["compaction"] * (
                 name == "hermes-compression-rotate"
             )

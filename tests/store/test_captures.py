@@ -1,8 +1,8 @@
 import contextlib
-from dataclasses import asdict
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 
 from relay.model.captures import Attribution, CloseCapture, HookCapture, RunInfo
 from relay.model.shared import Shared
@@ -28,7 +28,7 @@ def test_the_store_gives_back_what_it_was_given(world, items, other):
     with contextlib.closing(Database(world.store)) as database:
         (position,) = captures.append(database, [capture], "run")
         (stored,) = captures.pages_of(database, "s")(position, position + 1)
-    assert (stored.payload, stored.attribution, asdict(stored.gateway)) == (data, attribution, asdict(run))
+    assert (stored.payload, stored.attribution, to_builtins(stored.gateway)) == (data, attribution, to_builtins(run))
 
 
 def test_fields_that_a_later_version_adds_are_passed_over():

@@ -2,13 +2,13 @@
 
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from relay.util.errors import RelayError
+from relay.util.structs import replace
 from relay.wrapper.commands import options
 from relay.wrapper.commands.options import json_option, reader, settings_for, yes_option
 from relay.wrapper.registry import REGISTRY

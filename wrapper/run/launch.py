@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +28,7 @@ from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.git import repository_state
 from relay.util.jsonio import Json
+from relay.util.structs import Struct, replace
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.run.child import Child
@@ -48,13 +48,12 @@ _RUN_IS_OVER = (
 )
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Struct, frozen=True):
     settings: Settings
     agent: AgentSpec | None
     command: list[str]  # empty for the agent's configured command
     arguments: list[str]
-    flags: Json = field(default_factory=dict)  # those that were given
+    flags: Json = {}  # those that were given
     playback: "Playback | None" = None
     assigned_route: str = ""  # by relay, whatever the flags and the settings say
 

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +31,7 @@ from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from relay.util.git import repository_root
 from relay.util.jsonio import Json, as_text
+from relay.util.structs import replace
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.render.terminal import one_line, plural

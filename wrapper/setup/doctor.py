@@ -8,7 +8,6 @@ import sqlite3
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from relay.config.settings import Settings
@@ -23,6 +22,7 @@ from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.files import write_fault
 from relay.util.jsonio import Json, dumps
+from relay.util.structs import replace
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render.summary import policy_lines
 from relay.wrapper.render.terminal import plural

@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from relay.spec.rules import Rule
 from relay.util.errors import RelayError
 from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json
+from relay.util.structs import Struct
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.run.preflight import relay_command
@@ -70,8 +70,7 @@ def _save(draft: Draft) -> None:
         folder.rmdir()
 
 
-@dataclass
-class Interview:
+class Interview(Struct):
     flags: Mapping[str, Any]
     asks: bool
 

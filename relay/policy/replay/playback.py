@@ -7,7 +7,6 @@ import os
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from relay.apis.replies import ReplyParts, can_render, whole_reply
@@ -32,6 +31,7 @@ from relay.spec.launch import Replay
 from relay.spec.registry import Registry
 from relay.tracker.conversations import Chains
 from relay.util.jsonio import Json, as_text, dumps, parse_object
+from relay.util.structs import replace
 
 log = logging.getLogger("relay")
 _GRACE_SECONDS = 5  # after a miss, for an agent to end by itself

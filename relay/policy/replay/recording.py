@@ -1,6 +1,5 @@
 """Reads what a replay needs of stored sessions: their calls with the replies, and the commands that made them."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from relay.model.captures import Capture, ResponseCapture, RunInfo
@@ -14,10 +13,10 @@ from relay.store.captures import pages_of
 from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from relay.util.jsonio import as_text
+from relay.util.structs import Struct
 
 
-@dataclass(eq=False)
-class RecordedCall:
+class RecordedCall(Struct, eq=False):
     name: str  # for people, as in "call 3"
     call: ModelCall
     source: Capture | None  # of its reply

@@ -1,17 +1,15 @@
 """Matches the calls that hooks announce with the requests that reach the gateway."""
 
-from dataclasses import dataclass
-
 from relay.model.messages import MASK, Reply, Request, history_key
 from relay.model.observations import CallAnnounced, CallReported
 from relay.tracker.attribution.session_keys import Owner
 from relay.util.lru import Lru
+from relay.util.structs import Struct
 
 _TRAILING_WINDOW = 60_000_000
 
 
-@dataclass(eq=False, slots=True)
-class Announcement:
+class Announcement(Struct, eq=False):
     owner: Owner
     call: CallAnnounced
     identifiers: dict[str, str]

@@ -1,7 +1,6 @@
 """Attributes each capture to a session. It knows nothing of spans: the tracker takes its word."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from relay.model import observations as seen
 from relay.model.captures import Attribution, Capture, HookCapture
@@ -12,18 +11,18 @@ from relay.tracker.attribution.delegations import Delegations
 from relay.tracker.attribution.session_keys import Match, Names, Owner, SessionKeys
 from relay.tracker.attribution.side_calls import Activities, Activity
 from relay.util.lru import Lru
+from relay.util.structs import Struct, field
 
 _LONGEST_HOLD = 10_000_000  # after the reply has ended
 
 
-@dataclass(eq=False, slots=True)
-class _Exchange:
+class _Exchange(Struct, eq=False):
     id: str
     request: Request
     parts: list[Decoded]
     attribution: Attribution = field(default_factory=Attribution)
     joined: Announcement | None = None
-    rivals: list[Announcement] = field(default_factory=list)  # it is held while it could be any of these
+    rivals: list[Announcement] = []  # it is held while it could be any of these
     reply: Reply | None = None
 
 

@@ -8,13 +8,13 @@ Calls are indexed by those words, so the cost of a request does not grow with th
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from relay.model.messages import Message, Reply, Request, after_last_reply, history_key
 from relay.model.observations import CallBegan, CallEnded, Decoded
 from relay.tracker.attribution.session_keys import Owner, SessionKeys
 from relay.util.lru import Lru
+from relay.util.structs import Struct
 
 _SHORTEST_TASK = 12  # bytes. Two programs may well both say "hello" or "README.md".
 _EDGE = 40  # characters. A task this long is also known with the program's own words before or after it.
@@ -34,8 +34,7 @@ class _Setting(NamedTuple):
         return self == other or (bool(self.tools) and self.tools == other.tools)
 
 
-@dataclass(eq=False, slots=True)
-class OpenCall:
+class OpenCall(Struct, eq=False):
     owner: Owner
     id: str
     signature: str

@@ -1,13 +1,13 @@
 """Remembers what leads back to a session, in this process and in later ones."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relay.model import messages
 from relay.model.messages import Message, Reply, Request, digest, history_key, merged
 from relay.model.observations import Origin, SubagentSeen
 from relay.util.lru import Lru
+from relay.util.structs import Struct
 
 _RETRY_WINDOW = 600_000_000
 _REPLIES_TRIED = 4  # from the end of a history, since a client may write some itself
@@ -29,11 +29,10 @@ class Match(NamedTuple):
     spawned_by: str = ""
 
 
-@dataclass(slots=True)
-class _Leads:
+class _Leads(Struct):
     latest: Owner
     at: int = 0
-    unclaimed: list[Owner] = field(default_factory=list)
+    unclaimed: list[Owner] = []
 
     def claim(self, within: str) -> Owner | None:
         for index, owner in enumerate(self.unclaimed):

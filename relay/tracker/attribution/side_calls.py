@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from relay.model import observations as seen
 from relay.model.messages import Request
@@ -10,14 +9,14 @@ from relay.model.observations import COMPACTION, Decoded, Observation, Origin
 from relay.spec.agent import PROGRAM
 from relay.tracker.attribution.session_keys import Match, Owner
 from relay.util.lru import Lru
+from relay.util.structs import Struct, field
 
 _RECENT = 600_000_000
 _QUOTE = 200
 _SHORTEST_COMPACTION = 1000
 
 
-@dataclass(slots=True)
-class Activity:
+class Activity(Struct):
     session: str
     agent: str
     at: int = 0

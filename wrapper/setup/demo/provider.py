@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from typing import Any
@@ -18,8 +17,7 @@ from relay.wrapper.registry import REGISTRY
 _APIS = {"messages": "messages", "completions": "chat", "responses": "responses"}
 
 
-@dataclass(kw_only=True)
-class Answer(ReplyParts):
+class Answer(ReplyParts, kw_only=True):
     status: int = 200
     seconds: float = 0
     prompt_tokens: int = 1000
