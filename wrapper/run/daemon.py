@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -70,6 +71,7 @@ def _start_recording(settings: Settings, queue: IngestQueue, port: int) -> "Runt
     if runtime.enforcer:
         runtime.enforcer.outcome.on_first = summary.tell
         log.info("policy: %s", "; ".join(summary.policy_lines(settings.daemon_policy)))
+    gc.freeze()  # The gateway did so before the recorder had loaded.
     runtime.recorder.start()
     return runtime
 
