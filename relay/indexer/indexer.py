@@ -6,6 +6,7 @@ calls before it is worked out once, at the call's end.
 """
 
 from collections.abc import Callable, Iterator
+from copy import copy
 
 from relay.indexer.cache_misses import cache_miss
 from relay.indexer.context import Context, Conversation
@@ -23,7 +24,7 @@ from relay.store.search_index import SEARCH_VERSION
 from relay.tracker import TRACKER_VERSION
 from relay.tracker.spans import Prunable
 from relay.util.jsonio import Json
-from relay.util.structs import Struct, field
+from relay.util.structs import Struct, asdict, field
 from relay.util.text import described_tool
 
 
@@ -193,33 +194,8 @@ class Indexer:
 
 
 def _summary(trace: Trace) -> Summary:
-    return Summary(
-        indexed=trace.captures,
-        spans=trace.started_spans,
-        title=trace.title,
-        name=trace.name,
-        version=trace.version,
-        model=trace.model,
-        user=trace.user,
-        host=trace.host,
-        repository=trace.repository,
-        branch=trace.branch,
-        folder=trace.folder,
-        started=trace.segments[0].started if trace.segments else 0,
-        updated=trace.updated,
-        ended=trace.end_reason,
-        turns=trace.turns[-1].number if trace.turns else 0,
-        tool_calls=trace.tool_calls,
-        subagents=trace.subagents,
-        failed_calls=trace.totals.failed_calls,
-        failed_tool_calls=trace.failed_tool_calls,
-        side_calls=trace.totals.side_calls,
-        lost_captures=trace.lost_captures,
-        masked_values=trace.masked_values,
-        context_tokens=trace.context_tokens,
-        git=dict(trace.git),
-        metadata=dict(trace.metadata),
-        unseen_calls=list(trace.totals.unseen_calls),
-        faults=list(trace.faults),
-        runs=list(trace.runs),
-    )
+    """Summarise a trace. A field that it or its totals have is copied, since the trace may change before the write."""
+    known = asdict(trace.totals) | asdict(trace) | {"turns": trace.turn_count}
+    copied = {name: copy(known[name]) for name in Summary._fields if name in known}
+    started = trace.segments[0].started if trace.segments else 0
+    return Summary(indexed=trace.captures, spans=trace.started_spans, started=started, ended=trace.end_reason, **copied)
