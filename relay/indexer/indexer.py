@@ -195,7 +195,7 @@ class Indexer:
 
 def _summary(trace: Trace) -> Summary:
     """Summarise a trace. A field that it or its totals have is copied, since the trace may change before the write."""
-    known = asdict(trace.totals) | asdict(trace) | {"turns": trace.turn_count}
+    known: Json = asdict(trace.totals) | asdict(trace) | {"turns": trace.turn_count}
     copied = {name: copy(known[name]) for name in Summary._fields if name in known}
     started = trace.segments[0].started if trace.segments else 0
     return Summary(indexed=trace.captures, spans=trace.started_spans, started=started, ended=trace.end_reason, **copied)

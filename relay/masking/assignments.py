@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from relay.masking.shapes import Prefilter, TextRange
+from relay.masking.shapes import TextRange
 from relay.masking.values import STEMS, SUFFIXES, Holds, held_by, is_expression, is_identifier, is_scrambled, is_secret
 
 _QUOTE = r"""\\{0,7}["'`]"""  # escaped, inside JSON that is no document of its own
@@ -105,23 +105,35 @@ _KEY_PLACES = (
     ("api.telegram.org/bot", r"\d{1,32}:([\w-]{16,})"),
     ("cookie: ", r"[^\n]{0,500}?(?:sess|sid)[\w.-]{0,16}=([\w%+/=.-]{16,})"),
 )
-_PLACES = [
-    (opening, re.compile(re.escape(opening) + rest, re.ASCII), holds)
+_PLACES = {
+    opening: (re.compile(re.escape(opening) + rest, re.ASCII), holds)
     for places, holds in ((_PASSWORD_PLACES, Holds.A_PASSWORD), (_KEY_PLACES, Holds.A_KEY))
     for opening, rest in places
-]
+}
+_URL, _SOCKET = "://", "@tcp("
+OPENINGS = (*_NAMES, *_PLACES, _SOCKET)
 _BEFORE_A_SOCKET = re.compile(r"\w:(?!//)([^\s:\"'`]{1,256})$")  # user:password@tcp(host), as Go's drivers take it
 
 
-def assigned_secrets(seen: Prefilter) -> Iterator[tuple[TextRange, Holds]]:
-    text, lowered = seen.text, seen.lowered
-    for stem, pattern in _NAMES.items():
-        at = lowered.find(stem) if stem in seen.lowered_gist else -1
-        while at >= 0 and (match := pattern.search(lowered, at)):
-            at = match.end()
-            if found := _value_of(text, match):
-                yield found
-                (_, at), _ = found
+def placed_secrets(text: str, lowered: str, opening: str) -> Iterator[tuple[TextRange, Holds]]:
+    """Find the secrets that stand near one of the `OPENINGS`."""
+    at = 0
+    while opening in _NAMES and (name := _NAMES[opening].search(lowered, at)):
+        at = name.end()
+        if found := _value_of(text, name):
+            yield found
+            (_, at), _ = found
+    if opening in _PLACES:
+        place, holds = _PLACES[opening]
+        for match in place.finditer(lowered):
+            if is_secret(text[match.start(1) : match.end(1)], holds, may_be_a_word=True):
+                yield match.span(1), holds
+    if opening == _URL and "@" in text:
+        yield from ((span, Holds.A_PASSWORD) for span in _url_passwords(text))
+    for socket in re.finditer(re.escape(_SOCKET), lowered) if opening == _SOCKET else ():
+        login = _BEFORE_A_SOCKET.search(text, max(0, socket.start() - 100), socket.start())
+        if login and is_secret(login[1], Holds.A_PASSWORD, may_be_a_word=True):
+            yield login.span(1), Holds.A_PASSWORD
 
 
 def is_secret_field(name: str, value: str) -> bool:
@@ -275,21 +287,3 @@ def _is_at_in_a_path(before: str, after: str) -> bool:
 def _reads_as_a_path(text: str) -> bool:
     """Tell whether a text is made of words, numbers and hashes alone."""
     return all(map(_PATH_WORD.fullmatch, _PATH_SIGNS.split(unquote(text))))
-
-
-def placed_secrets(seen: Prefilter) -> Iterator[tuple[TextRange, Holds]]:
-    text, lowered = seen.text, seen.lowered
-    for opening, place, holds in _PLACES:
-        if opening in seen.lowered_gist:
-            for match in place.finditer(lowered):
-                if is_secret(text[match.start(1) : match.end(1)], holds, may_be_a_word=True):
-                    yield match.span(1), holds
-    if "://" in seen.gist and "@" in seen.gist:
-        for span in _url_passwords(text):
-            yield span, Holds.A_PASSWORD
-    at = lowered.find("@tcp(")
-    while at >= 0:
-        found = _BEFORE_A_SOCKET.search(text, max(0, at - 100), at)
-        if found and is_secret(found[1], Holds.A_PASSWORD, may_be_a_word=True):
-            yield found.span(1), Holds.A_PASSWORD
-        at = lowered.find("@tcp(", at + 1)

@@ -8,14 +8,16 @@ from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
-from relay.masking.assignments import assigned_secrets, is_secret_field, placed_secrets
+from relay.masking import assignments, shapes
+from relay.masking.assignments import is_secret_field, placed_secrets
 from relay.masking.known_secrets import Credentials
-from relay.masking.shapes import KeyLines, Prefilter, TextRange, is_media, shaped_secrets
+from relay.masking.shapes import KeyLines, Literals, TextRange, ascii_of, is_media, shaped_secrets
 from relay.masking.values import Holds, held_by, is_distinctive
 from relay.model.messages import MASK, STAND_IN
 from relay.util.jsonio import Json, dumps_exact, loads
 from relay.util.lru import Lru
 
+_OPENINGS = Literals((*shapes.OPENINGS, *assignments.OPENINGS), is_lasting=True)
 _SHORT = 64
 _LONGEST_DISCOVERY = 4096
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[mK]")
@@ -92,15 +94,20 @@ class Masker:
             text = _mask_matches(pattern, text)
         return text
 
-    def _find(self, text: str) -> Iterator[TextRange]:
-        yield from self._credentials.find(text)
-        if len(text) >= 8 and not is_media(text):
-            seen = Prefilter(text)
-            yield from shaped_secrets(seen)
-            for (start, end), holds in chain(placed_secrets(seen), assigned_secrets(seen)):
+    def _find(self, text: str) -> list[TextRange]:
+        """Find every rule's opening in one pass, and try only the rules whose openings are there."""
+        data = ascii_of(text)
+        found = list(self._credentials.find(text, data))
+        if len(text) < 8 or is_media(text):
+            return found
+        lowered = data.lower()
+        for opening in _OPENINGS.present_in(lowered):
+            if opening in shapes.OPENINGS:
+                found += shaped_secrets(text, opening)
+            for (start, end), holds in placed_secrets(text, lowered.decode(), opening):
                 self._discover(text[start:end], holds)
-                yield start, end
-            yield from self._discovered.find(text)
+                found.append((start, end))
+        return [*found, *self._discovered.find(text, data)]
 
     def _find_beside_colours(self, text: str) -> Iterator[TextRange]:
         """grep --color puts its codes in the middle of a secret, or between a name and its value."""
@@ -110,7 +117,7 @@ class Masker:
             removed.append(removed[-1] + len(code[0]))
         for start, end in self._find(_COLOUR.sub("", text)):
             yield start + removed[bisect_right(offsets, start) - 1], end + removed[bisect_right(offsets, end - 1) - 1]
-        yield from shaped_secrets(Prefilter(text))
+        yield from (span for opening in shapes.OPENINGS for span in shaped_secrets(text, opening))
 
     def _mask_json(self, text: str) -> str:
         """Mask JSON, such as a tool's arguments, so that it stays valid and keeps its layout. Escapes hide nothing."""

@@ -1,10 +1,13 @@
 """Finds the secrets that give themselves away: vendors' tokens and private keys."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from operator import itemgetter
 
-_LONG = 4096
+from ahocorasick_rs import BytesAhoCorasick, Implementation
 
+_WINDOW, _LONGEST_LITERAL = 1 << 16, 64
 TextRange = tuple[int, int]
 
 # By the literal that each opens with. A match takes all of its run of characters, or has a bounded length, so no text
@@ -14,7 +17,7 @@ _TOKEN_SHAPES = {
     "k_live_": r"(?<=[sr]k_live_)[A-Za-z0-9]{16,}",
     "k_test_": r"(?<=[sr]k_test_)[A-Za-z0-9]{16,}",
     "whsec_": r"[A-Za-z0-9+/]{24,}",
-    "gh": r"[pousr]_[A-Za-z0-9]{30,}",
+    **{f"gh{kind}_": r"[A-Za-z0-9]{30,}" for kind in "pousr"},
     "github_pat_": r"\w{30,}",
     "glpat-": r"[\w-]{20,}",
     "xox": r"[abeprs]-[A-Za-z0-9-]{10,}",
@@ -37,7 +40,9 @@ _TOKEN_SHAPES = {
     "SG.": r"[\w-]{16,32}\.[\w-]{30,}",
     "eyJ": r"[\w-]{8,}(?:\.[\w-]{8,}\.[\w-]*)?",
 }
-_TOKENS = [(opening, re.compile(re.escape(opening) + rest, re.ASCII)) for opening, rest in _TOKEN_SHAPES.items()]
+_TOKENS = {each.lower(): re.compile(re.escape(each) + rest, re.ASCII) for each, rest in _TOKEN_SHAPES.items()}
+_PRIVATE_KEY = "private key"
+OPENINGS = (*_TOKENS, _PRIVATE_KEY)
 _KEY_OPENING = r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
 _PRIVATE_KEYS = (
     re.compile(rf"{_KEY_OPENING}((?:[^-]|-(?!----))*+)-----END [A-Z0-9 ]+-----"),  # with line numbers, say
@@ -51,21 +56,34 @@ _BASE64_BEFORE = re.compile(r"[\w+/\r\n-]{119}[_+/-]", re.ASCII)
 _MEDIA = re.compile(r"(?:data:[\w/+.;=-]{1,100},)?[A-Za-z0-9+/]{256,}+={0,2}")
 
 
-class Prefilter:
-    """Holds a text in the forms that the rules search. No literal that is looked for may hold a double quote."""
+class Literals:
+    """Finds any number of strings in one pass. The index is made at the first search, since it may have none."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.lowered = _lowered(text)
-        # A stream of events is mostly the same few strings, and some sixty literals are looked for.
-        is_repetitive = len(text) > _LONG and text.count('"') > len(text) // 16
-        self.gist = '"'.join(set(text.split('"'))) if is_repetitive else text
-        self.lowered_gist = _lowered(self.gist) if is_repetitive else self.lowered
+    def __init__(self, literals: Iterable[str], *, is_lasting: bool = False) -> None:
+        self._kind = Implementation.DFA if is_lasting else Implementation.ContiguousNFA  # A DFA is slow to make.
+        self._literals = list(dict.fromkeys(literals))
+
+    @cached_property
+    def _index(self) -> BytesAhoCorasick:
+        return BytesAhoCorasick(map(ascii_of, self._literals), implementation=self._kind)
+
+    def find(self, data: bytes) -> list[tuple[str, int]]:
+        """Return each literal with its offset, in the order of their ends. Only their ASCII is compared."""
+        found = self._index.find_matches_as_indexes(data, overlapping=True) if self._literals else ()
+        return [(self._literals[number], start) for number, start, _ in found] if found else []
+
+    def present_in(self, data: bytes) -> list[str]:
+        """Return the literals that occur, in the order given. A window at a time, so that few places are held."""
+        present: set[int] = set()
+        for at in range(0, len(data), _WINDOW):
+            found = self._index.find_matches_as_indexes(data[at : at + _WINDOW + _LONGEST_LITERAL], overlapping=True)
+            present.update(map(itemgetter(0), found))
+        return [self._literals[number] for number in sorted(present)]
 
 
-def _lowered(text: str) -> str:
-    """Lower a text and keep every offset, which str.lower does not."""
-    return text.encode("ascii", "replace").lower().decode()
+def ascii_of(text: str) -> bytes:
+    """Return one byte for each character. Unlike a text, these keep their offsets when they are lowered."""
+    return text.encode("ascii", "replace")
 
 
 def is_media(text: str) -> bool:
@@ -77,17 +95,16 @@ def continues_a_word(text: str, start: int) -> bool:
     return _IN_A_WORD.match(text, start) is not None
 
 
-def shaped_secrets(seen: Prefilter) -> Iterator[TextRange]:
-    text = seen.text
-    for opening, shape in _TOKENS:
-        if opening in seen.gist:
-            for match in shape.finditer(text):
-                start = match.start() - 1 if opening.startswith("k_") else match.start()
-                if _is_token(text, start, match[0]):
-                    yield start, match.end()
-    if "PRIVATE KEY" in seen.gist:
+def shaped_secrets(text: str, opening: str) -> Iterator[TextRange]:
+    """Find the secrets that begin with one of the `OPENINGS`."""
+    if opening == _PRIVATE_KEY:
         for shape in _PRIVATE_KEYS:
             yield from (match.span() for match in shape.finditer(text) if _KEY_MATERIAL.search(match[1]))
+        return
+    for match in _TOKENS[opening].finditer(text):
+        start = match.start() - 1 if opening.startswith("k_") else match.start()
+        if _is_token(text, start, match[0]):
+            yield start, match.end()
 
 
 def _is_token(text: str, start: int, token: str) -> bool:

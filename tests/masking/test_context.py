@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from relay.masking.known_secrets import credentials_in
 from relay.masking.secrets import Masker
-from relay.masking.shapes import Prefilter
 from relay.model.messages import MASK
 from support.checks import everything_kept
 from support.rig import Rig, only_trace, user
@@ -234,8 +233,7 @@ def test_the_docs_give_the_true_rates(name):
 
 
 def test_a_secret_is_found_as_surely_amid_a_stream_of_events():
-    events = 'data: {"type":"a","index":0}\n\n' * 200
+    events = 'data: {"type":"a","index":0}\n\n' * 2184  # The secret straddles the end of the first window.
     texts = [row["text"].replace("<SECRET>", row["secret"]) for row in labelled("tuning-secrets")]
-    assert len(Prefilter(events).gist) < 100
     for text in (*texts, *(form.format(VALUE) for form in FORMS)):
         assert Masker().mask(events + text).removeprefix(events) == Masker().mask(events[:30] + text)[30:]

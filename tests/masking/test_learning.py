@@ -9,6 +9,7 @@ import pytest
 from relay.config.settings import Limits, Privacy
 from relay.masking.known_secrets import Credentials
 from relay.masking.secrets import Masker
+from relay.masking.shapes import ascii_of
 from relay.model.captures import RunInfo
 from relay.model.messages import MASK
 from relay.recorder.capturer import Capturer
@@ -157,17 +158,17 @@ def test_an_import_learns_it_too(world):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_many_values_are_found_as_a_few_are(seed):
-    chance, many = random.Random(seed), Credentials(100)
+    chance, many = random.Random(seed), Credentials(150)
     values = ["7" + "".join(chance.choices(string.ascii_letters + 'é/"', k=chance.randint(7, 30))) for _ in range(150)]
     for value in values:
         many.learn(value)
     words = [*values, *map(json.dumps, values), "記録", "x"]
     text = "".join(chance.choice(words) + chance.choice(["", " ", "\n", "é."]) for _ in range(300))
     expected = set()
-    for value in values[-100:]:
+    for value in values:
         (one := Credentials(1)).learn(value)
-        expected.update(one.find(text))
-    assert set(many.find(text)) == expected != set()
+        expected.update(one.find(text, ascii_of(text)))
+    assert set(many.find(text, ascii_of(text))) == expected != set()
 
 
 def test_a_dump_of_passwords_finishes_and_does_not_push_out_the_runs_own_key():
@@ -193,3 +194,9 @@ def test_a_masked_value_leaves_no_hash_that_a_guess_could_be_checked_against():
     one, other = (Sanitizer(Masker(), 100, salt).whole(fields) for salt in (b"one", b"other"))
     assert one["invalid"] == one["paid"] == f"DB_PASSWORD={MASK}"
     assert one["id"] == one["tool_id"] == one["sessionId"] != other["id"]
+
+
+def test_a_credential_beyond_ascii_masks_no_other_text_of_its_length():
+    masker = Masker()
+    masker.learn("совершенносекретно")
+    assert masker.mask("совершенносекретно или совершеннообычноее") == f"{MASK} или совершеннообычноее"
