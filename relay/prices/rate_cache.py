@@ -2,17 +2,15 @@
 
 import contextlib
 import json
-from datetime import date
-from decimal import Decimal
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 from relay.model.messages import digest
 from relay.prices.plain import ListedRates, Wanted
 from relay.util.files import data_folder, write_atomically
 from relay.util.jsonio import loads
 from relay.util.lru import Lru
+from relay.util.structs import convert
 
 _MOST_MODELS = 200
 
@@ -38,24 +36,15 @@ class RateCache:
     @cached_property
     def _known(self) -> Lru[str, ListedRates]:
         known: Lru[str, ListedRates] = Lru(_MOST_MODELS)
-        with contextlib.suppress(OSError, ValueError, TypeError, LookupError, ArithmeticError):
-            for key, *stored in loads(_path().read_bytes())[self._stamp]:
-                known.put(key, _rates_from(*stored))
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
+            for key, listed in convert(loads(_path().read_bytes())[self._stamp], dict[str, ListedRates]).items():
+                known.put(key, listed)
         return known
 
     def _save(self) -> None:
-        stored = [[key, *listed] for key, listed in self._known.items()]
         with contextlib.suppress(OSError):
-            write_atomically(_path(), [json.dumps({self._stamp: stored}, default=str).encode()])
+            write_atomically(_path(), [json.dumps({self._stamp: dict(self._known.items())}, default=str).encode()])
 
 
 def _path() -> Path:
     return data_folder() / "rates.cache"
-
-
-def _rates_from(is_listed: bool, stored: list[Any]) -> ListedRates:
-    periods = []
-    for start, rates in stored:
-        read = {name: [(int(above), Decimal(rate)) for above, rate in steps] for name, steps in dict(rates).items()}
-        periods.append((date.fromisoformat(start), read))
-    return ListedRates(is_listed, periods)

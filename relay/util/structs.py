@@ -2,10 +2,10 @@
 
 from typing import Any, cast
 
-from msgspec import Struct, field, to_builtins
+from msgspec import Struct, convert, field, to_builtins
 from msgspec.structs import asdict, fields, replace
 
-__all__ = ["Struct", "asdict", "field", "fields", "replace", "to_json"]
+__all__ = ["Struct", "asdict", "convert", "field", "fields", "replace", "to_json"]
 
 
 def to_json(struct: Struct) -> dict[str, Any]:
