@@ -127,13 +127,6 @@ class Tariff(Struct):
     unknown: list[str] = []
 
 
-class TokenPrice(Struct):
-    total: float
-    prompt: float
-    completion: float
-    missing: list[str]
-
-
 def listing_for(stamp: str, wanted: Wanted) -> Listing | None:
     found = (find_listing(stamp, name, wanted.seller, wanted.upstream) for name in wanted.names)
     return next(filter(None, found), None)
@@ -180,19 +173,11 @@ def list_charges(line: Charge, listing: Listing | None, region: str, at: datetim
 
 def _priced(line: Charge, listing: Listing, tariff: Tariff) -> Charge:
     try:
-        price = _token_price(listing, tariff.rates, line.usage)
-        standard = price if tariff.rates is tariff.standard else _token_price(listing, tariff.standard, line.usage)
+        priced = _at_rates(line, listing, tariff.rates, tariff.factor)
+        standard = None if tariff.rates is tariff.standard else _at_rates(line, listing, tariff.standard, 1).dollars
     except ValueError:
         return replace(line, basis="uncounted")
-    return replace(
-        line,
-        basis="catalogue",
-        dollars=price.total * tariff.factor,
-        factor=round(tariff.factor * price.total / standard.total, 4) if standard.total else tariff.factor,
-        missing=tuple(price.missing),
-        prompt_dollars=price.prompt * tariff.factor,
-        completion_dollars=price.completion * tariff.factor,
-    )
+    return replace(priced, factor=round((priced.dollars or 0) / standard, 4) if standard else tariff.factor)
 
 
 def _tariff(listing: Listing, usage: Usage, region: str, at: datetime) -> Tariff:
@@ -221,8 +206,9 @@ def _variants(usage: Usage) -> Iterator[tuple[str, str, str]]:
         yield "processing" if tier == "batch" else "service_tier", tier, f"the {tier} tier"
 
 
-def _token_price(listing: Listing, rates: ModelPrice, usage: Usage) -> TokenPrice:
-    """Price the counts, or raise ValueError if they contradict each other."""
+def _at_rates(line: Charge, listing: Listing, rates: ModelPrice, factor: float) -> Charge:
+    """Price a line's counts, or raise ValueError if they contradict each other."""
+    usage = line.usage
     counts, missing = _counts(usage), []
     for direction in ("input", "output"):
         # Google lists an audio rate only where it differs. Elsewhere audio costs many times what text does.
@@ -236,7 +222,8 @@ def _token_price(listing: Listing, rates: ModelPrice, usage: Usage) -> TokenPric
     long_writes = usage.cache_write_12h or 0  # counted as fresh input so far
     premium = _dollars(rates.input_mtok, long_writes, usage.prompt or 0, 10**6) * (_LONG_WRITE_PREMIUM - 1)
     total, prompt = float(price["total_price"]) + premium, float(price["input_price"]) + premium
-    return TokenPrice(total, prompt, float(price["output_price"]), list(dict.fromkeys(missing)))
+    parts = replace(line, prompt_dollars=prompt * factor, completion_dollars=float(price["output_price"]) * factor)
+    return replace(parts, basis="catalogue", dollars=total * factor, missing=tuple(dict.fromkeys(missing)))
 
 
 def _counts(usage: Usage) -> dict[str, int]:

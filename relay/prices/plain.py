@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from relay.model.money import Charge
 from relay.model.usage import Usage
+from relay.util.structs import replace
 
 STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand")
 ANYWHERE = ("", "global", "not_available")
@@ -49,15 +50,8 @@ def plain_charge(line: Charge, listed: ListedRates, day: date) -> Charge | None:
     prompt = usage.prompt or 0
     of_prompt = sum(_dollars(rates.get(name, []), number, prompt) for name, number in _prompt_parts(usage, rates))
     of_completion = _dollars(rates.get("output_mtok", []), usage.completion or 0, prompt)
-    return Charge(
-        line.model,
-        "catalogue",
-        usage,
-        requested_model=line.requested_model,
-        dollars=float(of_prompt + of_completion),
-        prompt_dollars=float(of_prompt),
-        completion_dollars=float(of_completion),
-    )
+    parts = replace(line, prompt_dollars=float(of_prompt), completion_dollars=float(of_completion))
+    return replace(parts, basis="catalogue", dollars=float(of_prompt + of_completion))
 
 
 def _prompt_parts(usage: Usage, rates: PlainRates) -> list[tuple[str, int]]:
