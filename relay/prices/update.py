@@ -28,7 +28,10 @@ def update_prices(origin: str | None) -> int:
     is_url = origin.lower().startswith(("http://", "https://"))
     name = without_credentials(origin) if is_url else str(Path(origin).expanduser().absolute())
     try:
-        text = decode_text(_download(origin) if is_url else _read(Path(name)))
+        data = _download(origin) if is_url else _read(Path(name))
+        if len(data) > _LARGEST:
+            raise ValueError(f"it is larger than {_LARGEST >> 20} MiB")
+        text = decode_text(data)
         models = _checked_models(parse_prices(text))
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ImportError) as error:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -45,7 +48,7 @@ def update_prices(origin: str | None) -> int:
 
 def _read(path: Path) -> bytes:
     with path.open("rb") as file:
-        return _within_limit(file.read(_LARGEST + 1))
+        return file.read(_LARGEST + 1)
 
 
 def _download(url: str) -> bytes:
@@ -64,13 +67,7 @@ def _download(url: str) -> bytes:
             data += part
             if len(data) > _LARGEST:
                 break
-    return _within_limit(bytes(data))
-
-
-def _within_limit(data: bytes) -> bytes:
-    if len(data) > _LARGEST:
-        raise ValueError(f"it is larger than {_LARGEST >> 20} MiB")
-    return data
+    return bytes(data)
 
 
 def _checked_models(snapshot: data_snapshot.DataSnapshot) -> int:
