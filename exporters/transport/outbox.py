@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from relay.exporters.transport.failures import BrokenError, RefusedError, RejectedError, SlowError, TooLargeError
-from relay.util.structs import Struct
+from relay.util.structs import Struct, field
 
 T = TypeVar("T")
 _FIRST_BATCH_BYTES = 256 << 10  # small, so that even a short run gets something through to a slow backend
@@ -54,21 +54,18 @@ class Item(Struct, Generic[T]):
     is_suspect: bool = False  # so that it is no use as a probe
 
 
-class Outbox(Generic[T]):
-    """A queue that any thread adds to, and one sends from. `on_dropped` is told why each item is given up."""
+class Outbox(Struct, Generic[T], eq=False):
+    """A queue that any thread adds to, and one sends from. `_on_dropped` is told why each item is given up."""
 
-    def __init__(
-        self, send: Callable[[Sequence[T]], None], on_dropped: Callable[[str], None], limit: BatchLimit
-    ) -> None:
-        self.bytes = 0
-        self._send = send
-        self._on_dropped = on_dropped
-        self._limit = limit
-        self._lock = threading.Lock()
-        self._queue: deque[Item[T]] = deque()
-        self._doubted: list[Item[T]] = []
-        self._rejection = ""
-        self._failed_probes = 0
+    _send: Callable[[Sequence[T]], None]
+    _on_dropped: Callable[[str], None]
+    _limit: BatchLimit
+    bytes: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _queue: deque[Item[T]] = field(default_factory=deque)
+    _doubted: list[Item[T]] = []
+    _rejection: str = ""
+    _failed_probes: int = 0
 
     def __bool__(self) -> bool:
         return bool(self._queue)

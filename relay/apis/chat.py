@@ -14,7 +14,7 @@ from relay.model.captures import Assembly
 from relay.model.messages import Caching, Message, Reply, Request, ToolRequest
 from relay.spec.kept import ERROR, Fields, contents, counts, labels
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string, without
-from relay.util.structs import Struct
+from relay.util.structs import Struct, field
 
 _LATEST = (  # the fields whose last value in a stream is the reply's
     "id",
@@ -85,20 +85,19 @@ class _ToolCall(Struct):
         return {"id": self.id, "type": kind, kind: {"name": self.name, key: joined_arguments(self.fragments)}}
 
 
-class _Choice:
+class _Choice(Struct):
     """Gathers the deltas of one choice in a stream."""
 
-    def __init__(self) -> None:
-        self.finish_reason = ""
-        self._error: Any = None
-        self._texts: list[str] = []
-        self._thoughts: list[str] = []
-        self._refusal: list[str] = []
-        self._other_parts: list[Json] = []
-        self._lists: defaultdict[str, list[Json]] = defaultdict(list)
-        self._executed: dict[int | None, Json] = {}
-        self._calls: list[_ToolCall] = []
-        self._by_index: dict[int | None, _ToolCall] = {}
+    finish_reason: str = ""
+    _error: Any = None
+    _texts: list[str] = []
+    _thoughts: list[str] = []
+    _refusal: list[str] = []
+    _other_parts: list[Json] = []
+    _lists: defaultdict[str, list[Json]] = field(default_factory=lambda: defaultdict(list))
+    _executed: dict[int | None, Json] = {}
+    _calls: list[_ToolCall] = []
+    _by_index: dict[int | None, _ToolCall] = {}
 
     def add(self, choice: Json) -> None:
         delta = obj(choice.get("delta")) or {"content": string(choice.get("text"))}

@@ -17,6 +17,7 @@ from relay.model.shared import once
 from relay.model.usage import Usage
 from relay.spec.kept import Fields, contents, labels
 from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, string, without
+from relay.util.structs import Struct, field
 
 _OF_THE_END = ("stopReason", "additionalModelResponseFields")
 _MEDIA = ("image", "document", "video", "audio")
@@ -45,13 +46,12 @@ CONVERSE_SHAPE: Fields = {
 }
 
 
-class _Block:
+class _Block(Struct):
     """Gathers the deltas of one content block in a stream."""
 
-    def __init__(self, start: Json) -> None:
-        self._start = start
-        self._fragments: defaultdict[str, list[str]] = defaultdict(list)
-        self._lists: defaultdict[str, list[Json]] = defaultdict(list)
+    _start: Json
+    _fragments: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    _lists: defaultdict[str, list[Json]] = field(default_factory=lambda: defaultdict(list))
 
     def add(self, delta: Json) -> None:
         for kind, value in delta.items():

@@ -14,7 +14,7 @@ from relay.model.messages import Caching, Message, Reply, Request
 from relay.model.usage import Bill, Usage, with_tokens_of
 from relay.spec.kept import Fields, contents, labels
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
-from relay.util.structs import replace
+from relay.util.structs import Struct, field, replace
 
 _DELTA_FIELDS = ("text", "thinking", "partial_json", "signature", "content", "encrypted_content")
 _OF_THE_END = ("stop_reason", "stop_sequence")
@@ -49,13 +49,12 @@ MESSAGES_SHAPE: Fields = {
 }
 
 
-class _Block:
+class _Block(Struct):
     """Gathers the deltas of one content block in a stream."""
 
-    def __init__(self, start: Json) -> None:
-        self._start = start
-        self._fragments: defaultdict[str, list[str]] = defaultdict(list)
-        self._citations: list[Json] = []
+    _start: Json
+    _fragments: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    _citations: list[Json] = []
 
     def add(self, delta: Json) -> None:
         if isinstance(text := delta.get("text"), str):  # nearly every event

@@ -15,7 +15,7 @@ from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
 from relay.util.clock import moment
 from relay.util.jsonio import Json, as_text, loads
-from relay.util.structs import asdict, replace
+from relay.util.structs import Struct, asdict, replace
 
 if TYPE_CHECKING:
     from relay.model.spans import ModelCall
@@ -96,26 +96,18 @@ def terms_of(call: "ModelCall") -> Terms:
     )
 
 
-class Prices:
+class Prices(Struct, eq=False, dict=True):
     """The user's own prices, over the lists'. The lists are loaded for the first call that needs them."""
 
-    def __init__(
-        self,
-        configured: Mapping[str, Rates],
-        *,
-        saves_rates: bool = False,
-        of_folder: Callable[[str], Mapping[str, Rates]] | None = None,
-    ) -> None:
-        """`saves_rates` lets it write the rate cache. `of_folder` gives the prices of a folder's sessions."""
-        self._configured = configured
-        self._saves_rates = saves_rates
-        self._of_folder = of_folder
-        self._folders: dict[str, Prices] = {}
+    configured: Mapping[str, Rates]
+    saves_rates: bool = False  # it may write the rate cache
+    of_folder: Callable[[str], Mapping[str, Rates]] | None = None  # gives the prices of a folder's sessions
+    _folders: "dict[str, Prices]" = {}
 
     def in_folder(self, folder: str) -> "Prices":
-        if self._of_folder and folder not in self._folders:
-            rates = self._of_folder(folder)
-            self._folders[folder] = self if rates == self._configured else Prices(rates, saves_rates=self._saves_rates)
+        if self.of_folder and folder not in self._folders:
+            rates = self.of_folder(folder)
+            self._folders[folder] = self if rates == self.configured else Prices(rates, saves_rates=self.saves_rates)
         return self._folders.get(folder, self)
 
     @cached_property
@@ -124,7 +116,7 @@ class Prices:
 
     @cached_property
     def _rate_cache(self) -> RateCache:
-        return RateCache(self.stamp, saves=self._saves_rates)
+        return RateCache(self.stamp, saves=self.saves_rates)
 
     def of_call(self, call: "ModelCall") -> Pricing:
         listed = self.listed(terms_of(call))
@@ -150,7 +142,7 @@ class Prices:
         return sum(dollars) if dollars else None
 
     def overlaid(self, listed: Charge) -> Charge:
-        if not self._configured:
+        if not self.configured:
             return listed
         rates = self.configured_rates(listed.model) or self.configured_rates(listed.requested_model)
         if not rates or listed.basis not in _THE_USERS_TO_PRICE:
@@ -160,8 +152,8 @@ class Prices:
         return replace(parts, basis="configured", dollars=prompt + completion, missing=())
 
     def configured_rates(self, model: str) -> Rates | None:
-        matching = (rates for pattern, rates in self._configured.items() if model and fnmatchcase(model, pattern))
-        return self._configured.get(model) or next(matching, None)
+        matching = (rates for pattern, rates in self.configured.items() if model and fnmatchcase(model, pattern))
+        return self.configured.get(model) or next(matching, None)
 
     def surely_lack(self, model: str) -> bool:
         """Tell whether a model is sure to have no price, before any call to it."""
