@@ -1,7 +1,6 @@
 """Holds one run's proxy: its hosts, what it has seen, and its certificate authority, whose key is never written."""
 
 import datetime
-import ipaddress
 import os
 import re
 import socket
@@ -16,6 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from relay.net.addresses import ip_address_of
 from relay.net.outbound import CaBundle, keychain_roots
 from relay.util.files import write_atomically
 from relay.util.structs import Struct, field
@@ -86,10 +86,7 @@ def _name(common: str) -> x509.Name:
 
 
 def _subject(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)
+    return x509.IPAddress(address) if (address := ip_address_of(host)) else x509.DNSName(host)
 
 
 class ProxyRun(Struct):

@@ -18,11 +18,16 @@ _SERVER_PROBE = re.compile(r"/(?:api/|(?:props|version|health|metrics)(?:$|\?))"
 _HOST = re.compile(r"(?P<host>[\w*-]+(?:\.[\w*-]+)*|\[[0-9a-f:]+\])\.?(?::(?P<port>\d{1,5}))?", re.ASCII)
 
 
-def is_loopback(host: str | None) -> bool:
+def ip_address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Return None if the host is a name."""
     try:
-        return ipaddress.ip_address(host or "").is_loopback
+        return ipaddress.ip_address(host)
     except ValueError:
-        return (host or "").lower().rstrip(".") == "localhost"
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    return address.is_loopback if (address := ip_address_of(host)) else host.lower().rstrip(".") == "localhost"
 
 
 def host_and_port(url: str) -> tuple[str, int] | None:
@@ -73,8 +78,7 @@ def listen(address: str) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{authority_of(*listener.getsockname()[:2])}"
 
 
 def has_version(url: str) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import ipaddress
 import os
 import socket
 import struct
@@ -11,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from relay.net.addresses import is_loopback
+from relay.net.addresses import ip_address_of, is_loopback
 
 if TYPE_CHECKING:
     from asyncio import BaseTransport
@@ -103,7 +102,7 @@ class Guard:
         """Refuse a request that a web page made."""
         authority = headers.get("host", "").lower()
         host = authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]
-        if not (host in self._hosts or is_loopback(host) or (self._is_remote and _is_address(host))):
+        if not (host in self._hosts or is_loopback(host) or (self._is_remote and ip_address_of(host))):
             return 403, "this Host is not the gateway's. Use 127.0.0.1, or list the name in gateway.allowed_hosts."
         if headers.get("origin", f"http://{authority}").lower() != f"http://{authority}":
             return 403, "requests from other web pages are refused (foreign Origin)."
@@ -135,11 +134,3 @@ class Guard:
 
 def matches(given: str, token: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), token.encode(errors="replace"))
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True

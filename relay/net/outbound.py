@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
-from relay.net.addresses import host_and_port, is_loopback, pattern_of, split
+from relay.net.addresses import host_and_port, ip_address_of, is_loopback, pattern_of, split
 from relay.util.errors import RelayError
 from relay.util.structs import Struct, field, replace
 
@@ -218,10 +218,7 @@ def covers(entry: str, host: str, port: int) -> bool:
         domain, host = name.lstrip("*").strip("."), host.lower().rstrip(".")
         is_below = host.endswith(f".{domain}") and not host.replace(".", "").isdigit()
         return name == "*" or (bool(domain) and (host == domain or is_below))
-    try:
-        return ipaddress.ip_address(host) in addresses
-    except ValueError:
-        return False
+    return (address := ip_address_of(host)) is not None and address in addresses
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """A call's bill, line by line, and the user's own prices laid over it."""
 
-import ipaddress
 import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from relay.model.money import Charge, Pricing
 from relay.model.usage import NO_USAGE, Bill, Usage
-from relay.net.addresses import host_of
+from relay.net.addresses import host_of, ip_address_of
 from relay.prices.plain import Wanted, is_plain, plain_charge
 from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
@@ -241,7 +240,6 @@ def _names_one_model(name: str) -> bool:
 def _is_local(url: str) -> bool:
     """Tell whether the URL is on this machine, or on a private network."""
     host = host_of(url)
-    try:
-        return not ipaddress.ip_address(host).is_global
-    except ValueError:
-        return bool(host) and ("." not in host or host.rstrip(".").endswith(_LOCAL_SUFFIXES))
+    if address := ip_address_of(host):
+        return not address.is_global
+    return bool(host) and ("." not in host or host.rstrip(".").endswith(_LOCAL_SUFFIXES))
