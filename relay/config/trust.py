@@ -9,7 +9,7 @@ from typing import Any
 from relay.config.files import ConfigFile, Key, dotted
 from relay.net.addresses import without_credentials
 from relay.spec.rules import Use
-from relay.util.files import data_folder, make_folder, write_atomically
+from relay.util.files import data_folder, make_folder, read_or_empty, write_atomically
 from relay.util.jsonio import Json, dumps, parse_object
 from relay.util.locks import locked_folder
 from relay.util.structs import Struct
@@ -68,10 +68,7 @@ def _path() -> Path:
 
 
 def _read() -> Json:
-    try:
-        return parse_object(_path().read_bytes()) or {}
-    except OSError:
-        return {}
+    return parse_object(read_or_empty(_path())) or {}
 
 
 def untrusted(project: Path, found: list[Risk]) -> list[Risk]:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from relay.net.addresses import host_and_port, ip_address_of, is_loopback, pattern_of, split
 from relay.util.errors import RelayError
+from relay.util.files import read_or_empty
 from relay.util.structs import Struct, field, replace
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def _files_at(path: str) -> list[str]:
     """Return the file itself, or the certificates in a folder."""
     if os.path.isdir(path):
         inside = (each.resolve() for each in sorted(Path(path).iterdir()) if _CERTIFICATE_FILE.fullmatch(each.name))
-        return [str(each) for each in dict.fromkeys(inside) if _holds_a_certificate(each)]
+        return [str(each) for each in dict.fromkeys(inside) if b"BEGIN CERTIFICATE" in read_or_empty(each)]
     return [path] if os.path.isfile(path) else []
 
 
@@ -74,18 +75,8 @@ def _other_ca_paths(variable: str, environment: Mapping[str, str]) -> list[str]:
 
 def _values_of(key: str, config: str) -> list[str]:
     """Return a key's values in every section of an INI file, since the command that picks one has yet to run."""
-    try:
-        text = Path(os.path.expanduser(config)).read_text(errors="replace")
-    except OSError:
-        return []
+    text = read_or_empty(Path(os.path.expanduser(config))).decode(errors="replace")
     return [os.path.expanduser(path) for path in re.findall(rf"^{key} *[=:] *(\S.*?)\s*$", text, re.MULTILINE)]
-
-
-def _holds_a_certificate(path: Path) -> bool:
-    try:
-        return b"BEGIN CERTIFICATE" in path.read_bytes()
-    except OSError:
-        return False
 
 
 class CaBundle(NamedTuple):

@@ -95,6 +95,13 @@ def claimed_folder(folder: Path, prefix: str, lock_name: str = "owner.lock") -> 
         yield
 
 
+def read_or_empty(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
 def keep_aside(path: Path) -> Path:
     """Rename a file that is about to be replaced after the time that it was written, and return its new path."""
     names = (path.with_suffix(f".{second}{path.suffix}") for second in itertools.count(int(path.stat().st_mtime)))
