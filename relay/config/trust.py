@@ -42,7 +42,8 @@ def risks(file: ConfigFile, project: Path, own: Json | None = None) -> list[Risk
 def leave_out_untrusted(file: ConfigFile, project: Path, own: Json) -> list[Risk]:
     """Remove from a file's values what waits for trust, and return it."""
     found = untrusted(project, risks(file, project, own))
-    for key in sorted({_key_to_remove(risk.key) for risk in found}, key=_depth_and_index, reverse=True):
+    # In reverse order, an entry goes before the table that holds it, and before the entries that would move it.
+    for key in sorted({_key_to_remove(risk.key) for risk in found}, reverse=True):
         holder: Any = file.values
         for part in key[:-1]:
             holder = holder[part]
@@ -56,11 +57,6 @@ def _key_to_remove(key: Key) -> Key:
         return key
     is_in_a_list = len(key) > 3 and isinstance(key[3], int)
     return key[:4] if is_in_a_list else key[:2]
-
-
-def _depth_and_index(key: Key) -> tuple[int, int]:
-    """Return a sort key. Removing in its reverse order moves nothing that is still to be removed."""
-    return len(key), key[-1] if isinstance(key[-1], int) else 0
 
 
 def _path() -> Path:
