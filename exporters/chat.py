@@ -4,14 +4,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from relay.exporters.shared import chat_message
 from relay.model.decisions import OWN_WORDS
 from relay.model.messages import STAND_IN, Message, ToolSchema, merged
 from relay.model.spans import ModelCall
 from relay.model.trace import Trace
 from relay.spec.output import Export
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, as_text, dumps
-from relay.util.structs import Struct
+from relay.util.jsonio import Json, dumps
+from relay.util.structs import Struct, replace
 
 NO_CONTENT = "without content"
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}}
@@ -133,12 +134,8 @@ def _line(conversation: Conversation) -> Json:
 def _message(message: Message) -> Json:
     if message.role == "tool":
         return {"role": "tool", "tool_call_id": message.tool_id, "content": message.captioned}
-    calls = []
-    for tool in message.tool_requests:
-        if not tool.run_by_provider:
-            function = {"name": _name(tool.name), "arguments": as_text(tool.arguments)}
-            calls.append({"id": tool.id, "type": "function", "function": function})
-    return {"role": message.role, "content": message.captioned} | ({"tool_calls": calls} if calls else {})
+    calls = tuple(replace(tool, name=_name(tool.name)) for tool in message.tool_requests if not tool.run_by_provider)
+    return chat_message(replace(message, reasoning="", tool_id="", tool_requests=calls), message.role)
 
 
 def _tool(schema: ToolSchema, given_input: set[str]) -> Json:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from relay.exporters import settings
@@ -122,29 +122,25 @@ def _atof_stream(sink: Json, around: Surroundings) -> Destination:
 class _Otlp(FormatSpec):
     """Spans over OTLP. The format's name is that of a convention for their attributes."""
 
+    _endpoint: "Callable[..., OtlpEndpoint]" = deferred("relay.exporters.otlp.exporter:OtlpEndpoint")
+
     def exporter(self, destination: Destination, health: Health) -> "OtlpEndpoint":
         if is_disabled(os.environ):  # recovery also asks, for the destinations of earlier runs
             raise RelayError(DISABLED)
-        return _otlp_endpoint(destination, health)
+        return self._endpoint(destination, health)
 
     def check(self, destination: Destination) -> Check:
-        return settings.backend_finding(destination, _otlp_endpoint(destination, Health()).probe)
+        return settings.backend_finding(destination, self._endpoint(destination, Health()).probe)
 
     def destination_at(self, endpoint: str | None, environment: Mapping[str, str]) -> Destination:
         return otlp_destination({"type": self.name, "endpoint": endpoint}, Surroundings("", {}, environment, []))
 
     def render(self, export: Export) -> Iterable[bytes]:
-        endpoint = _otlp_endpoint(Destination(self.name, "", export.options), Health())
+        endpoint = self._endpoint(Destination(self.name, "", export.options), Health())
         return [endpoint.as_file(export.trace, is_binary=export.suffix == ".pb")]
 
     def send(self, trace: "Trace", destination: Destination) -> str:
         return self.exporter(destination, Health()).send_whole(trace)
-
-
-def _otlp_endpoint(destination: Destination, health: Health) -> "OtlpEndpoint":
-    from relay.exporters.otlp.exporter import OtlpEndpoint
-
-    return OtlpEndpoint(destination, health)
 
 
 class OpenInference(_Otlp):

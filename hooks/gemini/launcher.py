@@ -5,7 +5,6 @@ among the user's extensions while the run lasts. Its hooks do nothing for a Gemi
 """
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -22,7 +21,7 @@ from relay.net.outbound import BASE_URL, BYPASS_VARIABLES, OFF, PROXY_VARIABLES,
 from relay.spec.launch import Invocation
 from relay.util.errors import RelayError
 from relay.util.files import claimed_folder, write_atomically
-from relay.util.jsonio import Json
+from relay.util.jsonio import Json, dumps
 
 RUN_VARIABLE = "GEMINI_CLI_RELAY_RUN"  # by its prefix, it survives the redaction of a hook's environment
 _PREFIX = "relay-run-"
@@ -160,9 +159,8 @@ def _install(folder: Path, hooks: Json, undo: contextlib.ExitStack) -> None:
     undo.callback(shutil.rmtree, folder, ignore_errors=True)
     undo.enter_context(claimed_folder(folder, _PREFIX, ".relay-lock"))
     (folder / "hooks").mkdir()
-    write_atomically(folder / "hooks/hooks.json", [json.dumps({"hooks": hooks}).encode()])
-    manifest = {"name": folder.name, "version": __version__}
-    write_atomically(folder / "gemini-extension.json", [json.dumps(manifest).encode()])
+    write_atomically(folder / "hooks/hooks.json", [dumps({"hooks": hooks})])
+    write_atomically(folder / "gemini-extension.json", [dumps({"name": folder.name, "version": __version__})])
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from relay.model.messages import ToolRequest, ToolSchema
 from relay.model.shared import once
 from relay.model.usage import Usage
-from relay.util.jsonio import Json, as_text, count, label, loads, nests_deeper, obj, objects, string, without
+from relay.util.jsonio import Json, as_text, count, label, nests_deeper, obj, objects, parse_object, string, without
 from relay.util.structs import replace
 
 _ARGUMENT_DEPTH = 64
@@ -46,16 +46,10 @@ def tool_request(call_id: Any, name: Any, arguments: Any, *, run_by_provider: bo
 
 def read_arguments(value: Any) -> Json:
     """Return a tool's arguments as an object. Free-form or broken ones are kept under `input`."""
-    if isinstance(value, str):
-        if not value.strip():
-            return {}
-        try:
-            parsed = loads(value)
-        except ValueError:
-            return {"input": value}
-        return parsed if isinstance(parsed, dict) and not nests_deeper(parsed, _ARGUMENT_DEPTH) else {"input": value}
-    if value is None:
+    if value is None or (isinstance(value, str) and not value.strip()):
         return {}
+    if isinstance(value, str) and (parsed := parse_object(value)) is not None:
+        return {"input": value} if nests_deeper(parsed, _ARGUMENT_DEPTH) else parsed
     return value if isinstance(value, dict) else {"input": value}
 
 

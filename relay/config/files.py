@@ -1,6 +1,6 @@
 """Reads one TOML file as people save it, and checks it against the schema."""
 
-import datetime
+import json
 import os
 import re
 import tomllib
@@ -204,8 +204,4 @@ def _settings(table: Json, shape: Json, key: Key) -> Iterator[Setting]:
 
 def _plain(value: Any) -> Any:
     """Return the value with its dates as text, since JSON has none."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
+    return json.loads(json.dumps(value, default=lambda moment: moment.isoformat()))

@@ -14,7 +14,7 @@ from relay.config.settings import Settings
 from relay.gateway.upstreams import Upstreams
 from relay.hooks.forward import DEFAULT_URL
 from relay.net.addresses import listen, url_of
-from relay.net.guard import TOKEN_HEADER
+from relay.net.guard import TOKEN_HEADER, TOKEN_VARIABLE
 from relay.spec.agent import AgentSpec, Check, Checkup
 from relay.store.location import check_sqlite, is_corruption, network_disk_of, refuse_unusable, store_path
 from relay.store.problems import Inspection, inspect
@@ -93,7 +93,7 @@ def _check_agent(agent: AgentSpec, settings: Settings, *, is_wanted: bool) -> It
 def _answers_as_gateway(url: str) -> bool:
     import httpx2
 
-    token = {TOKEN_HEADER: os.environ.get("NEMO_RELAY_GATEWAY_TOKEN", "")}
+    token = {TOKEN_HEADER: os.environ.get(TOKEN_VARIABLE, "")}
     try:
         answer = httpx2.get(httpx2.URL(url).join("/healthz"), headers=token, timeout=2, trust_env=False)
     except (httpx2.HTTPError, httpx2.InvalidURL):
