@@ -8,7 +8,7 @@ from relay.apis.chat import CHAT_SHAPE, MESSAGE
 from relay.apis.content import Content
 from relay.apis.converse import CONVERSE_SHAPE
 from relay.apis.messages import MESSAGES_SHAPE
-from relay.apis.replies import ReplyParts, can_render, streamed_reply, whole_reply
+from relay.apis.replies import ReplyParts, can_render, written_reply
 from relay.apis.responses import ITEM, RESPONSES_SHAPE
 from relay.apis.shapes import PART
 from relay.hooks.common.adapter import CommonTools, tool_request
@@ -22,7 +22,7 @@ from relay.model.raw import RawRequest
 from relay.spec.adapter import Answers, LocalResponse, Spawn
 from relay.spec.api import Provider
 from relay.spec.kept import ERROR, Fields, contents, counts, either, labels
-from relay.util.jsonio import Json, as_text, count, dumps, label, obj, objects, parse_object, string
+from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, string
 
 _BODY = either(CHAT_SHAPE, MESSAGES_SHAPE, RESPONSES_SHAPE, CONVERSE_SHAPE, labels("modelId __bedrock_region__"))
 _ANY_MESSAGE = _BODY["messages"]
@@ -221,9 +221,7 @@ class HermesAnswers(Answers):
         if not (body.get("tools") and can_render(request.api)):
             return super().refusal(request, provider, words)
         reply = request.api, ReplyParts(words), label(body.get("model")), f"relay{uuid.uuid4().hex}"
-        if body.get("stream"):
-            return LocalResponse(200, streamed_reply(*reply), "text/event-stream")
-        return LocalResponse(200, dumps(whole_reply(*reply)))
+        return LocalResponse(200, *written_reply(*reply, is_streamed=bool(body.get("stream"))))
 
     def must_pass(self, request: RawRequest) -> bool:
         """Let a compaction pass, since with no summary Hermes drops the middle of the conversation all the same."""

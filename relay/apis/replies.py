@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from relay.apis.chat import CHAT
 from relay.apis.messages import MESSAGES
 from relay.apis.responses import RESPONSES
-from relay.util.jsonio import Json
+from relay.util.jsonio import Json, dumps
 from relay.util.structs import Struct
 
 
@@ -32,9 +32,11 @@ def whole_reply(api: str, parts: ReplyParts, model: str, number: object) -> Json
     return _RENDERERS[api](parts, model, number)
 
 
-def streamed_reply(api: str, parts: ReplyParts, model: str, number: object) -> bytes:
+def written_reply(api: str, parts: ReplyParts, model: str, number: object, *, is_streamed: bool) -> tuple[bytes, str]:
+    """Return a reply's bytes and their content type."""
+    body = whole_reply(api, parts, model, number)
     codec = next(each for each in (CHAT, MESSAGES, RESPONSES) if each.api == api)
-    return codec.stream_of(whole_reply(api, parts, model, number), "")[0]
+    return codec.stream_of(body, "") if is_streamed else (dumps(body), "application/json")
 
 
 def _chat(parts: ReplyParts, model: str, number: object) -> Json:

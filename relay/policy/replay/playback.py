@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from relay.apis.replies import ReplyParts, can_render, whole_reply
+from relay.apis.replies import ReplyParts, can_render, whole_reply, written_reply
 from relay.model import observations as seen
 from relay.model.captures import LogCapture, ResponseCapture
 from relay.model.decisions import OWN_WORDS, REPLAY, REPLAY_SIDE_CALL, STOP, Decision
@@ -56,11 +56,6 @@ def answer_of(
         is_framed_alike = stream.startswith(b"[") == source.stream.lstrip().startswith("[")
         stream = _bytes(source.stream) if is_framed_alike else stream
     return LocalResponse(200, stream, content_type)
-
-
-def answer_saying(text: str, request: Request, codec: Codec) -> LocalResponse:
-    body = whole_reply(codec.api, ReplyParts(text), request.model, f"replay{secrets.token_hex(8)}")
-    return LocalResponse(200, *codec.stream_of(body, "")) if request.streamed else LocalResponse(200, dumps(body))
 
 
 def _bytes(text: str) -> bytes:
@@ -244,7 +239,9 @@ class Playback:
         if not may_be_side:
             return self._missed(self.matcher.difference(cue))
         if purpose == seen.COMPACTION and self._summaries and can_render(raw.api):
-            return answer_saying(self._summaries.popleft(), request, codec)._replace(turn=partial(asyncio.sleep, 0))
+            reply = raw.api, ReplyParts(self._summaries.popleft()), request.model, f"replay{secrets.token_hex(8)}"
+            body, content_type = written_reply(*reply, is_streamed=request.streamed)
+            return LocalResponse(200, body, content_type, turn=partial(asyncio.sleep, 0))
         self.doubt = self.doubt or (None if purpose or cue.trail else self.matcher.difference(cue))
         return Decision(STOP, REPLAY_SIDE_CALL, "the recording has no such side call.")
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from typing import Any
 
-from relay.apis.replies import ReplyParts, streamed_reply, whole_reply
+from relay.apis.replies import ReplyParts, written_reply
 from relay.model.messages import Request
 from relay.util.compression import decode
 from relay.wrapper.registry import REGISTRY
@@ -81,6 +81,4 @@ class _Handler(BaseHTTPRequestHandler):
             error = {"type": "rate_limit_error" if answer.status == 429 else "api_error", "message": answer.text}
             return self._send(answer.status, json.dumps({"type": "error", "error": error}).encode())
         reply = request.api, answer, request.model, next(self.server.numbers)
-        if request.streamed:
-            return self._send(200, streamed_reply(*reply), "text/event-stream")
-        return self._send(200, json.dumps(whole_reply(*reply)).encode())
+        return self._send(200, *written_reply(*reply, is_streamed=request.streamed))
