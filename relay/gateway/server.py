@@ -19,7 +19,6 @@ from relay.model.raw import RawHook, loss_of
 from relay.net.guard import Guard
 from relay.recorder.ingest_queue import IngestQueue
 from relay.spec.agent import AgentSpec
-from relay.spec.registry import Registry
 from relay.util.clock import now
 from relay.util.files import decode_text
 from relay.util.jsonio import Json, count, dumps, loads
@@ -64,13 +63,7 @@ class Gateway:
     """Owns the server, and its connections to providers."""
 
     def __init__(
-        self,
-        settings: Settings,
-        upstreams: Upstreams,
-        guard: Guard,
-        queue: IngestQueue,
-        registry: Registry,
-        enforcer: "Enforcer | None",
+        self, settings: Settings, upstreams: Upstreams, guard: Guard, queue: IngestQueue, enforcer: "Enforcer | None"
     ) -> None:
         self._enforcer = enforcer
         self._limit = settings.limits.max_hook_payload_bytes
@@ -80,8 +73,8 @@ class Gateway:
         self._guard = guard
         self._upstreams = upstreams
         self._queue = queue
-        self._agents = registry.agents_by_name
-        self._error = partial(error_response, provider=registry.providers[0])
+        self._agents = upstreams.registry.agents_by_name
+        self._error = partial(error_response, provider=upstreams.registry.providers[0])
         self._client = Client(settings.upstream, settings.limits.connect_timeout_seconds, upstreams.relay_ports)
         self._proxy = Proxy(upstreams, self._client, settings.limits, queue, enforcer)
         self._handlers: set[asyncio.Task[object] | None] = set()

@@ -124,7 +124,7 @@ class Upstreams:
         self, registry: Registry, upstream: Upstream, only: str = "", relay_ports: Collection[int] = ()
     ) -> None:
         """`only` is the provider of a wrapped agent that speaks to no other. `relay_ports` record to our store."""
-        self._registry = registry
+        self.registry = registry
         self._apis = registry.apis
         self._providers = providers = registry.providers
         self._configured = [each for each in providers if each.name in upstream.base_urls]
@@ -184,7 +184,7 @@ class Upstreams:
 
     def falls_back(self, headers: Mapping[str, str]) -> bool:
         """Tell whether the client that asks for a WebSocket is known to take a 426, and use HTTP at once."""
-        return any(agent.falls_back_from_websockets(headers) for agent in self._registry.agents)
+        return any(agent.falls_back_from_websockets(headers) for agent in self.registry.agents)
 
     def way_back(self, route: Route, method: str, location: str, headers: Mapping[str, str]) -> str | None:
         """Return the target at the gateway that leads to where a redirect points, if there is one."""

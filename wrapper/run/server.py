@@ -16,7 +16,6 @@ from relay.gateway.upstreams import Upstreams
 from relay.net.guard import Guard
 from relay.net.outbound import without_system_certificates
 from relay.recorder.ingest_queue import IngestQueue
-from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render.terminal import Progress
 
 # On import, aiohttp spends 50 ms on TLS contexts that the gateway never uses, since it always brings its own.
@@ -45,7 +44,7 @@ def gateway_for(
 ) -> Gateway:
     _tune_interpreter()
     _raise_file_limit()
-    return Gateway(settings, upstreams, guard, queue, REGISTRY, enforcer)
+    return Gateway(settings, upstreams, guard, queue, enforcer)
 
 
 def _tune_interpreter() -> None:
