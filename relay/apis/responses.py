@@ -17,7 +17,7 @@ from relay.model.usage import Bill, Usage
 from relay.net.addresses import path_of
 from relay.spec.kept import Fields, Keep, contents, counts, labels
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string, without
-from relay.util.structs import replace
+from relay.util.structs import Struct, field, replace
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _DELTAS = {  # event: the item's type, its field, and the type of the part that the field lists
@@ -60,14 +60,13 @@ _OTHER_TOOLS = ("mcp_list_tools", "program")  # their types do not end in "_call
 _UNFINISHED = ("queued", "in_progress")
 
 
-class _Output:
+class _Output(Struct):
     """Gathers items as their `done` events give them, else as their deltas do."""
 
-    def __init__(self) -> None:
-        self._items: dict[object, Json] = {}
-        self._whole: set[object] = set()
-        self._fragments: defaultdict[tuple[object, str, int], list[str]] = defaultdict(list)
-        self._last: object = None
+    _items: dict[object, Json] = {}
+    _whole: set[object] = set()
+    _fragments: defaultdict[tuple[object, str, int], list[str]] = field(default_factory=lambda: defaultdict(list))
+    _last: object = None
 
     def _key(self, event: Json, item_id: object) -> object:
         index = count(event.get("output_index"))
@@ -89,10 +88,10 @@ class _Output:
         for (key, kind, _), fragments in self._fragments.items():
             if key in self._whole:
                 continue
-            item_type, field, part_type = _DELTAS[kind]
+            item_type, place, part_type = _DELTAS[kind]
             item, text = self._items.setdefault(key, {"type": item_type}), "".join(fragments)
             part = {"type": part_type, "refusal" if part_type == "refusal" else "text": text}
-            item[field] = [*objects(item.get(field)), part] if part_type else text
+            item[place] = [*objects(item.get(place)), part] if part_type else text
         return list(self._items.values())
 
 
@@ -102,10 +101,10 @@ def _item_events(item: Json) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "item": item | {"content": []}}
         for index, part in enumerate(objects(item.get("content"))):
             yield from (event | about | {"content_index": index} for event in _part_events(part))
-    elif field := _TEXT_FIELDS.get(kind):
-        yield {"type": "response.output_item.added", "item": item | {field: ""}}
-        yield {"type": f"response.{kind}_{field}.delta", "delta": item.get(field)} | about
-        yield {"type": f"response.{kind}_{field}.done", field: item.get(field)} | about
+    elif key := _TEXT_FIELDS.get(kind):
+        yield {"type": "response.output_item.added", "item": item | {key: ""}}
+        yield {"type": f"response.{kind}_{key}.delta", "delta": item.get(key)} | about
+        yield {"type": f"response.{kind}_{key}.done", key: item.get(key)} | about
     else:
         yield {"type": "response.output_item.added", "item": item}
     yield {"type": "response.output_item.done", "item": item}

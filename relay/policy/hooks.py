@@ -16,7 +16,7 @@ from relay.spec.adapter import Adapter, Answers
 from relay.spec.policy import Policy
 from relay.util.jsonio import Json
 from relay.util.lru import Lru
-from relay.util.structs import Struct
+from relay.util.structs import Struct, field
 
 _UNASKED = (
     "A model call was made that relay could not have stopped. Install the agent's plugin (relay install), "
@@ -73,21 +73,18 @@ class _Unrouted(NamedTuple):
         return self.was_asked_about and not self.call.makes_other_calls
 
 
-class HookJudge:
+class HookJudge(Struct):
     """Owns the calls that hooks have announced, and that the gateway will not see."""
 
-    def __init__(
-        self, policy: Policy, callers: Callers, stops: Stops, meter: Meter, loops: Loops, end_agent: Callable[[], None]
-    ) -> None:
-        self._policy = policy
-        self._callers = callers
-        self._stops = stops
-        self._meter = meter
-        self._loops = loops
-        self._end_agent = end_agent
-        self._unrouted: Lru[tuple[str, str], _Unrouted] = Lru(256)
-        self._under_way: Lru[tuple[str, str], str] = Lru(256)  # the key of each turn's latest call
-        self._side_tasks: Lru[str, bool] = Lru(256)
+    _policy: Policy
+    _callers: Callers
+    _stops: Stops
+    _meter: Meter
+    _loops: Loops
+    _end_agent: Callable[[], None]
+    _unrouted: Lru[tuple[str, str], _Unrouted] = field(default_factory=lambda: Lru(256))
+    _under_way: Lru[tuple[str, str], str] = field(default_factory=lambda: Lru(256))  # each turn's latest call, by key
+    _side_tasks: Lru[str, bool] = field(default_factory=lambda: Lru(256))
 
     def judge(self, context: HookContext, observation: seen.Observation) -> None:
         match observation:

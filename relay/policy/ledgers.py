@@ -137,16 +137,15 @@ class Spent(Struct):
 UNREAD = Spent()  # stands in until the store has been read
 
 
-class StoredSpend:
+class StoredSpend(Struct, eq=False):
     """Reads from the store what other runs have spent. Two threads may use it, and the store's errors pass on."""
 
-    def __init__(self, path: Path, run: str, prices: Prices, registry: Registry) -> None:
-        self._registry = registry
-        self._path = path
-        self._run = run
-        self._prices = prices
-        self._database: Database | None = None
-        self._lock = threading.RLock()
+    _path: Path
+    _run: str
+    _prices: Prices
+    _registry: Registry
+    _database: Database | None = None
+    _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def of_day(self, day: date) -> Spent:
         midnight = int(datetime.combine(day, time()).timestamp() * 1e6)
