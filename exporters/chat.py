@@ -127,8 +127,9 @@ def _line(conversation: Conversation) -> Json:
     kept = (message for message in messages if not (message.role == "tool" and message.tool_id in hosted))
     shown = [each for each in map(_message, kept) if each["content"] or each.keys() - {"role", "content"}]
     given_input = {tool.name for message in messages for tool in message.tool_requests if "input" in tool.arguments}
-    tools = [_tool(each, given_input) for each in conversation.calls[-1].request.tools]
-    return {"messages": shown, "tools": tools}
+    offered = conversation.calls[-1].request.tools
+    tools = (ToolSchema(_name(each.name), each.description, _parameters(each, given_input)) for each in offered)
+    return {"messages": shown, "tools": [tool.as_function() for tool in tools]}
 
 
 def _message(message: Message) -> Json:
@@ -136,10 +137,6 @@ def _message(message: Message) -> Json:
         return {"role": "tool", "tool_call_id": message.tool_id, "content": message.captioned}
     calls = tuple(replace(tool, name=_name(tool.name)) for tool in message.tool_requests if not tool.run_by_provider)
     return chat_message(replace(message, reasoning="", tool_id="", tool_requests=calls), message.role)
-
-
-def _tool(schema: ToolSchema, given_input: set[str]) -> Json:
-    return ToolSchema(_name(schema.name), schema.description, _parameters(schema, given_input)).as_function()
 
 
 def _parameters(schema: ToolSchema, given_input: set[str]) -> Json:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from typing import TypeGuard
 
 from relay.exporters.shared import token_details
 from relay.model.spans import DecisionMark, Loss, Mark, ModelCall, Owner, Segment, SideTask, Span, Subagent, Task, Turn
@@ -54,6 +53,7 @@ def assembled(trace: Trace, span: Span, name: str, attributes: Iterable[tuple[st
     """Build a span with what every convention shares, and leave out the attributes that are empty."""
     lineage = [each for each in span.lineage() if not isinstance(each, Segment)]
     ended = span.ended or span.started
+    marks = (child for child in span.children if isinstance(child, Mark) and not isinstance(child, DecisionMark))
     return OtlpSpan(
         trace_id=_hash(lineage[-1])[:16],
         span_id=_hash(span)[16:24],
@@ -64,13 +64,9 @@ def assembled(trace: Trace, span: Span, name: str, attributes: Iterable[tuple[st
         error=span.error,
         attributes={"session.id": trace.id}
         | {key: value for key, value in attributes if value is not None and value != ""},
-        marks=[child for child in span.children if _is_event_of_its_parent(child) and child.started <= ended],
+        marks=[mark for mark in marks if mark.started <= ended],
         owner=span.owner,
     )
-
-
-def _is_event_of_its_parent(span: Span) -> TypeGuard[Mark]:
-    return isinstance(span, Mark) and not isinstance(span, DecisionMark)
 
 
 def _hash(span: Span) -> bytes:

@@ -33,11 +33,6 @@ def read_role(value: Any) -> Role:
     return _ROLES.get(string(value), "user")
 
 
-def media_kind(media_type: str) -> str:
-    kind = media_type.partition("/")[0]
-    return kind if kind in ("image", "audio", "video") else "document"
-
-
 class Content(Struct):
     """Gathers the parts of one message."""
 

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from relay.apis.base import BaseCodec, update_known
-from relay.apis.content import Content, media_kind, read_role
+from relay.apis.content import Content, read_role
 from relay.apis.fields import counted, read_arguments, read_error, schema_fields, tool_request, tool_schema
 from relay.apis.shapes import COMMON
 from relay.apis.sse import Events
@@ -171,7 +171,10 @@ def _media_of(part: Json) -> Media | None:
         return None
     media_type = label(source.get("mimeType"))
     data = string(source.get("data")).replace("-", "+").replace("_", "/")  # its SDK sends URL-safe base64
-    return Media(media_kind(media_type), media_type, data, string(source.get("fileUri")))
+    kind = media_type.partition("/")[0]
+    return Media(
+        kind if kind in ("image", "audio", "video") else "document", media_type, data, string(source.get("fileUri"))
+    )
 
 
 def _result(response: Json) -> Message:

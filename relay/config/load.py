@@ -20,7 +20,7 @@ from relay.spec.registry import Registry
 from relay.spec.rules import COUNT, URL, Rule
 from relay.util.errors import RelayError
 from relay.util.files import data_folder
-from relay.util.jsonio import Json, present
+from relay.util.jsonio import Json
 
 log = logging.getLogger("relay")
 PROJECT_FOLDER = ".nemo-relay"
@@ -97,7 +97,9 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
 
     warnings = [warning for file in files for warning in file.warnings]
     adds_markers = _adds_cache_markers(merged.get("adaptive", {}), warnings)
-    found = list(_destinations(merged.get("observability", {}), registry, warnings))
+    observability = merged.get("observability", {})
+    export_options = {"full_payloads": True} if observability.get("enable_full_payloads") else {}
+    found = list(_destinations(observability, export_options, registry, warnings))
     gateway, masking, upstream = (merged.get(name, {}) for name in ("gateway", "masking", "upstream"))
     base_urls = {each.name: upstream[each.key] for each in registry.providers if each.key in upstream}
     overridden = {key for _, values in overrides for key in values.get("upstream", ())}
@@ -126,7 +128,7 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         prices=prices[project],
         prices_for=prices_for,
         destinations=tuple({destination.key: destination for destination in found}.values()),
-        export_options=_export_options(merged.get("observability", {})),
+        export_options=export_options,
         files=tuple(file.path for file in files),
         origins=origins,
         warnings=tuple(warnings),
@@ -218,14 +220,10 @@ def _agent_tables(tables: Json, registry: Registry) -> dict[str, Json]:
     return {agent.name: agent.table_in(tables) for agent in configured}
 
 
-def _export_options(config: Json) -> Json:
-    return present({"full_payloads": config.get("enable_full_payloads") or None})
-
-
-def _destinations(config: Json, registry: Registry, warnings: list[str]) -> Iterator[Destination]:
+def _destinations(config: Json, options: Json, registry: Registry, warnings: list[str]) -> Iterator[Destination]:
     if not config.get("enabled", True):
         return
-    around = Surroundings(str(Path.cwd()), _export_options(config), os.environ, warnings)
+    around = Surroundings(str(Path.cwd()), options, os.environ, warnings)
     for spec in registry.formats.values():
         sections = {name: config[name] for name in spec.sections if config.get(name)}
         for name, section in sections.items():

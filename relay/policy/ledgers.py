@@ -122,10 +122,6 @@ class Uncounted(NamedTuple):
         cause = f"{gap.model}: {gap.cause}. {gap.mend}"
         return cls(cause, charge.requested_model, "", charge.model, charge.basis == "self-hosted")
 
-    def as_charge(self) -> Charge:
-        model, requested = self.unpriced_model, self.requested_model
-        return Charge(model, "self-hosted" if self.is_self_hosted else "unpriced", Usage(1, 1), None, 1, requested)
-
 
 class Spent(Struct):
     """What the store has of other runs."""
@@ -155,7 +151,9 @@ class StoredSpend(Struct, eq=False):
         return self._read(Filter(session=session))
 
     def has_a_price_now(self, calls: Uncounted) -> bool:
-        return bool(calls.unpriced_model) and not self._priced(calls.as_charge(), self._prices).is_unpriced
+        model, requested = calls.unpriced_model, calls.requested_model
+        charge = Charge(model, "self-hosted" if calls.is_self_hosted else "unpriced", Usage(1, 1), None, 1, requested)
+        return bool(model) and not self._priced(charge, self._prices).is_unpriced
 
     def _priced(self, listed: Charge, prices: Prices) -> Charge:
         """Return a charge at today's prices. The lists may have gained its model since it was stored."""

@@ -171,15 +171,13 @@ class Prices(Struct, eq=False, dict=True):
             return [line("waived", bill.usage, dollars=0.0)]
         if _is_self_hosted(terms, bill.model or terms.model):
             return [line("self-hosted", usage)]
-        return self._at_list_prices(terms, line("unpriced", usage))
-
-    def _at_list_prices(self, terms: Terms, line: Charge) -> list[Charge]:
-        wanted, at = _wanted_by(terms, line), moment(terms.at)
-        if is_plain(line.usage) and (priced := plain_charge(line, self._rate_cache.of(wanted), at.date())):
+        unpriced = line("unpriced", usage)
+        wanted, at = _wanted_by(terms, unpriced), moment(terms.at)
+        if is_plain(usage) and (priced := plain_charge(unpriced, self._rate_cache.of(wanted), at.date())):
             return [priced]
         from relay.prices.catalogue import list_charges, listing_for
 
-        return list(list_charges(line, listing_for(self.stamp, wanted), wanted.region, at))
+        return list(list_charges(unpriced, listing_for(self.stamp, wanted), wanted.region, at))
 
 
 def _wanted_by(terms: Terms, line: Charge) -> Wanted:

@@ -8,7 +8,6 @@ by their order.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from relay.model.messages import MASK, Media, Message, Request, after_last_reply, digest
@@ -60,10 +59,6 @@ def is_same(recorded: str, now: str) -> bool:
     return now[at:].endswith(rest[-1])
 
 
-def tail_of(request: Request) -> Sequence[Message]:
-    return request.history[after_last_reply(request.history) :]
-
-
 def _name_of(media: Media) -> str:
     return MASK if MASK in media.data else f"[{media.kind} {media.url or digest(media.data).hex()[:8]}]"
 
@@ -98,7 +93,7 @@ class Matcher:
 
     def cue_of(self, request: Request) -> Cue:
         trail = [mark for message in request.history if message.role == "assistant" for mark in self._marks_of(message)]
-        tail = tail_of(request)
+        tail = request.history[after_last_reply(request.history) :]
         # An agent's earlier prompts were checked as they came. A program may have written them just now.
         asked = [each for each in (tail if self._is_agent else request.history) if each.role == "user"]
         typed = [text.strip() for each in asked for text in each.texts if not text.lstrip().startswith(self._harness)]
@@ -200,4 +195,4 @@ class Matcher:
 
 
 def _results(request: Request) -> list[Message]:
-    return [message for message in tail_of(request) if message.role == "tool"]
+    return [message for message in request.history[after_last_reply(request.history) :] if message.role == "tool"]
