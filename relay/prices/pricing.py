@@ -54,7 +54,7 @@ class Terms(NamedTuple):
     is_self_hosted: bool = False
 
     def stored(self) -> str:
-        given = {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
+        given = {name: value for name, value in self._asdict().items() if value != self._field_defaults.get(name, ...)}
         given |= {name: _counts(given[name]) for name in ("usage", "answering_usage") if name in given}
         if self.bills:
             given["bills"] = [(bill.purpose, bill.model, _counts(bill.usage)) for bill in self.bills]

@@ -8,6 +8,7 @@ from relay.model.money import Charge
 from relay.model.usage import Usage
 from relay.prices.catalogue import Listing, list_charges, plain_periods, price_lists
 from relay.prices.plain import ListedRates, is_plain, plain_charge
+from relay.prices.pricing import Terms
 from relay.prices.source import price_stamp
 from support.rig import Rig, claude_reply
 from support.world import write
@@ -62,3 +63,8 @@ def test_damaged_or_outdated_rates_are_looked_up_again_and_an_export_leaves_them
     write(rates, rates.read_text().replace(*damage))
     before = rates.read_bytes()
     assert (shown(world), rates.read_bytes()) == ((pytest.approx(0.3), True), before)
+
+
+def test_stored_terms_keep_an_agents_cost_of_zero():
+    terms = Terms(0, "private", Usage(1, 1), agent_cost=0.0)
+    assert Terms.read(terms.stored()) == terms
