@@ -37,8 +37,9 @@ def request_in(raw: RawRequest, codec: Codec, *, with_history: bool) -> Request:
 
 def reply_in(raw: RawResponse, codec: Codec) -> Reply:
     data, cut = decoded(b"".join(raw.chunks), raw.headers)
+    headers = lowered(raw.headers)
     capture = ResponseCapture(
-        at=raw.at, exchange="", api=raw.api, headers={}, status=raw.status, broken=raw.broken, cut=raw.cut or cut
+        at=raw.at, exchange="", api=raw.api, headers=headers, status=raw.status, broken=raw.broken, cut=raw.cut or cut
     )
     if codec.is_stream(data):
         capture.assembly = codec.assemble(data)

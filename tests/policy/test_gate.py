@@ -9,6 +9,7 @@ from relay.model.captures import RunInfo
 from relay.model.raw import RawHook, RawRequest, RawResponse
 from relay.policy.budgets import Budgets
 from relay.policy.enforcer import Enforcer
+from relay.policy.traffic import reply_in
 from relay.prices.pricing import Prices
 from relay.spec.policy import policy_of
 from relay.util.clock import now
@@ -66,3 +67,10 @@ def test_under_tool_rules_an_agent_gets_no_work_done_until_it_has_run_a_hook(tmp
     enforcer.on_hook(RawHook(now(), "codex", [], {"hook_event_name": "UserPromptSubmit", "session_id": "one"}, 0))
     assert refusal_of(enforcer, work) is None
     assert refusal_of(enforcer_of(tmp_path, rules | {"fail_closed": False}, "codex"), work) is None
+
+
+def test_a_budget_reads_the_counts_that_bedrock_gives_only_as_headers():
+    headers = [("X-Amzn-Bedrock-Input-Token-Count", "70"), ("X-Amzn-Bedrock-Output-Token-Count", "5")]
+    response = RawResponse("one", "invoke", status=200, headers=headers, chunks=[b'{"outputs": [{"text": "Hi."}]}'])
+    usage = reply_in(response, REGISTRY.codecs["invoke"]).usage
+    assert (usage.prompt, usage.completion) == (70, 5)
