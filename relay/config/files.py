@@ -109,7 +109,7 @@ class ConfigFile:
         if isinstance(shape, Choice):
             choice = value.strip().lower() if isinstance(value, str) else None
             if choice in shape.unsupported:
-                self._complain("unsupported_value", key, f'{dotted(key)} = "{value}" is not supported, so that entry')
+                self._complain("unsupported_value", key, f'{dotted(key)} = "{value}" is not supported')
                 return _LEFT_OUT
             wanted = " or ".join(f'"{each}"' for each in shape.values)
             self._require(choice in shape.values, key, wanted, did_you_mean(str(value), shape.values))
@@ -164,7 +164,9 @@ class ConfigFile:
         if self._policy.get(policy) == "error":
             raise RelayError(f'{self._place(key)}: {fault}.{hint} Remove it, or set policy.{policy} = "warn".')
         if self._policy.get(policy) != "ignore":
-            joined = f"{fault} is ignored" if fault.endswith("entry") else f"{fault}; it is ignored"
+            joined = (
+                f"{fault}, so that entry is ignored" if policy == "unsupported_value" else f"{fault}; it is ignored"
+            )
             self.warnings.append(f"{self._place(key)}: {joined}{f' ({advice})' if advice else ''}.{hint}")
 
     def _place(self, key: Key) -> str:

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from relay.config import load as loading
+from relay.config.files import ConfigFile
 from relay.config.load import load
 from relay.util.errors import RelayError
 from relay.wrapper.registry import REGISTRY
@@ -224,3 +225,11 @@ def test_trust_is_not_granted_where_nobody_can_be_asked(world):
     assert "./start.sh" in said
     assert "--yes" in said
     assert load(REGISTRY).agents["claude-code"] == {}
+
+
+def test_an_unsupported_value_is_named_in_a_whole_sentence(tmp_path):
+    text = '[[components]]\nkind = "observability"\nconfig.atof.endpoints = [{ transport = "websocket" }]\n'
+    (warning,) = ConfigFile(tmp_path / "plugins.toml", REGISTRY, text).warnings
+    assert warning.endswith("is not supported, so that entry is ignored.")
+    with pytest.raises(RelayError, match=r"is not supported\. Remove it"):
+        ConfigFile(tmp_path / "plugins.toml", REGISTRY, f'policy.unsupported_value = "error"\n{text}')
