@@ -100,7 +100,7 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
     observability = merged.get("observability", {})
     export_options = {"full_payloads": True} if observability.get("enable_full_payloads") else {}
     found = list(_destinations(observability, export_options, registry, warnings))
-    gateway, masking, upstream = (merged.get(name, {}) for name in ("gateway", "masking", "upstream"))
+    agents, gateway, masking, upstream = (merged.get(name, {}) for name in ("agents", "gateway", "masking", "upstream"))
     base_urls = {each.name: upstream[each.key] for each in registry.providers if each.key in upstream}
     overridden = {key for _, values in overrides for key in values.get("upstream", ())}
     named = frozenset(each.name for each in registry.providers if each.key in overridden)
@@ -124,7 +124,7 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         daemon_policy=policy_of(merged.get("policy", {}), is_daemon=True, adds_cache_markers=adds_markers),
         route=merged.get("route", BASE_URL),
         record_hosts=tuple(merged.get("record_hosts", ())),
-        agents=_agent_tables(merged.get("agents", {}), registry),
+        agents={each.name: each.table_in(agents) for each in registry.agents if {each.command, each.name} & {*agents}},
         prices=prices[project],
         prices_for=prices_for,
         destinations=tuple({destination.key: destination for destination in found}.values()),
@@ -213,11 +213,6 @@ def _checked_override(origin: str, rule: Rule, text: str) -> object:
     if not rule.accepts(value):
         raise RelayError(f"{origin} must be {rule.wanted.removesuffix(', without quotes')}.")
     return value
-
-
-def _agent_tables(tables: Json, registry: Registry) -> dict[str, Json]:
-    configured = [agent for agent in registry.agents if agent.command in tables or agent.name in tables]
-    return {agent.name: agent.table_in(tables) for agent in configured}
 
 
 def _destinations(config: Json, options: Json, registry: Registry, warnings: list[str]) -> Iterator[Destination]:

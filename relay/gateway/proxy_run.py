@@ -17,7 +17,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from relay.net.addresses import ip_address_of
 from relay.net.outbound import CaBundle, keychain_roots
-from relay.util.files import write_atomically
+from relay.util.files import read_or_empty, write_atomically
 from relay.util.structs import Struct, field
 
 _PEM = serialization.Encoding.PEM
@@ -36,7 +36,8 @@ class Authority:
 
     def write_bundles(self, bundles: Iterable[CaBundle]) -> None:
         for bundle in bundles:
-            trusted = [*_contents(bundle.own_files), *(_usual_roots() if bundle.needs_roots else ())]
+            trusted = [Path(each).read_bytes() for each in bundle.own_files if os.path.isfile(each)]
+            trusted += _usual_roots() if bundle.needs_roots else []
             # A user's file may hold a key beside its certificates.
             certificates = (found for content in trusted for found in _CERTIFICATE.findall(content))
             write_atomically(bundle.path, [b"\n".join([self.certificate, *dict.fromkeys(certificates), b""])])
@@ -74,11 +75,7 @@ class Authority:
 def _usual_roots() -> list[bytes]:
     """Return the system's roots. On macOS, SSL_CERT_FILE replaces the Keychain for Go and Rust programs."""
     files = (ssl.get_default_verify_paths().openssl_cafile, certifi.where())
-    return [*_contents(files), keychain_roots().encode()]
-
-
-def _contents(paths: Iterable[str]) -> list[bytes]:
-    return [Path(path).read_bytes() for path in paths if os.path.isfile(path)]
+    return [*(read_or_empty(Path(each)) for each in files), keychain_roots().encode()]
 
 
 def _name(common: str) -> x509.Name:

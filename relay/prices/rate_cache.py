@@ -3,7 +3,6 @@
 import contextlib
 import json
 from functools import cached_property, lru_cache
-from pathlib import Path
 
 from relay.model.messages import digest
 from relay.prices.plain import ListedRates, Wanted
@@ -21,6 +20,7 @@ class RateCache:
     def __init__(self, stamp: str, *, saves: bool) -> None:
         self._stamp = stamp
         self._saves = saves
+        self._path = data_folder() / "rates.cache"
         self.of = lru_cache(_MOST_MODELS)(self._look_up)
 
     def _look_up(self, wanted: Wanted) -> ListedRates:
@@ -37,14 +37,10 @@ class RateCache:
     def _known(self) -> Lru[str, ListedRates]:
         known: Lru[str, ListedRates] = Lru(_MOST_MODELS)
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
-            for key, listed in convert(loads(_path().read_bytes())[self._stamp], dict[str, ListedRates]).items():
+            for key, listed in convert(loads(self._path.read_bytes())[self._stamp], dict[str, ListedRates]).items():
                 known.put(key, listed)
         return known
 
     def _save(self) -> None:
         with contextlib.suppress(OSError):
-            write_atomically(_path(), [json.dumps({self._stamp: dict(self._known.items())}, default=str).encode()])
-
-
-def _path() -> Path:
-    return data_folder() / "rates.cache"
+            write_atomically(self._path, [json.dumps({self._stamp: dict(self._known.items())}, default=str).encode()])
