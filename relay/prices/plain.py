@@ -12,6 +12,7 @@ STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand")
 ANYWHERE = ("", "global", "not_available")
 PLAIN_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 _MILLION = 10**6
+_FREE = Decimal(0)
 
 Steps = list[tuple[int, Decimal]]  # a rate, by the size of prompt above which it applies; the lowest first
 PlainRates = dict[str, Steps]
@@ -47,28 +48,23 @@ def plain_charge(line: Charge, listed: ListedRates, day: date) -> Charge | None:
     rates = next((rates for start, rates in reversed(listed.periods) if start <= day), None)
     if rates is None or (usage.cache_write_1h and "cache_write_1h_mtok" not in rates):
         return None
-    prompt = usage.prompt or 0
-    of_prompt = sum(_dollars(rates.get(name, []), number, prompt) for name, number in _prompt_parts(usage, rates))
-    of_completion = _dollars(rates.get("output_mtok", []), usage.completion or 0, prompt)
+    prompt, read, written_long = usage.prompt or 0, usage.cache_read or 0, usage.cache_write_1h or 0
+    written = (usage.cache_write or 0) - written_long
+    rate = {name: rate_at(steps, prompt) for name, steps in rates.items()}
+    fresh = rate.get("input_mtok", _FREE)  # Tokens of a kind that has no rate of its own pay this one.
+    of_prompt = (
+        (prompt - read - written - written_long) * fresh
+        + read * rate.get("cache_read_mtok", fresh)
+        + written * rate.get("cache_write_mtok", fresh)
+        + written_long * rate.get("cache_write_1h_mtok", fresh)
+    ) / _MILLION
+    of_completion = (usage.completion or 0) * rate.get("output_mtok", _FREE) / _MILLION
     parts = replace(line, prompt_dollars=float(of_prompt), completion_dollars=float(of_completion))
     return replace(parts, basis="catalogue", dollars=float(of_prompt + of_completion))
 
 
-def _prompt_parts(usage: Usage, rates: PlainRates) -> list[tuple[str, int]]:
-    """Tokens of a kind that has no rate of its own count as fresh input."""
-    written_long = usage.cache_write_1h or 0
-    cached = {
-        "cache_read_mtok": usage.cache_read or 0,
-        "cache_write_mtok": (usage.cache_write or 0) - written_long,
-        "cache_write_1h_mtok": written_long,
-    }
-    parts = [(name, number) for name, number in cached.items() if name in rates]
-    return [*parts, ("input_mtok", (usage.prompt or 0) - sum(number for _, number in parts))]
-
-
-def _dollars(steps: Steps, tokens: int, prompt: int) -> Decimal:
-    return rate_at(steps, prompt) * tokens / _MILLION
-
-
 def rate_at(steps: Steps, prompt: int) -> Decimal:
-    return next((rate for above, rate in reversed(steps) if prompt > above), Decimal(0))
+    for above, rate in reversed(steps):
+        if prompt > above:
+            return rate
+    return _FREE
