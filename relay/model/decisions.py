@@ -1,7 +1,7 @@
 """Describes the enforcer's decisions. Each is stored with what it answers, so no field may be renamed."""
 
 from relay.util.jsonio import Json, label, string
-from relay.util.structs import Struct, to_json
+from relay.util.structs import Struct
 
 STOP, DENY, WARN, REWRITE = "stop", "deny", "warn", "rewrite"
 OWN_WORDS = "Stopped by relay: "  # opens all that relay says in a model's place
@@ -25,9 +25,6 @@ class Decision(Struct, frozen=True):
     def read(cls, stored: Json) -> "Decision":
         action, rule = label(stored.get("action")), label(stored.get("rule"))
         return cls(action, rule, string(stored.get("reason")), stored.get("observed") is True)
-
-    def storable(self) -> Json:
-        return to_json(self)
 
     @property
     def name(self) -> str:

@@ -12,7 +12,6 @@ from relay.store.sessions import Filter, StoredSession
 from relay.store.spans import EVERY_SPAN, StoredSpan
 from relay.util.clock import timestamp
 from relay.util.jsonio import Json, present
-from relay.util.structs import to_json
 
 
 class Header(Description, kw_only=True):
@@ -22,9 +21,6 @@ class Header(Description, kw_only=True):
     git: Json
     files: list[str]
     metadata: Json
-
-    def as_json(self) -> Json:
-        return to_json(self)
 
 
 def header(reader: Reader, session: StoredSession) -> Header:

@@ -21,7 +21,7 @@ from relay.util.account import DEMO_VARIABLE, local_account
 from relay.util.git import branch_at, repository_at, repository_named_by, repository_root
 from relay.util.health import Health
 from relay.util.jsonio import Json, label
-from relay.util.structs import replace
+from relay.util.structs import replace, to_json
 
 
 class Capturer:
@@ -106,7 +106,7 @@ class Capturer:
         run = self._run_in(root, root and branch_at(root))  # read each time, since the agent may switch branches
         capture = captures.HookCapture(at=raw.at, agent=raw.agent, payload=payload, headers=headers, gateway=run)
         capture.is_beside_log = raw.is_beside_log
-        capture.decisions = [each.storable() for each in raw.decisions]
+        capture.decisions = list(map(to_json, raw.decisions))
         self.redactor.redact(capture)
         return capture
 
@@ -131,7 +131,7 @@ class Capturer:
             gateway=self._unmasked_run,
             target=recordable_target(raw.target, self._kept),
             upstream=without_credentials(raw.upstream),
-            decisions=[each.storable() for each in raw.decisions],
+            decisions=list(map(to_json, raw.decisions)),
             cut=cut,
             client=digest(sorted(value for name, value in raw.headers if name.lower() in self._client_headers)),
         )

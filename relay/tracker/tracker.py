@@ -35,6 +35,7 @@ from relay.tracker.subagents import Subagents
 from relay.tracker.tools import Tools
 from relay.tracker.totals import AgentTotals
 from relay.util.jsonio import label
+from relay.util.structs import to_json
 
 _WORK = (seen.TurnStarted, seen.CallAnnounced, seen.CallBegan, seen.CallLogged, seen.ToolStarted)
 _LONGEST_UNSEEN_WORK = 10_000_000
@@ -227,7 +228,7 @@ class Tracker:
                 self._spans.mark(conversation, SpanKey("hook", decoded.at, observation.name), observation.data)
 
     def _note_decision(self, decoded: Decoded, conversation: Conversation, decision: Decision) -> None:
-        mark = DecisionMark(name=decision.name, started=decoded.at, data=decision.storable(), reason=decision.reason)
+        mark = DecisionMark(name=decision.name, started=decoded.at, data=to_json(decision), reason=decision.reason)
         self._spans.add_mark(conversation, mark, SpanKey("decision", decoded.at, decision.rule))
         for asked in decoded.observations:
             if decision.denies and isinstance(asked, seen.ToolStarted):

@@ -124,7 +124,7 @@ def session_view(reader: Reader, session: StoredSession, window: range | None = 
     else:
         found = outline.with_ancestors(reader, session, window)
     return {
-        "header": outline.header(reader, session).as_json(),
+        "header": outline.header(reader, session),
         "nodes": nodes_view(found),
         "window": [window.start, window.stop],
         "spans": summary.spans,

@@ -15,6 +15,7 @@ from relay.model.money import Sums
 from relay.net.addresses import listen, loopback_port
 from relay.spec.policy import Limit
 from relay.util.errors import RelayError
+from relay.util.structs import to_json
 from relay.util.text import inflected
 from relay.wrapper.commands import options
 from relay.wrapper.commands.options import filter_of, filter_options, is_any_given, json_option, reader
@@ -142,7 +143,7 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
         tree.follow(store, stored.id, _width(), as_json=as_json)
     elif as_json:
         nodes = [node.as_json() for node in outline.tree(store, stored)]
-        terminal.print_json(outline.header(store, stored).as_json() | {"tree": nodes})
+        terminal.print_json(to_json(outline.header(store, stored)) | {"tree": nodes})
     else:
         header = tree.header_lines(outline.header(store, stored))
         click.echo("\n".join([*header, *tree.tree_lines(outline.tree(store, stored), _width())]))
