@@ -57,11 +57,11 @@ def checks(checkup: Checkup) -> Iterator[Check]:
     yield Check("hermes middleware", "warn" if mend else "ok", MIDDLEWARE_STATES[has_middleware], mend)
     if any(_is_routed(url, checkup) for url in config.base_urls()):
         yield Check("hermes traffic", "ok", "routed through the gateway")
+    elif has_middleware and (checkup.settings.get("hooks") or default_style(installed, [config])) == "plugin":
+        yield Check("hermes traffic", "ok", "not routed through the gateway; the plugin reports each call")
     else:
-        is_whole = (checkup.settings.get("hooks") or default_style(installed, [config])) == "plugin"
         missed = "some side calls" if installed.has_auxiliary_hooks() else "side calls"
-        detail = f"not routed through the gateway, so {missed} are missed"
-        detail += "" if is_whole else " and long requests are cut"
+        detail = f"not routed through the gateway, so {missed} are missed and long requests are cut"
         yield Check("hermes traffic", "warn", detail, "optional: see Choosing a path in docs/hermes.md")
 
 

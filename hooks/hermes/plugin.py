@@ -23,7 +23,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -51,12 +51,12 @@ AGGREGATOR = "moa_aggregator"  # the task of the call that gives a mixture's ans
 SUMMARY = "summary"  # our name for the call at the iteration limit
 TOOLS_VARIABLE = "NEMO_RELAY_TOOLS"  # set in a replay that runs none
 _BEFORE_A_REQUEST = ("pre_api_request", "pre_auxiliary_call", REQUEST_EVENT)
-_MAY_BE_LAST = ("on_session_end", "on_session_finalize", "api_request_error", "post_auxiliary_call")
+_MAY_BE_LAST = ("on_session_end", "on_session_finalize", "api_request_error")
 _WHOLE_MODES = ("chat_completions", "anthropic_messages", "codex_responses", "bedrock_converse")
 _OF_A_CALL = ("session_id", "task_id", "turn_id", "api_request_id", "model", "provider", "base_url", "api_mode")
 _TOP_LEVEL = ("tool_name", "args", "session_id", "parent_session_id")
 _NOT_IN_THE_BODY = ("timeout", "extra_headers", "extra_query", "extra_body", "__bedrock_converse__")
-_HEARD = "_heard_by_relay"
+_HEARD, _UNWRAPPED = "_heard_by_relay", "_unwrapped_by_relay"
 _PATIENCE_SECONDS = 0.5
 _PATIENCE_FOR_A_DECISION = _PATIENCE_AT_THE_END = 10
 _SLOWEST_BYTES_A_SECOND = 2 << 20
@@ -135,6 +135,15 @@ class Forwarder:
     def has_policy(self) -> bool:
         return bool(self._failure_mode)
 
+    @contextlib.contextmanager
+    def counting_faults(self) -> Iterator[None]:
+        """Keep a fault of ours from Hermes, and count it as a lost hook."""
+        try:
+            yield
+        except Exception:
+            with self._changed:
+                self._dropped += 1
+
     def observe(self, event: str, /, **fields: Any) -> None:
         self._send(event, fields)
 
@@ -164,7 +173,7 @@ class Forwarder:
         return None if self._failure_mode == "closed" else {}
 
     def _send(self, event: str, fields: dict[str, Any]) -> _Message | None:
-        try:
+        with self.counting_faults():
             message = _Message(_payload(event, fields))
             with self._changed:
                 if self._queued_bytes > (_MAX_QUEUED_BYTES if self._failure_mode == "" else _MAX_QUEUED_UNDER_A_POLICY):
@@ -175,16 +184,12 @@ class Forwarder:
                 if not (self._thread and self._thread.is_alive()):
                     self._thread = threading.Thread(target=self._send_for_ever, name="relay", daemon=True)
                     self._thread.start()
-        except Exception:
-            with self._changed:
-                self._dropped += 1
-            return None
-        is_routed = event in _BEFORE_A_REQUEST and self._port.search(str(fields.get("base_url")))
-        if event in _MAY_BE_LAST:
-            self.finish()
-        elif is_routed:
-            self.flush()
-        return message
+            if event in _MAY_BE_LAST:
+                self.finish()
+            elif event in _BEFORE_A_REQUEST and self._port.search(str(fields.get("base_url"))):
+                self.flush()
+            return message
+        return None
 
     def flush(self, more_seconds: float = 0) -> None:
         with self._changed:
@@ -274,7 +279,7 @@ class SideCalls:
     """Watches the model calls that pass by Hermes's middleware.
 
     Newer Hermes tells of titles, compactions and the like in its auxiliary hooks. No Hermes tells of the summary at its
-    iteration limit, or of a turn that it hands to Codex. So under a policy the functions that make them are wrapped.
+    iteration limit, or of a turn that it hands to Codex. So the functions that make them are wrapped.
     """
 
     def __init__(self, forwarder: Forwarder, *, has_hooks: bool) -> None:
@@ -284,8 +289,7 @@ class SideCalls:
         self._sessions: set[Any] = set()
         self._heard: deque[tuple[Any, ...]] = deque(maxlen=256)
         self._current: ContextVar[_SideCall | None] = ContextVar("relay_side_call", default=None)
-        self._is_watching = False
-        self._lock = threading.RLock()
+        self._compacting: ContextVar[str] = ContextVar("relay_compacted_session", default="")
         if has_hooks:
             self._make_up_for_skipped_hooks()
 
@@ -307,25 +311,35 @@ class SideCalls:
             self._mixtures.pop(about["turn_id"], None)
 
     def tell_if_unseen(self, about: dict[str, Any]) -> None:
-        if self._is_watching and not self.are_seen:
+        if self._forwarder.has_policy and not self.are_seen:
             self._forwarder.observe(BLIND_EVENT, **about)
 
     def watch(self) -> None:
-        """Wrap all that spends past the middleware, once a policy is known."""
-        with self._lock:
-            if self._is_watching or not self._forwarder.has_policy:
-                return
-            self._is_watching = True
-            self.watch_auxiliary_calls()
-            _wrap("agent.codex_runtime", "run_codex_app_server_turn", self._codex_turn)
-            _wrap("agent.chat_completion_helpers", "handle_max_iterations", self._summary)
+        """Wrap all that spends past the middleware. This waits for a turn, since Hermes's tools must not load early."""
+        self.watch_auxiliary_calls()
+        self._wrap("codex_runtime", "run_codex_app_server_turn", self._codex_turn)
+        self._wrap("chat_completion_helpers", "handle_max_iterations", self._summary)
 
     def watch_auxiliary_calls(self) -> None:
-        client = "agent.auxiliary_client"
-        if not self.are_seen and self._forwarder.has_policy and _wrap(client, "call_llm", self._call):
-            _wrap(client, "async_call_llm", self._call_async)
-            _wrap(client, "_build_call_kwargs", self._build_request)
+        self._wrap("conversation_compression", "compress_context", self._compact)
+        if not self.are_seen and self._wrap("auxiliary_client", "call_llm", self._call):
+            self._wrap("auxiliary_client", "async_call_llm", self._call_async)
+            self._wrap("auxiliary_client", "_build_call_kwargs", self._build_request)
             self.are_seen = True
+
+    def _wrap(self, module_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
+        """Put `wrapper` in a function's place, also where it was imported by name. Return False if there is none."""
+        try:
+            found = getattr(importlib.import_module(f"agent.{module_name}"), name)
+        except Exception:
+            return False
+        original = getattr(found, _UNWRAPPED, found)  # An earlier turn, or another profile's plugin, has wrapped it.
+        wrapped = functools.update_wrapper(functools.partial(wrapper, original), original)
+        setattr(wrapped, _UNWRAPPED, original)
+        for module in list(sys.modules.values()):
+            if type(module) is ModuleType and vars(module).get(name) is found:  # a lazy one would load
+                vars(module)[name] = wrapped
+        return True
 
     def _make_up_for_skipped_hooks(self) -> None:
         """Hermes skips a callback that is still running for the same turn, as it is when side calls run in parallel."""
@@ -355,7 +369,15 @@ class SideCalls:
         with contextlib.suppress(Exception):
             return sys.modules["agent.aux_accounting"].get_accounting_context()[1]
         sessions = self._sessions.copy()
-        return sessions.pop() if len(sessions) == 1 else ""
+        return self._compacting.get() or (sessions.pop() if len(sessions) == 1 else "")
+
+    def _compact(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        """Note whose compaction this is, since Hermes books one that comes between turns to no session."""
+        token = self._compacting.set(getattr(arguments[0], "session_id", "") if arguments else "")
+        try:
+            return original(*arguments, **options)
+        finally:
+            self._compacting.reset(token)
 
     @contextlib.contextmanager
     def _side_call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Iterator[_SideCall]:
@@ -364,81 +386,73 @@ class SideCalls:
         try:
             yield call
         except BaseException as error:
-            call.fail(f"{type(error).__name__}: {error}")
+            with self._forwarder.counting_faults():
+                call.fail(f"{type(error).__name__}: {error}")
             raise
         finally:
             self._current.reset(token)
 
+    def _replied(self, call: _SideCall, messages: Any, response: Any, **about: Any) -> Any:
+        with self._forwarder.counting_faults():
+            call.succeed(messages, response, **about)
+        return response
+
     def _call(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         with self._side_call(arguments, options) as call:
-            response = original(*arguments, **options)
-            call.succeed(options.get("messages"), response)
-            return response
+            return self._replied(call, options.get("messages"), original(*arguments, **options))
 
     async def _call_async(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         with self._side_call(arguments, options) as call:
-            response = await original(*arguments, **options)
-            call.succeed(options.get("messages"), response)
-            return response
+            return self._replied(call, options.get("messages"), await original(*arguments, **options))
 
     def _build_request(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         """Report an attempt, since Hermes builds a request anew for each provider that it tries."""
         request = original(*arguments, **options)
-        if (call := self._current.get()) and isinstance(request, dict):
-            provider = arguments[0] if arguments else options.get("provider")
-            about = {"provider": provider, "model": request.get("model"), "base_url": options.get("base_url")}
-            call.begin(request.get("messages"), request, **about)
+        with self._forwarder.counting_faults():
+            if call := self._current.get():
+                provider = arguments[0] if arguments else options.get("provider")
+                about = {"provider": provider, "model": request.get("model"), "base_url": options.get("base_url")}
+                call.begin(request.get("messages"), request, **about)
         return request
 
     def _reason_to_stop(self, event: str, agent: Any) -> str:
         turn = getattr(agent, "_current_turn_id", "")
         return self._forwarder.reason_to_stop(event, session_id=getattr(agent, "session_id", ""), turn_id=turn)
 
-    def _codex_turn(self, original: Callable[..., Any], agent: Any, /, *arguments: Any, **options: Any) -> Any:
-        if words := self._reason_to_stop(CODEX_EVENT, agent):
+    def _codex_turn(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        if words := self._reason_to_stop(CODEX_EVENT, arguments[0] if arguments else options.get("agent")):
             return {"final_response": words, "messages": options.get("messages"), "api_calls": 0, "completed": False}
-        return original(agent, *arguments, **options)
+        return original(*arguments, **options)
 
-    def _summary(self, original: Callable[..., Any], agent: Any, messages: Any, *arguments: Any, **options: Any) -> Any:
-        """Ask about the summary call, and report it. In each API mode, its reply goes through `normalize_response`."""
-        if words := self._reason_to_stop(SUMMARY_EVENT, agent):
-            messages.append({"role": "assistant", "content": words})
+    def _summary(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        """Ask about the summary call, and report it."""
+        given = dict(zip(("agent", "messages"), arguments, strict=False)) | options
+        if words := self._reason_to_stop(SUMMARY_EVENT, given.get("agent")):
+            given.get("messages", []).append({"role": "assistant", "content": words})
             return words
-        if agent.provider == MIXTURE:  # its auxiliary calls report it
-            return original(agent, messages, *arguments, **options)
+        with contextlib.ExitStack() as undo:
+            with self._forwarder.counting_faults():
+                if given["agent"].provider != MIXTURE:  # whose auxiliary calls report it
+                    self._watch_summary(given["agent"], given["messages"], undo)
+            return original(*arguments, **options)
+
+    def _watch_summary(self, agent: Any, messages: Any, undo: contextlib.ExitStack) -> None:
+        """Report the summary's request now, and its reply from `normalize_response`, which each API mode calls."""
         about = {key: getattr(agent, key, "") for key in ("session_id", "model", "provider", "base_url")}
         call, transport = _SideCall(self._report, aux_task=SUMMARY, **about), agent._get_transport()
-        normalize = transport.normalize_response
+        normalize, mode = transport.normalize_response, agent.api_mode
 
         def report_and_normalize(response: Any, *arguments: Any, **options: Any) -> Any:
-            call.succeed(messages, response, api_mode=agent.api_mode)
-            return normalize(response, *arguments, **options)
+            return normalize(self._replied(call, messages, response, api_mode=mode), *arguments, **options)
 
-        transport.normalize_response = report_and_normalize
+        vars(transport)["normalize_response"] = report_and_normalize
+        undo.callback(vars(transport).pop, "normalize_response", None)
+        undo.callback(call.fail, "no summary came")
         call.begin(messages)
-        try:
-            return original(agent, messages, *arguments, **options)
-        finally:
-            del transport.normalize_response
-            call.fail("no summary came")
 
 
 def _identity(event: str, fields: dict[str, Any]) -> tuple[Any, ...]:
     return event, fields.get("api_request_id"), fields.get("started_at")
-
-
-def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
-    """Put `wrapper` in a function's place, also where it was imported by name. Return False if there is none."""
-    try:
-        original = getattr(importlib.import_module(module_name), name)
-    except Exception:
-        return False
-    wrapped = functools.update_wrapper(functools.partial(wrapper, original), original)
-    for module in list(sys.modules.values()):
-        names = getattr(module, "__dict__", {})
-        if names.get(name) is original:
-            names[name] = wrapped
-    return True
 
 
 class Middleware:

@@ -174,7 +174,7 @@ class Gateway:
             self._record(hook)
         dropped = request.headers.get("x-nemo-relay-dropped-hooks", "")
         if number := dropped.isdecimal() and count(int(dropped[:9])):
-            self._queue.health.count("hooks lost", cause := "the agent could not reach the gateway", number)
+            self._queue.health.count("hooks lost", cause := "the agent could not send them", number)
             self._queue.submit(loss_of(hook, cause, number))
         # A plugin waits for our replies only if they may matter.
         failure_mode = self._enforcer.failure_mode if self._enforcer else ""

@@ -338,3 +338,26 @@ def test_the_system_prompt_of_a_newer_hook_stands_in_for_a_cut_one():
         report_call(rig, "s", assistant("Hello"))
     (call,) = only_trace().calls
     assert ([each.text for each in call.request.system], call.incomplete) == (["You are a helper."], "")
+
+
+def route_flags(world, provider, route):
+    """Return relay's flags, and the base URL for Hermes's config."""
+    world.env |= {"NEMO_RELAY_OPENAI_BASE_URL": f"{provider.url}/v1", "NEMO_RELAY_ANTHROPIC_BASE_URL": provider.url}
+    url = "${NEMO_RELAY_GATEWAY_URL}" if route == "base-url" else provider.url
+    return ["--route", "proxy"] * (route == "proxy"), url
+
+
+@pytest.mark.parametrize("mode", ["chat", "messages", "responses"])
+@pytest.mark.parametrize("route", ["unrouted", "base-url", "proxy"])
+def test_with_no_policy_a_title_and_the_summary_at_the_iteration_limit_count_once(world, provider, mode, route):
+    working = Answer(tools=[("terminal", {"command": "echo 1"})])
+    provider.script = lambda request: working if request.tools else Answer("So far.")
+    flags, url = route_flags(world, provider, route)
+    install_hermes(world, url, mode)
+    done = world.run("hermes", *flags, "--", "chat", "--max-turns", "2", "-q", PROMPT, env={"TEST_AWAITS_TITLE": "1"})
+    assert ("So far." in done.stdout, "not counted" in done.stderr, "warning" in done.stderr) == (True, False, False)
+    assert world.json("import")["grown"] == 0
+    trace = only_trace()
+    sides = ["", "", "summary" if route == "unrouted" else "", "title"]
+    assert ([call.side for call in trace.calls], [call.error for call in trace.calls]) == (sides, [""] * 4)
+    assert (len(provider.requests), trace.totals.prompt_tokens) == (4, 4000)

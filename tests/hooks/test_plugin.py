@@ -1,8 +1,9 @@
+import asyncio
 import json
 import socket
 import sys
 import time
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -90,3 +91,81 @@ def test_no_reply_can_grant_anything(monkeypatch):
     monkeypatch.setenv("NEMO_RELAY_GATE", "open")
     with RawServer(whole(b'{"action": "approve"}', 200, "x-nemo-relay-gate: open")) as gateway:
         assert (_before_tool(Forwarder(gateway.url), tool_name="terminal"), len(gateway.received)) == (None, 1)
+
+
+def hermes_module(monkeypatch, name, **functions):
+    module = ModuleType(f"agent.{name}")
+    vars(module).update(functions)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    return module
+
+
+def side_calls_of(monkeypatch, reply, request):
+    """Return a Hermes's client for side calls, which gives this reply or raises it."""
+
+    def call_llm(task, *, messages):
+        assert client._build_call_kwargs("custom") is request
+        if isinstance(reply, BaseException):
+            raise reply
+        return reply
+
+    async def async_call_llm(task, *, messages):
+        return call_llm(task, messages=messages)
+
+    functions = {"call_llm": call_llm, "async_call_llm": async_call_llm, "_build_call_kwargs": lambda _: request}
+    client = hermes_module(monkeypatch, "auxiliary_client", **functions)
+    return client
+
+
+def events_at(gateway, forwarder):
+    """Return the events that arrived, and how many were counted as lost."""
+    forwarder.observe("on_session_end")
+    lost = sum(int(each.header("x-nemo-relay-dropped-hooks") or 0) for each in gateway.received)
+    return [json.loads(each.body)["hook_event_name"] for each in gateway.received[:-1]], lost
+
+
+def test_a_side_call_is_reported_once_however_often_it_was_wrapped(monkeypatch):
+    client = side_calls_of(monkeypatch, reply := SimpleNamespace(), {"model": "m"})
+    with RawServer(whole(b"{}")) as gateway:
+        forwarder = Forwarder(gateway.url)
+        for _ in ("one profile", "another"):
+            SideCalls(forwarder, has_hooks=False).watch()
+        assert client.call_llm("vision", messages=[]) is reply
+        assert asyncio.run(client.async_call_llm("vision", messages=[])) is reply
+        assert events_at(gateway, forwarder) == (["pre_auxiliary_call", "post_auxiliary_call"] * 2, 0)
+
+
+def test_a_hermes_with_auxiliary_hooks_keeps_its_own_function(monkeypatch):
+    client = side_calls_of(monkeypatch, None, {})
+    own = client.call_llm
+    SideCalls(Forwarder("http://127.0.0.1:9"), has_hooks=True).watch()
+    assert client.call_llm is own
+
+
+def test_a_side_call_waits_for_no_gateway(monkeypatch):
+    client = side_calls_of(monkeypatch, "Done", {"model": "m"})
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        forwarder = Forwarder(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        forwarder.flush = forwarder.finish = lambda *_: pytest.fail("it waited")
+        SideCalls(forwarder, has_hooks=False).watch()
+        assert client.call_llm("vision", messages=[]) == "Done"
+
+
+def test_a_side_call_of_an_unknown_form_goes_on_and_is_counted_as_lost(monkeypatch):
+    class OddError(Unprintable, Exception):
+        pass
+
+    client = side_calls_of(monkeypatch, error := OddError(), request=["no mapping"])
+    with RawServer(whole(b"{}")) as gateway:
+        SideCalls(forwarder := Forwarder(gateway.url), has_hooks=False).watch()
+        with pytest.raises(OddError) as raised:
+            client.call_llm("vision", messages=[])
+        assert (raised.value is error, events_at(gateway, forwarder)) == (True, ([], 2))
+
+
+def test_a_summary_of_an_unknown_form_goes_on_and_is_counted_as_lost(monkeypatch):
+    helpers = hermes_module(monkeypatch, "chat_completion_helpers", handle_max_iterations=lambda *, state: state)
+    with RawServer(whole(b"{}")) as gateway:
+        SideCalls(forwarder := Forwarder(gateway.url), has_hooks=False).watch()
+        assert helpers.handle_max_iterations(state="So far.") == "So far."
+        assert events_at(gateway, forwarder) == (["before_summary"], 1)

@@ -93,8 +93,8 @@ def test_hermess_plugin_gives_what_the_traffic_does_and_its_database_the_totals(
     unrouted, sent = recorded("hermes", "unrouted")
     assert talk.shape_of(unrouted) == shape
     assert_requests_are_whole(unrouted, sent)
-    assert {call.side for call in routed.calls} == {"", "title", "compaction"}
-    assert unrouted.totals.unseen_calls[:2] == ["titles", "compactions"]
+    assert {call.side for call in unrouted.calls} == {"", "title", "compaction"}
+    assert (tokens(unrouted), unrouted.totals.unseen_calls) == (tokens(routed), [])
     imported, _ = recorded("hermes", "bare")
     assert tokens(imported) == tokens(routed)
     assert (talk.shape_of(imported).turns, talk.shape_of(imported).subagents) == (shape.turns, shape.subagents)

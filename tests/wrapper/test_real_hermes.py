@@ -37,7 +37,7 @@ def assert_recorded(world, backend, provider, seen_by):
     assert [step.get("reasoning_content") for step in ours["steps"] if "tool_calls" in step] == ["I should run it."]
     assert (ours["agent"]["name"], ours["agent"]["model_name"]) == ("hermes", "mock-model")
     assert [call.seen_by for call in only_trace().calls if not call.side] == [seen_by] * 2
-    assert len(exports.spans_of("LLM")) == (len(provider.requests) if "wire" in seen_by else 2)
+    assert len(exports.spans_of("LLM")) == (len(provider.requests) if "wire" in seen_by else len(only_trace().calls))
     assert [len(exports.spans_of(kind)) for kind in ("AGENT", "TOOL")] == [1, 1]
     return ours
 
