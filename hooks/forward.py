@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
         if _is_guarded_hermes_tool(agent, payload):
             must_deny = True
             _signal.setitimer(_signal.ITIMER_REAL, _DECISION_SECONDS)
-        reply = _forward(agent, options, payload)
+        reply = _forward(agent, options, _with_first_session(payload) if agent == "hermes" else payload)
         _signal.setitimer(_signal.ITIMER_REAL, 0)
         os.write(1, reply + b"\n")
     except BaseException as error:
@@ -71,6 +71,23 @@ def _is_guarded_hermes_tool(agent: str, payload: bytes) -> bool:
     import json
 
     return bool(json.loads(payload).get("hook_event_name") == "pre_tool_call")
+
+
+def _with_first_session(payload: bytes) -> bytes:
+    """Add what Hermes's plugin adds. That takes heavy imports, so the hooks of each tool round are spared."""
+    if not any(event in payload[:60] for event in (b"pre_llm_call", b"pre_auxiliary_call", b"on_session_finalize")):
+        return payload
+    import json
+    from pathlib import Path
+
+    from relay.hooks.hermes.plugin import with_first_session
+
+    home = Path(os.environ.get("HERMES_HOME") or Path.home() / ".hermes")
+    try:
+        hook = with_first_session(json.loads(payload), home)
+    except (ValueError, AttributeError):  # The gateway says what is wrong with it.
+        return payload
+    return json.dumps(hook).encode() if "first_session_id" in hook else payload
 
 
 def _deny(cause: str) -> int:

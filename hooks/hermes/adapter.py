@@ -33,7 +33,7 @@ _FIELDS: Fields = {
     **labels("task_id subagent_id tool_call_id platform completed interrupted ended_at error_type status_code"),
     **labels("api_request_id api_call_count api_mode base_url provider response_model finish_reason retry_count"),
     **labels("tool_count child_session_id child_subagent_id child_role child_status"),
-    **labels("middleware_follows has_auxiliary_hooks aux_task started_at main_call added_by_relay"),
+    **labels("middleware_follows has_auxiliary_hooks aux_task started_at main_call added_by_relay first_session_id"),
     **contents("assistant_response result error_message child_goal child_summary"),
     **counts("usage"),
     "user_message": PART,
@@ -84,7 +84,8 @@ class Hermes(CommonTools):
         turn = label(fields.get("turn_id"))
         side_call = calls.auxiliary_key(fields) if event in plugin.AUXILIARY_EVENTS else None
         # A turn id opens with the session's id, and outlasts the change of id that compaction can bring.
-        began_as = turn.rsplit(":", 2)[0] if turn.count(":") >= 2 else session
+        began_as = turn.rsplit(":", 2)[0] if turn.count(":") >= 2 and not turn.startswith(session) else session
+        began_as = label(payload.get("first_session_id")) or began_as
         return self._observe(event, fields, run), Origin(
             session=session,
             former_session=began_as if began_as != session else "",

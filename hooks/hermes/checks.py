@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from relay.config.settings import DEFAULT_BIND
-from relay.hooks.forward import DEFAULT_URL
 from relay.hooks.hermes import install
 from relay.hooks.hermes.home import HermesConfig, Installation, find_home
 from relay.hooks.hermes.launcher import MIDDLEWARE_STATES, default_style
@@ -80,11 +79,11 @@ def _check_lasting_hooks(config: HermesConfig, lasting: list[tuple[str, str]]) -
 def _is_routed(url: str, checkup: Checkup) -> bool:
     if "NEMO_RELAY_GATEWAY_URL" in url:
         return True
-    return is_loopback_url(url) and (host_and_port(url) == host_and_port(DEFAULT_URL) or checkup.is_gateway(url))
+    return is_loopback_url(url) and (host_and_port(url) == host_and_port(install.DAEMON_URL) or checkup.is_gateway(url))
 
 
 def _check_daemon(checkup: Checkup) -> Check:
-    url = os.environ.get("NEMO_RELAY_GATEWAY_URL") or DEFAULT_URL
+    url = os.environ.get("NEMO_RELAY_GATEWAY_URL") or install.DAEMON_URL
     if checkup.is_gateway(url):
         return Check("daemon", "ok", f"answers at {url}")
     detail = f"nothing answers at {url}, so plain hermes is not recorded"

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from relay import __version__
+from relay.config.settings import DEFAULT_BIND
 from relay.hooks.common.settings import value_at
-from relay.hooks.forward import DEFAULT_URL
 from relay.hooks.hermes import yaml_edit
 from relay.hooks.hermes.home import HermesConfig, find_home, is_forwarder
 from relay.hooks.hermes.plugin import EVENTS
@@ -25,6 +25,7 @@ from relay.util.files import make_folder, write_atomically
 from relay.util.jsonio import Json, obj, parse_object, string
 from relay.util.locks import is_held, is_held_in_locked_folder, locked_file, locked_folder
 
+DAEMON_URL = f"http://{DEFAULT_BIND}"
 _PLUGIN = "relay"
 ENABLED = ("plugins", "enabled")
 _DISABLED = ("plugins", "disabled")
@@ -241,7 +242,7 @@ def _active_config() -> HermesConfig:
 
 def set_up(relay: list[str]) -> SetUp:
     config = _active_config()
-    command = shlex.join([*relay, "hook-forward", "hermes", "--gateway-url", DEFAULT_URL])
+    command = shlex.join([*relay, "hook-forward", "hermes", "--gateway-url", DAEMON_URL])
     return SetUp({"hooks_path": str(config.path)}, [_install_hooks(config, command)])
 
 

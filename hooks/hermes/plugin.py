@@ -16,6 +16,7 @@ import importlib
 import json
 import os
 import re
+import sqlite3
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
@@ -56,6 +58,8 @@ _WHOLE_MODES = ("chat_completions", "anthropic_messages", "codex_responses", "be
 _OF_A_CALL = ("session_id", "task_id", "turn_id", "api_request_id", "model", "provider", "base_url", "api_mode")
 _TOP_LEVEL = ("tool_name", "args", "session_id", "parent_session_id")
 _NOT_IN_THE_BODY = ("timeout", "extra_headers", "extra_query", "extra_body", "__bedrock_converse__")
+_MAY_BRING_A_NEW_ID = ("pre_llm_call", "pre_auxiliary_call", "on_session_finalize")
+_MARKERS = {"_branched_from": "branched", "_delegate_from": "delegated", "_reset_from": "reset"}
 _HEARD, _UNWRAPPED = "_heard_by_relay", "_unwrapped_by_relay"
 _PATIENCE_SECONDS = 0.5
 _PATIENCE_FOR_A_DECISION = _PATIENCE_AT_THE_END = 10
@@ -65,7 +69,40 @@ _NO_DECISION = "it gave no decision, so the policy cannot hold. Run relay doctor
 _MAX_QUEUED_BYTES = 64 << 20
 _MAX_QUEUED_UNDER_A_POLICY = 1 << 30  # a dropped hook would go unjudged, and each question empties the queue
 _REMEMBERED_TURNS = 32
+_MOST_COMPACTIONS = 1000  # A damaged table may hold a cycle.
 _LONGEST_RESTATED = 20_000
+
+
+def relation(row: dict[str, Any], parent: dict[str, Any]) -> Any:
+    """Tell how a row of Hermes's `sessions` came from its parent. Live recording and the import both go by this."""
+    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+        config = json.loads(row["model_config"])
+        for marker, kind in _MARKERS.items():
+            # A compaction's row inherits its parent's markers, which then name another row.
+            if marker in config and config[marker] == row["parent_session_id"]:
+                return kind
+    is_subagent = row.get("source") == "subagent" and parent.get("source") != "subagent"
+    with contextlib.suppress(KeyError, TypeError):  # The parent has not ended.
+        if not is_subagent and row["started_at"] >= parent["ended_at"]:
+            return parent["end_reason"]
+    return "delegated"
+
+
+def with_first_session(payload: dict[str, Any], home: Path) -> dict[str, Any]:
+    """Add the id that a hook's session began with. A compaction may give it a new one, and no hook tells of that."""
+    if payload.get("hook_event_name") not in _MAY_BRING_A_NEW_ID:
+        return payload
+    first, query = payload.get("session_id"), "SELECT * FROM sessions WHERE id = ?"
+    address = f"{home.absolute().as_uri()}/state.db?mode=ro"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(address, 0.1, uri=True)) as database:
+        database.row_factory = sqlite3.Row
+        row = dict(database.execute(query, (first,)).fetchone() or {})
+        for _ in range(_MOST_COMPACTIONS):
+            parent = dict(database.execute(query, (row.get("parent_session_id"),)).fetchone() or {})
+            if relation(row, parent) != "compression":
+                break
+            first, row = parent["id"], parent
+    return payload if first == payload.get("session_id") else payload | {"first_session_id": first}
 
 
 def _payload(event: str, fields: dict[str, Any]) -> bytes:
@@ -82,7 +119,8 @@ def _payload(event: str, fields: dict[str, Any]) -> bytes:
         "extra": {key: value for key, value in fields.items() if key not in _TOP_LEVEL},
     }
     is_ours = event in (REQUEST_EVENT, REPLY_EVENT) or fields.get("added_by_relay")
-    return json.dumps(payload, default=_plain if is_ours else str).encode()
+    home = Path(__file__).parents[2]  # This file is in its plugins/NAME.
+    return json.dumps(with_first_session(payload, home), default=_plain if is_ours else str).encode()
 
 
 def _plain(value: Any) -> Any:

@@ -15,13 +15,14 @@ from relay.hooks.common.sqlite import is_database, snapshot
 from relay.hooks.hermes.adapter import Hermes
 from relay.hooks.hermes.calls import SIDE_CALLS
 from relay.hooks.hermes.home import HermesConfig, find_home
+from relay.hooks.hermes.plugin import relation
 from relay.masking.known_secrets import credentials_in
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, Total, TurnEnd
 from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, as_text, count, label, loads, obj, objects, parse_object, present, string, without
+from relay.util.jsonio import Json, as_text, count, label, loads, obj, objects, present, string, without
 from relay.util.structs import Struct
 
 _STRUCTURED = "\0json:"
@@ -35,7 +36,6 @@ _ROLES = ("user", "assistant", "tool", "system", "session_meta")
 _LATEST = 1 << 36  # seconds
 
 _NAME = "state.db"
-_MARKERS = {"_branched_from": "branched", "_delegate_from": "delegated", "_reset_from": "reset"}
 _BULKY = ("system_prompt", "origin_json")
 
 
@@ -345,29 +345,16 @@ def _trees(sessions: list[Json]) -> list[SessionTree]:
     known: dict[str, tuple[Json, SessionTree]] = {}
     for row in sessions:
         parent, parents_tree = known.get(row.get("parent_session_id") or "", ({}, None))
-        relation = _relation(row, parent)
-        tree = parents_tree if parents_tree and relation == "compression" else SessionTree()
+        kind = relation(row, parent)
+        tree = parents_tree if parents_tree and kind == "compression" else SessionTree()
         tree.sessions.append(row)
-        if parents_tree and relation == "delegated":
+        if parents_tree and kind == "delegated":
             parents_tree.children.append(tree)
         elif tree is not parents_tree:
-            tree.copies = parents_tree if relation == "branched" else None
+            tree.copies = parents_tree if kind == "branched" else None
             roots.append(tree)
         known[row["id"]] = row, tree
     return roots
-
-
-def _relation(row: Json, parent: Json) -> str:
-    config = parse_object(string(row.get("model_config"))) or {}
-    for marker, relation in _MARKERS.items():
-        # A compaction's row inherits its parent's markers, which then name another row.
-        if marker in config and config[marker] == row.get("parent_session_id"):
-            return relation
-    ended = microseconds(parent.get("ended_at"))
-    began_within = not ended or microseconds(row.get("started_at")) < ended
-    if row.get("source") == "subagent" and parent.get("source") != "subagent":
-        return "delegated"
-    return "delegated" if began_within else label(parent.get("end_reason"))
 
 
 class HermesLog(Log):

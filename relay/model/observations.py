@@ -195,7 +195,7 @@ class Origin(Struct):
     agent: str = ""
     version: str = ""
     session: str = ""
-    former_session: str = ""  # the id that this session had until a moment ago
+    former_session: str = ""  # an id that this session had before
     common_session: str = ""  # from a header that many clients and gateways use. An agent's hooks count for more.
     common_parent: str = ""  # the session that started that one
     subagent: str = ""

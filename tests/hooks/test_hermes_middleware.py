@@ -1,6 +1,8 @@
 """Hermes from the inside: real Hermes with the plugin and no routing, and the hooks that only newer ones have."""
 
+import contextlib
 import json
+import sqlite3
 import sys
 from types import SimpleNamespace
 
@@ -11,7 +13,9 @@ from relay.hooks.hermes import plugin
 from relay.wrapper.setup.demo.provider import Answer
 from support.agents import METADATA_ONLY, by_prompt, install_hermes
 from support.clouds import as_event_stream, as_sse, frame
-from support.rig import ORIGIN, Rig, announce_call, assistant, completion, only_trace, report_call, user
+from support.conversations import with_summaries
+from support.rig import ORIGIN, Rig, announce_call, assistant, completion, only_trace, report_call, traces, user
+from support.terminal import Terminal
 from support.upstreams import RawServer, whole
 from support.world import write
 
@@ -361,3 +365,38 @@ def test_with_no_policy_a_title_and_the_summary_at_the_iteration_limit_count_onc
     sides = ["", "", "summary" if route == "unrouted" else "", "title"]
     assert ([call.side for call in trace.calls], [call.error for call in trace.calls]) == (sides, [""] * 4)
     assert (len(provider.requests), trace.totals.prompt_tokens) == (4, 4000)
+
+
+def compact_between_turns(world, provider, *command):
+    """Chat for three turns, compact, and chat for one more. Return the session's ids."""
+    provider.script = with_summaries(lambda request: Answer(f"Reply {len(provider.requests)}."), "summarization agent")
+    compression = {"in_place": False, "protect_last_n": 1, "protect_first_n": 0}
+    quiet = {"auxiliary": {"title_generation": {"enabled": False}}, "display": {"busy_input_mode": "queue"}}
+    install_hermes(world, provider.url, compression=compression, **quiet)
+    terminal = Terminal(world, *command)
+    for number in (1, 2, 3):
+        terminal.expect("❯", f"Question {number}\r").expect(f"Reply {number}.")
+    terminal.expect("❯", "/compress\r").expect("Compressed:")
+    terminal.expect("❯", "Question 4\r").expect("Reply 5.").expect("❯", "/quit\r")
+    assert terminal.finish() == 0
+    with contextlib.closing(sqlite3.connect(world.home / ".hermes/state.db")) as state:
+        first, second = (row[0] for row in state.execute("SELECT id FROM sessions ORDER BY started_at"))
+    return first, second
+
+
+@pytest.mark.parametrize("hooks", ["plugin", "shell"])
+def test_a_compaction_between_turns_keeps_the_session_whole(world, provider, hooks):
+    chat = "run", "--agent", "hermes", "--hooks", hooks, "--", "chat"
+    first, second = compact_between_turns(world, provider, world.relay, *chat)
+    world.run(*chat, "--resume", second, "-q", "Question 5")
+    assert list(traces()) == [first]
+    outcome, trace = world.json("import"), only_trace()
+    assert (outcome["new"], outcome["grown"], len(trace.turns)) == (0, 0, 5)
+    assert [call.side for call in trace.calls] == ["", "", "", *["compaction"] * (hooks == "plugin"), "", ""]
+
+
+def test_a_session_first_recorded_after_its_compaction_is_the_one_that_the_import_finds(world, provider):
+    first, second = compact_between_turns(world, provider, str(world.bin / "hermes"), "chat")
+    world.run("hermes", "--", "chat", "--resume", second, "-q", "Question 5")
+    world.run("import")
+    assert {name: (len(each.turns), len(each.calls)) for name, each in traces().items()} == {first: (5, 5)}

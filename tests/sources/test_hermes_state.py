@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from relay.hooks.hermes.plugin import with_first_session
 from support.logs import HERMES, imported, lay_out, logged
 from support.rig import traces
+from support.world import write
 
 
 def system_prompts():
@@ -49,3 +51,23 @@ def test_a_compaction_that_inherits_a_marker_goes_on_with_its_session(world, mar
 def test_a_marked_subagent_is_one_though_its_parent_was_compacted_before(world):
     helper = session("helper", 10, "first", _delegate_from="first")
     assert import_sessions(world, session("first", 0, end_reason="compression"), helper) == {"first": (1, 1)}
+
+
+def first_id(world, name):
+    hook = {"hook_event_name": "pre_llm_call", "session_id": name}
+    return with_first_session(hook, world.home / ".hermes").get("first_session_id", name)
+
+
+def test_a_hook_names_the_session_that_the_import_does(world):
+    fork = session("fork", 20, "second", "compression", _branched_from="second")
+    rows = session("first", 0, None, "compression"), session("second", 10, "first", "compression"), fork
+    later = session("third", 30, "second"), session("compacted fork", 40, "fork", _branched_from="second")
+    assert list(import_sessions(world, *rows, *later)) == ["first", "fork"]
+    found = [first_id(world, row["id"]) for row in (*rows, *later)]
+    assert found == ["first", "first", "fork", "first", "fork"]
+
+
+def test_a_hook_keeps_its_id_where_the_database_is_missing_or_damaged(world):
+    assert (first_id(world, "s"), (world.home / ".hermes/state.db").exists()) == ("s", False)
+    write(world.home / ".hermes/state.db", "no database")
+    assert first_id(world, "s") == "s"

@@ -192,11 +192,10 @@ class Names:
     def _resolve(self, origin: Origin) -> Owner:
         if alias := self._keys.find("session", origin.session):
             return alias
-        if former := origin.former_session:
-            owner = self.owner_called(former)
-            if self._exists(owner.session) and not self._exists(origin.session):
-                self._keys.note(owner, "session", origin.session)
-                return owner
+        if origin.former_session and not self._exists(origin.session):
+            owner = self.owner_called(origin.former_session)
+            self._keys.note(owner, "session", origin.session)
+            return owner
         return Owner(origin.session)
 
     def note_identifiers(self, owner: Owner, identifiers: dict[str, str]) -> None:
