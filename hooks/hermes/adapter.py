@@ -75,6 +75,7 @@ class Hermes(CommonTools):
     noise = (r'"\w*(?:duration|uptime)\w*": [\d.]+', r'"pid": \d+')
     shape = _FIELDS | {"extra": _FIELDS}
     nested_fields = ("extra",)
+    signature = "You run on Hermes Agent"
     knows_traffic_by_content = True
     compaction_prefixes = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]", "[PRIOR CONTEXT")
 
@@ -181,7 +182,7 @@ class Hermes(CommonTools):
         if text.startswith(_NAMES_SESSIONS):
             return f"{_NAMES_SESSIONS} {stand_in(text)}"
         if not (title := _TITLE_REQUEST.match(text)):
-            return ""
+            return f"{self.signature} {stand_in(text)}" if self.signature in text else ""
         quote = _CUT_QUOTE if len(title[1]) >= _LONGEST_QUOTE else stand_in(title[1])
         return f"User: {quote}\n\nAssistant: {stand_in(text[title.end() :])}"
 

@@ -201,6 +201,7 @@ class Origin(Struct):
     subagent: str = ""
     turn: str = ""
     side: str = ""
+    is_announced: bool = False  # the agent's hooks, if it has any, tell whose this request is
     in_conversation: bool = False  # the agent says that this is no side call
     side_unless_first: str = ""  # a side call, if the conversation has been offering tools and this call does not
     quotes: str = ""  # how the prompt that this side call is about begins

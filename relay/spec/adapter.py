@@ -51,6 +51,7 @@ class Adapter:
     shape: Fields = {}  # what `metadata_only` keeps of its hooks
     hooks_tell_results = True  # whole, as the model is shown them
     hooks_identify_tools = True  # by an id or a subagent. If not, the traffic says better whose call it is.
+    signature = ""  # words in the system prompt of the requests that only its hooks can place
     knows_traffic_by_content = False  # having no headers of its own, it is asked last
 
     def read_hook(self, payload: Json, run: RunInfo) -> Reading:
@@ -142,6 +143,8 @@ class Adapters:
         readings = (adapter.read_traffic(headers, request) for adapter in (*self.known, self.unknown))
         observations, origin = next(filter(None, readings), ([], Origin()))
         origin.session = label(headers.get(OWN_SESSION_HEADER)) or origin.session
+        signatures = [adapter.signature for adapter in self.known if adapter.signature]
+        origin.is_announced = any(words in each.text for words in signatures for each in request.system)
         return observations, origin
 
 

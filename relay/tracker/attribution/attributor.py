@@ -14,6 +14,7 @@ from relay.util.lru import Lru
 from relay.util.structs import Struct, field
 
 _LONGEST_HOLD = 10_000_000  # after the reply has ended
+_LONGEST_LAG = 10_000_000  # of a hook behind the request that it announces
 
 
 class _Exchange(Struct, eq=False):
@@ -38,12 +39,14 @@ class Attributor:
         self._delegations = Delegations(keys)
         self._exchanges: dict[str, _Exchange] = {}
         self._held: list[_Exchange] = []
+        self._early: dict[str, list[Decoded]] = {}  # the exchanges that may have overtaken their hooks
         self._in_background: Lru[str, _Exchange] = Lru(256)
 
     @property
     def held(self) -> list[Capture]:
-        """List the captures that wait for a hook to say whose they are, each attributed by a best guess."""
-        return [part.capture for exchange in self._held for part in exchange.parts]
+        """List the captures that wait for a hook to say whose they are. Those that have a best guess come first."""
+        waiting = [*(exchange.parts for exchange in self._held), *self._early.values()]
+        return [part.capture for parts in waiting for part in parts]
 
     def place(self, decoded: Decoded) -> list[Decoded]:
         """Give a capture an attribution if it has none, and return what can now be recorded, in order."""
@@ -55,7 +58,11 @@ class Attributor:
             case _, [seen.CallBegan(is_withheld=True) as began]:
                 return self._withheld(decoded, began)
             case _, [seen.CallBegan() as began]:
-                return self._request(decoded, began)
+                return self._request(decoded, began, may_wait=True)
+            case _, [seen.CallEnded() as ended] if ended.exchange in self._early:
+                self._early[ended.exchange].append(decoded)
+                self._announcements.note_outcome(ended.reply, decoded.at, "")
+                return []
             case _, [seen.CallEnded() as ended]:
                 return self._response(decoded, ended)
             case _, [seen.ReplyFetched() as fetched]:
@@ -66,7 +73,8 @@ class Attributor:
 
     def release_overdue(self, at: int | None) -> list[Decoded]:
         """Release the calls that have been held too long, or all of them if no time is given."""
-        released = []
+        is_overdue = at is None or any(at - parts[0].at > _LONGEST_LAG for parts in self._early.values())
+        released = self._release_early(only_announced=False) if is_overdue else []
         for exchange in list(self._held):
             if at is None or (exchange.reply and at - exchange.parts[-1].at > _LONGEST_HOLD):
                 released += self._release(exchange, min(exchange.rivals, key=lambda rival: rival.taken), "order")
@@ -119,7 +127,18 @@ class Attributor:
         capture.attribution = Attribution(
             owner.session, origin.agent, owner.subagent, found_by, repeats_wire=repeats_wire
         )
-        return [*released, decoded]
+        return [*released, decoded, *self._release_early(only_announced=True)]
+
+    def _release_early(self, *, only_announced: bool) -> list[Decoded]:
+        released: list[Decoded] = []
+        for exchange, (request, *rest) in list(self._early.items()):
+            began = request.observations[-1]
+            assert isinstance(began, seen.CallBegan)
+            if not only_announced or self._announcements.candidates(began.request, request.origin.identifiers, None)[0]:
+                del self._early[exchange]
+                released += self._request(request, began)
+                released += [each for part in rest for each in self.place(part)]
+        return released
 
     def _is_in_flight(self, late: Announcement | None) -> bool:
         """Tell whether the request came before the hook that announces it, and is still being answered."""
@@ -150,7 +169,7 @@ class Attributor:
         exchange = self._exchanges.pop(began.exchange)
         return placed or self._release(exchange, min(exchange.rivals, key=lambda rival: rival.taken), "order")
 
-    def _request(self, decoded: Decoded, began: seen.CallBegan) -> list[Decoded]:
+    def _request(self, decoded: Decoded, began: seen.CallBegan, *, may_wait: bool = False) -> list[Decoded]:
         origin = decoded.origin
         self._exchanges[began.exchange] = exchange = _Exchange(began.exchange, began.request, [decoded])
         owner, found_by = self._names.owner_of(origin)
@@ -175,10 +194,18 @@ class Attributor:
         if candidates:
             self._join(exchange, candidates[0], found_by if candidates[0].owner == known else evidence)
             return [decoded]
+        if may_wait and self._early and not owner:  # It may continue one of those.
+            return self._wait_for_hook(exchange)
         found = self._within_named(decoded, began, owner, found_by) if owner else self._of_unnamed(decoded, began)
+        if may_wait and origin.is_announced and found.by == "none":
+            return self._wait_for_hook(exchange)
         self._assign(exchange, found)
         self._names.note_identifiers(found.owner, {k: v for k, v in origin.identifiers.items() if k != "request_id"})
         return [decoded]
+
+    def _wait_for_hook(self, exchange: _Exchange) -> list[Decoded]:
+        self._early[exchange.id] = self._exchanges.pop(exchange.id).parts
+        return []
 
     def _assign_aside(self, exchange: _Exchange, began: seen.CallBegan, owner: Owner | None, found_by: str) -> None:
         decoded, side = exchange.parts[0], began.request.side or COMPACTION

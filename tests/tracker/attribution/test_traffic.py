@@ -1,10 +1,12 @@
 """Traffic that could be taken for something else."""
 
+import itertools
 import random
 
 import pytest
 
 from relay.model.spans import Subagent
+from support.agents import METADATA_ONLY
 from support.checks import said, spans_of
 from support.rig import (
     ORIGIN,
@@ -67,6 +69,54 @@ def test_hooks_that_trail_a_call_in_flight_do_not_double_it():
         rig.hermes("pre_api_request", api_request_id="1", base_url=ORIGIN, request_messages=[user("Hi")])
         rig.hermes("post_api_request", api_request_id="1", base_url=ORIGIN, usage={"prompt_tokens": 10})
         rig.end(begun, "Hello")
+    assert sum(len(trace.calls) for trace in traces().values()) == 1
+
+
+HERMES = system("Be brief. You run on Hermes Agent (by Nous Research).")
+
+
+@pytest.mark.parametrize("keeps_content", [True, False])
+@pytest.mark.parametrize("hooks_come_after", range(1, 5))
+def test_requests_that_overtake_their_hooks_stay_in_their_session(world, keeps_content, hooks_come_after):
+    if not keeps_content:
+        world.user_config(METADATA_ONLY, "plugins.toml")
+    first = [HERMES, user("Hi")]
+    calls = (first, assistant(None, "c")), ([*first, assistant(None, "c"), result("c", "Seen")], assistant("Hello"))
+
+    def traffic():
+        for history, reply in calls:
+            yield (begun := rig.begin(history))
+            yield rig.end(begun, completion(reply))
+
+    def hooks():
+        yield rig.hermes("pre_llm_call", user_message="Hi")
+        for key, (history, reply) in enumerate(calls):
+            yield announce_call(rig, "s", history, str(key))
+            yield report_call(rig, "s", reply, str(key), base_url=ORIGIN)
+        rig.hermes("on_session_end")
+
+    with Rig() as rig:
+        wire, told = traffic(), hooks()
+        list(itertools.islice(wire, hooks_come_after))
+        list(itertools.islice(told, 2))
+        list(itertools.zip_longest(wire, told))
+    ((name, trace),) = traces().items()
+    assert (name, [turn.error for turn in trace.turns], trace.totals.prompt_tokens) == ("s", [""], 20)
+    assert ([call.parent for call in trace.calls], trace.calls[0].seen_by) == (trace.turns * 2, ("hook", "wire"))
+
+
+def test_a_hermes_with_no_hooks_is_stored_once_they_are_overdue():
+    with Rig() as rig:
+        rig.call([HERMES, user("Hi")], "Hello")
+        rig.call([HERMES, user("Hi"), assistant("Hello"), user("More")], "Yes")
+        rig.tick(11)
+        eventually(lambda: [len(trace.calls) for trace in traces().values()] == [2])
+
+
+def test_a_call_whose_announcement_never_comes_counts_once():
+    with Rig() as rig:
+        rig.call([HERMES, user("Hi")], "Hello")
+        report_call(rig, "s", assistant("Hello"), base_url=ORIGIN)
     assert sum(len(trace.calls) for trace in traces().values()) == 1
 
 
