@@ -19,7 +19,7 @@ OUR_OWN = (
 )
 PURE = (
     "re.",
-    *(f"{name}." for name in ("bisect", "collections", "hashlib", "logging", "typing", "uuid")),
+    *(f"{name}." for name in ("bisect", "collections", "functools", "hashlib", "itertools", "logging", "typing")),
     *(f"datetime.{name}." for name in ("UTC", "datetime", "timedelta")),
     *(f"relay.{name}." for name in ("model", "tracker", "spec", "net.hosts", "net.addresses")),
     *(f"relay.util.{name}." for name in ("jsonio", "lru", "structs")),

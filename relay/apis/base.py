@@ -17,7 +17,7 @@ from relay.apis.sse import Events
 from relay.apis.urls import place_of
 from relay.model.captures import Assembly, RequestCapture, ResponseCapture
 from relay.model.messages import Message, Reply, Request
-from relay.model.shared import once
+from relay.model.shared import once, once_each
 from relay.spec.codec import Codec
 from relay.spec.kept import Fields
 from relay.util.jsonio import Json, as_text, label, obj, objects, parse_object, string, without
@@ -156,8 +156,7 @@ class BaseCodec(Codec):
 
     def read_request(self, body: Json) -> Request:
         items = body.get(self.history_field)
-        read = self.read_message
-        messages = [message for item in objects(items) for message in once(read, item)]
+        messages = once_each(self.read_message, items)
         if string(items):
             messages = [Message("user", (string(items),))]
         leading = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))

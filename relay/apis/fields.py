@@ -3,9 +3,9 @@
 from typing import Any
 
 from relay.model.messages import ToolRequest, ToolSchema
-from relay.model.shared import once
+from relay.model.shared import once_each
 from relay.model.usage import Usage
-from relay.util.jsonio import Json, as_text, count, label, nests_deeper, obj, objects, parse_object, string, without
+from relay.util.jsonio import Json, as_text, count, label, nests_deeper, obj, parse_object, string, without
 from relay.util.structs import replace
 
 _ARGUMENT_DEPTH = 64
@@ -18,7 +18,7 @@ _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens",
 
 
 def read_tools(value: Any) -> tuple[ToolSchema, ...]:
-    return tuple(schema for tool in objects(value) for schema in once(_read_tool, tool))
+    return tuple(once_each(_read_tool, value))
 
 
 def _read_tool(tool: Json) -> tuple[ToolSchema, ...]:

@@ -1,10 +1,11 @@
 """Knows what providers document of their prompt caches, and adds cache markers to requests."""
 
 import re
+from itertools import chain
 from typing import Any
 
 from relay.apis.fields import first_string
-from relay.model.shared import once
+from relay.model.shared import once_each
 from relay.net.addresses import host_of
 from relay.util.jsonio import Json, label, obj, objects, parse_object, string
 
@@ -39,13 +40,13 @@ def is_known_to_cache(model: str) -> bool:
 
 def marked_seconds(body: Json) -> int:
     """Return the longest lifetime that Anthropic's markers in a request ask for, or 0 if it has none."""
-    items = [item for key in ("tools", "system", "messages") for item in objects(body.get(key))]
-    return max([_marked_seconds(body), *(once(_marked_seconds, item) for item in items)])
+    within = (once_each(_marked_seconds, body.get(key)) for key in ("tools", "system", "messages"))
+    return max(chain(_marked_seconds(body), *within), default=0)
 
 
-def _marked_seconds(item: Json) -> int:
+def _marked_seconds(item: Json) -> list[int]:
     markers = [obj(each.get("cache_control")) for each in (item, *objects(item.get("content")))]
-    return max((_SECONDS.get(label(marker.get("ttl")), _SECONDS["5m"]) for marker in markers if marker), default=0)
+    return [_SECONDS.get(label(marker.get("ttl")), _SECONDS["5m"]) for marker in markers if marker]
 
 
 def openai_seconds(body: Json) -> int | None:

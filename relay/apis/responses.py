@@ -12,7 +12,7 @@ from relay.apis.prompt_cache import diagnosis_of, openai_seconds
 from relay.apis.shapes import COMMON, OPENAI_CACHING, PART, TOOL
 from relay.model.captures import Assembly, RequestCapture
 from relay.model.messages import Caching, Media, Message, Reply, Request, ToolRequest, ToolSchema
-from relay.model.shared import once
+from relay.model.shared import once_each
 from relay.model.usage import Bill, Usage
 from relay.net.addresses import path_of
 from relay.spec.kept import Fields, Keep, contents, counts, labels
@@ -163,7 +163,7 @@ class Responses(BaseCodec):
 
     def read_request(self, body: Json) -> Request:
         request = super().read_request(body)
-        request.tools += tuple(tool for item in objects(body.get("input")) for tool in once(_additional_tools, item))
+        request.tools += tuple(once_each(_additional_tools, body.get("input")))
         request.output_fields = schema_fields(obj(body.get("text")).get("format"))
         request.cache_seconds = openai_seconds(body)
         request.previous_response = label(body.get("previous_response_id"))

@@ -62,7 +62,7 @@ class Span(Struct, eq=False, kw_only=True):
     @property
     def speaker(self) -> "Subagent | SideTask | None":
         """Whose conversation this span is part of; None for the root agent's."""
-        return next((span for span in self.lineage() if isinstance(span, Subagent | SideTask)), None)
+        return self if isinstance(self, (Subagent, SideTask)) else self.parent.speaker if self.parent else None
 
     @property
     def conversation(self) -> str:

@@ -123,9 +123,10 @@ class Conversations:
     def whole(self, request: Request) -> Request:
         """Return the request with the history that its provider holds. It shares its parts with earlier calls."""
         request, intern = self.chains.whole(request), self._spans.intern
-        calls = self._spans.trace.calls
-        tools = calls[-1].request.tools if calls and calls[-1].request.tools == request.tools else request.tools
-        return replace(request, system=intern(request.system), history=intern(request.history), tools=tools)
+        last = next((call.request for call in self._spans.trace.calls[-1:]), request)
+        system, history = intern(request.system, ()), intern(request.history, () if last is request else last.history)
+        tools = last.tools if last.tools == request.tools else request.tools
+        return replace(request, system=system, history=history, tools=tools)
 
     def prefer(self, decoded: Decoded, pending: PendingCall, request: Request, source: str) -> None:
         """Replace the request of a call that has begun with a better source's copy."""

@@ -14,7 +14,8 @@ class History(Struct):
     system: frozenset[bytes] = frozenset()
     tools: tuple[bytes, ...] = ()
     length: int = 0
-    unanswered: bytes = b""  # the last request, until it gets a reply
+    last: tuple[Message, ...] = ()  # the last request's history, all of which is in `seen`
+    is_answered: bool = True
 
     def branch(self) -> "History":
         """Return a copy for a side call, whose system prompt and tools must not count as the conversation's."""
@@ -23,8 +24,7 @@ class History(Struct):
     def note_reply(self, message: Message, *, succeeded: bool) -> None:
         self.said.update(digest(text.strip()) for text in {message.text, *message.texts})
         self.said.update(digest(each) for tool in message.tool_requests for each in (tool.id, tool.signature))
-        if succeeded:
-            self.unanswered = b""
+        self.is_answered |= succeeded
 
     def advance(self, request: Request) -> tuple[Input, list[Message]]:
         """Return the request's new parts up to the model's last reply, and the new messages after it."""
@@ -33,8 +33,10 @@ class History(Struct):
             bool(history and history[-1].texts) and history[-1].role == "assistant" and not self._is_echo(history[-1])
         )
         cut = after_last_reply(history[:-1] if has_prefill else history)
-        is_retry, self.unanswered = self.unanswered == (whole := history_key(history)), whole
-        unseen = [each for each in history[:cut] if each.key not in self.seen]
+        is_retry = not self.is_answered and history_key(history) == history_key(self.last)
+        known = len(self.last) if history[: len(self.last)] == self.last else 0
+        self.last, self.is_answered = history, False
+        unseen = [each for each in history[known:cut] if each.key not in self.seen]
         head = [each for each in unseen if not self._is_echo(each)]
         # A person may say the same thing twice, and a tool may give the same result.
         last_user = next((each for each in reversed(history[cut:]) if each.role == "user"), None)

@@ -1,6 +1,5 @@
 """Span bookkeeping: the only code that adds events to a trace."""
 
-import uuid
 from collections import Counter, UserDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -66,7 +65,8 @@ def uuid7(at: int, seed: bytes) -> str:
     """Return a UUID of version 7, with `seed` for its random bits."""
     noise, milliseconds = int.from_bytes(seed), at // 1000 % (1 << 48)
     bits = milliseconds << 80 | 0x7 << 76 | (noise >> 116) << 64 | 2 << 62 | noise % (1 << 62)
-    return str(uuid.UUID(int=bits))
+    digits = f"{bits:032x}"
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 
 def _texts(event: Event) -> Iterator[str]:
@@ -93,6 +93,9 @@ class Prunable(UserDict[str, V]):
 
     def __contains__(self, key: object) -> bool:
         return key in self.data or key in self._forgotten
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self.data or key in self._forgotten else default
 
     def __missing__(self, key: str) -> V:
         raise ForgottenError(key) if key in self._forgotten else KeyError(key)
@@ -216,10 +219,11 @@ class Spans:
 
     def _count_masks(self, event: Event) -> None:
         """Count each masked line once, though it comes in a hook, in a reply, and in later requests."""
-        lines = (line.strip() for text in _texts(event) if MASK in text for line in text.splitlines() if MASK in line)
-        new = {key: line.count(MASK) for line in lines if (key := digest(line)) not in self._masked_lines}
-        self._masked_lines.update(new)
-        self.trace.masked_values += sum(new.values())
+        for text in _texts(event):
+            for line in text.splitlines() if MASK in text else ():
+                if MASK in line and (key := digest(line.strip())) not in self._masked_lines:
+                    self._masked_lines.add(key)
+                    self.trace.masked_values += line.count(MASK)
 
     def revise(self, span: Span) -> None:
         """Note a change to a span that may have ended, so that its rows are written again."""
@@ -283,12 +287,9 @@ class Spans:
         self._messages.clear()
         self.weight = 0
 
-    def intern(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        """Return the one copy of each message that all requests share."""
-        known = self._messages
-        for message in messages:
-            if message.key not in known:
-                known[message.key] = message
-                self.weight += message.size + 500
-        self.weight += 8 * len(messages)
-        return tuple([known[message.key] for message in messages])
+    def intern(self, messages: tuple[Message, ...], earlier: tuple[Message, ...]) -> tuple[Message, ...]:
+        """Return the one copy of each message that all requests share. They mostly begin as some `earlier` ones did."""
+        known, same = self._messages, earlier if messages[: len(earlier)] == earlier else ()
+        new = messages[len(same) :]
+        self.weight += 8 * len(messages) + sum(each.size + 500 for each in new if each.key not in known)
+        return same + tuple(known.setdefault(each.key, each) for each in new)
