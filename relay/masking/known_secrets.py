@@ -1,7 +1,7 @@
 """Remembers the credentials that a run has seen, which are secret wherever they turn up."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from urllib.parse import quote
 
@@ -54,13 +54,15 @@ class Credentials:
         self._of_latest = Literals(self._latest)
         return True
 
-    def find(self, text: str, data: bytes) -> Iterator[TextRange]:
-        """Yield each place of a credential in a text, whose `ascii_of` is `data`."""
-        for spelling, start in self._of_earlier.find(data) + self._of_latest.find(data):
+    def find(self, text: str, data: bytes) -> list[TextRange]:
+        """Return each place of a credential in a text, whose `ascii_of` is `data`."""
+        found = []
+        for spelling, start in self._of_earlier.find(data) + self._of_latest.find(data) if self._known else ():
             end = start + len(spelling)
             is_whole = len(spelling) > _NO_WORD_IS_LONGER or not _is_part_of_a_word(text, start, end)
             if is_whole and text.startswith(spelling, start):
-                yield start, end
+                found.append((start, end))
+        return found
 
 
 def _is_part_of_a_word(text: str, start: int, end: int) -> bool:

@@ -19,6 +19,7 @@ from relay.util.lru import Lru
 
 _OPENINGS = Literals((*shapes.OPENINGS, *assignments.OPENINGS), is_lasting=True)
 _SHORT = 64
+_MOST_KEYS = 4096
 _LONGEST_DISCOVERY = 4096
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[mK]")
 _JSON_SCALAR = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*+)(\s*+[:,])?')
@@ -36,13 +37,18 @@ class Masker:
         self._credentials = Credentials(256)
         self._discovered = Credentials(4096)  # apart, so that a dump of passwords cannot push out the run's own key
         self._ids: Lru[str, bool] = Lru(4096)
+        self.plain_keys: set[str] = set()  # the keys that are no secret, and say nothing of their values
         self._mask_short = functools.lru_cache(maxsize=4096)(self._mask_text)  # keys, roles and types recur
 
     def learn(self, credential: str) -> bool:
         """Mask this value from now on, and tell whether it is new."""
         if is_new := self._credentials.learn(credential):
-            self._mask_short.cache_clear()
+            self._forget_results()
         return is_new
+
+    def _forget_results(self) -> None:
+        self._mask_short.cache_clear()
+        self.plain_keys.clear()
 
     def note_id(self, value: str) -> None:
         """A session's id may be given to a name like SESSION_KEY. Masking it everywhere would split the session."""
@@ -59,11 +65,19 @@ class Masker:
 
     def mask_fields(self, fields: Json) -> Json:
         """Mask the values that their keys give away. What is within the others is left to `mask`."""
+        if self.plain_keys.issuperset(fields):
+            return fields
+        self.plain_keys.update(filter(self._is_plain, fields) if len(self.plain_keys) < _MOST_KEYS else ())
         secret = [key for key, value in fields.items() if self._is_secret(_name_of(key, fields), value)]
         return fields | dict.fromkeys(secret, MASK) if secret else fields
 
+    def _is_plain(self, key: str) -> bool:
+        return len(key) <= _SHORT and not held_by(key) and key.lower() not in _VALUE_KEYS and self.mask(key) == key
+
     def mask_items(self, items: list[Any]) -> list[Any]:
         """Mask the items that earlier ones give away: an option's value, or the lines of a private key."""
+        if str not in map(type, items):
+            return items
         masked, key_lines, option = [], KeyLines(), ""
         for item in items:
             text = item if isinstance(item, str) else ""
@@ -83,7 +97,7 @@ class Masker:
         for spelling in (value, unquote(value)):
             if self._discovered.learn(spelling):
                 self.discoveries += 1
-                self._mask_short.cache_clear()
+                self._forget_results()
 
     def _mask_text(self, text: str) -> str:
         if _is_json(text):
@@ -97,7 +111,7 @@ class Masker:
     def _find(self, text: str) -> list[TextRange]:
         """Find every rule's opening in one pass, and try only the rules whose openings are there."""
         data = ascii_of(text)
-        found = list(self._credentials.find(text, data))
+        found = self._credentials.find(text, data)
         if len(text) < 8 or is_media(text):
             return found
         lowered = data.lower()
@@ -107,7 +121,7 @@ class Masker:
             for (start, end), holds in placed_secrets(text, lowered.decode(), opening):
                 self._discover(text[start:end], holds)
                 found.append((start, end))
-        return [*found, *self._discovered.find(text, data)]
+        return found + self._discovered.find(text, data)
 
     def _find_beside_colours(self, text: str) -> Iterator[TextRange]:
         """grep --color puts its codes in the middle of a secret, or between a name and its value."""

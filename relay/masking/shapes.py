@@ -78,7 +78,7 @@ class Literals:
         for at in range(0, len(data), _WINDOW):
             found = self._index.find_matches_as_indexes(data[at : at + _WINDOW + _LONGEST_LITERAL], overlapping=True)
             present.update(map(itemgetter(0), found))
-        return [self._literals[number] for number in sorted(present)]
+        return [self._literals[number] for number in sorted(present)] if present else []
 
 
 def ascii_of(text: str) -> bytes:

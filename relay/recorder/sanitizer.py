@@ -10,13 +10,13 @@ from typing import Any
 from relay.config.settings import MIB
 from relay.masking.secrets import Masker
 from relay.model.messages import MASK
-from relay.model.shared import Shared
+from relay.model.shared import Histories, Shared
 from relay.util.jsonio import Json, dumps_exact
 from relay.util.lru import Lru
 
 _TOO_DEEP = "[cut: nested too deeply]"
 _ENVELOPE_DEPTH = 4  # how far down in a payload a message list can be
-_LONG_TEXT = 16_384
+_LONG_TEXT = 200
 _ID_KEY = re.compile(r"(?:^|[_.-])(?i:id|uuid)$|[a-z](?:Id|ID|Uuid)$")
 _TAGGED = re.compile(r"(.+)[0-9a-f]{10}")
 
@@ -33,32 +33,36 @@ class Sanitizer:
         self._epoch = object()  # what was cleaned in an earlier one lacked a credential
         self._known: Lru[bytes, Any] = Lru(16 * MIB)
         self._long_texts: Lru[str, str] = Lru(16 * MIB)
+        self._discoveries = 0  # how many the masker had made before any of those texts
+        self._histories = Histories()
         self._undoing: list[Callable[[], object]] = []  # each forgets one value that was remembered since `begin`
 
     def begin(self) -> None:
         """Start on a capture."""
         self.new_bytes, self.cuts, self._undoing = 0, [], []
+        if self._masker and self._masker.discoveries != self._discoveries:
+            self._discoveries = self._masker.discoveries
+            self._long_texts.clear()
 
     def begin_again(self) -> None:
         """Forget what was cleaned for this capture alone. Earlier messages stay as they were stored."""
         for undo in self._undoing:
             undo()
+        self._histories = Histories()
         self.begin()
 
     def forget(self) -> None:
-        self._epoch = object()
+        self._epoch, self._histories = object(), Histories()
         self._known.clear()
         self._long_texts.clear()
 
     def text(self, text: str) -> str:
-        """Mask a text. A long one is remembered, since one image may come in a hook and in several messages."""
-        is_long = len(text) >= _LONG_TEXT
-        if is_long and (known := self._long_texts.get(text)) is not None:
-            return known
-        masked = self._masker.mask(text) if self._masker else text
-        if is_long:
-            self._long_texts.put(text, masked, len(text))
-            self._undoing.append(partial(self._long_texts.pop, text))
+        """Mask a text. A long one is remembered, since a tool's result comes by itself and then in a message."""
+        if len(text) < _LONG_TEXT:
+            return self._masker.mask(text) if self._masker else text
+        if (masked := self._long_texts.get(text)) is None:
+            masked = self._long_texts.put(text, self._masker.mask(text) if self._masker else text, len(text) + 200)
+            self.new_bytes += len(text)
         return masked
 
     def id(self, value: str) -> str:
@@ -84,19 +88,19 @@ class Sanitizer:
         if isinstance(value, dict) and depth < _ENVELOPE_DEPTH:
             if not depth:
                 self.note_ids(value)
-            return {
-                self.text(key): self._distinct(key, item, self.envelope(item, depth + 1))
-                for key, item in self.fields(value).items()
-            }
+            return self._clean_fields(value, self.envelope, depth + 1)
         return self.part(value)
 
     def part(self, value: Any) -> Any:
         """Clean a value that may come again, or a list of such objects."""
-        if isinstance(value, list) and set(map(type, value)) == {Shared}:  # a history, nearly all cleaned before
-            return [item.cache.get(self._epoch) or self._once(item) for item in value]
-        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-            return [self._once(item) for item in value]
-        return self._once(value) if isinstance(value, str | dict | list) else value
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list) and set(map(type, value)) <= {Shared, dict}:
+            return self._histories.read(self._item, value)
+        return self._once(value) if isinstance(value, (dict, list)) else value
+
+    def _item(self, item: Json) -> tuple[Json]:
+        return (self._once(item),)
 
     def whole(self, value: Any) -> Any:
         """Clean a value that will not come again."""
@@ -118,8 +122,8 @@ class Sanitizer:
         key = hashlib.sha256(serialised).digest()
         if (known := self._known.get(key)) is not None:
             return known
-        self.new_bytes += len(serialised)
-        cleaned = self.whole(value)
+        new_bytes = self.new_bytes + len(serialised)
+        cleaned, self.new_bytes = self.whole(value), new_bytes
         if isinstance(cleaned, dict):
             cleaned = Shared(cleaned, key if cleaned == value else hashlib.sha256(dumps_exact(cleaned)).digest())
         self._undoing.append(partial(self._known.pop, key))
@@ -128,7 +132,7 @@ class Sanitizer:
     def _clean(self, value: Any, depth_left: int) -> Any:
         if isinstance(value, str):
             return self.text(value)
-        if not isinstance(value, dict | list):
+        if not isinstance(value, (dict, list)):
             return value
         if not depth_left:
             self.cuts.append(f"JSON nested deeper than {self._max_nesting} levels")
@@ -136,10 +140,18 @@ class Sanitizer:
         if isinstance(value, list):
             items = self._masker.mask_items(value) if self._masker else value
             return [self._clean(item, depth_left - 1) for item in items]
-        return {
-            self.text(key): self._distinct(key, item, self._clean(item, depth_left - 1))
-            for key, item in self.fields(value).items()
-        }
+        return self._clean_fields(value, self._clean, depth_left - 1)
+
+    def _clean_fields(self, fields: Json, clean: Callable[[Any, int], Any], depth: int) -> Json:
+        cleaned = {}
+        has_plain_keys = self._masker is None or self._masker.plain_keys.issuperset(fields)
+        for key, item in (fields if has_plain_keys else self.fields(fields)).items():
+            if type(item) is not str:
+                item = clean(item, depth)
+            elif (masked := self.text(item)) is not item:
+                item = self._distinct(key, item, masked)
+            cleaned[key if has_plain_keys else self.text(key)] = item
+        return cleaned
 
     def _distinct(self, key: str, original: Any, masked: Any) -> Any:
         """Tag a masked id, since ids that look like secrets must still differ, or their sessions would merge.

@@ -16,11 +16,11 @@ import os
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
-from operator import attrgetter
+from itertools import accumulate
+from operator import attrgetter, sub
 from typing import Any, NamedTuple
 
-from relay.model.shared import Shared
+from relay.model.shared import MAY_CHANGE, Shared
 from relay.util.compression import zstd
 from relay.util.jsonio import dumps_exact, loads
 from relay.util.lru import Lru
@@ -29,7 +29,7 @@ LOST = "[lost: damaged in the store]"
 DEEPEST = 200  # the most levels of nesting in a capture that leaves the store, or comes from another
 _LONG_TEXT = 200
 _CHUNK = 32
-_LEFT_LOOSE = 4  # an agent moves its cache markers among the last few messages, which changes them
+_SCALARS = {int, bool, float, type(None)}
 _OBJECT_WEIGHT = 500
 _WITH_CHECKSUM: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}  # SQLite keeps none
 _digest_of = attrgetter("digest")
@@ -52,12 +52,10 @@ class BasePacker(ABC):
         """Keep a packed value for a session, and return its blob's number."""
 
     def pack(self, session: int, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {"\0v": self._shared(session, value)} if type(value) is Shared else self._pack_fields(session, value)
         if isinstance(value, str):
             return {"\0v": self.blob(session, value)} if len(value) >= _LONG_TEXT else value
-        if isinstance(value, Shared):
-            return {"\0v": self._shared(session, value)}
-        if isinstance(value, dict):
-            return self._pack_fields(session, value)
         if not isinstance(value, list):
             return value
         if set(map(type, value)) == {Shared}:
@@ -65,7 +63,10 @@ class BasePacker(ABC):
         return [self.pack(session, item) for item in value]
 
     def _pack_fields(self, session: int, value: dict[str, Any]) -> Any:
-        packed = {key: self.pack(session, item) for key, item in value.items()}
+        packed = dict(value)
+        for key, item in value.items():
+            if type(item) not in _SCALARS and (type(item) is not str or len(item) >= _LONG_TEXT):
+                packed[key] = self.pack(session, item)
         return {"\0d": list(packed.items())} if len(packed) == 1 and next(iter(packed)).startswith("\0") else packed
 
     def _blobs_of(self, session: int, items: list[Shared]) -> list[int]:
@@ -78,10 +79,11 @@ class BasePacker(ABC):
 
 
 class _Parent(NamedTuple):
-    """A list that was lately packed, up to the end of its last chunk."""
+    """A list that was lately packed, without the last few objects."""
 
     digests: tuple[bytes, ...]
     blobs: list[int]
+    loose: int  # how many of them are in no chunk
 
 
 class Packer(BasePacker):
@@ -128,15 +130,14 @@ class Packer(BasePacker):
 
     def _blobs_of(self, session: int, items: list[Shared]) -> list[int]:
         """Go on from the last list that opened alike. Where this one differs, known chunks may still fit."""
-        if len(items) < _CHUNK:
+        if len(items) <= MAY_CHANGE:
             return super()._blobs_of(session, items)
         digests = tuple(map(_digest_of, items))
         parent = self._parents.get((session, digests[0]))
         if parent and digests[: len(parent.digests)] == parent.digests:
-            at, blobs = len(parent.digests), list(parent.blobs)
+            at, blobs, loose = len(parent.digests), list(parent.blobs), parent.loose
         else:
-            at, blobs = 0, []
-        loose = 0
+            at, blobs, loose = 0, [], 0
         while at < len(items):
             if chunk := self._chunks.get((session, digests[at : at + _CHUNK])):
                 blobs.append(chunk)
@@ -144,16 +145,18 @@ class Packer(BasePacker):
                 continue
             blobs.append(self._shared(session, items[at]))
             at, loose = at + 1, loose + 1
-            if loose == _CHUNK and at + _LEFT_LOOSE <= len(items):
+            if loose == _CHUNK and at + MAY_CHANGE <= len(items):
                 chunk = self.blob(session, _list_of(blobs[-_CHUNK:]))
                 self._chunks.put((session, digests[at - _CHUNK : at]), chunk)
                 blobs[-_CHUNK:], loose = [chunk], 0
-        self._parents.put((session, digests[0]), _Parent(digests[: at - loose], blobs[: len(blobs) - loose]), at)
+        last = min(loose, MAY_CHANGE)
+        parent = _Parent(digests[: at - last], blobs[: len(blobs) - last], loose - last)
+        self._parents.put((session, digests[0]), parent, at)
         return blobs
 
 
 def _list_of(blobs: list[int]) -> dict[str, list[int]]:
-    return {"\0l": [after - before for before, after in pairwise([0, *blobs])]}
+    return {"\0l": list(map(sub, blobs, [0, *blobs]))}
 
 
 class Unpacker:

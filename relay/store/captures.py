@@ -39,8 +39,8 @@ _FIELDS = {
 
 
 def _written(value: Capture | Entry | Attribution | RunInfo) -> Json:
-    values = ((name, getattr(value, name), default) for name, default in _FIELDS[type(value)].items())
-    return {name: item for name, item, default in values if item != default and (item or default != ())}
+    stored = _FIELDS[type(value)].items()
+    return {name: item for name, usual in stored if (item := getattr(value, name)) != usual and (item or usual != ())}
 
 
 def _known(kind: type[Any], stored: Json) -> Json:

@@ -12,6 +12,7 @@ Json = dict[str, Any]
 
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * 19
+_EMPTY: tuple[object, ...] = (None, "", [], {}, ())
 _LARGEST_COUNT = 1 << 42  # A time in milliseconds fits, and so does a sum of two million counts in SQL's 64 bits.
 
 
@@ -103,7 +104,9 @@ def string(value: Any) -> str:
 
 def label(value: Any) -> str:
     """Return the value as an id or a name: short, printable as UTF-8, and empty when absent."""
-    return clean(str(value))[:512] if isinstance(value, str | int) and not isinstance(value, bool) else ""
+    if isinstance(value, str):
+        return (value if value.isascii() else clean(value))[:512]
+    return str(value)[:512] if type(value) is int else ""
 
 
 def count(value: Any) -> int | None:
@@ -122,4 +125,4 @@ def without(fields: Json, *keys: str) -> Json:
 
 def present(fields: Json) -> Json:
     """Return the fields that are not empty. Zero and False are kept."""
-    return {key: value for key, value in fields.items() if value is not None and value not in ("", [], {}, ())}
+    return {key: value for key, value in fields.items() if value or value not in _EMPTY}

@@ -8,7 +8,8 @@ _DEEPEST = 20
 
 
 def readable(value: object, depth: int = 0) -> str:
-    return "\n".join(_lines(value, depth))
+    is_plain = isinstance(value, str) and "\\" not in value  # Only escapes hide words.
+    return as_text(value) if is_plain else "\n".join(_lines(value, depth))
 
 
 def _lines(value: object, depth: int) -> Iterator[str]:
@@ -18,7 +19,7 @@ def _lines(value: object, depth: int) -> Iterator[str]:
         yield from (f"{key}: {readable(item, depth + 1)}" for key, item in value.items())
     elif isinstance(value, list):
         yield from (readable(item, depth + 1) for item in value)
-    elif not isinstance(value, str) or "\\" not in value:  # only escapes hide words
+    elif not isinstance(value, str):
         yield as_text(value)
     elif (whole := _parsed(value)) is not None:
         yield readable(whole, depth + 1)
