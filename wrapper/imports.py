@@ -5,26 +5,22 @@ import math
 import os
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from relay.config.settings import Settings
-from relay.masking.known_secrets import credentials_in
-from relay.model.captures import RunInfo
-from relay.recorder.capturer import capturer_for
 from relay.recorder.remasker import remasker_for
 from relay.sources import BUNDLE_SUFFIX, discovery
 from relay.sources.bundles import BundleImporter, is_bundle, opened, salvaged
 from relay.sources.discovery import FoundLog
-from relay.sources.logs import LogImporter
+from relay.sources.importer import import_logs
 from relay.sources.outcome import ImportOutcome
 from relay.spec.logs import Skipped
 from relay.store import cursors, sessions
 from relay.store.database import Database
 from relay.store.location import damaged_copies, store_path
 from relay.store.sessions import Filter
-from relay.util.clock import now
 from relay.util.errors import RelayError
-from relay.util.health import Health
 from relay.util.jsonio import Json
 from relay.util.locks import locked_file
 from relay.wrapper import store
@@ -107,19 +103,8 @@ class Import:
         return found + [discovery.named(name, usual) for name in ids]
 
     def _take_logs(self, database: Database, logs: list[FoundLog]) -> None:
-        capturer = None
-        if self._writes:
-            capturer = capturer_for(database.path, self._settings, REGISTRY, Health(), RunInfo())
-            capturer.redactor.learn(credentials_in(os.environ))
-        importer = LogImporter(database, REGISTRY, capturer, now(), self.outcome)
-        older = {each.log for each in logs if self._since is not None and each.log.active_at() < self._since}
-        due = importer.due([each for each in logs if each.log not in older])
-        importer.spare_originals(older, due)
-        for done, found in enumerate(due):
-            if capturer and (reader := found.agent.logs()):
-                capturer.redactor.learn(reader.credentials(found.log, os.environ))
-            for _ in importer.take(found):
-                self._say_progress(done, len(due))
+        take = partial(import_logs, database, REGISTRY, self._settings, logs, self.outcome, skipped=self.skipped)
+        take(since=self._since, writes=self._writes, workers=os.cpu_count() or 1, on_progress=self._say_progress)
 
     def _take_bundle(self, database: Database, path: Path, *, is_named: bool) -> None:
         remasker = remasker_for(store_path(), self._settings.privacy, REGISTRY, writes=self._writes)

@@ -313,6 +313,8 @@ class LogImporter:
                 if trace.segments and database.number_of(alias) is None:
                     sessions.save_key(database, digest("session", alias), log.session, "")
             imports.save_state(database, log.session, state._replace(stamp="") if is_waiting else state)
+        if is_waiting:
+            self._outcome.waiting[log.session] = log.active_at() + _STILL_RUNNING
         self._taken.clear()
         self._recorded_live.clear()
 

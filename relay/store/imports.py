@@ -6,6 +6,9 @@ from typing import NamedTuple
 from relay.model.messages import digest
 from relay.store.database import Database
 
+# Raise this when a reader makes other entries of the same rows. Each imported session is then read again from its log.
+READER_VERSION = 1
+
 
 class LogState(NamedTuple):
     stamp: str = ""  # of its files, when they were last read to their end
