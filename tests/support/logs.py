@@ -7,6 +7,7 @@ import sqlite3
 from unittest.mock import patch
 
 from relay.config.load import load
+from relay.sources import importer
 from relay.wrapper import imports
 from relay.wrapper.registry import REGISTRY
 from support.world import ROOT, write
@@ -20,7 +21,7 @@ LONG_AFTER = 1 << 52
 def imported(*names, at=LONG_AFTER, may_fault=False):
     """`relay import` in this process, at a time of the test's choice."""
     result = imports.Import(load(REGISTRY), list(map(str, names)), None, None, writes=True)
-    with patch.object(imports, "now", lambda: at):
+    with patch.object(importer, "now", lambda: at):
         result.run(exports=False)
     assert may_fault or result.outcome.faults == []
     return result
