@@ -66,8 +66,7 @@ class Update(Struct):
         prices = "" if self.since and stored.prices != self.prices_version else self.prices_version  # "" is a mixture.
         versions = Versions(TRACKER_VERSION, prices, SEARCH_VERSION if has_words else 0)
         facts.save(database, number, self.rows, self.summary.indexed)
-        for span, content in self.contents.items():
-            search_index.save(database, number, span, content, versions.search, may_exist=span < stored.spans)
+        search_index.save(database, number, self.contents, versions.search, stored.spans)
         tools = sorted((row for row in self.rows if isinstance(row, ToolCallRow)), reverse=True)
         for conversation, earliest in {each.conversation: each.span for each in tools}.items():
             update_loops(database, number, conversation, earliest)

@@ -9,13 +9,18 @@ In a packed document, an object whose only key starts with NUL is a reference:
 A request repeats nearly all the messages of the last one. So in the store, a list may also name chunks: blobs that are
 themselves such lists, of 32 objects. A request is stored as its parent's chunks and the messages that are new. It does
 not refer to the parent itself, so each capture is read alone, and the loss of one costs no other.
+
+A row for each blob would take most of an import's time and space. So an import stores a session's blobs in blocks. A
+block is one row with a line of JSON for each blob, numbered up to the row's id. Its first line is only its own number,
+which makes its digest unique. The import's documents are blobs too, and each is stored as its number.
 """
 
+import contextlib
 import hashlib
 import os
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from operator import attrgetter, sub
 from typing import Any, NamedTuple
@@ -24,6 +29,7 @@ from relay.model.shared import MAY_CHANGE, Shared
 from relay.util.compression import zstd
 from relay.util.jsonio import dumps_exact, loads
 from relay.util.lru import Lru
+from relay.util.structs import Struct
 
 LOST = "[lost: damaged in the store]"
 DEEPEST = 200  # the most levels of nesting in a capture that leaves the store, or comes from another
@@ -31,6 +37,7 @@ _LONG_TEXT = 200
 _CHUNK = 32
 _SCALARS = {int, bool, float, type(None)}
 _OBJECT_WEIGHT = 500
+_BLOCK_BYTES = 1 << 18
 _WITH_CHECKSUM: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}  # SQLite keeps none
 _digest_of = attrgetter("digest")
 
@@ -86,6 +93,15 @@ class _Parent(NamedTuple):
     loose: int  # how many of them are in no chunk
 
 
+class _Block(Struct):
+    """The blobs that wait to be stored in one row."""
+
+    session: int
+    first: int
+    lines: list[bytes]
+    size: int = 0
+
+
 class Packer(BasePacker):
     """Writes blobs to the store, and remembers the latest."""
 
@@ -95,6 +111,9 @@ class Packer(BasePacker):
         self._compressor = zstd.ZstdCompressor(options=_WITH_CHECKSUM)
         self._chunks: Lru[tuple[int, tuple[bytes, ...]], int] = Lru(2048)
         self._parents: Lru[tuple[int, bytes], _Parent] = Lru(100_000)  # by their session and their first object
+        self._block: _Block | None = None
+        self._uses_blocks = False
+        self._texts: dict[tuple[int, str], int] = {}  # while it uses blocks
 
     def forget(self) -> None:
         """Forget every blob. Call this after a rollback, which takes blobs with it."""
@@ -102,20 +121,61 @@ class Packer(BasePacker):
         self._chunks.clear()
         self._parents.clear()
 
+    @contextlib.contextmanager
+    def in_blocks(self, is_on: bool = True) -> Iterator[None]:
+        """Store new blobs in blocks meanwhile, within one transaction. They can be read only afterwards."""
+        self._store_block()
+        before, self._uses_blocks = self._uses_blocks, is_on
+        try:
+            yield
+            self._store_block()
+        finally:
+            self._uses_blocks, self._block = before, None
+            self._texts.clear()
+
+    def unpacker(self, session: int) -> "Unpacker":
+        """Return a reader whose blobs will not be stored again. No digest in the store leads into a block."""
+        return Unpacker(self._connection, lambda digest, blob: self._blobs.put((session, digest), blob))
+
     def document(self, session: int, value: Any) -> bytes:
-        return self.compress(dumps_exact(self.pack(session, value)))
+        packed = self.pack(session, value)
+        return b"%d" % self.blob(session, packed) if self._uses_blocks else self.compress(dumps_exact(packed))
 
     def blob(self, session: int, packed: Any) -> int:
-        data = dumps_exact(packed)
-        digest = hashlib.sha256(data).digest()[:20]
-        if (blob := self._blobs.get((session, digest))) is not None:
+        if not (self._uses_blocks and type(packed) is str):
+            return self._blob_of(session, dumps_exact(packed))
+        if (blob := self._texts.get((session, packed))) is None:
+            blob = self._texts[session, packed] = self._blob_of(session, dumps_exact(packed))
+        return blob
+
+    def _blob_of(self, session: int, data: bytes) -> int:
+        key = session, _hash(data)
+        if (blob := self._blobs.get(key)) is not None:
             return blob
+        return self._blobs.put(key, self._add_to_block(session, data) if self._uses_blocks else self._store(*key, data))
+
+    def _store(self, session: int, digest: bytes, data: bytes, number: int | None = None) -> int:
         execute = self._connection.execute
         row = execute("SELECT id FROM blobs WHERE digest = ?", (digest,)).fetchone()
         if row is None:
-            row = (execute("INSERT INTO blobs (digest, data) VALUES (?, ?)", (digest, self.compress(data))).lastrowid,)
+            row = (execute("INSERT INTO blobs VALUES (?, ?, ?)", (number, digest, self.compress(data))).lastrowid,)
         execute("INSERT OR IGNORE INTO uses VALUES (?, ?)", (session, row[0]))
-        return self._blobs.put((session, digest), row[0])
+        return int(row[0])
+
+    def _add_to_block(self, session: int, data: bytes) -> int:
+        block = self._block
+        if block is None or block.session != session or block.size + len(data) > _BLOCK_BYTES:
+            self._store_block()
+            (last,) = self._connection.execute("SELECT max(seq) FROM sqlite_sequence WHERE name = 'blobs'").fetchone()
+            block = self._block = _Block(session, (last or 0) + 1, [b"%d" % ((last or 0) + 1)])
+        block.lines.append(data)
+        block.size += len(data)
+        return block.first + len(block.lines) - 1
+
+    def _store_block(self) -> None:
+        if block := self._block:
+            self._block, data = None, b"\n".join(block.lines)
+            self._store(block.session, _hash(data), data, block.first + len(block.lines) - 1)
 
     def put(self, blob: int, packed: Any) -> None:
         """Store a bundle's value under its own number, in a store that was empty.
@@ -155,33 +215,62 @@ class Packer(BasePacker):
         return blobs
 
 
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:20]
+
+
 def _list_of(blobs: list[int]) -> dict[str, list[int]]:
     return {"\0l": list(map(sub, blobs, [0, *blobs]))}
+
+
+class StoredBlob(NamedTuple):
+    row: int  # its own id, or that of its block
+    data: bytes
+    digest: bytes
 
 
 class Unpacker:
     """Reads blobs, and remembers the latest."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, on_read: Callable[[bytes, int], object] | None = None) -> None:
         self.losses = 0  # how often it has put `LOST` in the place of a blob
         self._connection = connection
+        self._on_read = on_read
         self._values: Lru[int, Any] = Lru(16 << 20)
+        self._blocks: Lru[int, list[bytes]] = Lru(16 * _BLOCK_BYTES)
 
     def document(self, data: bytes) -> Any:
-        return self._unpack(loads(decompress(data)))
+        return self._unpack(self.packed(data))
+
+    def packed(self, document: bytes) -> Any:
+        """Return a document with its references."""
+        return loads(self.stored(int(document)).data if is_in_block(document) else decompress(document))
+
+    def stored(self, blob: int) -> StoredBlob:
+        row = self._connection.execute("SELECT id FROM blobs WHERE id >= ? ORDER BY id LIMIT 1", (blob,)).fetchone()
+        last = row[0] if row else blob
+        if (lines := self._blocks.get(last)) is None:
+            row = self._connection.execute("SELECT data FROM blobs WHERE id = ?", (last,)).fetchone()
+            data = decompress(row[0]) if row else b""
+            lines = data.split(b"\n") if row else []
+            if len(lines) > 1:
+                self._blocks.put(last, lines, len(data))
+        if last - blob >= len(lines):
+            raise DamagedError(f"blob {blob} is missing")
+        stored = StoredBlob(last, data := lines[blob - last - 1], _hash(data))
+        if self._on_read:
+            self._on_read(stored.digest, blob)
+        return stored
 
     def blob(self, blob: int) -> Any:
         if (known := self._values.get(blob)) is not None:
             return known
-        row = self._connection.execute("SELECT digest, data FROM blobs WHERE id = ?", (blob,)).fetchone()
-        if row is None:
-            raise DamagedError(f"blob {blob} is missing")
-        data, losses = decompress(row[1]), self.losses
+        (_, data, digest), losses = self.stored(blob), self.losses
         value = self._unpack(loads(data))
         if self.losses > losses:  # it is not remembered, so that each capture that holds it counts the loss
             return value
         weight = len(data) + _OBJECT_WEIGHT * (len(value) if isinstance(value, list) else 1)
-        return self._values.put(blob, Shared(value, row[0]) if isinstance(value, dict) else value, weight)
+        return self._values.put(blob, Shared(value, digest) if isinstance(value, dict) else value, weight)
 
     def _blob_or_lost(self, blob: int) -> Any:
         try:
@@ -229,6 +318,10 @@ def blobs_by_level(packed: Any) -> Iterator[list[int]]:
             else:
                 level += item.values()
         yield blobs
+
+
+def is_in_block(document: object) -> bool:
+    return isinstance(document, bytes) and document.isdigit()
 
 
 def is_intact(digest: bytes, data: bytes) -> bool:

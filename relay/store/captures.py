@@ -20,6 +20,7 @@ from relay.util.jsonio import Json
 from relay.util.structs import Struct, fields
 
 _PAGE = 50
+_OPENING = 3  # captures
 _CAPTURES_AT_ONCE = 200  # live runs wait for each transaction
 _BYTES_AT_ONCE = 4 << 20
 _DAMAGED = "it is damaged in the store"
@@ -101,7 +102,7 @@ def append(
         session = capture.attribution.session
         if (end := ends.get(session)) is None:
             end = ends[session] = _end_of_session(database, capture)
-        document = documents[index] if documents else database.packer.document(end.number, document_of(capture))
+        document = documents[index] if documents else _packed(database, end, capture)
         rows.append((end.number, end.captures, capture.kind, capture.at, document))
         end.captures += 1
         if capture.is_outdated:
@@ -129,7 +130,7 @@ def append_in_batches(
     with those captures or not at all, and the work may be stopped anywhere.
     """
     for batch in _batches(captures):
-        with database.transaction():
+        with database.transaction(), database.packer.in_blocks():
             for capture, position in zip(batch, append(database, batch, None), strict=True):
                 capture.position = position
             on_stored(batch)
@@ -155,6 +156,14 @@ class _SessionEnd(Struct):
     captures: int
     started_at: int
     updated_at: int
+
+
+def _packed(database: Database, end: _SessionEnd, capture: Capture) -> bytes:
+    """A session opens with a system prompt and tools that others have too, so those get rows that can be shared."""
+    if end.captures >= _OPENING:
+        return database.packer.document(end.number, document_of(capture))
+    with database.packer.in_blocks(False):
+        return database.packer.document(end.number, document_of(capture))
 
 
 def _end_of_session(database: Database, first: Capture) -> _SessionEnd:
@@ -193,11 +202,12 @@ class CaptureReader:
         self._unpackers.clear()
 
     def page(self, database: Database, start: int, stop: int) -> list[Capture]:
-        unpacker = self._unpackers.setdefault(database, Unpacker(database.connection))
+        number = database.number_of(self._session) or 0
+        unpacker = self._unpackers.setdefault(database, database.packer.unpacker(number))
         rows = database.execute(
             "SELECT position, kind, at, document FROM captures WHERE session = ? AND position >= ? AND position < ?"
             " ORDER BY position",
-            (database.number_of(self._session), start, stop),
+            (number, start, stop),
         ).fetchall()
         page = []
         for position, kind, at, document in rows:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relay.store import cursors, ownership, schema, sessions
-from relay.store.blobs import decompress, is_intact
+from relay.store.blobs import Unpacker, is_intact
 from relay.store.database import Database
 from relay.store.location import CorruptionError
 from relay.store.sessions import Filter
-from relay.util.jsonio import loads
 
 
 class Problem(NamedTuple):
@@ -42,14 +41,15 @@ def check_integrity(database: Database) -> None:
         raise CorruptionError(verdict.splitlines()[-1])
     if not all(starmap(is_intact, database.execute("SELECT digest, data FROM blobs"))):
         raise CorruptionError("a stored text has changed")
+    unpacker = Unpacker(database.connection)
     try:
         for (document,) in database.execute("SELECT document FROM captures"):
-            loads(decompress(document))
+            unpacker.packed(document)
     except ValueError as error:
         raise CorruptionError("a capture cannot be read") from error
     if schema.version_of(database.connection) == schema.VERSION:
         for (document,) in database.execute("SELECT document FROM contents"):
-            decompress(document)
+            unpacker.packed(document)
         sessions.newest_first(database, Filter())
     with database.transaction():  # FTS5 takes its commands as inserts, though this one writes nothing
         for table in database.column("SELECT name FROM sqlite_master WHERE sql LIKE '%USING fts5%'"):

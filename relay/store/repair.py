@@ -18,7 +18,7 @@ from typing import Any
 
 from relay.model.captures import Attribution, GapCapture
 from relay.store import problems, schema
-from relay.store.blobs import DamagedError, blobs_by_level, decompress, is_intact
+from relay.store.blobs import DamagedError, Unpacker, blobs_by_level, is_in_block, is_intact
 from relay.store.captures import document_of
 from relay.store.database import Database
 from relay.store.location import check_version, inode_of, is_corruption, repair_marker, side_file
@@ -251,11 +251,12 @@ def _mend_session(target: Database, number: int, losses: _Losses) -> None:
     """Note which blobs the session uses, mend its row from its captures, and put a gap in each of its holes."""
     times: dict[int, int] = {}  # of its readable captures, by position
     named = Counter[tuple[str, str]]()  # how many of them name each session and agent
-    blobs: set[int] = set()
-    for position, at, document in _readable_captures(target, number):
+    blobs: dict[int, int | None] = {}  # each with its row, unless it is lost
+    unpacker = Unpacker(target.connection)
+    for position, at, document in _readable_captures(target, unpacker, number, blobs):
         times[position] = at
         named[document["placement"].get("session"), document["placement"].get("agent", "")] += 1
-        _follow_references(target, document, blobs)
+        _follow_references(unpacker, document, blobs)
     for (session, agent), _ in named.most_common(1):
         row = number, session, agent, min(times.values()), max(times.values())
         insert = "INSERT OR IGNORE INTO sessions (number, id, agent, started_at, updated_at) VALUES (?, ?, ?, ?, ?)"
@@ -278,28 +279,34 @@ def _mend_session(target: Database, number: int, losses: _Losses) -> None:
             losses.sessions.add(session)
     target.execute("DELETE FROM captures WHERE session = ? AND position NOT BETWEEN 0 AND ?", (number, count - 1))
     target.execute("UPDATE sessions SET captures = ? WHERE number = ?", (count, number))
-    for blob in blobs:
-        if not target.execute("INSERT INTO uses SELECT ?, id FROM blobs WHERE id = ?", (number, blob)).rowcount:
-            losses.blobs.add(blob)
-            losses.sessions.add(session)
+    used = [(number, row) for row in set(blobs.values()) if row]
+    target.connection.executemany("INSERT OR IGNORE INTO uses VALUES (?, ?)", used)
+    if lost := {blob for blob, row in blobs.items() if row is None}:
+        losses.blobs |= lost
+        losses.sessions.add(session)
 
 
-def _readable_captures(target: Database, number: int) -> Iterator[tuple[int, int, Json]]:
+def _readable_captures(
+    target: Database, unpacker: Unpacker, number: int, blobs: dict[int, int | None]
+) -> Iterator[tuple[int, int, Json]]:
     query = "SELECT position, at, document FROM captures WHERE session = ? ORDER BY position"
     for position, at, data in target.execute(query, (number,)):
         with contextlib.suppress(DamagedError, ValueError):
-            document = loads(decompress(data))
+            document = unpacker.packed(data)
+            if is_in_block(data):
+                blobs[int(data)] = unpacker.stored(int(data)).row
             if isinstance(document, dict) and {"placement", "data"} <= document.keys():
                 yield position, at, document
 
 
-def _follow_references(target: Database, packed: Any, found: set[int]) -> None:
+def _follow_references(unpacker: Unpacker, packed: Any, found: dict[int, int | None]) -> None:
     """Add to `found` each blob that the value refers to, directly or through other blobs."""
     for blob in chain.from_iterable(blobs_by_level(packed)):
         if blob not in found:
-            found.add(blob)
-            if data := target.value("SELECT data FROM blobs WHERE id = ?", blob):
-                _follow_references(target, loads(decompress(data)), found)
+            found[blob] = None
+            with contextlib.suppress(DamagedError):
+                found[blob], data, _ = unpacker.stored(blob)
+                _follow_references(unpacker, loads(data), found)
 
 
 def _reserve_up_to(target: Database, table: str, number: int) -> None:

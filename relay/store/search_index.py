@@ -1,7 +1,8 @@
 """Each span's content, and the index of its words."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from relay.store.blobs import Unpacker
@@ -63,29 +64,32 @@ def _words_of(content: Json) -> str:
     return _indexable("\n".join(text for _, text in passages_of(content)))
 
 
-def save(database: Database, session: int, span: int, content: Json, version: int, *, may_exist: bool) -> None:
-    """Store a span's content. Its words are indexed only if the rest of its session's are, by this `version`."""
-    key, document = session * _SPANS + span, database.packer.document(session, content)
-    old = database.value("SELECT document FROM contents WHERE key = ?", key) if may_exist else None
-    if old == document:
-        return
-    database.execute("INSERT OR REPLACE INTO contents VALUES (?, ?)", (key, document))
-    if version == SEARCH_VERSION:
-        old_words = _words_of(Unpacker(database.connection).document(old)) if old else ""
-        if (words := _words_of(content)) != old_words:
-            _forget(database, key, old_words)
-            _remember(database, key, words)
+def save(database: Database, session: int, contents: dict[int, Json], version: int, stored_spans: int) -> None:
+    """Store spans' contents. Their words are indexed only if the rest of the session's are, by this `version`."""
+    unpacker, documents, old_words, new_words = database.packer.unpacker(session), [], [], []
+    for span, content in sorted(contents.items()):
+        key = session * _SPANS + span
+        old = database.value("SELECT document FROM contents WHERE key = ?", key) if span < stored_spans else None
+        before = unpacker.document(old) if old else {}  # It is read first, so that what it holds is not stored again.
+        if (document := database.packer.document(session, content)) == old:
+            continue
+        documents.append((key, document))
+        if version == SEARCH_VERSION and (words := _words_of(content)) != (known := _words_of(before) if old else ""):
+            old_words.append((key, known))
+            new_words.append((key, words))
+    database.connection.executemany("INSERT OR REPLACE INTO contents VALUES (?, ?)", documents)
+    _forget(database, old_words)
+    _remember(database, new_words)
 
 
-def _remember(database: Database, key: int, words: str) -> None:
-    if words:
-        database.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (key, words))
+def _remember(database: Database, words: Iterable[tuple[int, str]]) -> None:
+    database.connection.executemany("INSERT INTO words (rowid, text) VALUES (?, ?)", filter(itemgetter(1), words))
 
 
-def _forget(database: Database, key: int, words: str) -> None:
+def _forget(database: Database, words: Iterable[tuple[int, str]]) -> None:
     """Tell the index which words to forget, since it keeps no text."""
-    if words:
-        database.execute("INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)", (key, words))
+    statement = "INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)"
+    database.connection.executemany(statement, filter(itemgetter(1), words))
 
 
 def _documents_of(database: Database, session: int) -> list[tuple[int, bytes]]:
@@ -111,7 +115,7 @@ def index(database: Database, session: int) -> None:
     if not _is_indexed(database, session):
         unpacker = Unpacker(database.connection)
         for key, document in _documents_of(database, session):
-            _remember(database, key, _words_of(unpacker.document(document)))
+            _remember(database, [(key, _words_of(unpacker.document(document)))])
         database.execute("UPDATE summaries SET search_version = ? WHERE session = ?", (SEARCH_VERSION, session))
 
 
@@ -119,7 +123,7 @@ def clear(database: Database, session: int, kept_spans: Collection[int]) -> None
     is_indexed, unpacker = _is_indexed(database, session), Unpacker(database.connection)
     for key, document in _documents_of(database, session):
         if key % _SPANS not in kept_spans:
-            _forget(database, key, _words_of(unpacker.document(document)) if is_indexed else "")
+            _forget(database, [(key, _words_of(unpacker.document(document)))] if is_indexed else [])
             database.execute("DELETE FROM contents WHERE key = ?", (key,))
 
 
