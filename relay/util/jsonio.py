@@ -4,26 +4,24 @@ import json
 import math
 from typing import Any
 
+import msgspec
 import orjson
 
 from relay.util.structs import asdict
 
 Json = dict[str, Any]
 
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_LONG_NUMBER = b"0" * 19
+_decode = msgspec.json.Decoder().decode  # orjson would read huge integers as floats.
 _EMPTY: tuple[object, ...] = (None, "", [], {}, ())
 _LARGEST_COUNT = 1 << 42  # A time in milliseconds fits, and so does a sum of two million counts in SQL's 64 bits.
 
 
 def loads(data: bytes | str) -> Any:
     """Parse exactly, or raise ValueError."""
-    raw = data if isinstance(data, bytes) else data.encode("utf-8", "surrogatepass")
-    if _LONG_NUMBER not in raw.translate(_DIGITS_AS_ZERO):  # orjson reads huge integers as floats
-        try:
-            return orjson.loads(raw)
-        except orjson.JSONDecodeError:
-            pass
+    try:
+        return _decode(data)
+    except (ValueError, msgspec.MsgspecError, RecursionError):  # Python's own parser is slower, and takes more.
+        pass
     try:
         return json.loads(data, parse_constant=str, parse_float=_finite)
     except RecursionError:
