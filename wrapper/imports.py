@@ -13,7 +13,7 @@ from relay.recorder.remasker import remasker_for
 from relay.sources import BUNDLE_SUFFIX, discovery
 from relay.sources.bundles import BundleImporter, is_bundle, opened, salvaged
 from relay.sources.discovery import FoundLog
-from relay.sources.importer import import_logs
+from relay.sources.importer import end_for_export, import_logs
 from relay.sources.outcome import ImportOutcome
 from relay.spec.logs import Skipped
 from relay.store import cursors, sessions
@@ -131,6 +131,7 @@ class Import:
         """Export what was imported. It is marked pending first, so that a later run delivers what this one cannot."""
         with database.transaction():
             for session in self.outcome.changed:
+                end_for_export(database, session)
                 for destination in self._settings.destinations:
                     cursors.mark_pending(database, session, destination.storable())
         if not self._is_stopped:

@@ -198,9 +198,6 @@ class Transcript(ConversationRows):
                 transcript._finish_if_whole()
             yield from transcript.take()
 
-    def may_ask_for_more(self) -> bool:
-        return self.open_call is not None and self.open_call.reply.get("stop_reason") == "tool_use"
-
     def _describe_session(self, row: Json) -> None:
         log = self._log
         log.project = log.project or label(row.get("cwd"))

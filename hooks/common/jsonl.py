@@ -1,11 +1,14 @@
 """Reads a file of JSON lines that another program may be writing, and never changes it."""
 
+import contextlib
 import errno
 import io
 import os
 import stat
+import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +20,7 @@ from relay.util.jsonio import Json, parse_object, string
 _LONGEST_LINE = 32 * MIB
 READ_FAULTS = (OSError, EOFError, zstd.ZstdError)
 _BYTES_AT_ONCE = 1 << 16  # a session may have hundreds of files, so none stays open, or is read far ahead
+_FIRST_BYTES = 1 << 12  # Often only the first row is wanted.
 _LAST_BYTES = MIB
 
 
@@ -25,7 +29,7 @@ def time_of(stamp: Any) -> int | None:
         moment = datetime.fromisoformat(string(stamp))
     except ValueError:
         return None
-    at = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1)
+    at = ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - EPOCH) // timedelta.resolution
     return at if at > 0 and moment.year < 9000 else None
 
 
@@ -45,31 +49,39 @@ class Lines:
         self.path = path
         self.number = 0  # of the last row that was given
         self.is_torn = False  # its last line is not whole, or not yet
-        self._offset = 0
+        self.offset = 0
 
     def rows(self) -> Iterator[Json | None]:
         """Yield the new rows, with None for a line that is no JSON object."""
         for line in self._packed_lines() if self.path.suffix == ".zst" else self._plain_lines():
             row = parse_object(line) if len(line) <= _LONGEST_LINE else None
-            self.is_torn = row is None and not line.endswith(b"\n") and bool(line.strip())
+            is_blank = row is None and not line.strip()
+            self.is_torn = row is None and not (is_blank or line.endswith(b"\n"))
             if self.is_torn:
-                self._offset -= len(line)
+                self.offset -= len(line)
                 return
-            if line.strip():
+            if not is_blank:
                 self.number += 1
                 yield row
 
     def _plain_lines(self) -> Iterator[bytes]:
-        while True:
+        for size in chain([_FIRST_BYTES], repeat(_BYTES_AT_ONCE)):
             with open_regular(self.path) as file:
-                file.seek(self._offset)
-                lines = [_next_line(file)]
-                while lines[-1] and file.tell() < self._offset + _BYTES_AT_ONCE:
-                    lines.append(_next_line(file))
-                self._offset = file.tell()
-            yield from filter(None, lines)
-            if not lines[-1]:
+                file.seek(self.offset)
+                data = file.read(size) + _next_line(file)
+                self.offset = file.tell()
+            yield from io.BytesIO(data)
+            if len(data) < size:
                 return
+
+    def checksum(self) -> int | None:
+        """Return a checksum of all that was read, as the file has it now. Return None if the file is shorter."""
+        checksum = 0
+        with contextlib.suppress(OSError), open_regular(self.path) as file:
+            while part := file.read(min(MIB, self.offset - file.tell())):
+                checksum = zlib.crc32(part, checksum)
+            return checksum if file.tell() == self.offset else None
+        return None
 
     def _packed_lines(self) -> Iterator[bytes]:
         """Yield a compressed file's lines only once, since such a file no longer grows."""
@@ -100,7 +112,12 @@ def last_rows(path: Path, holding: bytes = b"") -> Iterator[Json]:
     try:
         with open_regular(path) as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _LAST_BYTES))
-            lines = file.read(_LAST_BYTES).splitlines()
+            data = file.read(_LAST_BYTES)
     except OSError:
         return
-    yield from filter(None, (parse_object(line) for line in reversed(lines) if holding in line))
+    end = len(data)
+    while (found := data.rfind(holding or b"{", 0, end)) >= 0:
+        start, stop = data.rfind(b"\n", 0, found) + 1, data.find(b"\n", found, end)
+        if row := parse_object(data[start : end if stop < 0 else stop]):
+            yield row
+        end = start

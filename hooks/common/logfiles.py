@@ -1,18 +1,22 @@
 """Reads a session that its agent logs in files of JSON lines, one for each conversation."""
 
-import contextlib
 import heapq
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from copy import deepcopy
+from operator import attrgetter
 from pathlib import Path
+from typing import Self
 
 from relay.hooks.common.jsonl import READ_FAULTS, Lines, first_rows, last_rows, time_of
 from relay.model.entries import Call, CorruptRows, Entry
 from relay.model.messages import digest
-from relay.spec.logs import GrowingLog, Skipped
+from relay.spec.logs import GrowingLog, Log, Skipped, extent_of
 from relay.util.jsonio import Json, label, string
+from relay.util.structs import Struct
+
+_RECENT = 600 * 10**9  # nanoseconds. A subagent's file that has been still for longer seldom goes on.
 
 
 def key_of(*parts: object) -> str:
@@ -40,13 +44,19 @@ class Rows(ABC):
         """Return the entries that are due when the file has nothing more, for now or for good."""
         return ()
 
-    def may_ask_for_more(self) -> bool:
-        """Tell whether another tool of the last reply may yet be logged. Only an import can afford to wait for that."""
-        return False
-
 
 class _Halt(Entry, kw_only=True):
     """Marks where a reply is kept back. Other files may hold its subagents, which must not come before it."""
+
+
+class _Place(Struct):
+    """How far one file has been read."""
+
+    lines: Lines
+    rows: Rows | None  # None once the file is taken to be finished, since a session may have hundreds
+    provisional: dict[str, int] = {}
+    stamp: tuple[int, int] = (0, 0)  # its size and time, before it was last read
+    checksum: int | None = None
 
 
 class FileLog(GrowingLog):
@@ -57,11 +67,11 @@ class FileLog(GrowingLog):
     ) -> None:
         """If folders to stay `within` are given, the log is being followed live."""
         self.session, self.files = session, list(files)
-        self._skipped = skipped
+        self.skipped = skipped
         self.is_followed = bool(within)
         self._within = within
         self._since = since
-        self._open: dict[Path, tuple[Lines, Rows]] = {}  # the files that are being followed
+        self._places: dict[Path, _Place] = {}
 
     @abstractmethod
     def rows_of(self, path: Path) -> Rows: ...
@@ -80,12 +90,35 @@ class FileLog(GrowingLog):
         return True
 
     def stamp(self) -> str:
-        states = []
-        for path in self.files:
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                states.append((path.name, status.st_size, status.st_mtime_ns))
-        return key_of(sorted(states))
+        return key_of(sorted((path.name, *stamp) for path in self.files if any(stamp := _stamp_of(path))))
+
+    def afresh(self, *, is_counted: bool = True) -> Self:
+        fresh = super().afresh(is_counted=is_counted)
+        fresh._places = {}
+        return fresh
+
+    def size(self) -> int:
+        return sum(size for size, _ in map(_stamp_of, self.files))
+
+    def provisional(self) -> dict[str, int]:
+        return {key: size for place in self._places.values() for key, size in place.provisional.items()}
+
+    def bookmarked(self) -> Self:
+        latest = max((place.stamp[1] for place in self._places.values()), default=0)
+        for path, place in self._places.items():
+            place.checksum = place.lines.checksum()
+            if path != self.files[0] and place.stamp[1] < latest - _RECENT and not self.has_kept_back:
+                place.rows = None
+        self.skipped = Skipped()
+        return self
+
+    def continuing(self, bookmarked: Log) -> Self:
+        assert isinstance(bookmarked, type(self))
+        bookmarked.files, bookmarked.skipped = self.files, self.skipped
+        for path, place in list(bookmarked._places.items()):
+            if place.stamp != _stamp_of(path) and not (place.rows and place.checksum == place.lines.checksum()):
+                del bookmarked._places[path]  # It was replaced or rewritten, so it is read from its start.
+        return bookmarked
 
     def opened_at(self) -> int | None:
         opened = None
@@ -99,9 +132,13 @@ class FileLog(GrowingLog):
         return max(map(_active_at, self.files))
 
     def entries(self, *, is_over: bool) -> Iterator[Entry]:
+        self.has_kept_back = self.has_halted = False
         streams = [self._entries_in(path, is_over) for path in self.files if self._may_have_news(path)]
-        merged = heapq.merge(*streams, key=lambda entry: entry.order)
-        return takewhile(lambda entry: not isinstance(entry, _Halt), merged)
+        for entry in heapq.merge(*streams, key=attrgetter("order")):
+            if isinstance(entry, _Halt):
+                self.has_halted = True
+                return
+            yield entry
 
     def rows(self) -> Iterator[Json]:
         return (row for path in self.files for row in first_rows(path))
@@ -117,19 +154,29 @@ class FileLog(GrowingLog):
         return not self.is_followed or (_changed_at(path) >= self._since and self.may_read(path))
 
     def _entries_in(self, path: Path, is_over: bool) -> Iterator[Entry]:
-        lines, rows = self._open.get(path) or (Lines(path), self.rows_of(path))
-        if self.is_followed:
-            self._open[path] = lines, rows
+        place = self._places.get(path) or self._places.setdefault(path, _Place(Lines(path), self.rows_of(path)))
+        lines, rows = place.lines, place.rows
+        if rows is None:
+            return
+        place.stamp = _stamp_of(path)
         try:
             yield from self._read(lines, rows)
         except READ_FAULTS as error:
-            self._skipped.files[path] = getattr(error, "strerror", None) or "its compressed data is damaged"
+            self.skipped.files[path] = getattr(error, "strerror", None) or "its compressed data is damaged"
         if lines.is_torn and (is_over or not self.is_followed):
-            self._skipped.torn_lines += 1
-        may_go_on = lines.is_torn or (rows.may_ask_for_more() and not self.is_followed)
-        if is_over or not may_go_on:
+            self.skipped.torn_lines += 1
+        if not self.is_followed:
+            yield from self._as_it_stands(place, rows, is_over)
+        elif is_over or not lines.is_torn:
             yield from rows.pause(is_over=is_over)
-        if (call := rows.open_call) and not self.is_followed:  # else hooks place the subagents
+
+    def _as_it_stands(self, place: _Place, rows: Rows, is_over: bool) -> Iterator[Entry]:
+        """Yield the entries that later rows may yet change. A copy of the reader gives them, so that it can go on."""
+        paused = deepcopy(rows, {id(self): self})
+        entries = list(paused.pause(is_over=is_over))
+        place.provisional = {entry.key: extent_of(entry) for entry in entries}
+        yield from entries
+        if call := paused.open_call:
             self.has_kept_back = True
             if call.first_output_at:
                 yield _Halt(at=call.order, key="")
@@ -139,16 +186,24 @@ class FileLog(GrowingLog):
         for row in lines.rows():
             if row is None:
                 damaged += 1
-                self._skipped.damaged_rows += 1
+                self.skipped.damaged_rows += 1
                 continue
             rows.at = time_of(row.get("timestamp")) or rows.at
             if damaged and rows.at:
                 yield CorruptRows(at=rows.at, key=key_of(self.session, lines.path.name, lines.number), rows=damaged)
                 damaged = 0
             if (entries := rows.read(row)) is None:
-                self._skipped.unknown_rows[label(row.get("type"))[:40] or "untyped"] += 1
+                self.skipped.unknown_rows[label(row.get("type"))[:40] or "untyped"] += 1
             else:
                 yield from entries
+
+
+def _stamp_of(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_mtime_ns
 
 
 def _changed_at(path: Path) -> int:

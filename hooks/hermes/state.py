@@ -359,7 +359,7 @@ def _trees(sessions: list[Json]) -> list[SessionTree]:
 
 class HermesLog(Log):
     def __init__(self, path: Path, root: SessionTree, skipped: Skipped) -> None:
-        self._root, self._skipped = root, skipped
+        self._root, self.skipped = root, skipped
         self.session, self.files = root.id, [path]
         self.aliases = [label(row["id"]) for row in root.sessions[1:]]
         self.project = next(filter(None, (label(row.get("cwd")) for row in root.sessions)), "")
@@ -382,6 +382,6 @@ class HermesLog(Log):
             with snapshot(self.files[0]) as connection:
                 reader = TreeReader(self._root, connection)
         except sqlite3.Error as error:
-            self._skipped.files[self.files[0]] = f"session {self.session} cannot be read: {error}"
+            self.skipped.files[self.files[0]] = f"session {self.session} cannot be read: {error}"
         else:
-            yield from reader.entries(self._skipped)
+            yield from reader.entries(self.skipped)

@@ -31,7 +31,7 @@ from relay.util.text import described_tool
 def indexed_up_to(database: Database, session: str) -> int:
     """Return how many of a session's captures have rows that an indexer can go on from."""
     stored = facts.versions_of(database, database.number_of(session))
-    return stored.indexed if stored.tracker == TRACKER_VERSION else 0
+    return stored.indexed if stored.tracker == TRACKER_VERSION and not stored.is_cut_short else 0
 
 
 class Update(Struct):
@@ -115,6 +115,10 @@ class Indexer:
         """Note that the store lacks the rows that an update went on from. Any thread may call this."""
         self._was_refused = True
 
+    @property
+    def _has_news(self) -> bool:
+        return self._trace.captures > self._indexed or self._trace.is_cut_short
+
     def update(self) -> Update:
         """Return the rows that have changed since the last update, as the trace has them now."""
         trace = self._trace
@@ -136,7 +140,7 @@ class Indexer:
         for span in (changed | self.state.open_spans).values():
             self._add_span(update, span, adapter)
         self.state.with_calls &= self.state.open_spans.keys()
-        if trace.captures > self._indexed:
+        if self._has_news:
             shares = set(self.state.context.share_rows(adapter))
             update.rows += shares - self._written_shares
             self._written_shares = shares
@@ -145,7 +149,7 @@ class Indexer:
         return update
 
     def _add_span(self, update: Update, span: Span, adapter: Adapter) -> None:
-        if isinstance(span, Segment) or self._trace.captures <= self._indexed:
+        if isinstance(span, Segment) or not self._has_news:
             return
         rows = [*rows_of(span, adapter, self._prices), *findings_in(span)]
         content = content_of(span, has_calls=span.index in self.state.with_calls)

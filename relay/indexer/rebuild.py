@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from relay.model.captures import Capture
+from relay.model.captures import Attribution, Capture, CloseCapture
 from relay.model.observations import Decoded
-from relay.model.trace import Event, ForgottenError, Trace
+from relay.model.trace import IMPORTED, STILL_RUNNING, Event, ForgottenError, Trace
 from relay.spec.registry import Registry
 from relay.tracker.decode import decode_capture
 from relay.tracker.spans import Ids, Pricer
@@ -61,6 +61,17 @@ class Rebuild:
             log.debug("cannot interpret a capture", exc_info=True)
             self.faults.append(f"capture {capture.position} of session {self.trace.id}: {error!r}")
             self.trace.faults = [*self.trace.faults, self.faults[-1]][:_FAULTS_KEPT]
+
+    def end_if_idle(self, now: int) -> None:
+        """End an imported session that has nothing under way, or has long been silent. Feed it nothing afterwards.
+
+        No close is stored for this, since the log may go on.
+        """
+        trace, is_unended = self.trace, self.tracker.has_unended_work
+        if trace.is_imported and self.tracker.is_open and (not is_unended or now - trace.updated > STILL_RUNNING):
+            position = trace.captures
+            self.feed(CloseCapture(at=trace.updated, reason=IMPORTED, attribution=Attribution(trace.id)))
+            trace.captures, trace.is_imported, trace.is_cut_short = position, True, is_unended
 
 
 class BoundedRebuild(Rebuild):

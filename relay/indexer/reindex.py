@@ -5,12 +5,12 @@ to mend them: it holds a whole session in memory, and writes many small ones in 
 page at a time in bounded memory, for an import and for a daemon that has a moment to spare.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from relay.indexer.format_1 import upgrade_stored
-from relay.indexer.indexer import Indexer, indexed_up_to
+from relay.indexer.indexer import Indexer, State, Update, indexed_up_to
 from relay.indexer.rebuild import BoundedRebuild, Rebuild
 from relay.indexer.rows import repriced
 from relay.indexer.stale import stale_sessions
@@ -19,25 +19,27 @@ from relay.model.spans import ModelCall
 from relay.model.trace import ForgottenError
 from relay.prices.pricing import Prices
 from relay.spec.registry import Registry
-from relay.store import facts, ownership, search_index
+from relay.store import captures, facts, ownership, search_index, sessions
 from relay.store.blobs import DamagedError
 from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.facts import Stale
 from relay.store.sessions import Filter
+from relay.util.clock import now
 
 _PAGE = 200
+_RECALLED = 8  # captures, among which is the last model call
 _ROWS_AT_ONCE = 2000  # A transaction for each small session would write far more than the rows.
 
 _Write = Callable[[Database], None]
 
 
-def reindex(database: Database, registry: Registry, sessions: Iterable[Stale]) -> Iterator[str]:
+def reindex(database: Database, registry: Registry, stale_ones: Iterable[Stale]) -> Iterator[str]:
     """Do that work, and yield the faults that it meets. Each session changes whole, so it may be stopped anywhere."""
     prices = Prices({})
     writes: list[_Write] = []
     rows = 0
-    for place, stale in enumerate(sessions):
+    for place, stale in enumerate(stale_ones):
         if not place:
             writes.append(search_index.drop_if_outdated)
         number = database.number_of(stale.session) or 0
@@ -61,7 +63,9 @@ def reindex_in_steps(database: Database, registry: Registry, session: str) -> It
     alone = Filter(session=session)  # Another process may have done it by now.
     if any(each.needs_rows for each in stale_sessions(database, alone)):
         upgrade_stored(database, registry, session)
-        yield from SessionIndex(database, session, registry, Prices({}), writes=True).read_stored()
+        index = SessionIndex(database, session, registry, Prices({}), writes=True)
+        yield from index.read_stored()
+        index.finish(now())
     yield list(reindex(database, registry, stale_sessions(database, alone)))
 
 
@@ -80,6 +84,7 @@ def _work_on(
         upgrade_stored(database, registry, stale.session)
         rebuild = Rebuild(stale.session, registry, prices.of_call)
         rebuild.catch_up(pages_of(database, stale.session))
+        rebuild.end_if_idle(now())
         update = Indexer(rebuild.trace, registry.adapters, prices).update()
         yield update.apply, len(update.rows), rebuild.faults
     if stale.needs_search:
@@ -90,53 +95,106 @@ def _write(database: Database, writes: list[_Write]) -> None:
     if writes:
         with database.transaction():
             for write in writes:
-                write(database)
+                with database.packer.in_blocks():
+                    write(database)
+
+
+class OvertakenError(Exception):
+    """Another process has stored captures since these were worked out."""
 
 
 class SessionIndex(BoundedRebuild):
     """A session's rebuild, with the indexer that writes its rows."""
 
     def __init__(self, database: Database, session: str, registry: Registry, prices: Prices, *, writes: bool) -> None:
-        super().__init__(session, registry, prices.of_call, pages_of(database, session))
+        super().__init__(session, registry, prices.of_call, self._page)
         self._database = database
         self._prices = prices
         self._writes = writes
+        self._stored = pages_of(database, session)
+        self.restored_captures = 0
+        self._unstored: Sequence[Capture] = ()
         self._indexer = self._new_indexer()
 
-    def _new_indexer(self) -> Indexer:
-        return Indexer(self.trace, self.registry.adapters, self._prices, indexed_up_to(self._database, self.trace.id))
+    def _page(self, start: int, stop: int) -> list[Capture]:
+        return self._stored(start, stop) or [each for each in self._unstored if start <= (each.position or 0) < stop]
+
+    def _new_indexer(self, state: State | None = None) -> Indexer:
+        indexed = indexed_up_to(self._database, self.trace.id)
+        return Indexer(self.trace, self.registry.adapters, self._prices, indexed, state)
 
     def start_over(self) -> None:
         super().start_over()
         self._indexer = self._new_indexer()
 
+    def restore(self, tracker: dict[str, Any], indexer: State) -> bool:
+        """Go on from a checkpoint, if the session's rows have got as far. Return whether they have."""
+        if indexed_up_to(self._database, self.trace.id) < (captures := tracker["trace"].captures):
+            return False
+        self.tracker.restore(tracker)
+        self.restored_captures = captures
+        self._indexer = self._new_indexer(indexer)
+        self._stored(captures - _RECALLED, captures)  # The history that they hold must not be stored again.
+        return True
+
+    def pruned(self) -> tuple[dict[str, Any], State]:
+        """Forget what is finished, and return what a checkpoint must keep."""
+        self._indexer.prune()
+        self.tracker.prune()
+        return self.tracker.state(), self._indexer.state
+
     def read_stored(
-        self, stops_at: Callable[[Capture], bool] = lambda _: False
+        self, before: Callable[[Capture], None] = lambda _: None
     ) -> Iterator[tuple[Capture, list[ModelCall]]]:
         """Take in the session's stored captures. Yield each, with the model calls that it began or ended."""
         while page := self.pages(self.trace.captures, self.trace.captures + _PAGE):
             for capture in page:
-                if stops_at(capture):
-                    return
+                before(capture)
                 yield capture, [event.span for event in self.take(capture) if isinstance(event.span, ModelCall)]
-            with self._database.transaction() if self._writes else contextlib.nullcontext():
-                self._write_rows_and_prune()
+            self._write(lambda: None)
 
-    def add(self, batch: Sequence[Capture]) -> None:
-        """Take in captures that were just appended, within the same transaction."""
+    def add(self, batch: Sequence[Capture], before: Callable[[], None] = lambda: None) -> None:
+        """Append captures, and write their rows. They are tracked first, so that other writers wait less.
+
+        `before` is called within the transaction.
+        """
+        start, self._unstored = self.trace.captures, batch
+        for position, capture in enumerate(batch, start):
+            capture.position = position
         for capture in batch:
-            self._writes &= capture.position == self.trace.captures  # else a live run has added some too
             self.take(capture)
-        self._write_rows_and_prune()
 
-    def _write_rows_and_prune(self) -> None:
-        if self._writes and self.trace.segments:
-            try:
-                update = self._indexer.update()
-            except ForgottenError:
-                self.start_over()
-                update = self._indexer.update()
-            update.apply(self._database)
+        def append() -> None:
+            before()
+            if sessions.captures_in(self._database, self.trace.id) != start:
+                raise OvertakenError
+            captures.append(self._database, batch, None)
+
+        self._write(append)
+        self._unstored = ()
+
+    def finish(self, now: int, before: Callable[[], None] = lambda: None) -> None:
+        """Write the rows of the session as it stands, ended if it is idle. The index is of no use afterwards."""
+        try:
+            self.end_if_idle(now)
+        except ForgottenError:
+            self.start_over()
+            self.end_if_idle(now)
+        self._write(before)
+
+    def _write(self, before: Callable[[], None]) -> None:
+        if self._writes:
+            update = self._update() if self.trace.segments else None
+            with self._database.transaction(), self._database.packer.in_blocks():
+                before()
+                if update:
+                    update.apply(self._database)
         if self.is_large:
-            self._indexer.prune()
-            self.tracker.prune()
+            self.pruned()
+
+    def _update(self) -> Update:
+        try:
+            return self._indexer.update()
+        except ForgottenError:
+            self.start_over()
+            return self._indexer.update()

@@ -112,6 +112,13 @@ class CorruptRows(Entry, kw_only=True):
     rows: int = 1
 
 
+class Description(Entry, kw_only=True):
+    """Tells only what every entry's capture does: the session's folder, branch and name."""
+
+    kind = "description"
+
+
 ENTRY_KINDS: dict[str, type[Entry]] = {
-    each.kind: each for each in (Prompt, TurnEnd, Call, ToolResult, SubagentStart, Compacted, Total, CorruptRows)
+    each.kind: each
+    for each in (Prompt, TurnEnd, Call, ToolResult, SubagentStart, Compacted, Total, CorruptRows, Description)
 }

@@ -34,6 +34,8 @@ class Summary(NamedTuple):
     started: int = 0
     updated: int = 0
     ended: str | None = None  # the reason
+    is_imported: bool = False
+    is_cut_short: bool = False
     turns: int = 0
     tool_calls: int = 0
     subagents: int = 0

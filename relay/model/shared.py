@@ -23,6 +23,9 @@ class Shared(dict[str, Any]):
         self.digest = digest
         self.cache: dict[object, Any] = {}
 
+    def __deepcopy__(self, _: object) -> "Shared":
+        return self
+
 
 def once(read: Callable[[Json], T], item: Json) -> T:
     """Return `read(item)`, which is worked out once for each distinct item."""

@@ -8,6 +8,8 @@ from relay.model.spans import UNKNOWN_OWNER, AgentTotal, ModelCall, Owner, S, Se
 from relay.util.jsonio import Json, label
 from relay.util.structs import Struct, field
 
+IMPORTED = "imported"  # the reason for the end of a session whose log has nothing more
+STILL_RUNNING = 3_600_000_000  # A log that was written so lately may be in mid-turn.
 REPLAY_OF, FORKED_AT = "replay_of", "forked_at"  # in a session's metadata
 
 
@@ -92,6 +94,8 @@ class Trace(Struct, eq=False):
     captures: int = 0  # how many it has been built from
     events_at_turn_end: int = 0  # how many it had when the agent last said that a turn was over
     pruned_captures: int = 0  # the events of these first ones are gone, with all turns and calls but the last
+    is_imported: bool = False  # its latest work came from a log that no run was watching
+    is_cut_short: bool = False  # such work was ended only since the log is idle, and may yet go on
     read_back: int = 0  # how many of its captures were read back from the store
 
     def events_before(self, capture: int) -> int:

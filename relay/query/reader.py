@@ -13,6 +13,7 @@ from relay.store import sessions
 from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
 from relay.store.tags import normalized
+from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.jsonio import clean
 from relay.util.structs import replace
@@ -69,6 +70,8 @@ class Reader:
 
         rebuild = Rebuild(session, self.registry, self.prices.in_folder(self.session(session).summary.folder).of_call)
         rebuild.catch_up(pages_of(self.database, session), stop)
+        if stop is None:
+            rebuild.end_if_idle(now())
         if not rebuild.trace.segments:
             raise RelayError(f"nothing in session {session} could be read. Run relay doctor.")
         return rebuild.trace

@@ -4,16 +4,18 @@ from collections import defaultdict
 from typing import Any, Self
 
 from relay.model.money import Sums
+from relay.model.trace import STILL_RUNNING
 from relay.query.reader import Reader
 from relay.spec.policy import CALLS, COST, SESSION, TOKENS
 from relay.store import charges, liveness, ownership, sessions, tags
 from relay.store.charges import Spend
 from relay.store.database import Database
 from relay.store.sessions import Filter, StoredSession
-from relay.util.clock import moment, timestamp
+from relay.util.clock import moment, now, timestamp
 from relay.util.jsonio import Json, objects
 from relay.util.structs import Struct, to_json
 
+_LIVE = 300_000_000  # how long after its log's last row a session counts as live
 _COSTLIEST = 6  # sessions in an overview
 
 
@@ -85,9 +87,11 @@ def _by_cost(sums: Sums) -> tuple[float, int]:
 
 
 def state_of(database: Database, stored: StoredSession) -> str:
-    """Return whether a session is live, has ended or was interrupted."""
+    """Return whether a session is live or idle, has ended, or was interrupted. A log tells that only by its age."""
     if stored.summary.ended is None and liveness.is_alive(database.path, stored.run):
         return "live"
+    if stored.summary.is_imported and (age := now() - stored.updated_at) < STILL_RUNNING:
+        return "live" if age < _LIVE else "idle"
     return "interrupted" if stored.summary.ended in (None, "interrupted") else "ended"
 
 

@@ -8,13 +8,15 @@ no text in it can get past today's masking.
 
 import hashlib
 import hmac
+import importlib
 import io
 import logging
 import os
 import pickle
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import relay
 from relay.config.settings import Settings
@@ -24,17 +26,20 @@ from relay.model.messages import digest
 from relay.model.shared import Shared
 from relay.prices.pricing import Prices
 from relay.recorder.redaction import salt_of
+from relay.spec.logs import Log
 from relay.spec.registry import Registry
-from relay.store import checkpoints
-from relay.store.writer import Writer
 from relay.tracker import TRACKER_VERSION
 from relay.util.compression import zstd
 from relay.util.structs import Struct
 
 log = logging.getLogger("relay")
 _SIGNATURE_BYTES = 32
-_PACKAGES = ("relay.model.", "relay.spec.", "relay.tracker.", "relay.indexer.")
-_CONTAINERS = ("collections.Counter", "collections.defaultdict", "builtins.dict", "builtins.float")
+_PACKAGES = ("relay.model.", "relay.spec.", "relay.tracker.", "relay.indexer.", "relay.hooks.")
+_WITH_STATE = ("relay.tracker.", "relay.hooks.")
+_CONTAINERS = {"collections": ("Counter", "defaultdict", "deque"), "builtins": ("dict", "float")}
+
+
+Source = Literal["stored", "remasked", "imported"]  # of the captures that it was made from
 
 
 class Checkpoint(NamedTuple):
@@ -43,14 +48,34 @@ class Checkpoint(NamedTuple):
     feeds: dict[str, Any]  # by destination
     folder: str = ""
     prices: str = ""  # that folder's, when it was saved
+    log: Log | None = None  # with its offsets, if an import saved this
 
 
 def dumps(checkpoint: Checkpoint) -> bytes:
     file = io.BytesIO()
     pickler = pickle.Pickler(file, protocol=5)
-    pickler.dispatch_table = {Shared: lambda shared: (dict, (), None, None, iter(shared.items()))}
+    pickler.dispatch_table = {Shared: _without_cache}
     pickler.dump(tuple(checkpoint))
     return zstd.compress(file.getvalue(), 1)
+
+
+def _without_cache(shared: Shared) -> tuple[Any, ...]:
+    """A log reader's messages have no digest, and stay shared so that each is masked only once more."""
+    return *((dict, ()) if shared.digest else (Shared, ({}, b""))), None, None, iter(shared.items())
+
+
+def objects_in(value: object) -> Iterable[object]:
+    """Return every object that a checkpoint of this value would hold."""
+    found: dict[int, object] = {}
+
+    class Walker(pickle.Pickler):
+        dispatch_table = {Shared: _without_cache}
+
+        def persistent_id(self, each: object) -> None:
+            found[id(each)] = each
+
+    Walker(io.BytesIO()).dump(value)
+    return found.values()
 
 
 def loads(data: bytes) -> Checkpoint:
@@ -59,21 +84,22 @@ def loads(data: bytes) -> Checkpoint:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Allow no function but the one that makes a struct, and no class that does I/O."""
-        if f"{module}.{name}" in _CONTAINERS or (module.startswith("msgspec.") and name == "rebuild"):
+        """Allow no function but the one that makes a struct, and only the classes that hold a session's state."""
+        is_path = module.startswith("pathlib") and name.endswith("Path")
+        if is_path or name in _CONTAINERS.get(module, ()) or (module.startswith("msgspec.") and name == "rebuild"):
             return super().find_class(module, name)
         found = super().find_class(module, name) if module.startswith(_PACKAGES) else object
         is_own_class = isinstance(found, type) and found.__module__ == module
-        if is_own_class and (issubclass(found, Struct | tuple) or module.startswith("relay.tracker.")):
+        if is_own_class and (issubclass(found, Struct | tuple | Shared) or module.startswith(_WITH_STATE)):
             return found
         raise pickle.UnpicklingError(f"a checkpoint may not hold {module}.{name}")
 
 
 class Checkpoints:
-    """Owns the key that signs this run's checkpoints. A failure costs only a rebuild, so none is reported."""
+    """Owns the key that signs checkpoints. A failure costs only a rebuild, so none is reported."""
 
-    def __init__(self, writer: Writer, registry: Registry, settings: Settings, prices: Prices) -> None:
-        self._writer = writer
+    def __init__(self, store: Path, registry: Registry, settings: Settings, prices: Prices) -> None:
+        self._store = store
         self._prices = prices
         self._prices_for = settings.prices_for
         extensions = [each.name for each in registry.agents], [each.name for each in registry.apis]
@@ -82,17 +108,17 @@ class Checkpoints:
     @cached_property
     def _key(self) -> bytes:
         credentials = sorted(set(credentials_in(os.environ)))
-        return salt_of(self._writer.path) + digest(*self._terms, self._prices.stamp, credentials)
+        return salt_of(self._store) + digest(*self._terms, self._prices.stamp, credentials)
 
-    def _signature(self, session: str, is_remasked: bool, data: bytes) -> bytes:
-        return hmac.digest(self._key, digest(session, is_remasked) + data, "sha256")
+    def _signature(self, session: str, source: Source, data: bytes) -> bytes:
+        return hmac.digest(self._key, digest(session, source) + data, "sha256")
 
-    def load(self, session: str, *, is_remasked: bool) -> Checkpoint | None:
-        if (stored := self._writer.read(checkpoints.load, session)) is None:
+    def opened(self, session: str, source: Source, stored: bytes | None) -> Checkpoint | None:
+        if stored is None:
             return None
         try:
             signature, data = stored[:_SIGNATURE_BYTES], stored[_SIGNATURE_BYTES:]
-            if not hmac.compare_digest(signature, self._signature(session, is_remasked, data)):
+            if not hmac.compare_digest(signature, self._signature(session, source, data)):
                 return None
             checkpoint = loads(data)
             return checkpoint if checkpoint.prices == repr(self._prices_for(checkpoint.folder)) else None
@@ -100,19 +126,17 @@ class Checkpoints:
             log.debug("cannot load a checkpoint", exc_info=True)
             return None
 
-    def save(self, session: str, captures: int, checkpoint: Checkpoint, *, is_remasked: bool) -> None:
+    def signed(self, session: str, source: Source, checkpoint: Checkpoint) -> bytes | None:
         try:
             data = dumps(checkpoint._replace(prices=repr(self._prices_for(checkpoint.folder))))
         except Exception:  # such as a tool's arguments that are nested too deeply
             log.debug("cannot save a checkpoint", exc_info=True)
-            return
-        # It never waits with the captures, which a disk that has no room for it would then refuse too.
-        self._writer.attempt(checkpoints.save, session, captures, self._signature(session, is_remasked, data) + data)
+            return None
+        return self._signature(session, source, data) + data
 
 
 def _code_version() -> list[object]:
     """Cover the source of the saved classes too, since a new field needs no new `TRACKER_VERSION`."""
-    root = Path(relay.__file__).parent
-    files = sorted(path for package in _PACKAGES for path in (root / package.split(".")[1]).glob("*.py"))
-    source = b"".join(path.read_bytes() for path in files)
+    folders = (Path(importlib.import_module(package.rstrip(".")).__path__[0]) for package in _PACKAGES)
+    source = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
     return [relay.__version__, TRACKER_VERSION, hashlib.sha256(source).hexdigest()]

@@ -17,13 +17,13 @@ from relay.model.captures import Capture, CloseCapture
 from relay.model.observations import Decoded
 from relay.model.trace import Cursor, ForgottenError, Trace
 from relay.prices.pricing import Prices
-from relay.recorder.checkpoints import Checkpoint, Checkpoints
+from relay.recorder.checkpoints import Checkpoint, Checkpoints, Source
 from relay.recorder.export_queue import Bookmark, bookmark_of
 from relay.recorder.remasker import remasker_for
 from relay.recorder.tally import Tally
 from relay.spec.exporter import Exporter, Feed
 from relay.spec.registry import Registry
-from relay.store import cursors, sessions
+from relay.store import checkpoints, cursors, sessions
 from relay.store.captures import CaptureReader
 from relay.store.writer import Writer
 from relay.tracker.tracker import Tracker
@@ -44,7 +44,7 @@ class Services:
         self.health = health
         self.tally = tally
         self.prices = Prices(settings.prices, saves_rates=True, of_folder=settings.prices_for)
-        self.checkpoints = Checkpoints(writer, registry, settings, self.prices)
+        self.checkpoints = Checkpoints(writer.path, registry, settings, self.prices)
         self.remasker = remasker_for(writer.path, settings.privacy, registry)
 
     def open(self, session: str, exporters: Iterable[Exporter]) -> "LiveSession":
@@ -101,7 +101,9 @@ class LiveSession:
         self._feeds: dict[Exporter, Feed] = {}
         self._saved: dict[Exporter, tuple[Cursor, int]] = {}
         self._retry_at: dict[Exporter, float] = {}
-        self._checkpoint = services.checkpoints.load(session, is_remasked=self._is_remasked)
+        self._source: Source = "remasked" if self._is_remasked else "stored"
+        saved = self._writer.read(checkpoints.load, session)
+        self._checkpoint = services.checkpoints.opened(session, self._source, saved)
         if self._checkpoint:
             self._rebuild.tracker.restore(self._checkpoint.tracker)
             self._rebuild.read_up_to = self.trace.captures
@@ -355,4 +357,6 @@ class LiveSession:
             indexer.prune()
             self.tracker.prune()
             checkpoint = Checkpoint(self.tracker.state(), indexer.state, states, trace.folder)
-            self._services.checkpoints.save(trace.id, trace.captures, checkpoint, is_remasked=self._is_remasked)
+            # It never waits with the captures, which a disk that has no room for it would then refuse too.
+            if data := self._services.checkpoints.signed(trace.id, self._source, checkpoint):
+                self._writer.attempt(checkpoints.save, trace.id, trace.captures, data)

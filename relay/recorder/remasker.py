@@ -53,7 +53,7 @@ class Remasker:
 
     def copy(self, source: Database, sessions: Sequence[str], target: Database) -> None:
         remasked = (capture for session in sessions for capture in self.captures_of(source, session))
-        list(captures.append_in_batches(target, remasked))
+        captures.append_in_batches(target, remasked)
 
     def _remask_with_findings(self, unmasked: BoundedRebuild, capture: Capture) -> Capture:
         """Mask a capture, but first note what only its content tells: failures, and which call began a subagent."""

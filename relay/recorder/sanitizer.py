@@ -79,6 +79,16 @@ class Sanitizer:
     def is_clean(self, text: str) -> bool:
         return self._masker is None or self._masker.mask(text) == text
 
+    def would_change(self, value: object) -> bool:
+        """Tell whether masking would change a text, or an item that a list or an object holds directly."""
+        if self._masker is None:
+            return False
+        if isinstance(value, dict):
+            return all(isinstance(key, str) for key in value) and self.fields(value) is not value
+        if isinstance(value, list):
+            return self._masker.mask_items(value) != value
+        return isinstance(value, str) and self.text(value) != value
+
     def fields(self, fields: Json) -> Json:
         """Mask by key an object whose values were each cleaned without their keys."""
         return self._masker.mask_fields(fields) if self._masker else fields

@@ -28,9 +28,10 @@ from relay.sources import BUNDLE_SUFFIX
 from relay.sources.outcome import ImportOutcome
 from relay.spec.output import Export
 from relay.spec.registry import Registry
-from relay.store import captures, charges, imports, ownership, sessions
+from relay.store import captures, imports, ownership, sessions
 from relay.store.blobs import DEEPEST, BasePacker, Unpacker, blobs_by_level
 from relay.store.captures import capture_from, document_of
+from relay.store.charges import calls_in
 from relay.store.database import Database
 from relay.store.imports import LogState
 from relay.store.repair import salvage
@@ -301,7 +302,7 @@ class BundleImporter(Struct, dict=True):
             has_grown = sessions.captures_in(bundle, bundled.id) > had
             outcome.note(session, bundled.agent, was_stored=had > 0, has_grown=has_grown)
             if has_grown:
-                outcome.model_calls += _calls_in(bundle, bundled.id) - _calls_in(database, session)
+                outcome.model_calls += calls_in(bundle, bundled.id) - calls_in(database, session)
             if has_grown and self.writes:
                 self._append(session, theirs)
                 imports.copy_tags_and_cursors(bundle, database, session)
@@ -330,9 +331,6 @@ class BundleImporter(Struct, dict=True):
     def _append(self, session: str, rest: Iterator[Capture]) -> None:
         database = self.database
         renamed = (replace(each, attribution=replace(each.attribution, session=session)) for each in rest)
-        list(captures.append_in_batches(database, renamed, lambda _: imports.save_state(database, session, LogState())))
+        imports.save_state(database, session, LogState())
+        captures.append_in_batches(database, renamed)
         self.outcome.faults += reindex(database, self.registry, stale_sessions(database, Filter(session=session)))
-
-
-def _calls_in(database: Database, session: str) -> int:
-    return sum(each.charge.calls for each in charges.of_sessions(database, Filter(session=session)))

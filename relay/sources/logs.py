@@ -1,326 +1,305 @@
-"""Imports what an agent's log has that the store lacks. An import may be stopped anywhere, and resumed later."""
+"""Imports what one agent's log has that the store lacks. An import may be stopped anywhere, and resumed later."""
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
-from enum import Enum, auto
-from functools import partial
-from itertools import chain
+import os
+from collections.abc import Container, Iterable, Iterator
+from functools import cached_property, partial
+from itertools import chain, islice
 
-from relay.indexer.reindex import SessionIndex
-from relay.model.captures import Attribution, Capture, CloseCapture, HookCapture, LogCapture, RequestCapture, Traffic
-from relay.model.decisions import Decision
-from relay.model.entries import Call, CorruptRows, Entry, Prompt, SubagentStart, Total
-from relay.model.messages import MASK, Message, Request, digest
-from relay.model.observations import LOG
-from relay.model.trace import Trace
+from relay.config.settings import Settings
+from relay.indexer.reindex import OvertakenError, SessionIndex
+from relay.masking.known_secrets import credentials_in
+from relay.model.captures import Attribution, Capture, CloseCapture, LogCapture, RunInfo
+from relay.model.entries import Call, CorruptRows, Description, Entry, Total
+from relay.model.messages import digest
+from relay.model.trace import IMPORTED, STILL_RUNNING, Trace
 from relay.prices.pricing import Prices
-from relay.recorder.capturer import Capturer
+from relay.recorder.capturer import capturer_for
+from relay.recorder.checkpoints import Checkpoint, Checkpoints, objects_in
+from relay.sources.coverage import Coverage, recorded_calls, unnamed_during
 from relay.sources.discovery import FoundLog
+from relay.sources.mending import Mending
 from relay.sources.outcome import ImportOutcome
-from relay.spec.logs import Log
+from relay.spec.logs import Log, extent_of
 from relay.spec.registry import Registry
-from relay.store import captures, imports, ownership, sessions
+from relay.store import captures, charges, checkpoints, imports, ownership, sessions
 from relay.store.database import Database
-from relay.store.imports import LogState
-from relay.store.sessions import Filter, StoredSession
-from relay.util.jsonio import label
-from relay.util.structs import Struct
+from relay.store.imports import READER_VERSION, LogState
+from relay.util.health import Health
 
-_STILL_RUNNING = 3_600_000_000  # a log that was written so lately may be in mid-turn
-_IMPORTED = "imported"  # the reason of the close that an import adds
-_SLACK = 60_000_000  # an agent may log a turn only at its end
-
-
-class _Period(Struct):
-    """A period in which one run was recording the session."""
-
-    start: int
-    end: int
-    has_calls: bool = False
-    has_reply_ids: bool = False
+_KEYS_AT_ONCE = 100
+_MOST_UNSTUDIED = 5000  # entries
+_TRIES = 3
+# A checkpoint is saved once so many captures have come since the last. An old log seldom grows.
+_WORTH_A_CHECKPOINT = 50
+_WORTH_ONE_WHEN_OLD = 1000
+_OLD = 86_400_000_000
 
 
-class _Made(Enum):
-    """How a logged call was made."""
-
-    RECORDED = auto()
-    UNDER_HOOKS = auto()  # which reported what happened around it
-    BESIDE_A_RUN = auto()  # by a second process, while the session was being recorded
-    UNWATCHED = auto()
-
-
-class _Coverage:
-    """Tells the part of a log that relay has already recorded live.
-
-    The tracker joins a followed log's calls with a run's hooks as they arrive. An import comes later, when the
-    session's order is fixed, so it must leave out what was recorded: by reply id, by content, or else by time.
-    """
-
-    def __init__(self, recorded: Container[str]) -> None:
-        """`recorded` has the keys of the entries whose calls are known to be recorded."""
-        self._recorded = recorded
-        self._periods: dict[tuple[str, str, int], _Period] = {}
-        self._latest: _Period | None = None
-        self._reply_ids: set[str] = set()
-        self._has_logged_calls = False
-
-    def note_session(self, index: SessionIndex, stops_at: Callable[[Capture], bool] = lambda _: False) -> None:
-        """Read a stored session, and note what was recorded of it."""
-        calls: dict[int, tuple[tuple[str, ...], int, str]] = {}
-        for capture, changed in index.read_stored(stops_at):
-            self._note_capture(capture, index.trace)
-            calls |= {call.index: (call.seen_by, call.started, call.reply.id) for call in changed}
-        for seen_by, started, reply_id in calls.values():
-            if seen_by == (LOG,):
-                self._has_logged_calls = True
-            elif period := self._period_over(started, started):
-                period.has_calls = True
-                period.has_reply_ids |= bool(reply_id) and MASK not in reply_id
-                self._reply_ids.add(reply_id)
-        self._reply_ids.discard("")
-
-    def _note_capture(self, capture: Capture, trace: Trace) -> None:
-        if isinstance(capture, HookCapture | RequestCapture):
-            key = trace.id, capture.gateway.run, len(trace.segments)
-            self._latest = self._periods.setdefault(key, _Period(capture.at, capture.at))
-            self._latest.has_calls |= any(Decision.read(each).stops for each in capture.decisions)
-        if self._latest and isinstance(capture, HookCapture | Traffic):
-            self._latest.end = max(self._latest.end, capture.at)
-
-    def lacking(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bool]]:
-        """Yield each entry, and whether the store lacks it. Of a run that saw only hooks, the store lacks the calls.
-
-        A prompt may be logged before relay hears of its session, so it goes by the call that answers it.
-        """
-        awaiting_call: list[Entry] = []
-        latest = _Made.UNWATCHED
-        for entry in entries:
-            if isinstance(entry, Call):
-                latest = self._how_made(entry)
-                yield from ((each, self._is_lacking(each, latest)) for each in awaiting_call)
-                awaiting_call = []
-                self._has_logged_calls |= latest is not _Made.RECORDED
-                yield entry, latest is not _Made.RECORDED
-            elif awaiting_call or (self._periods and isinstance(entry, Prompt | SubagentStart)):
-                awaiting_call.append(entry)
-            else:
-                yield entry, self._is_lacking(entry, latest)
-        yield from ((each, self._is_lacking(each, _Made.UNWATCHED)) for each in awaiting_call)
-
-    def _how_made(self, call: Call) -> _Made:
-        reply_id = label(call.reply.get("id"))
-        if reply_id in self._reply_ids or call.key in self._recorded:
-            return _Made.RECORDED
-        period = self._period_over(call.started, call.at)
-        if period is None:
-            return _Made.UNWATCHED
-        if reply_id and period.has_reply_ids:
-            return _Made.BESIDE_A_RUN
-        return _Made.RECORDED if period.has_calls else _Made.UNDER_HOOKS
-
-    def _is_lacking(self, entry: Entry, nearest_call: _Made) -> bool:
-        if isinstance(entry, Total | CorruptRows):
-            return self._has_logged_calls or not self._periods
-        if nearest_call is _Made.UNWATCHED:
-            return self._period_over(entry.at, entry.at) is None
-        return nearest_call is _Made.BESIDE_A_RUN
-
-    def _period_over(self, start: int, end: int) -> _Period | None:
-        return next((each for each in self._periods.values() if each.start <= end and start <= each.end), None)
+class _ChangedError(Exception):
+    """An entry that was stored from the end of a file is no longer as it was."""
 
 
 class LogImporter:
-    """Turns logs into captures. With no capturer, it only counts what it would store."""
+    """Owns what one process needs to import logs. Unless it `writes`, it only counts what it would store."""
 
-    def __init__(
-        self, database: Database, registry: Registry, capturer: Capturer | None, now: int, outcome: ImportOutcome
-    ) -> None:
-        self._outcome = outcome
-        self._database = database
-        self._registry = registry
-        self._capturer = capturer
-        self._now = now
-        self._prices = Prices({}, saves_rates=True)
-        self._taken: set[str] = set()  # the keys of the entries that were taken, which the store may not have yet
-        self._recorded_live: list[str] = []  # those of them that need no capture, but that another log may copy
-        self._of_originals: set[str] = set()
+    def __init__(self, database: Database, registry: Registry, settings: Settings, now: int, *, writes: bool) -> None:
+        self.database = database
+        self.registry = registry
+        self.now = now
+        self.settings = settings
+        self.prices = Prices({}, saves_rates=True)
+        self.capturer = capturer_for(database.path, settings, registry, Health(), RunInfo()) if writes else None
+        self.counted: set[str] = set()  # the keys of the entries that a dry run would have stored
+        if self.capturer:
+            self.capturer.redactor.learn(credentials_in(os.environ))
 
-    def due(self, found: list[FoundLog]) -> list[FoundLog]:
-        """Return the logs that may have news, oldest first, so that a copied history stays with its original."""
-        opened: list[tuple[int, int, FoundLog]] = []
-        for each in found:
-            state = imports.state_of(self._database, each.log.session)
-            is_stored = self._database.number_of(each.log.session) is not None
-            if state.is_removed and not (each.is_named or is_stored):
-                self._outcome.removed.append(each.log.session)
-            elif state.stamp == each.log.stamp() and not (state.is_removed and each.is_named):
-                self._outcome.unchanged += is_stored
-            elif at := each.log.opened_at():
-                opened.append((at, each.log.active_at(), each))
-        return [each for *_, each in sorted(opened, key=lambda item: item[:2])]
+    @cached_property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.database.path, self.registry, Settings(privacy=self.settings.privacy), self.prices)
 
-    def spare_originals(self, left_out: Collection[Log], due: list[FoundLog]) -> None:
-        """Keep copied entries with their original, even if that is left out. A copy opens at its original's time."""
-        openings = {each.log.opened_at() for each in due} if left_out else set()
-        for log in left_out if openings else ():
-            if log.opened_at() in openings:
-                self._of_originals.update(entry.key for entry in log.entries(is_over=True))
-
-    def take(self, found: FoundLog) -> Iterator[None]:
-        """Import one log. Yield now and then, so that progress can be shown."""
-        log, outcome = found.log, self._outcome
-        stamp, is_over = log.stamp(), self._now - log.active_at() > _STILL_RUNNING
-        entries: Iterable[Entry] = log.entries(is_over=is_over)
-        recorded: dict[str, str] = {}  # under ids that relay made up
-        names_none = self._registry.adapters[found.agent.name].knows_traffic_by_content
-        if names_none and (candidates := self._unnamed_during(log)):
-            entries = list(entries)
-            recorded = self._recorded_calls(found, entries, candidates)
-        other_ids = [*log.aliases, *sorted(set(recorded.values()))]
-        if ownership.in_use(self._database).intersection([log.session, *other_ids]):
-            outcome.in_use.append(log.session)
+    def take(self, found: FoundLog, outcome: ImportOutcome, spared: Container[str] = ()) -> None:
+        """Import one log, but for the entries whose keys are `spared`."""
+        database, session = self.database, found.log.session
+        if self.capturer and (logs := found.agent.logs()):
+            self.capturer.redactor.learn(logs.credentials(found.log, os.environ))
+        before = sessions.captures_in(database, session), charges.calls_in(database, session)
+        mends = imports.state_of(database, session).reader_version != READER_VERSION
+        for _ in range(_TRIES):
+            reading = _Reading(self, found, spared, outcome)
+            try:
+                is_read = reading.mend() if mends and self.capturer else reading.add_what_is_new()
+                break
+            except _ChangedError:
+                mends = True
+            except OvertakenError:
+                is_read = False
+        else:
+            is_read = False
+        if not is_read:
+            outcome.in_use.append(session)
             return
-        coverage, index = _Coverage(recorded), self._index_of(log.session)
-        coverage.note_session(index, partial(self._take_back_close, index))
-        for other in other_ids:
-            coverage.note_session(self._index_of(other))
-        was_stored = index.trace.captures > 0
-        is_split = any(sessions.captures_in(self._database, other) for other in other_ids)
-        entries = self._after_first_history(found, entries)
-        if stays_removed := imports.state_of(self._database, log.session).is_removed and not found.is_named:
-            entries = self._since_its_return(found, entries, index.trace)
-        new_entries = self._new_entries(found, coverage.lacking(entries), has_begun=was_stored, is_split=is_split)
-        calls_before, has_grown = outcome.model_calls - index.trace.totals.model_calls, False
-        new_captures = map(partial(self._to_capture, found), new_entries)
-        for _ in captures.append_in_batches(self._database, new_captures, index.add) if self._capturer else new_entries:
-            has_grown = True
-            yield
-        outcome.note(log.session, found.agent.name, was_stored=was_stored, has_grown=has_grown)
-        if self._capturer:
-            self._finish(found, index, LogState(stamp, stays_removed), is_over=is_over)
-            outcome.model_calls = calls_before + index.trace.totals.model_calls  # with those that only a total has
-        outcome.faults += index.faults
+        after = sessions.captures_in(database, session), charges.calls_in(database, session)
+        outcome.note(
+            session, found.agent.name, was_stored=before[0] > 0, has_grown=after != before or reading.is_lacking
+        )
+        outcome.model_calls += after[1] - before[1] if self.capturer else reading.calls
 
-    def _unnamed_during(self, log: Log) -> list[StoredSession]:
-        """List the stored sessions that were active while the log was, and that opened with a call that named none."""
-        during = Filter(since=(log.opened_at() or 0) - _SLACK, until=log.active_at() + _SLACK)
-        unnamed = []
-        for session in sessions.newest_first(self._database, during):
-            match captures.pages_of(self._database, session.id)(0, 1):
-                case [RequestCapture(attribution=Attribution(found_by="none"))]:
-                    unnamed.append(session)
-        return unnamed
 
-    def _recorded_calls(self, found: FoundLog, entries: list[Entry], candidates: list[StoredSession]) -> dict[str, str]:
-        """Return the session that holds each logged call, by the entry's key, if one of the candidates holds it."""
-        holders: dict[bytes, list[StoredSession]] = {}
-        for session in candidates:
-            identities: dict[int, bytes] = {}
-            index = SessionIndex(self._database, session.id, self._registry, self._prices, writes=False)
-            for _, calls in index.read_stored():
-                identities |= {call.index: _identity(call.request, call.reply.message) for call in calls}
-            for identity in identities.values():
-                holders.setdefault(identity, []).append(session)
-        recorded, codecs = {}, self._registry.codecs
-        for entry in (self._to_capture(found, each).entry if self._capturer else each for each in entries):
-            if isinstance(entry, Call) and (reply := codecs[entry.api].read_reply(entry.reply)):
-                request = codecs[entry.api].read_request(entry.request)
-                for session in holders.get(_identity(request, reply.message), ()):
-                    if session.started_at - _SLACK <= entry.at <= session.updated_at + _SLACK:
-                        recorded[entry.key] = session.id
-        return recorded
+class _Reading:
+    """One reading of one log."""
 
-    def _to_capture(self, found: FoundLog, entry: Entry) -> LogCapture:
+    def __init__(self, importer: LogImporter, found: FoundLog, spared: Container[str], outcome: ImportOutcome) -> None:
+        self.is_lacking = False  # whether a dry run has met an entry that the store lacks
+        self.calls = 0
+        self._importer = importer
+        self._database = importer.database
+        self._capturer = importer.capturer
+        self._agent, self._log, self._is_named = found.agent.name, found.log.afresh(), found.is_named
+        self._spared = spared
+        self._outcome = outcome
+        self._state = imports.state_of(self._database, self._log.session)
+        self._stamp, self._active_at = self._log.stamp(), self._log.active_at()
+        self._is_over = importer.now - self._active_at > STILL_RUNNING
+        self._taken = set[str]() if self._capturer else importer.counted  # the store may not have these keys yet
+        self._recorded_live: list[str] = []  # those of them that need no capture, but that another log may copy
+        self._extents: dict[str, int] = {}  # of the entries that were provisional, as they are now
+        self._unstudied: list[Entry] = []
+
+    def add_what_is_new(self) -> bool:
+        """Return False if a live run has the session."""
+        index = self._index_of(self._log.session)
+        self._restore(index)
+        return self._import(index, self._log.entries(is_over=self._is_over))
+
+    def mend(self) -> bool:
+        """Import the log anew, in one transaction, so that the session is never seen in part."""
+        with self._database.transaction():
+            if self._is_in_use([]):
+                return False
+            logged = self._log.afresh(is_counted=False).entries(is_over=self._is_over)
+            mending = Mending(self._database, self._agent, self._log.session, logged)
+            self._state = self._state._replace(provisional={})
+            entries = mending.entries(self._log.entries(is_over=self._is_over))
+            if not self._import(self._index_of(self._log.session), entries):
+                raise OvertakenError  # so that nothing stays taken back
+            mending.finish()
+        return True
+
+    def _index_of(self, session: str) -> SessionIndex:
+        importer = self._importer
+        return SessionIndex(self._database, session, importer.registry, importer.prices, writes=bool(self._capturer))
+
+    def _is_in_use(self, other_ids: list[str]) -> bool:
+        return not ownership.in_use(self._database).isdisjoint([self._log.session, *self._log.aliases, *other_ids])
+
+    def _import(self, index: SessionIndex, entries: Iterable[Entry]) -> bool:
+        database, registry, log = self._database, self._importer.registry, self._log
+        recorded: dict[str, str] = {}  # under ids that relay made up
+        if registry.adapters[self._agent].knows_traffic_by_content and (candidates := unnamed_during(database, log)):
+            entries = list(entries)
+            masked = (self._to_capture(each).entry if self._capturer else each for each in entries)
+            recorded = recorded_calls(database, registry, masked, candidates)
+        other_ids = [*log.aliases, *sorted(set(recorded.values()))]
+        if self._is_in_use(other_ids):
+            return False
+        coverage = Coverage(recorded)
+        coverage.note_session(index, partial(self._refuse_early_close, index))
+        others = [self._index_of(other) for other in other_ids]
+        for other in others:
+            coverage.note_session(other)
+        entries = self._after_first_history(entries) if not index.trace.captures else entries
+        if self._state.is_removed and not self._is_named:
+            entries = self._since_its_return(entries, index.trace)
+        is_split = any(other.trace.captures for other in others)
+        new = self._new_entries(coverage.lacking(entries), has_begun=index.trace.captures > 0, is_split=is_split)
+        if self._capturer is None:
+            kinds = [isinstance(entry, Call) for entry in new]
+            self.is_lacking, self.calls = bool(kinds), sum(kinds)
+            return True
+        for batch in captures.batches_of(map(self._to_capture, new)):
+            index.add(batch, partial(self._refuse_if_taken, batch))
+        extents = log.provisional() | self._extents
+        if any(extents.get(key) != extent for key, extent in self._state.provisional.items()):
+            raise _ChangedError
+        for each in (index, *others):
+            self._describe(each)
+        self._finish(index)
+        return True
+
+    def _to_capture(self, entry: Entry) -> LogCapture:
         assert self._capturer
-        capture = self._capturer.to_capture(found.log.raw_entry(found.agent.name, entry))
+        capture = self._capturer.to_capture(self._log.raw_entry(self._agent, entry))
         assert isinstance(capture, LogCapture)
         return capture
 
-    def _learn_from(self, found: FoundLog, entry: Entry) -> None:
-        """Mask an entry and keep nothing, since a later one may repeat a secret that only this one names."""
+    def _pass_over(self, entry: Entry) -> None:
+        """Keep an entry for the masker to learn from, since a later one may repeat a secret that only it names."""
         if self._capturer and self._capturer.redactor.masks:
-            self._to_capture(found, entry)
+            self._unstudied.append(entry)
+        if len(self._unstudied) > _MOST_UNSTUDIED:
+            self._study()
 
-    def _after_first_history(self, found: FoundLog, entries: Iterable[Entry]) -> Iterator[Entry]:
+    def _study(self) -> None:
+        for entry in self._unstudied:
+            self._to_capture(entry)
+        self._unstudied.clear()
+
+    def _after_first_history(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         """Learn from the first call before its prompt is taken. Only that call has the history that a fork copied."""
         rest, opening = iter(entries), []
         for entry in rest:
             opening.append(entry)
             if isinstance(entry, Call):
-                self._learn_from(found, entry)
+                self._pass_over(entry)
                 break
         return chain(opening, rest)
 
-    def _since_its_return(self, found: FoundLog, entries: Iterable[Entry], trace: Trace) -> Iterator[Entry]:
+    def _since_its_return(self, entries: Iterable[Entry], trace: Trace) -> Iterator[Entry]:
         """Keep what came after a removed session was resumed under relay. A total would count the removed part."""
         returned = trace.segments[0].started if trace.segments else trace.updated
         for entry in entries:
             if entry.at >= returned and not isinstance(entry, Total):
                 yield entry
             else:
-                self._learn_from(found, entry)
+                self._pass_over(entry)
 
-    def _index_of(self, session: str) -> SessionIndex:
-        return SessionIndex(self._database, session, self._registry, self._prices, writes=self._capturer is not None)
-
-    def _take_back_close(self, index: SessionIndex, capture: Capture) -> bool:
-        """Remove the close with which an earlier import cut work short, unless the session has gone on since."""
-        is_an_imports_close = isinstance(capture, CloseCapture) and capture.reason == _IMPORTED
-        if not (self._capturer and is_an_imports_close and index.tracker.has_unended_work):
-            return False
-        with self._database.transaction():
-            is_last = sessions.captures_in(self._database, index.trace.id) - 1 == capture.position
-            if is_last:
-                captures.remove_last(self._database, index.trace.id)
-        return is_last
+    def _refuse_early_close(self, index: SessionIndex, capture: Capture) -> None:
+        """Have the log read anew if an export has cut its work short, unless the session has gone on since."""
+        is_an_imports_close = isinstance(capture, CloseCapture) and capture.reason == IMPORTED
+        is_early = self._capturer and is_an_imports_close and index.tracker.has_unended_work
+        if is_early and sessions.captures_in(self._database, index.trace.id) - 1 == capture.position:
+            raise _ChangedError
 
     def _new_entries(
-        self, found: FoundLog, entries: Iterator[tuple[Entry, bool]], *, has_begun: bool, is_split: bool
+        self, entries: Iterator[tuple[Entry, bool]], *, has_begun: bool, is_split: bool
     ) -> Iterator[Entry]:
         """Yield the entries to store. A session that `is_split` was recorded live under two ids."""
-        for entry, is_lacking in entries:
-            if self._is_taken(found, entry):
-                self._learn_from(found, entry)
-                continue
-            adds_to_the_rest = is_lacking and has_begun and not is_split
-            if isinstance(entry, Total | CorruptRows) and not adds_to_the_rest:
-                continue
-            self._taken.add(entry.key)
-            if is_lacking:
-                has_begun = True
-                self._outcome.model_calls += isinstance(entry, Call)
-                yield entry
-            else:
-                self._learn_from(found, entry)
-                self._recorded_live.append(entry.key)
+        while some := list(islice(entries, _KEYS_AT_ONCE)):
+            stored = self._stored_among(entry for entry, _ in some)
+            for entry, is_lacking in some:
+                if entry.key in self._state.provisional:
+                    self._extents[entry.key] = extent_of(entry)
+                if entry.key in stored or entry.key in self._taken or entry.key in self._spared:
+                    self._pass_over(entry)
+                    continue
+                adds_to_the_rest = is_lacking and has_begun and not is_split
+                if isinstance(entry, Total | CorruptRows) and not adds_to_the_rest:
+                    continue
+                self._taken.add(entry.key)
+                if is_lacking:
+                    has_begun = True
+                    self._study()
+                    yield entry
+                else:
+                    self._pass_over(entry)
+                    self._recorded_live.append(entry.key)
 
-    def _is_taken(self, found: FoundLog, entry: Entry) -> bool:
-        if entry.key in self._taken or entry.key in self._of_originals:
-            return True
-        return imports.has_entry(self._database, found.agent.name, entry.key, counts_removed=not found.is_named)
+    def _stored_among(self, entries: Iterable[Entry]) -> set[str]:
+        keys = (entry.key for entry in entries)
+        return imports.taken(self._database, self._agent, keys, counts_removed=not self._is_named)
 
-    def _finish(self, found: FoundLog, index: SessionIndex, state: LogState, *, is_over: bool) -> None:
-        """Close the session and note its log as read. Work that may be going on stays open, and is read again."""
-        database, log, trace = self._database, found.log, index.trace
-        is_waiting = (index.tracker.has_unended_work or log.has_kept_back) and not is_over
-        with database.transaction():
-            if index.tracker.is_open and not is_waiting:
-                close = CloseCapture(at=trace.updated, reason=_IMPORTED, attribution=Attribution(log.session))
-                (close.position,) = captures.append(database, [close], None)
-                index.add([close])
+    def _refuse_if_taken(self, batch: list[Capture]) -> None:
+        """Another process may just have stored these calls, from a log that this one copies."""
+        entries = (each.entry for each in batch if isinstance(each, LogCapture))
+        if self._stored_among(entry for entry in entries if isinstance(entry, Call)):
+            raise OvertakenError
+
+    def _describe(self, index: SessionIndex) -> None:
+        """Store what the log says of its session, if no capture has said it. A daemon sees no folder or branch."""
+        trace = index.trace
+        capture = self._to_capture(Description(at=trace.updated, key=f"{trace.id} {trace.captures}"))
+        run, is_in_its_repository = capture.gateway, trace.repository in ("", capture.gateway.repository)
+        adds_a_branch = run.branch and not trace.branch and is_in_its_repository
+        if trace.segments and (adds_a_branch or (run.project and not trace.folder) or run.name not in ("", trace.name)):
+            capture.attribution = Attribution(trace.id, trace.agent, found_by="log")
+            index.add([capture])
+
+    def _finish(self, index: SessionIndex) -> None:
+        """Note the log as read. Work that may be going on is read again later, even if the log stays as it is."""
+        database, log, trace = self._database, self._log, index.trace
+        is_waiting = (index.tracker.has_unended_work or log.has_kept_back) and not self._is_over
+        provisional = {key: extent for key, extent in log.provisional().items() if key not in self._recorded_live}
+        state = LogState("" if is_waiting else self._stamp, self._state.is_removed and not self._is_named)
+        checkpoint = self._checkpoint_of(index)
+
+        def save() -> None:
             number = database.number_of(log.session) or 0
-            imports.note_entries(database, [(found.agent.name, key, number) for key in self._recorded_live])
+            imports.note_entries(database, [(self._agent, key, number) for key in self._recorded_live])
             for alias in log.aliases:  # so that a resume under relay goes on in this session
                 if trace.segments and database.number_of(alias) is None:
                     sessions.save_key(database, digest("session", alias), log.session, "")
-            imports.save_state(database, log.session, state._replace(stamp="") if is_waiting else state)
+            imports.save_state(database, log.session, state._replace(provisional=provisional))
+            if checkpoint:
+                checkpoints.save(database, log.session, trace.captures, checkpoint)
+
+        index.finish(self._importer.now, save)
+        self._outcome.faults += index.faults
         if is_waiting:
-            self._outcome.waiting[log.session] = log.active_at() + _STILL_RUNNING
-        self._taken.clear()
-        self._recorded_live.clear()
+            self._outcome.waiting[log.session] = self._active_at + STILL_RUNNING + 1
 
+    def _restore(self, index: SessionIndex) -> None:
+        """Go on from the session's checkpoint, and from the log's offsets if it has them."""
+        session = self._log.session
+        if not (self._capturer and (stored := checkpoints.load(self._database, session))):
+            return
+        checkpoint = self._importer.checkpoints.opened(session, "imported", stored)
+        if checkpoint and index.restore(checkpoint.tracker, checkpoint.indexer) and checkpoint.log:
+            self._log = self._log.continuing(checkpoint.log)
 
-def _identity(request: Request, said: Message) -> bytes:
-    """Return what is the same of a call in traffic and in a log: its tools' ids, or else its question and answer."""
-    if tools := [(tool.id, tool.name) for tool in said.tool_requests]:
-        return digest(tools)
-    return digest([message.tool_id or message.text.strip() for message in request.history[-1:]], said.text.strip())
+    def _checkpoint_of(self, index: SessionIndex) -> bytes | None:
+        trace, is_old = index.trace, self._importer.now - self._active_at > _OLD
+        is_worth_one = trace.captures - index.restored_captures >= (
+            _WORTH_ONE_WHEN_OLD if is_old else _WORTH_A_CHECKPOINT
+        )
+        # Which calls a run has recorded is told from all its captures, so such a session is read whole.
+        if not is_worth_one or trace.runs or self._log.has_halted or (index.tracker.has_unended_work and self._is_over):
+            return None
+        checkpoint = Checkpoint(*index.pruned(), {}, log=None if trace.masked_values else self._bookmarked())
+        return self._importer.checkpoints.signed(trace.id, "imported", checkpoint)
+
+    def _bookmarked(self) -> Log | None:
+        """A reader's state holds the log's own text. It is kept only if the store could keep all of that as it is."""
+        assert self._capturer
+        if self._importer.settings.privacy.metadata_only or (log := self._log.bookmarked()) is None:
+            return None
+        return None if any(map(self._capturer.redactor.sanitizer.would_change, objects_in(log))) else log

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from relay.util.structs import Struct, field
+from relay.util.structs import Struct, asdict, field
 
 
 class ImportOutcome(Struct):
@@ -20,6 +20,11 @@ class ImportOutcome(Struct):
     @property
     def grown(self) -> int:
         return len(self.changed) - self.new.total()
+
+    def add(self, other: "ImportOutcome") -> None:
+        for name, value in asdict(other).items():
+            own = getattr(self, name)
+            setattr(self, name, own | value if type(own) is dict else own + value)
 
     def note(self, session: str, agent: str, *, was_stored: bool, has_grown: bool) -> None:
         if has_grown:

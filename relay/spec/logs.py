@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from pathlib import Path
+from typing import Self
 
-from relay.model.entries import Entry, Total
+from relay.model.entries import Call, Entry, Total
 from relay.model.raw import RawEntry
-from relay.util.jsonio import Json
+from relay.util.jsonio import Json, dumps_exact
 from relay.util.structs import Struct, field
 
 
@@ -20,12 +22,24 @@ class Skipped(Struct):
     files: dict[Path, str] = {}  # each with the cause
     empty: set[Path] = set()  # files that are sound, even if no session is found in them
 
+    def add(self, other: "Skipped") -> None:
+        self.torn_lines += other.torn_lines
+        self.damaged_rows += other.damaged_rows
+        self.unknown_rows += other.unknown_rows
+        self.files |= other.files
+
+
+def extent_of(entry: Entry) -> int:
+    """Return a number that changes when more of an entry is logged."""
+    return len(dumps_exact(entry.reply)) if isinstance(entry, Call) else 0
+
 
 class Log(ABC):
     """All that an agent keeps of one session, its subagents included."""
 
     session: str
     files: list[Path]
+    skipped: Skipped
     aliases: Sequence[str] = ()  # later ids of the same session
     project = ""  # these five as far as it has been read
     version = ""
@@ -33,6 +47,7 @@ class Log(ABC):
     branch = ""
     name = ""
     has_kept_back = False  # an entry, when it was last read
+    has_halted = False  # at that entry, with others read and not yet given
 
     @abstractmethod
     def stamp(self) -> str:
@@ -51,6 +66,28 @@ class Log(ABC):
 
         Unless the log `is_over`, a partly written call is kept back, with what it leads to.
         """
+
+    def afresh(self, *, is_counted: bool = True) -> Self:
+        """Return a copy that reads from the start. Unless it `is_counted`, it does not note what it skips."""
+        fresh = copy(self)
+        fresh.skipped = self.skipped if is_counted else Skipped()
+        return fresh
+
+    def size(self) -> int:
+        """Return roughly how many bytes it has."""
+        return 0
+
+    def provisional(self) -> dict[str, int]:
+        """Return the `extent_of` each entry that was read and that later rows may yet change, by its key."""
+        return {}
+
+    def bookmarked(self) -> "Log | None":
+        """Return the log with its offsets, ready to be pickled. Return None if it is always read whole."""
+        return None
+
+    def continuing(self, bookmarked: "Log") -> "Log":
+        """Return this log, set to go on from those offsets. It gives its provisional entries again."""
+        return self
 
     def raw_entry(self, agent: str, entry: Entry) -> RawEntry:
         """Return an entry with what the log has said of its session so far."""

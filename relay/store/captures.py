@@ -21,7 +21,7 @@ from relay.util.structs import Struct, fields
 
 _PAGE = 50
 _OPENING = 3  # captures
-_CAPTURES_AT_ONCE = 200  # live runs wait for each transaction
+_CAPTURES_AT_ONCE = 400  # live runs wait for each transaction
 _BYTES_AT_ONCE = 4 << 20
 _DAMAGED = "it is damaged in the store"
 _PARTLY_DAMAGED = "a part of it is damaged in the store"
@@ -121,23 +121,14 @@ def append(
     return [row[1] for row in rows]
 
 
-def append_in_batches(
-    database: Database, captures: Iterable[Capture], on_stored: Callable[[list[Capture]], None] = lambda _: None
-) -> Iterator[int]:
-    """Store any number of captures, with a transaction for each batch, and yield the size of each.
-
-    `on_stored` is called within the transaction, once the batch has its positions. So whatever it writes is stored
-    with those captures or not at all, and the work may be stopped anywhere.
-    """
-    for batch in _batches(captures):
+def append_in_batches(database: Database, captures: Iterable[Capture]) -> None:
+    """Store any number of captures, with a transaction for each batch."""
+    for batch in batches_of(captures):
         with database.transaction(), database.packer.in_blocks():
-            for capture, position in zip(batch, append(database, batch, None), strict=True):
-                capture.position = position
-            on_stored(batch)
-        yield len(batch)
+            append(database, batch, None)
 
 
-def _batches(captures: Iterable[Capture]) -> Iterator[list[Capture]]:
+def batches_of(captures: Iterable[Capture]) -> Iterator[list[Capture]]:
     batch, weight = [], 0
     for capture in captures:
         batch.append(capture)
@@ -178,13 +169,12 @@ def _end_of_session(database: Database, first: Capture) -> _SessionEnd:
     return _SessionEnd(number, 0, first.at, first.at)
 
 
-def remove_last(database: Database, session: str) -> None:
-    """Take back a close. The session's rows are then made anew."""
+def truncate(database: Database, session: str, position: int) -> None:
+    """Take back the imported captures from this position on. The session's rows are then made anew."""
     number = database.number_of(session)
-    database.execute("UPDATE sessions SET captures = captures - 1 WHERE number = ?", (number,))
+    database.execute("UPDATE sessions SET captures = ? WHERE number = ?", (position, number))
+    database.execute("DELETE FROM captures WHERE session = ? AND position >= ?", (number, position))
     facts.invalidate(database, number)
-    last = "SELECT captures FROM sessions WHERE number = ?1"
-    database.execute(f"DELETE FROM captures WHERE session = ?1 AND position = ({last})", (number,))
 
 
 class CaptureReader:

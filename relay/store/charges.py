@@ -145,3 +145,7 @@ def calls_of_others(database: Database, chosen: Filter) -> int:
     """Count the calls that are not the user's own spend."""
     query = f"SELECT sum(calls) FROM charges WHERE session IN ({chosen.selection}) AND NOT is_own AND {_WITHIN}"
     return database.execute(query, chosen.parameters()).fetchone()[0] or 0
+
+
+def calls_in(database: Database, session: str) -> int:
+    return database.value("SELECT sum(calls) FROM charges WHERE session = ?", database.number_of(session)) or 0

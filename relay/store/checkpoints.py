@@ -9,10 +9,10 @@ def load(database: Database, session: str) -> bytes | None:
 
 
 def save(database: Database, session: str, captures: int, data: bytes) -> None:
-    """Store a checkpoint that was made from exactly the session's captures, unless it has one as new."""
+    """Store a checkpoint that was made from exactly the session's captures, unless it has a newer one."""
     database.execute(
         """INSERT INTO checkpoints SELECT number, captures, ? FROM sessions WHERE id = ? AND captures = ?
             ON CONFLICT (session) DO UPDATE SET captures = excluded.captures, data = excluded.data
-            WHERE excluded.captures > checkpoints.captures""",
+            WHERE excluded.captures >= checkpoints.captures""",
         (data, session, captures),
     )

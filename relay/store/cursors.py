@@ -58,3 +58,18 @@ def pending_destinations(database: Database) -> dict[str, list[Json]]:
 def pending(database: Database) -> dict[str, int]:
     """Return how many items are pending for each destination."""
     return dict(database.execute("SELECT destination, sum(pending) FROM cursors WHERE pending > 0 GROUP BY 1"))
+
+
+def times_of(database: Database, session: str) -> dict[str, int]:
+    """Return the time of the last capture that each destination has had."""
+    query = """SELECT destination, at FROM cursors JOIN sessions ON id = cursors.session
+        JOIN captures ON (captures.session, position) = (number, cursors.captures - 1) WHERE id = ?"""
+    return dict(database.execute(query, (session,)))
+
+
+def move_to(database: Database, session: str, times: dict[str, int]) -> None:
+    """Set each cursor by its time, once the session's captures have been replaced."""
+    after = "SELECT coalesce(max(position) + 1, 0) FROM captures WHERE session = ? AND at <= ?"
+    statement = f"UPDATE cursors SET captures = ({after}), last_event = '' WHERE session = ? AND destination = ?"
+    number = database.number_of(session)
+    database.connection.executemany(statement, [(number, at, session, key) for key, at in times.items()])

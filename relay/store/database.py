@@ -90,6 +90,10 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
+        """Run a transaction, or go on with the one that is under way."""
+        if self.connection.in_transaction:
+            yield
+            return
         self.execute("BEGIN IMMEDIATE")
         try:
             location.check_version(self.path, schema.version_of(self.connection))  # a later relay may have migrated it

@@ -23,10 +23,12 @@ class Versions(NamedTuple):
     search: int = 0  # 0 while the search index lacks the session
     indexed: int = 0
     spans: int = 0
+    is_cut_short: bool = False  # so more captures would change rows that are otherwise final
 
 
 def versions_of(database: Database, session: int | None) -> Versions:
-    query = "SELECT tracker_version, prices_version, search_version, indexed, spans FROM summaries WHERE session = ?"
+    query = """SELECT tracker_version, prices_version, search_version, indexed, spans, is_cut_short
+        FROM summaries WHERE session = ?"""
     return Versions(*database.execute(query, (session,)).fetchone() or ())
 
 

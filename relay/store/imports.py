@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from relay.model.messages import digest
 from relay.store.database import Database
+from relay.util.jsonio import as_text, loads
 
 # Raise this when a reader makes other entries of the same rows. Each imported session is then read again from its log.
 READER_VERSION = 1
@@ -13,15 +14,19 @@ READER_VERSION = 1
 class LogState(NamedTuple):
     stamp: str = ""  # of its files, when they were last read to their end
     is_removed: bool = False
+    reader_version: int = READER_VERSION
+    provisional: dict[str, int] = {}
 
 
 def state_of(database: Database, session: str) -> LogState:
-    row = database.execute("SELECT stamp, is_removed FROM logs WHERE session = ?", (digest(session),)).fetchone()
-    return LogState(row[0], bool(row[1])) if row else LogState()
+    query = "SELECT stamp, is_removed, reader_version, provisional FROM logs WHERE session = ?"
+    row = database.execute(query, (digest(session),)).fetchone()
+    return LogState(row[0], bool(row[1]), row[2], loads(row[3])) if row else LogState()
 
 
 def save_state(database: Database, session: str, state: LogState) -> None:
-    database.execute("INSERT OR REPLACE INTO logs VALUES (?, ?, ?)", (digest(session), *state))
+    row = digest(session), state.stamp, state.is_removed, state.reader_version, as_text(state.provisional)
+    database.execute("INSERT OR REPLACE INTO logs VALUES (?, ?, ?, ?, ?)", row)
 
 
 def copy_tags_and_cursors(source: Database, target: Database, session: str) -> None:
@@ -40,7 +45,13 @@ def note_entries(database: Database, entries: Iterable[tuple[str, str, int]]) ->
     database.connection.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
 
 
-def has_entry(database: Database, agent: str, key: str, *, counts_removed: bool = True) -> bool:
-    query = "SELECT number IS NOT NULL FROM entries LEFT JOIN sessions ON number = session WHERE key = ?"
-    is_stored = database.value(query, digest(agent, key))
-    return bool(is_stored) or (counts_removed and is_stored is not None)
+def forget_entries(database: Database, agent: str, keys: Iterable[str]) -> None:
+    database.connection.executemany("DELETE FROM entries WHERE key = ?", ((digest(agent, key),) for key in keys))
+
+
+def taken(database: Database, agent: str, keys: Iterable[str], *, counts_removed: bool) -> set[str]:
+    """Return those of a few hundred keys whose entries were taken."""
+    by_digest = {digest(agent, key): key for key in keys}
+    query = f"""SELECT key FROM entries LEFT JOIN sessions ON number = session
+        WHERE key IN ({", ".join("?" * len(by_digest))}) AND (number IS NOT NULL OR ?)"""
+    return {by_digest[each] for each in database.column(query, *by_digest, counts_removed)}

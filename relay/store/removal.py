@@ -120,16 +120,20 @@ def _delete(database: Database, sessions: list[str]) -> None:
         for session in sessions:
             imports.save_state(database, session, imports.LogState(is_removed=True))
         for number in numbers:
-            facts.clear(database, number)
-            database.execute("DELETE FROM captures WHERE session = ?", (number,))
-            database.execute("DELETE FROM tags WHERE session = ?", (number,))
-            database.execute("DELETE FROM uses WHERE session = ?", (number,))
-            database.execute("DELETE FROM sessions WHERE number = ?", (number,))
+            delete_rows(database, number)
         for table in ("session_keys", "outdated", "cursors"):
             database.execute(f"DELETE FROM {table} WHERE session NOT IN (SELECT id FROM sessions)")
         database.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM uses)")
         cause = "an rm or prune did not finish. To finish it, run: relay recover"
         problems.save(database, "", now(), problems.Problem(_NOT_ERASED, 1, cause))
+
+
+def delete_rows(database: Database, number: int) -> None:
+    """Delete a session, but for its blobs."""
+    facts.clear(database, number)
+    for table in ("captures", "tags", "uses"):
+        database.execute(f"DELETE FROM {table} WHERE session = ?", (number,))
+    database.execute("DELETE FROM sessions WHERE number = ?", (number,))
 
 
 def _return_free_pages(database: Database) -> None:

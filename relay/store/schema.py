@@ -110,6 +110,9 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         """INSERT INTO run_files SELECT run || '.unplaced', placed_up_to FROM settling
             UNION SELECT run || '.spool', 1 << 62 FROM settling UNION SELECT run || '.lock', 0 FROM settling""",
         "DROP TABLE settling",
+        # Logs. `provisional` has the entries that were stored from the end of a file, where more may come.
+        "ALTER TABLE logs ADD COLUMN reader_version INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE logs ADD COLUMN provisional TEXT NOT NULL DEFAULT '{}'",
         # Checkpoints.
         "CREATE TABLE checkpoints (session INTEGER PRIMARY KEY, captures INTEGER NOT NULL, data BLOB NOT NULL)",
         """CREATE TRIGGER checkpoint_needs_its_captures AFTER DELETE ON captures

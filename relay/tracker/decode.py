@@ -68,6 +68,8 @@ def _told_by_entry(capture: LogCapture, registry: Registry) -> list[Observation]
             return [seen.CompactionStarted(), seen.CompactionEnded(entry.text)]
         case entries.Total():
             return [seen.TotalLogged(entry)]
+        case entries.Description():
+            return []
         case entries.CorruptRows():
             return [seen.CapturesLost(entry.rows, "row", "the agent's log is damaged there")]
     raise ValueError("a kind of log entry that this version does not know")

@@ -134,6 +134,8 @@ class Tracker:
         _identify(trace, decoded)
         if (run := decoded.run.run) not in ("", trace.run):
             trace.runs = [*(each for each in trace.runs if each != run), run]
+        if decoded.observations:
+            trace.is_imported = decoded.is_log and not decoded.run.run
         trace.metadata |= origin.metadata
         trace.updated = max(trace.updated, decoded.at)
         self._spans.segment(decoded.at, reopen=False)

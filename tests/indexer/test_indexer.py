@@ -21,6 +21,7 @@ from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.facts import Outcome
 from relay.store.sessions import Filter
+from relay.util.clock import now
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.store import open_reader
 from support.checks import all_rows
@@ -59,6 +60,8 @@ def index_in_pieces(database, chance):
                 rebuild = Rebuild(session.id, REGISTRY, prices.of_call)
                 rows = Indexer(rebuild.trace, REGISTRY.adapters, prices, indexed_up_to(database, session.id))
             rebuild.catch_up(pages_of(database, session.id), stop := stop + chance.choice([1, 1, 2, 5]))
+            if rebuild.trace.captures == last:
+                rebuild.end_if_idle(now())
             update = rows.update()
             for _ in range(chance.choices([0, 1, 2], [1, 30, 3])[0]):
                 update.apply(database)

@@ -101,8 +101,8 @@ def test_rows_written_during_a_pruned_import_equal_those_made_anew(world, monkey
     def reports():
         return [world.json(*command) for command in (["sessions"], ["usage", "--by", "model"], ["search", "notes"])]
 
-    def append_and_spoil(self, batch):
-        append(self, batch)
+    def append_and_spoil(self, *arguments):
+        append(self, *arguments)
         self._database.execute("UPDATE summaries SET tracker_version = -1")
 
     append = SessionIndex.add

@@ -8,6 +8,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from relay.model.facts import SpanRow
 from relay.store import fact_tables, spans
+from relay.store.blobs import is_in_block
 from relay.util.compression import zstd
 from support.grading import results, steps, text, well_formed
 from support.rig import traces
@@ -81,6 +82,8 @@ def everything_kept(world, backend=None):
     """Every byte of every file, with the store's compressed values opened."""
     store = sqlite3.connect(world.store)
     packed = store.execute("SELECT data FROM blobs UNION ALL SELECT document FROM captures").fetchall()
+    packed = [row for row in packed if not is_in_block(row[0])]
+    packed += store.execute("SELECT substr(data, 33) FROM checkpoints").fetchall()
     store.close()
     files = [path.read_bytes() for folder in (world.data, world.out) for path in folder.rglob("*") if path.is_file()]
     logs = [path.read_bytes() for path in world.root.glob("*.log")]

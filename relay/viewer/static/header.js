@@ -1,6 +1,6 @@
 // A session's title, figures and tags.
 
-const statusBadge = (status) => status && status !== "ended" && badge(status, status === "live" ? "good" : "bad");
+const statusBadge = (status) => status && status !== "ended" && badge(status, {live: "good", idle: "tag"}[status] ?? "bad");
 const lossBadge = (about) => about.lost_captures > 0 && badge(`${count(about.lost_captures)} lost`, "bad");
 const failuresOf = (about) => about.failed_calls + about.failed_tool_calls;
 
