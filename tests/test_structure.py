@@ -94,7 +94,8 @@ def test_only_the_store_holds_sql():
     statement = re.compile(r"\b(SELECT|INSERT|UPDATE|DELETE|PRAGMA|BEGIN IMMEDIATE)\b")
     strings = strings_in(*FOLDERS)
     holders = {path for text, path in strings.items() if statement.search(text)}
-    assert {str(path) for path in holders if path.parent.name != "store"} == {"hooks/hermes/state.py"}  # Hermes's own
+    of_hermes = {"hooks/hermes/state.py", "hooks/hermes/places.py"}  # They read Hermes's own database.
+    assert {str(path) for path in holders if path.parent.name != "store"} == of_hermes
 
 
 def test_reading_a_store_starts_no_recorder(world):

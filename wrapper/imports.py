@@ -1,9 +1,11 @@
 """One `relay import`: what it reads, in which order, and what it says when it has finished."""
 
 import contextlib
+import logging
 import math
 import os
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,22 +14,27 @@ from relay.config.settings import Settings
 from relay.recorder.remasker import remasker_for
 from relay.sources import BUNDLE_SUFFIX, discovery
 from relay.sources.bundles import BundleImporter, is_bundle, opened, salvaged
+from relay.sources.changes import note_seen
 from relay.sources.discovery import FoundLog
 from relay.sources.importer import end_for_export, import_logs
 from relay.sources.outcome import ImportOutcome
+from relay.sources.survey import follow, surveys_of, usual_homes
 from relay.spec.logs import Skipped
-from relay.store import cursors, sessions
+from relay.store import cursors, log_homes, sessions
 from relay.store.database import Database
-from relay.store.location import damaged_copies, store_path
+from relay.store.location import damaged_copies, import_lock, store_path
+from relay.store.log_homes import LogHome
 from relay.store.sessions import Filter
+from relay.util.clock import now
 from relay.util.errors import RelayError
 from relay.util.jsonio import Json
 from relay.util.locks import locked_file
-from relay.wrapper import store
+from relay.wrapper import following, store
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 from relay.wrapper.render.terminal import one_line, plural
 
+log = logging.getLogger("relay")
 _LISTED = 5
 
 
@@ -35,7 +42,14 @@ class Import:
     """Carries out one `relay import`, and reports what came of it."""
 
     def __init__(
-        self, settings: Settings, names: Sequence[str], agent: str | None, since: int | None, *, writes: bool
+        self,
+        settings: Settings,
+        names: Sequence[str],
+        agent: str | None,
+        since: int | None,
+        *,
+        writes: bool,
+        follows: bool = False,
     ) -> None:
         """`names` are paths, or ids of sessions."""
         self._settings = settings
@@ -44,7 +58,10 @@ class Import:
         self._agents = [self._agent] if self._agent else REGISTRY.agents
         self._since = since
         self._writes = writes
+        self._follows = follows and writes and settings.follows_logs and not names
+        self._newly_followed: list[str] = []  # the agents' titles
         self._progress = terminal.Progress(after=1)
+        self._bar = terminal.ProgressBar("importing")
         self._is_stopped = False
         self.outcome = ImportOutcome()
         self.skipped = Skipped()
@@ -59,14 +76,21 @@ class Import:
         ids = [name for name in self._names if Path(name).expanduser() not in paths or not name]
         named_bundles = [path for path in paths if _is_damaged_copy(path) or is_bundle(path)]
         found_bundles = [each for path in paths if path.is_dir() for each in sorted(path.rglob(f"*{BUNDLE_SUFFIX}"))]
-        logs = self._logs([path for path in paths if path not in named_bundles], ids)
+        if self._agent and not (self._names or self._agent.logs()):
+            raise RelayError(f"relay reads no logs of {self._agent.title}. Record it with: relay {self._agent.command}")
+        named = self._named_logs([path for path in paths if path not in named_bundles], ids) if self._names else []
         with self._store() as database:
             try:
                 for bundle in filter(Path.is_file, [*named_bundles, *found_bundles]):
                     self._take_bundle(database, bundle, is_named=bundle in named_bundles)
-                self._take_logs(database, logs)
+                if self._names:
+                    self._take_logs(database, named)
+                else:
+                    self._take_usual_logs(database)
             except KeyboardInterrupt:
                 self._is_stopped = True
+            finally:
+                self._bar.close()
             if exports and self._writes:
                 self._export(database)
 
@@ -80,17 +104,33 @@ class Import:
                 database.forbid_writes()
                 yield database
                 return
-            lock = database.path.with_name("import.lock")
+            lock = import_lock(database.path)
             with locked_file(lock, lambda: terminal.say("waiting for another relay import to finish.")):
                 store.recover_dead_runs(database, self._settings)  # or what they recorded would come in again
                 yield database
 
-    def _logs(self, paths: list[Path], ids: list[str]) -> list[FoundLog]:
-        agent, agents, skipped = self._agent, self._agents, self.skipped
-        if agent and not (self._names or agent.logs()):
-            raise RelayError(f"relay reads no logs of {agent.title}. Record it with: relay {agent.command}")
-        if not self._names:
-            return discovery.usual_logs(agents, os.environ, skipped)
+    def _take_usual_logs(self, database: Database) -> None:
+        surveys = surveys_of(database, self._stored_homes(database), REGISTRY.agents_by_name) if self._writes else []
+        logs = discovery.usual_logs(self._agents, os.environ, self.skipped)
+        self._take_logs(database, logs)
+        for survey in surveys:
+            if survey.home.is_followed and survey.home.since < (self._since or 0):
+                continue  # This import left out what following must still take in.
+            note_seen(database, survey, [each for each in logs if each.agent.name == survey.home.agent], self.outcome)
+
+    def _stored_homes(self, database: Database) -> list[LogHome]:
+        """Store the agents' homes, and any consent. That comes first, so that reports finish a stopped import."""
+        homes = list(usual_homes(database, self._agents, os.environ))
+        with database.transaction():
+            if not self._follows:
+                return [log_homes.save(database, home) for home in homes]
+            new = (REGISTRY.agents_by_name[home.agent].title for home in homes if not home.is_followed)
+            self._newly_followed = list(dict.fromkeys(new))
+            config_files = following.config_files_of(self._settings)
+            return [follow(database, home, self._since or 0, config_files) for home in homes]
+
+    def _named_logs(self, paths: list[Path], ids: list[str]) -> list[FoundLog]:
+        agents, skipped = self._agents, self.skipped
         found = discovery.logs_at(paths, agents, skipped)
         for path in paths:
             if path.is_dir() or any(path in each.log.files for each in found):
@@ -124,8 +164,11 @@ class Import:
             self.errors.append(str(error))
 
     def _say_progress(self, done: int, total: int) -> None:
-        calls = plural(self.outcome.model_calls, "model call")
-        self._progress.say(f"reading session {done + 1:,} of {total:,}; {calls} so far.")
+        if sys.stderr.isatty():
+            self._bar.show(done, total)
+        elif done < total:
+            calls = plural(self.outcome.model_calls, "model call")
+            self._progress.say(f"reading session {done + 1:,} of {total:,}; {calls} so far.")
 
     def _export(self, database: Database) -> None:
         """Export what was imported. It is marked pending first, so that a later run delivers what this one cannot."""
@@ -172,6 +215,8 @@ class Import:
             )
         for error in self.errors:
             terminal.fail(error)
+        if self._newly_followed:
+            terminal.say(following.announcement(self._newly_followed))
         if self._is_stopped:
             terminal.warn("stopped. To go on from here, run relay import again.")
         elif outcome.changed and self._writes:
@@ -187,6 +232,21 @@ class Import:
             return "found no session there."
         titles = ", ".join(agent.title for agent in self._agents if agent.logs())
         return f"found no past sessions of {titles}. If the logs are elsewhere, name their folder: relay import PATH"
+
+
+def catch_up(settings: Settings) -> None:
+    """Take in all that is new in the followed logs, however long it takes. The hourly sync runs this."""
+    with contextlib.closing(store.open_store()) as database:
+        if not (homes := log_homes.followed(database)):
+            raise RelayError("relay follows no agent's logs yet. To start, run: relay import")
+        store.upgrade_old_sessions(database)
+        store.recover_dead_runs(database, settings)
+        started_at = now()
+        changed = following.take_news(database, settings, following.news_in(database, homes), following.ENDLESS)
+        with database.transaction():
+            for home in homes:
+                log_homes.note_sync(database, home, started_at)
+    log.info("%s", f"took in what was new in {plural(len(changed), 'session')}." if changed else "nothing is new.")
 
 
 def _is_damaged_copy(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """Opens the store for a command, and first repairs, recovers and indexes what needs it."""
 
 import contextlib
-import os
 import signal
 import sqlite3
 import sys
@@ -21,6 +20,7 @@ from relay.store import facts, liveness, location, ownership, sessions, upgrades
 from relay.store.database import Database, open_for_reading
 from relay.store.sessions import Filter
 from relay.util.errors import RelayError
+from relay.wrapper import following
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
@@ -35,13 +35,14 @@ _LONGEST_WAIT_SECONDS = 2
 def open_reader(
     settings: Settings, *, needs_totals: bool = False, needs_search: bool = False, named: Sequence[str] = ()
 ) -> Reader:
-    """Recover what dead runs left, and return a reader that writes nothing.
+    """Recover what dead runs left, take in the followed logs, and return a reader that writes nothing.
 
     With `needs_totals`, every session's rows are first brought up to date. Else only those of the `named` ones are.
     """
     database = open_store(to_write=False)
     if not (database.is_read_only or database.is_temporary):
         recover_dead_runs(database, settings)
+    following.keep_up(database, settings)
     is_far_behind = _warn_of_unfinished_work(database.path)
     if needs_totals:
         catch_up(database, for_search=needs_search)
@@ -55,12 +56,7 @@ def open_reader(
 
 
 def reader_of(database: Database, settings: Settings) -> Reader:
-    def importable() -> int:
-        from relay.sources import discovery
-
-        return discovery.importable(database, REGISTRY.agents, os.environ)
-
-    return Reader(database, Prices(settings.prices, of_folder=settings.prices_for), REGISTRY, importable)
+    return Reader(database, Prices(settings.prices, of_folder=settings.prices_for), REGISTRY)
 
 
 def open_store(*, to_write: bool = True) -> Database:

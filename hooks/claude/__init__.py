@@ -18,6 +18,7 @@ class ClaudeCodeAgent(AgentSpec):
     adapter = deferred("relay.hooks.claude.adapter:ClaudeCode")
     plan = deferred("relay.hooks.claude.launcher:ClaudePlan")
     answers = deferred("relay.hooks.claude.adapter:ClaudeAnswers")
+    log_places = deferred("relay.hooks.claude.places:ClaudePlaces")
     logs = deferred("relay.hooks.claude.logs:ClaudeLogs")
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from relay.apis.providers import ANTHROPIC
 from relay.hooks.claude import settings as claude
+from relay.hooks.claude.places import config_folder
 from relay.hooks.common.conventions import is_on
 from relay.hooks.common.launcher import GUARD_SECONDS, AgentPlan, guard_command, overriding_variable, with_one_proxy
 from relay.hooks.common.settings import last_value, option_values, read_dotenvs, read_settings, shadowed_for_tools
@@ -61,7 +62,7 @@ class ClaudePlan(AgentPlan):
         arguments = list(invocation.arguments)
         given, folder = _take_settings(arguments)  # only the last --settings counts, so ours must hold the user's
         path = folder / f".relay-{os.urandom(6).hex()}.json"
-        self._file = _SettingsFile(path, claude.config_folder(invocation.environment).absolute(), given)
+        self._file = _SettingsFile(path, config_folder(invocation.environment).absolute(), given)
         self.argv = [*invocation.command, "--settings", str(path), *arguments]
         self.clients_need_files = True
         self.outlives_launch = "--bg" in arguments or "--background" in arguments

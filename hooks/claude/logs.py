@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from relay.hooks.claude.settings import config_folder, credentials_of
+from relay.hooks.claude.places import config_folder
+from relay.hooks.claude.settings import credentials_of
 from relay.hooks.claude.transcript import SideCallRows, Transcript, totals_in
 from relay.hooks.common.conventions import UUID
 from relay.hooks.common.jsonl import first_rows, last_rows, time_of
@@ -32,13 +33,16 @@ class ClaudeLogs(Logs):
     def may_be_log(self, path: Path) -> bool:
         return path.name.endswith((".jsonl", _RECORD))
 
-    def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
+    def group(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
+        return self.find(files, skipped, looks_around=False)
+
+    def find(self, files: Sequence[Path], skipped: Skipped, *, looks_around: bool = True) -> Iterator[Log]:
         sessions: defaultdict[str, dict[Path, None]] = defaultdict(dict)
         for path in dict.fromkeys(map(_main_of, files)):
             if session := _session_of(path):
                 sessions[session] |= dict.fromkeys([path, *_children_of(path)])
         given = set(files)
-        for folder in {path.parent for path in files}:  # version 2.0 kept subagents beside their sessions
+        for folder in {path.parent for path in files if looks_around}:  # 2.0 kept subagents beside their sessions
             for path in folder.glob(f"{_CHILD}*.jsonl"):
                 if path not in given and (session := _session_of(path)) in sessions:
                     sessions[session][path] = None

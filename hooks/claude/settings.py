@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from relay.apis.providers import ANTHROPIC
+from relay.hooks.claude.places import config_folder
 from relay.hooks.common.conventions import is_on
 from relay.hooks.common.settings import last_value, read_settings, value_at
 from relay.masking.known_secrets import credentials_in
@@ -37,10 +38,6 @@ _REFUSED = (
     "this request from Claude Code was not sent, since relay's base URL switches off managed settings, and {}. "
     "To keep them, pass --route proxy."
 )
-
-
-def config_folder(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("CLAUDE_CONFIG_DIR") or Path(environment.get("HOME") or Path.home(), ".claude"))
 
 
 class ClaudeSettings:

@@ -21,6 +21,7 @@ class CodexAgent(AgentSpec):
     adapter = deferred("relay.hooks.codex.adapter:Codex")
     plan = deferred("relay.hooks.codex.launcher:CodexPlan")
     answers = deferred("relay.hooks.codex.adapter:CodexAnswers")
+    log_places = deferred("relay.hooks.codex.places:CodexPlaces")
     logs = deferred("relay.hooks.codex.logs:CodexLogs")
 
     def falls_back_from_websockets(self, headers: Mapping[str, str]) -> bool:

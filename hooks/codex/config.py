@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from relay.hooks.codex.places import home_of
 from relay.hooks.common.settings import last_value, merged, option_values, read_dotenv, read_settings, value_at
 from relay.masking.known_secrets import credentials_in
 from relay.spec.launch import Invocation
@@ -15,10 +16,6 @@ from relay.util.jsonio import Json, obj, parse_object, string
 _SYSTEM = Path("/etc/codex")
 _HOOKS_FEATURE = ("hooks", "codex_hooks")  # the second is its former name
 _PERSONAL_PLANS = ("", "free", "go", "plus", "pro", "prolite", "team")
-
-
-def home_of(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("CODEX_HOME") or Path.home() / ".codex")
 
 
 def credentials_of(home: Path, environment: Mapping[str, str]) -> list[str]:

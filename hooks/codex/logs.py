@@ -12,7 +12,8 @@ from typing import NamedTuple
 from relay.apis.content import tool_result
 from relay.apis.fields import read_arguments
 from relay.hooks.codex.adapter import usage_as_sent
-from relay.hooks.codex.config import credentials_of, home_of
+from relay.hooks.codex.config import credentials_of
+from relay.hooks.codex.places import home_of
 from relay.hooks.common.conversation import CUT_HISTORY, ConversationRows, History, recurring
 from relay.hooks.common.jsonl import first_rows
 from relay.hooks.common.logfiles import FileLog, Rows, key_of, logs_named_by
@@ -44,10 +45,13 @@ class CodexLogs(Logs):
     def may_be_log(self, path: Path) -> bool:
         return path.name.endswith((".jsonl", ".jsonl.zst"))
 
-    def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
+    def group(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
+        return self.find(files, skipped, looks_around=False)
+
+    def find(self, files: Sequence[Path], skipped: Skipped, *, looks_around: bool = True) -> Iterator[Log]:
         threads = _threads_in(files)
         given = set(threads)
-        threads |= _threads_in(self._relatives(given) - given)
+        threads |= _threads_in(self._relatives(given) - given if looks_around else ())
         parents = {thread.id: thread.parent for thread in threads.values()}
         sessions: defaultdict[str, list[Path]] = defaultdict(list)
         for path, thread in threads.items():

@@ -33,6 +33,7 @@ class HermesAgent(AgentSpec):
     adapter = deferred("relay.hooks.hermes.adapter:Hermes")
     plan = deferred("relay.hooks.hermes.launcher:HermesPlan")
     answers = deferred("relay.hooks.hermes.adapter:HermesAnswers")
+    log_places = deferred("relay.hooks.hermes.places:HermesPlaces")
     logs = deferred("relay.hooks.hermes.state:HermesLogs")
     installed_version = deferred("relay.hooks.hermes.home:installed_version")
     set_up = deferred("relay.hooks.hermes.install:set_up")

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from relay.hooks.common.jsonl import open_regular
 from relay.hooks.common.settings import option_values, value_at
 from relay.hooks.hermes import yaml_edit
+from relay.hooks.hermes.places import named_home, root_of
 from relay.util.errors import RelayError
 from relay.util.files import decode_text, encode_like, write_atomically
 from relay.util.jsonio import Json, label, obj, objects, parse_object, string
@@ -39,10 +40,9 @@ def named_profile(arguments: Sequence[str]) -> str | None:
 
 
 def find_home(environment: Mapping[str, str], arguments: Sequence[str] = ()) -> Path:
-    native = Path.home() / ".hermes"
-    home = Path(environment.get("HERMES_HOME") or native).absolute()
+    home = named_home(environment)
     is_profile = home.parent.name == "profiles"
-    root = native if home.resolve().is_relative_to(native.resolve()) else home.parent.parent if is_profile else home
+    root = root_of(home)
     profile = named_profile(arguments)
     if profile is None and not is_profile:
         with contextlib.suppress(OSError, ValueError):

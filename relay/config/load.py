@@ -124,6 +124,7 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         daemon_policy=policy_of(merged.get("policy", {}), is_daemon=True, adds_cache_markers=adds_markers),
         route=merged.get("route", BASE_URL),
         record_hosts=tuple(merged.get("record_hosts", ())),
+        follows_logs=merged.get("logs", {}).get("follow", True),
         agents={each.name: each.table_in(agents) for each in registry.agents if {each.command, each.name} & {*agents}},
         prices=prices[project],
         prices_for=prices_for,

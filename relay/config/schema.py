@@ -109,6 +109,7 @@ def config_shape(registry: Registry) -> Json:
         "agents": {"cursor": Unsupported()} | agents,
         "upstream": base_urls | {"ca_file": risky(PATH, _REDIRECTS)},
         "gateway": limits | {"max_nesting": risky(_NESTING, _WIDENS), "allowed_hosts": [risky(NAME, _WIDENS)]},
+        "logs": {"follow": risky(FLAG, "reads your agents' logs", unless=lambda value: not value)},
         "prices": {"*": _RATES},
         "policy": POLICY_SHAPE,
         "logging": Unsupported("use --log-level"),

@@ -40,6 +40,7 @@ class Settings(Struct, frozen=True):
     allowed_hosts: tuple[str, ...] = ()
     route: str = BASE_URL
     record_hosts: tuple[str, ...] = ()
+    follows_logs: bool = True  # once `relay import` has been run
     agents: dict[str, Json] = {}  # by recorded name
     prices: PriceTable = {}  # for sessions in the current folder
     prices_for: Callable[[str], PriceTable] = lambda _: {}  # sessions in any folder

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from relay.model.money import Charge, Sums
@@ -28,14 +28,10 @@ NOTHING_RECORDED = "no session has been recorded yet. Record one with a command 
 class Reader:
     """Answers queries from a connection that changes nothing."""
 
-    def __init__(
-        self, database: Database, prices: Prices, registry: Registry, importable: Callable[[], int] = lambda: 0
-    ) -> None:
-        """`importable` counts the sessions in the agents' own logs."""
+    def __init__(self, database: Database, prices: Prices, registry: Registry) -> None:
         self.database = database
         self.prices = prices
         self.registry = registry
-        self._importable = cache(importable)  # The page asks every second.
 
     def priced(self, folder: str, listed: Charge) -> Charge:
         """Return a stored charge at the user's own prices for its session's folder."""
@@ -78,17 +74,7 @@ class Reader:
 
     def resolve(self, name: str) -> str:
         """Return the id of a session, by whatever a person may call it."""
-        try:
-            return resolve(self.database, name)
-        except RelayError as error:
-            raise RelayError(f"{error} {self.import_offer()}".strip()) from None
-
-    def import_offer(self) -> str:
-        """Return an offer to import, while the store is empty."""
-        if sessions.total(self.database, Filter()) or not (number := self._importable()):
-            return ""
-        found = "1 past session" if number == 1 else f"{number:,} past sessions"
-        return f"Your agents' own logs hold {found}, which you can bring in with: relay import"
+        return resolve(self.database, name)
 
     def resolve_filter(self, typed: Filter) -> Filter:
         """Return a filter that a person gave, with each name as the store has it."""

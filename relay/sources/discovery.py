@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from relay.spec.agent import AgentSpec
 from relay.spec.logs import Log, Logs, Skipped
-from relay.store import imports
-from relay.store.database import Database
 from relay.util.errors import RelayError
 
 
@@ -55,13 +53,6 @@ def named(name: str, among: Sequence[FoundLog]) -> FoundLog:
         listed = ", ".join(list(fitting)[:5])
         raise RelayError(f'"{name}" starts several logged sessions ({listed}). Give more of the id.')
     raise RelayError(f'"{name}" is no file or folder, nor the id of a logged session. Check its spelling.')
-
-
-def importable(database: Database, agents: Sequence[AgentSpec], environment: Mapping[str, str]) -> int:
-    """Count the sessions that `relay import` would bring into an empty store."""
-    logs = (each.log for each in usual_logs(agents, environment, Skipped()))
-    unread = (log for log in logs if imports.state_of(database, log.session) == imports.LogState())
-    return sum(1 for log in unread if log.opened_at())
 
 
 def _with_logs(agents: Sequence[AgentSpec]) -> Iterator[tuple[AgentSpec, Logs]]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from relay.spec.adapter import Adapter, Answers
     from relay.spec.launch import Invocation, Plan
     from relay.spec.logs import Logs
+    from relay.spec.places import LogPlaces
 
 
 PROGRAM = "program"  # the name under which anything else is recorded
@@ -91,6 +92,10 @@ class AgentSpec(ABC):
 
     def logs(self) -> "Logs | None":
         """Return the reader of the agent's own logs, for `relay import` and for runs whose traffic is not seen."""
+        return None
+
+    def log_places(self) -> "LogPlaces | None":
+        """Return where those logs are. Without this, they are imported but not followed."""
         return None
 
     def table_in(self, tables: Mapping[str, Json]) -> Json:

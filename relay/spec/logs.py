@@ -123,6 +123,10 @@ class Logs(ABC):
     def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
         """Yield the sessions that these files belong to, each with its other files. Skip other agents' files."""
 
+    def group(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
+        """Do as `find` does, but open no other file to see whose it is. The caller remembers that."""
+        return self.find(files, skipped)
+
     def credentials(self, log: Log, environment: Mapping[str, str]) -> Iterable[str]:
         """Return the credentials in the agent's own settings, which a live run would have masked."""
         return ()

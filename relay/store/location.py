@@ -66,6 +66,11 @@ def store_path() -> Path:
     return data_folder() / "relay.db"
 
 
+def import_lock(path: Path) -> Path:
+    """Return the file that is locked while logs or bundles are imported into this store."""
+    return path.with_name("import.lock")
+
+
 def damaged_copies(path: Path) -> list[Path]:
     """Return the damaged stores that were set aside from this one, with their side files."""
     return sorted(path.parent.glob(f"{path.name}.corrupt-*"))

@@ -44,6 +44,7 @@ KEPT_TABLES = {
     "clues": "keys of resumable sessions",
     "logs": "marks of imported and removed sessions",
     "entries": "marks of imported and removed sessions",
+    "log_homes": "notes on which logs are followed",
     "run_files": "notes on killed runs",
     "settling": "notes on killed runs",
     "problems": "notes for doctor",

@@ -117,6 +117,15 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         "CREATE TABLE checkpoints (session INTEGER PRIMARY KEY, captures INTEGER NOT NULL, data BLOB NOT NULL)",
         """CREATE TRIGGER checkpoint_needs_its_captures AFTER DELETE ON captures
             BEGIN DELETE FROM checkpoints WHERE session = old.session; END""",
+        # Following.
+        """CREATE TABLE log_homes (
+            number INTEGER PRIMARY KEY, agent TEXT NOT NULL, path BLOB NOT NULL, is_followed INTEGER NOT NULL DEFAULT 0,
+            since INTEGER NOT NULL DEFAULT 0, config_files TEXT NOT NULL DEFAULT '[]',
+            synced_at INTEGER NOT NULL DEFAULT 0, UNIQUE (agent, path))""",
+        """CREATE TABLE seen_files (
+            home INTEGER NOT NULL, mark INTEGER NOT NULL, session INTEGER NOT NULL, due_at INTEGER, opened_at INTEGER,
+            PRIMARY KEY (home, mark)) WITHOUT ROWID""",
+        "CREATE INDEX seen_files_by_session ON seen_files (home, session)",
         # The sessions lose their derived columns. A removed session's number must never come back.
         "ALTER TABLE sessions RENAME TO old_sessions",
         """CREATE TABLE sessions (

@@ -7,9 +7,10 @@ from reading, so what they must read belongs in another file.
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 _POLL_SECONDS = 0.002
 
@@ -29,6 +30,21 @@ def locked_file(path: Path, before_waiting: Callable[[], None] = lambda: None) -
             before_waiting()
             lock(file.fileno())
         yield file
+
+
+class Held(NamedTuple):
+    has_waited: bool
+
+
+@contextlib.contextmanager
+def locked_within(path: Path, seconds: float) -> Iterator[Held | None]:
+    """Hold a lock on a file as `locked_file` does. Yield None instead if another still has it after so long."""
+    deadline, has_waited = time.monotonic() + seconds, False
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
+        while not (is_locked := lock(file.fileno(), wait=False)) and time.monotonic() < deadline:
+            has_waited = True
+            time.sleep(10 * _POLL_SECONDS)
+        yield Held(has_waited) if is_locked else None
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import socket
 import sqlite3
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 from aiohttp import web
 
@@ -42,8 +43,9 @@ def _filter(reader: Reader, query: Query) -> Filter:
 class Queries:
     """Answers the page's requests. It owns a reader, which is not for two threads at once."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, lacking: Callable[[Database], str]) -> None:
         self._reader = reader
+        self._lacking = cache(lambda: lacking(reader.database))  # The page asks every second.
         self.routes: dict[str, Answerer] = {
             "GET /api/sessions": self._sessions,
             "GET /api/choices": self._choices,
@@ -91,12 +93,13 @@ class Queries:
         reader = self._reader
         chosen = replace(_filter(reader, query), matching=query.get("text") or None)
         rows_of = totals.costliest_rows if query.get("sort") == "cost" else totals.session_rows
+        stored = sessions.total(reader.database, Filter())
         return {
             "sessions": rows_of(reader, chosen, int(query["limit"])),
             "total": sessions.total(reader.database, chosen),
-            "stored": sessions.total(reader.database, Filter()),
+            "stored": stored,
             "launchers": [f"relay {agent.command}" for agent in reader.registry.agents],
-            "import_offer": reader.import_offer(),
+            "lacking": "" if stored else self._lacking(),
         }
 
     def _choices(self, _: Query) -> Json:
@@ -113,13 +116,19 @@ class Queries:
 class Viewer:
     """Checks each request, and has it answered on the one thread that may read."""
 
-    def __init__(self, reader: Reader, listener: socket.socket, reopen: Callable[[sqlite3.Error], Database]) -> None:
-        """`reopen` gives a sound store after the error, or raises if it cannot."""
+    def __init__(
+        self,
+        reader: Reader,
+        listener: socket.socket,
+        reopen: Callable[[sqlite3.Error], Database],
+        lacking: Callable[[Database], str],
+    ) -> None:
+        """`reopen` gives a sound store after the error, or raises if it cannot. `lacking` tells of unimported logs."""
         self._reader, self._reopen = reader, reopen
         self._listener = listener
         self._token = secrets.token_urlsafe(24)
         self.url = f"{url_of(listener)}/?token={self._token}"
-        self._routes = Queries(reader).routes
+        self._routes = Queries(reader, lacking).routes
         self._thread = ThreadPoolExecutor(1)
 
     def serve(self) -> None:

@@ -190,7 +190,7 @@ def test_what_was_removed_stays_so_unless_it_is_named(world, removal, naming):
     os.utime(own)
     for arguments in ([], [world.home]):
         assert f"To bring one back: relay import {talk.CLAUDE_SESSION}" in world.run("import", *arguments).stderr
-    assert "past session" not in world.run("sessions").stderr
+    assert "store lacks" not in world.run("sessions").stderr
     assert talk.CLAUDE_SESSION not in everything_kept(world)
     world.run("import", own if naming == "file" else talk.CLAUDE_SESSION[:8])
     assert used(world) == SERVED[CLAUDE]
@@ -253,17 +253,6 @@ def test_a_wrong_name_gets_its_cause_and_the_rest_comes_in(world):
     done = world.run("import", write(world.project / "notes.txt", "words"), own, code=1)
     assert "notes.txt: it is no bundle, and no log of" in done.stderr
     assert used(world) == SERVED[CODEX]
-
-
-def test_an_empty_store_offers_the_past(world):
-    assert "relay import" not in world.run("sessions").stderr
-    assert "found no past sessions" in world.run("import").stderr
-    for release in (CLAUDE, CODEX, HERMES):
-        lay_out(world.home, release)
-    for command in (["sessions"], ["usage"], ["search", "x"], ["show", "last"], ["explain", "last"]):
-        assert "hold 3 past sessions" in world.run(*command, code=None).stderr, command
-    assert imported().outcome.new.total() == 3
-    assert "past session" not in world.run("search", "x").stderr
 
 
 OWN_KEY = "Zq8plainGatewayCred7731xx"

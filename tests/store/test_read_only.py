@@ -15,6 +15,7 @@ from relay.store.database import Database, open_for_reading
 from relay.store.sessions import Filter
 from relay.util.errors import RelayError
 from support.rig import Rig, user
+from support.transcripts import Transcript
 from support.world import eventually, snapshot, write
 
 pytestmark = pytest.mark.slow
@@ -131,3 +132,11 @@ def test_rows_read_while_a_writer_changes_the_file_are_refused(world, unwritable
         with pytest.raises(RelayError, match="Try again"):
             list(rows)
         assert list(tags.by_session(database).values()) == [["good"]]
+
+
+def test_a_report_says_that_it_is_behind_the_followed_logs(world, sandboxed):
+    world.run("import")
+    assert "behind" not in sandboxed.run("sessions").stderr
+    log = Transcript(world.home / ".claude").turn()
+    done = sandboxed.run("sessions")
+    assert ("read-only here, so what is new" in done.stderr, log.id in done.stdout) == (True, False)

@@ -221,7 +221,7 @@ def test_a_changed_id_is_put_right_from_the_sessions_captures(store):
 
 
 def test_every_table_is_either_salvaged_or_made_again(store):
-    made_again = {*facts.ROW_TABLES, "summaries", "contents", "checkpoints", "uses", "sqlite_sequence"}
+    made_again = {*facts.ROW_TABLES, "summaries", "contents", "checkpoints", "uses", "seen_files", "sqlite_sequence"}
     tables = query(store, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'")
     assert {name for (name,) in tables} - made_again <= KEPT_TABLES.keys()
 

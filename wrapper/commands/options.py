@@ -83,10 +83,16 @@ def report_warnings(settings: "Settings") -> None:
         log.warning("this project is not trusted, so %s is ignored. To allow it, run: relay trust", risk)
 
 
-def reader(*named: str, needs_totals: bool = False, needs_search: bool = False) -> "Reader":
+def reader(*named: str, needs_totals: bool = False, needs_search: bool = False, is_report: bool = True) -> "Reader":
+    """Open the store for a command. A report's last line says which logged sessions it lacks."""
+    from relay.wrapper.following import say_what_lacks
     from relay.wrapper.store import open_reader
 
-    return open_reader(settings_for(quiet=True), needs_totals=needs_totals, needs_search=needs_search, named=named)
+    settings = settings_for(quiet=True)
+    store = open_reader(settings, needs_totals=needs_totals, needs_search=needs_search, named=named)
+    if is_report:
+        click.get_current_context().call_on_close(lambda: say_what_lacks(store.database, settings))
+    return store
 
 
 class Moment(click.ParamType[int]):

@@ -24,7 +24,6 @@ from relay.wrapper.render.costs import caveats, limit_text, total_cost
 from relay.wrapper.render.terminal import local_time, one_line, plural, tokens
 
 if TYPE_CHECKING:
-    from relay.query.reader import Reader
     from relay.query.totals import SessionRow
 
 _USAGE_HEADINGS = (">CALLS", ">TOKENS IN", ">CACHED", ">OUT", ">COST")
@@ -49,12 +48,6 @@ def _choice_option(flag: str, choices: list[str], text: str) -> Callable[[option
 def _usage_cells(row: Sums, costliest: float) -> list[str]:
     counts = row.model_calls, row.prompt_tokens, row.cached_tokens, row.completion_tokens
     return [*map(tokens, counts), total_cost(row, beside=costliest) or "-"]
-
-
-def _say_empty(store: "Reader", message: str) -> None:
-    terminal.say(message)
-    if offer := store.import_offer():
-        terminal.say(offer)
 
 
 def _no_call(chosen: dict[str, Any]) -> str:
@@ -94,7 +87,7 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
     if as_json:
         terminal.print_json(rows)
     elif not rows:
-        _say_empty(store, options.no_match(chosen) if is_any_given(chosen) else NOTHING_RECORDED)
+        terminal.say(options.no_match(chosen) if is_any_given(chosen) else NOTHING_RECORDED)
     else:
         costliest = max(row.cost_usd or 0 for row in rows)
         room = max(24, _width() - 104 - max(len(row.id) for row in rows))
@@ -171,7 +164,7 @@ def search(text: tuple[str, ...], limit: int, as_json: bool) -> None:
     if len(hits) > limit:
         terminal.say(f"{_these_are(limit)} the newest {limit}; --limit shows more.")
     elif not (hits or as_json):
-        _say_empty(store, "nothing matches.")
+        terminal.say("nothing matches.")
 
 
 @click.command()
@@ -190,7 +183,7 @@ def usage(by: str, as_json: bool, **chosen: Any) -> None:
     if as_json:
         terminal.print_json([row.as_json(by) for row in rows])
     elif not rows:
-        _say_empty(store, _no_call(chosen))
+        terminal.say(_no_call(chosen))
     else:
         table = [
             [one_line(row.group, 80) or "(none)", str(row.sessions), *_usage_cells(row, total.cost_usd or 0)]
@@ -233,7 +226,7 @@ def explain(session: str | None, as_json: bool, **chosen: Any) -> None:
     if savings.sessions or as_json:
         terminal.print_result(savings, savings_lines, as_json=as_json)
     else:
-        _say_empty(store, _no_call(chosen))
+        terminal.say(_no_call(chosen))
 
 
 @click.command()
@@ -254,11 +247,13 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
     import webbrowser
 
     from relay.viewer.server import Viewer
+    from relay.wrapper.following import lacking_line, say_what_lacks
     from relay.wrapper.store import reopen_after
 
-    store = reader(needs_totals=True, needs_search=True)
+    store, settings = reader(needs_totals=True, needs_search=True, is_report=False), options.settings_for(quiet=True)
+    say_what_lacks(store.database, settings)
     fragment = f"#/{quote(store.resolve(session), safe='')}" if session else ""
-    viewer = Viewer(store, listen(f"127.0.0.1:{port}"), reopen_after)
+    viewer = Viewer(store, listen(f"127.0.0.1:{port}"), reopen_after, partial(lacking_line, settings=settings))
     click.echo(viewer.url + fragment)
     terminal.say("serving the page at that address; Ctrl-C stops it.")
     if open_browser and terminal.can_ask():
@@ -294,14 +289,17 @@ def status(session: str | None, as_json: bool) -> None:
     """
     from relay.query.totals import status_of
     from relay.store.ownership import in_use
+    from relay.wrapper.following import OF_A_STATUS_LINE, keep_up
     from relay.wrapper.store import await_live_runs, catch_up_with, open_store, reader_of
 
+    settings = options.settings_for(quiet=True)
     with contextlib.closing(open_store(to_write=False)) as database:  # a status line cannot wait for recovery
+        keep_up(database, settings, OF_A_STATUS_LINE)
         if session:
             catch_up_with(database, session)
         else:
             await_live_runs(database, in_use(database))
-        reader = reader_of(database, options.settings_for(quiet=True))
+        reader = reader_of(database, settings)
         row, budgets = status_of(reader, session, loopback_port(os.environ.get("NEMO_RELAY_GATEWAY_URL", "")))
     if as_json:
         figures = {name: getattr(row, name, None) for name in _OF_A_SESSION}

@@ -24,24 +24,40 @@ _NOT_ERASED = (
 @click.argument("names", metavar="[PATH]...", nargs=-1)
 @click.option("--agent", type=options.AGENT, metavar="AGENT", help="Only this agent.")
 @click.option("--since", type=options.Moment(), help="Only sessions active since WHEN: an age such as 7d, or a date.")
+@click.option("--once", is_flag=True, help="Import now, and do not start to follow the logs.")
+@click.option("--catch-up", is_flag=True, help="Only take in what is new in the logs that are already followed.")
 @click.option("--export", "exports", is_flag=True, help="Also send them to the configured exporters.")
 @click.option("--dry-run", is_flag=True, help="Show what would be imported, and write nothing.")
 @json_option
 def import_(
-    names: tuple[str, ...], agent: str | None, since: int | None, exports: bool, dry_run: bool, as_json: bool
+    names: tuple[str, ...],
+    agent: str | None,
+    since: int | None,
+    once: bool,
+    catch_up: bool,
+    exports: bool,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Import past sessions from agents' logs, or from a bundle.
 
-    With no PATH, relay looks where each agent keeps its logs. It never changes them. PATH is a log, a folder of logs,
-    a bundle (a .relay file from relay export), a relay.db.corrupt-… file beside the store, or the id of a logged
-    session. Importing again adds only what is new.
+    With no PATH, relay looks where each agent keeps its logs, and follows them from then on: every report first takes
+    in what is new. It never changes them.
+
+    PATH is a log, a folder of logs, a bundle (a .relay file from relay export), a relay.db.corrupt-… file beside the
+    store, or the id of a logged session. It is not followed. Importing again adds only what is new.
     """
     from relay.wrapper import imports
 
     settings = settings_for(quiet=not exports)
+    if catch_up:
+        if names or agent or since is not None or once or exports or dry_run or as_json:
+            raise click.UsageError("--catch-up goes by your earlier imports, so it takes no PATH and no other option.")
+        imports.catch_up(settings)
+        return
     if exports and not settings.destinations:
         raise RelayError("--export needs an exporter, and none is configured. Add one with: relay plugins edit")
-    result = imports.Import(settings, names, agent, since, writes=not dry_run)
+    result = imports.Import(settings, names, agent, since, writes=not dry_run, follows=not once)
     result.run(exports=exports)
     if as_json:
         terminal.print_json(result.as_json())
@@ -117,7 +133,7 @@ def tag(session: str, given: tuple[str, ...], remove: bool, as_json: bool) -> No
     from relay.store import tags
     from relay.wrapper.store import open_store
 
-    session, database = reader().resolve(session), open_store(to_write=bool(given))
+    session, database = reader(is_report=False).resolve(session), open_store(to_write=bool(given))
     if given:
         tags.change(database, session, given, removes=remove)
     found = tags.by_session(database)[database.number_of(session) or 0]
@@ -140,7 +156,7 @@ def rm(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
     from relay.store import ownership, removal
     from relay.wrapper.store import open_store
 
-    store = reader()
+    store = reader(is_report=False)
     try:
         chosen = dict.fromkeys(resolve(store.database, name) for name in names)
     except RelayError:
@@ -167,7 +183,7 @@ def prune(before: int, yes: bool, as_json: bool) -> None:
     """Delete old sessions from the store, and free their space."""
     from relay.store import ownership, sessions
 
-    database = reader().database
+    database = reader(is_report=False).database
     in_use = ownership.in_use(database)
     old = sessions.newest_first(database, sessions.Filter(before=before))
     _remove({each.id: each.summary.title for each in old if each.id not in in_use}, yes=yes, as_json=as_json)

@@ -66,6 +66,29 @@ class Progress:
                 say(message)
 
 
+class ProgressBar:
+    """Shows how a wait goes on a terminal, once it is long enough to wonder about."""
+
+    def __init__(self, label: str, after: float = 0.5) -> None:
+        self._label = f"relay: {label}"
+        self._due = time.monotonic() + after
+        self._bar: Any = None
+
+    def show(self, done: int, total: int) -> None:
+        if not self._bar and done < total and time.monotonic() >= self._due and sys.stderr.isatty():
+            self._bar = click.progressbar(length=total, label=self._label, show_pos=True, file=sys.stderr)
+        if self._bar:
+            with contextlib.suppress(OSError):  # the terminal may be gone, and the work must go on
+                self._bar.length = total
+                self._bar.update(done - self._bar.pos)
+
+    def close(self) -> None:
+        if self._bar:
+            with contextlib.suppress(OSError):
+                self._bar.render_finish()
+        self._bar = None
+
+
 def can_ask() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 

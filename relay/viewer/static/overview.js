@@ -4,7 +4,8 @@ const PERIODS = [[1, "Today"], [7, "7 days"], [30, "30 days"], [0, "All time"]];
 const SECONDS_BETWEEN_SUMS = 5;
 
 function welcome() {
-  return empty("Nothing has been recorded yet", sidebar.importOffer && h("p", h("b", sidebar.importOffer)),
+  const {lacking} = sidebar;
+  return empty("Nothing has been recorded yet", lacking && h("p", h("b", lacking[0].toUpperCase() + lacking.slice(1))),
     h("", "Run one of these. The session appears here as it happens."),
     h("pre", ["relay demo", ...sidebar.launchers, "relay run -- python app.py"].join("\n")));
 }
@@ -114,7 +115,7 @@ function overviewView(container) {
   async function update() {
     const wanted = sidebar.stored ? column : welcoming;
     if (!wanted.isConnected) show(container, wanted);
-    if (!sidebar.stored) return drawWelcome(sidebar.importOffer);
+    if (!sidebar.stored) return drawWelcome(sidebar.lacking);
     period ??= Date.now() - sidebar.latest < 6 * 86400000 ? 7 : 0;
     const {since, until, today} = range(), query = filters.query({since, until});
     const wish = {chosen: JSON.stringify(query), listed: sidebar.listed, at: performance.now()};

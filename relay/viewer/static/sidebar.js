@@ -11,7 +11,7 @@ const sidebar = {
     const text = byId("search").value.trim(), sort = filters.values().sort;
     const list = await ask("sessions", {limit: this.limit, ...(text ? {text} : {...filters.query(), sort})});
     if (text !== this.found.text) await this.search(text, FIRST_HITS);  // hits hold still while they are being read
-    Object.assign(this, {stored: list.stored, launchers: list.launchers, importOffer: list.import_offer});
+    Object.assign(this, {stored: list.stored, launchers: list.launchers, lacking: list.lacking});
     this.latest ||= largest(list.sessions, (row) => Date.parse(row.updated_at));
     this.listed = JSON.stringify(list);
     byId("choosing").hidden = Boolean(text);

@@ -167,12 +167,12 @@ def test_the_token_and_the_policy(url):
 def test_an_empty_store_offers_the_past_and_shows_it_once_imported(world, page, url):
     lay_out(world.home, CLAUDE)
     page.goto(url)
-    expect(page.get_by_text("hold 1 past session").first).to_be_visible()
+    expect(page.get_by_text("lacks 1 session").first).to_be_visible()
     world.run("import")
     page.locator(".entry").click()
     expect(page.locator("h1")).to_have_text("Read the notes.")
     expect(page.get_by_text("titles, suggestions, other side calls")).to_be_visible()
-    expect(page.get_by_text("past session")).to_have_count(0)
+    expect(page.get_by_text("store lacks")).to_have_count(0)
 
 
 def test_the_overview_sums_the_period_and_leads_to_its_evidence(world, page, url):
