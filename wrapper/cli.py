@@ -10,7 +10,7 @@ import click
 
 from relay import __version__
 from relay.util.errors import RelayError
-from relay.wrapper.commands.options import gateway_options, settings_for
+from relay.wrapper.commands.options import following_logs, gateway_options, settings_for
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
@@ -139,4 +139,5 @@ def cli(ctx: click.Context, /, log_level: str, allow_remote: bool, **options: st
         return
     from relay.wrapper.run.daemon import serve
 
-    serve(settings_for(), options["bind"] or os.environ.get("NEMO_RELAY_GATEWAY_BIND"), allow_remote=allow_remote)
+    settings, bind = settings_for(), options["bind"] or os.environ.get("NEMO_RELAY_GATEWAY_BIND")
+    serve(settings, bind, following_logs(settings), allow_remote=allow_remote)

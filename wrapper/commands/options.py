@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -73,6 +74,13 @@ def settings_for(*, quiet: bool = False) -> "Settings":
     if not quiet:
         report_warnings(settings)
     return settings
+
+
+def following_logs(settings: "Settings") -> AbstractContextManager[None]:
+    """Have the followed logs imported as they grow, for as long as the context lasts."""
+    from relay.wrapper.run import follower
+
+    return follower.following_logs(settings, given_flags().get("config"))
 
 
 def report_warnings(settings: "Settings") -> None:

@@ -133,7 +133,8 @@ def show(session: str, number: int | None, follow: bool, as_json: bool) -> None:
         [(_, node)] = outline.rows_and_nodes(store, stored, range(span, span + 1))
         terminal.print_json(node.as_json() | requests.as_sent(store, stored, number))
     elif follow:
-        tree.follow(store, stored.id, _width(), as_json=as_json)
+        with options.following_logs(options.settings_for(quiet=True)):
+            tree.follow(store, stored.id, _width(), as_json=as_json)
     elif as_json:
         nodes = [node.as_json() for node in outline.tree(store, stored)]
         terminal.print_json(to_json(outline.header(store, stored)) | {"tree": nodes})
@@ -258,7 +259,8 @@ def ui(session: str | None, port: int, open_browser: bool) -> None:
     terminal.say("serving the page at that address; Ctrl-C stops it.")
     if open_browser and terminal.can_ask():
         threading.Thread(target=webbrowser.open, args=(viewer.url + fragment,), daemon=True).start()
-    viewer.serve()
+    with options.following_logs(settings):
+        viewer.serve()
 
 
 @click.command()

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,9 @@ log = logging.getLogger("relay")
 _SHORTEST_TOKEN = 16
 
 
-def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
+def serve(
+    settings: Settings, bind: str | None, following_logs: AbstractContextManager[None], *, allow_remote: bool
+) -> None:
     bind, token = bind or DEFAULT_BIND, os.environ.get(TOKEN_VARIABLE, "")
     token = "" if token.startswith(RUN_TOKEN_PREFIX) else token
     host = bind.rpartition(":")[0].strip("[]")
@@ -57,7 +60,8 @@ def serve(settings: Settings, bind: str | None, *, allow_remote: bool) -> None:
             loop.add_signal_handler(number, runtime.recorder.hurry)
         await asyncio.to_thread(_stop_recording, runtime)
 
-    asyncio.run(run())
+    with following_logs:
+        asyncio.run(run())
 
 
 def _start_recording(settings: Settings, queue: IngestQueue, port: int) -> "Runtime":
