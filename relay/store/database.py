@@ -194,6 +194,17 @@ def open_for_reading(path: Path) -> Database:
         return Database.temporary(path, database.connection)
 
 
+@contextlib.contextmanager
+def unchanged(path: Path) -> Iterator[Database]:
+    """Open the store without making or migrating it. A temporary one stands in where that would be needed."""
+    with contextlib.ExitStack() as stack:
+        found = stack.enter_context(contextlib.closing(Database(path, 3, migrates=False))) if path.exists() else None
+        if found and schema.version_of(found.connection) == schema.VERSION:
+            yield found
+        else:
+            yield stack.enter_context(contextlib.closing(Database.temporary(path, found.connection if found else None)))
+
+
 def _connect_unnamed() -> sqlite3.Connection:
     """SQLite keeps what outgrows its cache in a file that it unlinks at once. With no folder for one, use memory."""
     import tempfile

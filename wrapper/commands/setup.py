@@ -7,7 +7,15 @@ import click
 
 from relay.net.outbound import ROUTES
 from relay.util.errors import RelayError
-from relay.wrapper.commands.options import AGENT, agent_commands, combined, json_option, settings_for, yes_option
+from relay.wrapper.commands.options import (
+    AGENT,
+    agent_commands,
+    combined,
+    given_flags,
+    json_option,
+    settings_for,
+    yes_option,
+)
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
@@ -115,25 +123,55 @@ def trust(revoke: bool, yes: bool) -> None:
         wizard.ask_for_trust(asks=not yes)
 
 
-def _plugin_command(name: str, text: str, *, is_wanted: bool) -> click.Command:
-    agents = {agent.command: agent for agent in REGISTRY.agents if agent.has_plugin}
+_SYNC = "sync"
+_WITH_PLUGINS = {agent.command: agent for agent in REGISTRY.agents if agent.has_plugin}
+_PLUGIN_HOSTS = " or ".join(agent.title for agent in _WITH_PLUGINS.values())
+_install_options = combined(
+    click.argument("what", type=click.Choice([_SYNC, *_WITH_PLUGINS])),
+    click.option("-p", "--profile", metavar="NAME", help="The agent's profile to change. [default: the active one]"),
+    _dry_run,
+)
+_INSTALL_HELP = f"""Install an hourly import, or relay's plugin in {_PLUGIN_HOSTS}.
 
-    @click.command(name, help=text.format(" or ".join(agent.title for agent in agents.values())))
-    @click.argument("agent", type=click.Choice(list(agents)))
-    @click.option("-p", "--profile", metavar="NAME", help="The agent's profile to change. [default: the active one]")
-    @_dry_run
-    def command(agent: str, profile: str | None, dry_run: bool) -> None:
-        from relay.wrapper.setup.wizard import Interview, daemon_advice
-
-        change = agents[agent].plugin_change(profile, is_wanted=is_wanted)
-        if_written = f"installed. {daemon_advice(agents[agent])}" if is_wanted else "removed."
-        Interview({"dry_run": dry_run}, asks=False).carry_out([], [change], if_written)
-
-    return command
+"sync" imports the followed logs each hour, so that none is deleted unread. It is a systemd user timer or a launchd
+agent. Where there is neither, this prints a line for your crontab. If no logs are followed yet, all are from now on.
+"""
 
 
-install = _plugin_command("install", "Install relay's plugin in {}.", is_wanted=True)
-uninstall = _plugin_command("uninstall", "Remove relay's plugin from {}.", is_wanted=False)
+@click.command(help=_INSTALL_HELP)
+@_install_options
+def install(what: str, profile: str | None, dry_run: bool) -> None:
+    if _is_sync(what, profile):
+        from relay.wrapper.setup import sync
+
+        sync.install(settings_for(quiet=True), given_flags().get("config"), dry_run=dry_run)
+    else:
+        _change_plugin(what, profile, dry_run=dry_run, is_wanted=True)
+
+
+@click.command(help=f"Remove the hourly import, or relay's plugin from {_PLUGIN_HOSTS}.")
+@_install_options
+def uninstall(what: str, profile: str | None, dry_run: bool) -> None:
+    if _is_sync(what, profile):
+        from relay.wrapper.setup import sync
+
+        sync.uninstall(dry_run=dry_run)
+    else:
+        _change_plugin(what, profile, dry_run=dry_run, is_wanted=False)
+
+
+def _is_sync(what: str, profile: str | None) -> bool:
+    if what == _SYNC and profile is not None:
+        raise click.UsageError("--profile is for a plugin. The sync reads the logs of every profile.")
+    return what == _SYNC
+
+
+def _change_plugin(name: str, profile: str | None, *, dry_run: bool, is_wanted: bool) -> None:
+    from relay.wrapper.setup.wizard import Interview, daemon_advice
+
+    change = _WITH_PLUGINS[name].plugin_change(profile, is_wanted=is_wanted)
+    if_written = f"installed. {daemon_advice(_WITH_PLUGINS[name])}" if is_wanted else "removed."
+    Interview({"dry_run": dry_run}, asks=False).carry_out([], [change], if_written)
 
 
 @click.command()

@@ -1,5 +1,6 @@
-"""The checks of `relay doctor`: the config, the agents, their way to the gateway, and the store."""
+"""The checks of `relay doctor`: the config, the agents, their way to the gateway, the store and the logs."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -16,6 +17,7 @@ from relay.hooks.forward import DEFAULT_URL
 from relay.net.addresses import listen, url_of
 from relay.net.guard import TOKEN_HEADER, TOKEN_VARIABLE
 from relay.spec.agent import AgentSpec, Check, Checkup
+from relay.store.database import unchanged
 from relay.store.location import check_sqlite, is_corruption, network_disk_of, refuse_unusable, store_path
 from relay.store.problems import Inspection, inspect
 from relay.util.clock import now
@@ -28,6 +30,7 @@ from relay.wrapper.render.summary import policy_lines
 from relay.wrapper.render.terminal import plural
 from relay.wrapper.run.launch import Launch
 from relay.wrapper.run.preflight import relay_command
+from relay.wrapper.setup.log_checks import log_checks
 
 _RECENT = 7 * 86_400_000_000
 
@@ -38,11 +41,15 @@ def checks(settings: Settings, config_fault: str, name: str | None) -> Iterator[
         yield Check("config", "fail", config_fault, "fix that setting; the other checks ran with no config")
     else:
         yield from _check_config(settings)
-    for agent in [REGISTRY.agents_by_name[name]] if name else REGISTRY.agents:
+    agents = [REGISTRY.agents_by_name[name]] if name else REGISTRY.agents
+    for agent in agents:
         yield from _check_agent(agent, settings, is_wanted=bool(name))
     yield _check_round_trip(settings)
     yield from (REGISTRY.format_of(each.kind).check(each) for each in settings.destinations)
     yield from _check_store()
+    faults_told_above = contextlib.suppress(RelayError, OSError, sqlite3.Error)
+    with faults_told_above, unchanged(store_path()) as database:
+        yield from log_checks(database, settings, agents)
 
 
 def _check_config(settings: Settings) -> Iterator[Check]:
