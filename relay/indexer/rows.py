@@ -151,6 +151,10 @@ def _rates(terms: Terms, listed: tuple[Charge, ...], prices: Prices) -> Json:
     own = terms.answering_usage or terms.usage
     if not own.prompt:
         return {}
+    if rate := prices.plain_rates(terms, listed[0]):
+        long = listed[0].usage.long_cache_write / own.cache_write if own.cache_write else 0
+        write = (1 - long) * float(rate.write) + long * float(rate.long_write) if own.cache_write else float(rate.fresh)
+        return {"fresh_rate": float(rate.fresh) / 1e6, "read_rate": float(rate.read) / 1e6, "write_rate": write / 1e6}
     usage = replace(own, completion=0, reasoning=0, units={}, reported_cost=None)
     uncached = replace(usage, cache_read=0, cache_write=0, cache_write_1h=0, cache_write_12h=0)
     fresh = prices.list_price(terms, uncached)

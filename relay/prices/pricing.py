@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, NamedTuple
 from relay.model.money import Charge, Pricing
 from relay.model.usage import NO_USAGE, Bill, Usage
 from relay.net.addresses import host_of, ip_address_of
-from relay.prices.plain import Wanted, is_plain, plain_charge
+from relay.prices.plain import Rate, Wanted, is_plain, plain_charge, plain_rates
 from relay.prices.rate_cache import RateCache
 from relay.prices.source import price_stamp
 from relay.util.clock import moment
-from relay.util.jsonio import Json, as_text, loads
-from relay.util.structs import Struct, asdict, replace
+from relay.util.jsonio import as_text, loads
+from relay.util.structs import Struct, astuple, replace
 
 if TYPE_CHECKING:
     from relay.model.spans import ModelCall
 
 Rates = Mapping[str, float]  # dollars a million tokens
-_COUNTS = asdict(NO_USAGE)
+_DEFAULT_COUNTS = astuple(NO_USAGE)
 _THE_USERS_TO_PRICE = ("catalogue", "agent", "unpriced", "self-hosted")
 _LOCAL_SUFFIXES = (".localhost", ".local", ".lan", ".internal", ".home", ".home.arpa", ".localdomain", ".ts.net")
 # Names that only a vendor's API serves. Any other stays unpriced, which is said, rather than be priced wrongly.
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
     usage: Usage
     bills: tuple[Bill, ...] = ()
     answering_usage: Usage | None = None
-    requested_model: str = ""  # empty if the provider handed the call over to another model
+    requested_model: str = ""  # empty if it is the same, or the provider handed the call over to another model
     upstream: str = ""
     provider: str = ""
     seller: str = ""
@@ -54,22 +54,32 @@ class Terms(NamedTuple):
     is_self_hosted: bool = False
 
     def stored(self) -> str:
-        given = {name: value for name, value in self._asdict().items() if value != self._field_defaults.get(name, ...)}
-        given |= {name: _counts(given[name]) for name in ("usage", "answering_usage") if name in given}
-        if self.bills:
-            given["bills"] = [(bill.purpose, bill.model, _counts(bill.usage)) for bill in self.bills]
-        return as_text(given)
+        """Return the fields as a list, which is a third as long. So a new field must come last, here and in `Usage`."""
+        bills = [(bill.purpose, bill.model, _counts(bill.usage)) for bill in self.bills]
+        given = *self[:2], _counts(self.usage), bills or (), self.answering_usage and _counts(self.answering_usage)
+        return as_text(_without_defaults((*given, *self[len(given) :]), _DEFAULT_TERMS))
 
     @staticmethod
     def read(stored: str) -> "Terms":
         given = loads(stored)
-        given |= {name: Usage(**given[name]) for name in ("usage", "answering_usage") if name in given}
-        bills = tuple(Bill(purpose, model, Usage(**counts)) for purpose, model, counts in given.pop("bills", ()))
-        return Terms(**given, bills=bills)
+        given += _DEFAULT_TERMS[len(given) :]
+        at, model, usage, bills, answering, *rest = given
+        bills = tuple(Bill(purpose, its_model, Usage(*counts)) for purpose, its_model, counts in bills)
+        return Terms(at, model, Usage(*usage), bills, None if answering is None else Usage(*answering), *rest)
 
 
-def _counts(usage: Usage) -> Json:
-    return {name: value for name, default in _COUNTS.items() if (value := getattr(usage, name)) != default}
+_DEFAULT_TERMS = tuple(Terms(-1, "", NO_USAGE))
+
+
+def _counts(usage: Usage) -> tuple[object, ...]:
+    return _without_defaults(astuple(usage), _DEFAULT_COUNTS)
+
+
+def _without_defaults(values: tuple[object, ...], defaults: tuple[object, ...]) -> tuple[object, ...]:
+    end = len(values)
+    while end and values[end - 1] == defaults[end - 1]:
+        end -= 1
+    return values[:end]
 
 
 def terms_of(call: "ModelCall") -> Terms:
@@ -81,7 +91,7 @@ def terms_of(call: "ModelCall") -> Terms:
         usage=reply.usage,
         bills=reply.bills,
         answering_usage=reply.answering_usage,
-        requested_model="" if is_handed_over else request.model,
+        requested_model="" if is_handed_over or request.model == call.model else request.model,
         upstream=call.upstream,
         provider=call.provider,
         seller=request.seller,
@@ -140,6 +150,12 @@ class Prices(Struct, eq=False, dict=True):
         dollars = [each.dollars for each in self._charges(terms, Bill("answer", "", usage)) if each.dollars is not None]
         return sum(dollars) if dollars else None
 
+    def plain_rates(self, terms: Terms, line: Charge) -> Rate | None:
+        """Return the list's rates for a call's only line, if it is a plain one."""
+        if terms.bills or line.basis != "catalogue" or not is_plain(line.usage):
+            return None
+        return plain_rates(line.usage, self._rate_cache.of(_wanted_by(terms, line)), moment(terms.at).date())
+
     def overlaid(self, listed: Charge) -> Charge:
         if not self.configured:
             return listed
@@ -181,11 +197,10 @@ class Prices(Struct, eq=False, dict=True):
 
 
 def _wanted_by(terms: Terms, line: Charge) -> Wanted:
-    names = [name for name in (line.model, line.requested_model) if name]
-    if terms.seller:  # a cloud's own name for a model says where it ran, which the price goes by
-        names.reverse()
+    # A cloud's own name for a model says where it ran, which the price goes by.
+    names = (line.requested_model, line.model) if terms.seller else (line.model, line.requested_model)
     upstream = "" if _is_local(terms.upstream) else terms.upstream
-    return Wanted(tuple(names), terms.seller or terms.provider, upstream, terms.region)
+    return Wanted(tuple(filter(None, names)), terms.seller or terms.provider, upstream, terms.region)
 
 
 def _with_lifetime(usage: Usage, terms: Terms) -> Usage:

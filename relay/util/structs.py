@@ -3,9 +3,9 @@
 from typing import Any, cast
 
 from msgspec import Struct, convert, field, to_builtins
-from msgspec.structs import asdict, fields, replace
+from msgspec.structs import asdict, astuple, fields, replace
 
-__all__ = ["Struct", "asdict", "convert", "field", "fields", "replace", "to_json"]
+__all__ = ["Struct", "asdict", "astuple", "convert", "field", "fields", "replace", "to_json"]
 
 
 def to_json(struct: Struct) -> dict[str, Any]:
