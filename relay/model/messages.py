@@ -136,6 +136,9 @@ class Message(Struct):
         return "\n".join(filter(None, [self.text, *(item.caption for item in self.media), *labels]))
 
 
+_NOTHING_SAID = Message("assistant")
+
+
 def text_message(role: Role, text: str, *, injected: bool = False) -> Message:
     return Message(role, (text,) if text else (), injected=injected)
 
@@ -215,7 +218,7 @@ class Request(Struct):
 
 
 class Reply(Struct):
-    message: Message = field(default_factory=lambda: Message("assistant"))
+    message: Message = field(default_factory=lambda: _NOTHING_SAID)
     usage: Usage = NO_USAGE  # all that is billed
     bills: tuple[Bill, ...] = ()  # its parts, if it has several
     answering_usage: Usage | None = None  # then, without the passes that did not write the answer

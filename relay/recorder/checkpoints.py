@@ -56,7 +56,7 @@ def dumps(checkpoint: Checkpoint) -> bytes:
     pickler = pickle.Pickler(file, protocol=5)
     pickler.dispatch_table = {Shared: _without_cache}
     pickler.dump(tuple(checkpoint))
-    return zstd.compress(file.getvalue(), 1)
+    return zstd.compress(file.getvalue())
 
 
 def _without_cache(shared: Shared) -> tuple[Any, ...]:

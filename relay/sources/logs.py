@@ -1,5 +1,7 @@
 """Imports what one agent's log has that the store lacks. An import may be stopped anywhere, and resumed later."""
 
+import contextlib
+import gc
 import os
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property, partial
@@ -29,6 +31,7 @@ from relay.util.health import Health
 _KEYS_AT_ONCE = 100
 _MOST_UNSTUDIED = 5000  # entries
 _TRIES = 3
+_OBJECTS_OF_A_LONG_SESSION = 200_000
 # A checkpoint is saved once so many captures have come since the last. An old log seldom grows.
 _WORTH_A_CHECKPOINT = 50
 _WORTH_ONE_WHEN_OLD = 1000
@@ -37,6 +40,17 @@ _OLD = 86_400_000_000
 
 class _ChangedError(Exception):
     """An entry that was stored from the end of a file is no longer as it was."""
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Nearly all that an import makes lasts as long as its session, so an early search for cycles finds none."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(max(young, _OBJECTS_OF_A_LONG_SESSION), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 class LogImporter:
@@ -57,6 +71,7 @@ class LogImporter:
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.database.path, self.registry, Settings(privacy=self.settings.privacy), self.prices)
 
+    @_collecting_seldom()
     def take(self, found: FoundLog, outcome: ImportOutcome, spared: Container[str] = ()) -> None:
         """Import one log, but for the entries whose keys are `spared`."""
         database, session = self.database, found.log.session
@@ -75,6 +90,7 @@ class LogImporter:
                 is_read = False
         else:
             is_read = False
+        self._forget()
         if not is_read:
             outcome.in_use.append(session)
             return
@@ -83,6 +99,12 @@ class LogImporter:
             session, found.agent.name, was_stored=before[0] > 0, has_grown=after != before or reading.is_lacking
         )
         outcome.model_calls += after[1] - before[1] if self.capturer else reading.calls
+
+    def _forget(self) -> None:
+        """Let go of a session's messages, which the next one will not have."""
+        self.database.packer.forget()
+        if self.capturer:
+            self.capturer.redactor.sanitizer.forget()
 
 
 class _Reading:
