@@ -8,10 +8,12 @@ from functools import cached_property, partial
 from itertools import chain, islice
 
 from relay.config.settings import Settings
-from relay.indexer.reindex import OvertakenError, SessionIndex
+from relay.indexer.reindex import OvertakenError, SessionIndex, reindex
+from relay.indexer.stale import stale_sessions
 from relay.masking.known_secrets import credentials_in
 from relay.model.captures import Attribution, Capture, CloseCapture, LogCapture, RunInfo
 from relay.model.entries import Call, CorruptRows, Description, Entry, Total
+from relay.model.facts import Summary
 from relay.model.messages import digest
 from relay.model.trace import IMPORTED, STILL_RUNNING, Trace
 from relay.prices.pricing import Prices
@@ -26,6 +28,7 @@ from relay.spec.registry import Registry
 from relay.store import captures, charges, checkpoints, imports, ownership, sessions
 from relay.store.database import Database
 from relay.store.imports import READER_VERSION, LogState
+from relay.store.sessions import Filter
 from relay.util.health import Health
 
 _KEYS_AT_ONCE = 100
@@ -77,7 +80,10 @@ class LogImporter:
         database, session = self.database, found.log.session
         if self.capturer and (logs := found.agent.logs()):
             self.capturer.redactor.learn(logs.credentials(found.log, os.environ))
-        before = sessions.captures_in(database, session), charges.calls_in(database, session)
+        if (was_stored := sessions.captures_in(database, session) > 0) and self.capturer:
+            stale = stale_sessions(database, Filter(session=session), for_search=False)
+            outcome.faults += reindex(database, self.registry, stale)
+        before = _size_of(database, session)
         mends = imports.state_of(database, session).reader_version != READER_VERSION
         for _ in range(_TRIES):
             reading = _Reading(self, found, spared, outcome)
@@ -94,17 +100,21 @@ class LogImporter:
         if not is_read:
             outcome.in_use.append(session)
             return
-        after = sessions.captures_in(database, session), charges.calls_in(database, session)
-        outcome.note(
-            session, found.agent.name, was_stored=before[0] > 0, has_grown=after != before or reading.is_lacking
-        )
-        outcome.model_calls += after[1] - before[1] if self.capturer else reading.calls
+        after = _size_of(database, session)
+        outcome.note(session, found.agent.name, was_stored=was_stored, has_grown=after != before or reading.is_lacking)
+        outcome.model_calls += after[0] - before[0] if self.capturer else reading.calls
 
     def _forget(self) -> None:
         """Let go of a session's messages, which the next one will not have."""
         self.database.packer.forget()
         if self.capturer:
             self.capturer.redactor.sanitizer.forget()
+
+
+def _size_of(database: Database, session: str) -> tuple[int, int, int]:
+    """Return a session's calls, its spans and its latest time. Reading it anew may leave all three as they were."""
+    summary = stored.summary if (stored := sessions.find(database, session)) else Summary()
+    return charges.calls_in(database, session), summary.spans, summary.updated
 
 
 class _Reading:
