@@ -66,7 +66,7 @@ endif
 live: .venv/installed-dev .envs/models/$(MODEL).gguf
 	LIVE_MODEL_FILE="$(CURDIR)/.envs/models/$(MODEL).gguf" tests/offline "$(BIN)/pytest" -q -m live tests/live
 
-bench: .venv/installed-dev .envs/hermes/installed .envs/nemo-0.10.4/installed .envs/nemo-0.7.3/installed .envs/tap/installed .envs/ccusage/installed
+bench: .venv/installed-dev .envs/hermes/installed .envs/nemo-0.10.4/installed .envs/nemo-0.7.3/installed .envs/tap/installed .envs/ccusage/installed .envs/agentsview/installed
 	rm -rf build/lib
 	$(call pip_environment,.envs/relay,. uv,relay and uv)
 	.envs/relay/bin/uv venv --quiet --clear --python .envs/relay/bin/python .envs/relay-uv
@@ -143,6 +143,10 @@ FRAMEWORKS = openai-agents==0.28.0 'pydantic-ai-slim[openai,anthropic]==2.82.0' 
 
 .envs/tap/installed:
 	$(call pip_environment,$(@D),claude-tap==0.1.146,claude-tap)
+	@touch $@
+
+.envs/agentsview/installed: | $(UV)
+	$(call environment,$(@D),agentsview==0.46.1,agentsview)
 	@touch $@
 
 .envs/ccusage/installed:

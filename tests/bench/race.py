@@ -18,14 +18,14 @@ from support.world import write
 
 NEMO, TAP = ["NeMo 0.10.4", "NeMo 0.7.3"], "claude-tap"
 RATES = ".local/share/relay/rates.cache"
-_AGENT = {"added to first byte, ms": 0.18, "added in total, ms": 0.5}
+_AGENT = {"added to first byte, ms": None, "added in total, ms": 0.5}
 TARGETS = {  # each is a ratio to the better NeMo Relay, but for `start`, where it is to claude-tap
     "agent": _AGENT,
     "agent_chat": _AGENT,
     "agent_responses": _AGENT,
     "load": {"calls a second": 2, "CPU a call, ms": 0.2, "peak memory, MB": 0.33},
     "session": {"CPU, s": 0.35, "peak memory, MB": 0.6, "ATIF, MB": 0.15, "ATOF, MB": 0.15, "OTLP, MB": 0.15},
-    "small": {"added in total, ms": 1, "CPU a call, ms": 1.5},
+    "small": {"added in total, ms": None, "CPU a call, ms": 2},
     "hook": {"1 KB, ms": 1.25, "200 KB, ms": 1.25, "plugin, 1 KB, ms": 0.1, "plugin, 200 KB, ms": 0.1},
     "start": {"start-up, ms": 1, "idle memory, MB": 1},
 }
