@@ -7,7 +7,8 @@ from pathlib import Path
 
 from relay.hooks.claude.places import config_folder
 from relay.hooks.claude.settings import credentials_of
-from relay.hooks.claude.transcript import SideCallRows, Transcript, totals_in
+from relay.hooks.claude.side_calls import SideCallRows, totals_in
+from relay.hooks.claude.transcript import Transcript
 from relay.hooks.common.conventions import UUID
 from relay.hooks.common.jsonl import first_rows, last_rows, time_of
 from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by

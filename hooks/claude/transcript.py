@@ -1,20 +1,18 @@
 """Reads the rows of Claude Code's transcripts. Checked against 2.0.30, 2.1.100 and 2.1.358."""
 
-import hashlib
-import json
 import re
-from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from relay.apis.content import tool_result
-from relay.hooks.common.conversation import CUT_HISTORY, LONGEST_HISTORY, ConversationRows, History, recurring
-from relay.hooks.common.logfiles import Rows, key_of
+from relay.hooks.claude.history import MessageLog, blocks_of
+from relay.hooks.claude.replies import NO_REPLY, UNSEEN, UNSEEN_BY_OLDER, asks_for_tools, is_whole, new_call
+from relay.hooks.claude.side_calls import totals_in
+from relay.hooks.common.conversation import ConversationRows
+from relay.hooks.common.logfiles import key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
-from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, Total, TurnEnd
-from relay.model.observations import COMPACTION, FAILED_ATTEMPTS
+from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
 from relay.spec.logs import Log
-from relay.util.jsonio import Json, count, label, obj, objects, string, without
+from relay.util.jsonio import Json, count, label, obj, string
 
 _OF_THE_CONVERSATION = ("user", "assistant", "system", "api-request", "api-request-blob", "api-request-shape")
 _PASSED_OVER = (
@@ -24,131 +22,11 @@ _PASSED_OVER = (
 )
 _KNOWN = frozenset(_PASSED_OVER.split())
 
-_NO_REQUEST = "this version's log has no system prompt or tool schemas"
-_NO_REPLY = "the log has no reply to this request"
-_LACKING = "the log lacks a part of this request"
-_ONLY_THE_ASKING = "the log has only this request's last message, and no reply"
-_UNSEEN = ("titles", "suggestions", "other side calls")
-_UNSEEN_BY_OLDER = (*_UNSEEN, "compactions", FAILED_ATTEMPTS)
 
-_KEPT_BY_COMPACTION = 100  # messages, at most
 _COMMAND = re.compile(r"<command-name>(.*?)</command-name>(?:.*?<command-args>(.*?)</command-args>)?", re.DOTALL)
 _INTERRUPTED = "[Request interrupted"
-_SENT_FIELDS: tuple[str, ...] = ("model", "max_tokens", "thinking", "output_config")
 _LOCAL = ("<local-command-", "<bash-")
 _GOES_ON = ("max_tokens", "pause_turn", "tool_use")
-
-
-def _blocks_of(content: Any) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content)
-
-
-class MessageLog:
-    """Owns one conversation's messages since its last compaction, and rebuilds the requests that they stand for.
-
-    Claude Code 2.1.358 logs each request as hashes of its messages. A message that no other row holds has a row of its
-    own. The rest are replies and tool results, which hash as their rows do once merged. Earlier versions log no
-    request, so theirs are the conversation so far.
-    """
-
-    def __init__(self) -> None:
-        self._open: list[tuple[str, str, list[Json]]] = []  # the role, id and blocks of those that rows may add to
-        self._said = History()
-        self._unhashed: list[Json] = []
-        self._by_hash: dict[str, Json] = {}
-        self._before_compaction: dict[str, Json] = {}  # of which the next request may keep some
-        self._shapes: dict[str, Json] = {}
-        self._hashes: list[str] = []  # of the last request
-
-    def add(self, role: str, message_id: str, blocks: list[Json]) -> None:
-        """Add a row's blocks to its message. A tool's result may come between two rows of the reply."""
-        for its_role, its_id, content in self._open if message_id else self._open[-1:]:
-            if (its_role, its_id) == (role, message_id):
-                content += blocks
-                return
-        self._open.append((role, message_id, list(blocks)))
-
-    def add_blob(self, row: Json) -> None:
-        self._by_hash[label(row.get("hash"))] = recurring(obj(row.get("message")))
-
-    def add_shape(self, row: Json) -> None:
-        shape = obj(row.get("shape"))
-        parts = {key: objects(value) for key, value in shape.items() if key in ("system", "tools")}
-        self._shapes[label(row.get("shapeHash"))] = {key: list(map(recurring, items)) for key, items in parts.items()}
-
-    def compact(self) -> None:
-        self._close_open()
-        self._said, self._unhashed = History(), self._unhashed[-_KEPT_BY_COMPACTION:]
-        self._before_compaction, self._by_hash = self._by_hash, {}
-
-    def so_far(self, model: str) -> tuple[Json, str]:
-        """Return the conversation as a request, and what that lacks."""
-        self._close_open()
-        body = {"model": model, "messages": list(self._said.messages)}
-        return body, CUT_HISTORY if self._said.is_cut else _NO_REQUEST
-
-    def sent(self, row: Json) -> tuple[Json, str]:
-        """Return the request of an `api-request` row, and what it lacks."""
-        self._close_open()
-        tail = [label(each) for each in row["tail"]] if isinstance(row.get("tail"), list) else []
-        kept = count(row.get("keep")) or 0
-        is_whole = kept <= len(self._hashes)
-        self._hashes = self._hashes[:kept] + tail
-        self._resolve(tail)
-        messages = [self._by_hash[each] for each in self._hashes[-LONGEST_HISTORY:] if each in self._by_hash]
-        shape = self._shapes.get(label(row.get("shapeHash")))
-        body = without(obj(row.get("params")), "betas") | (shape or {}) | {"messages": messages}
-        if not (is_whole and shape is not None and len(messages) == len(self._hashes)):
-            return body, CUT_HISTORY if len(self._hashes) > LONGEST_HISTORY else _LACKING
-        for marker in objects(row.get("cacheControl")):
-            if isinstance(path := marker.get("path"), list):
-                body = _with_marker(body, path[:6], marker.get("value"))
-        return body, ""
-
-    def _close_open(self) -> None:
-        closed = [recurring({"role": role, "content": content}) for role, _, content in self._open]
-        self._open = []
-        self._said.add(*closed)
-        self._unhashed += closed
-        del self._unhashed[:-LONGEST_HISTORY]
-
-    def _resolve(self, tail: list[str]) -> None:
-        """Find the message of each hash. Where rows were merged in a way that we do not know, they stand in as is."""
-        fresh = {_hash_of(each): each for each in self._unhashed}
-        self._unhashed = []
-        if earlier := self._before_compaction:
-            self._by_hash |= {each: earlier[each] for each in self._hashes if each in earlier}
-            self._before_compaction = {}
-        self._by_hash |= fresh
-        wanted = set(tail)
-        spare = [message for hashed, message in fresh.items() if hashed not in wanted]
-        role = "user"
-        for hashed in reversed(tail):
-            if hashed not in self._by_hash and (fitting := [each for each in spare if each["role"] == role]):
-                self._by_hash[hashed] = fitting[-1]
-                spare.remove(fitting[-1])
-            if (message := self._by_hash.get(hashed)) and message.get("role") != "system":
-                role = "assistant" if message.get("role") == "user" else "user"
-
-
-def _hash_of(message: Json) -> str:
-    try:
-        text = json.dumps(message, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
-    except RecursionError:
-        return ""
-    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
-
-
-def _with_marker(value: Any, path: list[Any], marker: Any) -> Any:
-    """Add a cache marker, copying only what is on its path, since other requests hold the same messages."""
-    if not path:
-        return {**value, "cache_control": marker} if isinstance(value, dict) else value
-    step, rest = path[0], path[1:]
-    if isinstance(value, dict) and isinstance(step, str) and step in value:
-        return {**value, step: _with_marker(value[step], rest, marker)}
-    if isinstance(value, list) and isinstance(step, int) and 0 <= step < len(value):
-        return [*value[:step], _with_marker(value[step], rest, marker), *value[step + 1 :]]
-    return value
 
 
 class Transcript(ConversationRows):
@@ -233,7 +111,7 @@ class Transcript(ConversationRows):
                 call.status = count(obj(row.get("error")).get("status"))
 
     def _user(self, row: Json) -> None:
-        blocks = _blocks_of(obj(row.get("message")).get("content"))
+        blocks = blocks_of(obj(row.get("message")).get("content"))
         text = "\n".join(string(block.get("text")) for block in blocks if block.get("type") == "text")
         results = [_result(row, block, self.at) for block in blocks if block.get("type") == "tool_result"]
         for result in results:
@@ -277,18 +155,18 @@ class Transcript(ConversationRows):
             injected = Prompt(at=said_at or self.at, key=key_of("before", key), text=text, injected=True)
             self.add(self._command or injected)
         self._command, self._is_working = None, True
-        self.open_call = _call(key, at, request, incomplete, unseen)
+        self.open_call = new_call(key, at, request, incomplete, unseen)
         return self.open_call
 
     def _request(self, row: Json) -> None:
         if call := self._unanswered:
             call.at, call.was_retried = self.at, True
         self._request_id = label(row.get("id"))
-        self._begin_call(key_of(row.get("id"), self.at), self.at, *self._history.sent(row), _UNSEEN)
+        self._begin_call(key_of(row.get("id"), self.at), self.at, *self._history.sent(row), UNSEEN)
 
     def _assistant(self, row: Json) -> None:
         message = obj(row.get("message"))
-        blocks, message_id = _blocks_of(message.get("content")), label(message.get("id") or row.get("uuid"))
+        blocks, message_id = blocks_of(message.get("content")), label(message.get("id") or row.get("uuid"))
         if message.get("model") == "<synthetic>":
             self._synthetic(row, blocks)
             return
@@ -304,7 +182,7 @@ class Transcript(ConversationRows):
         if call is None or row.get("requestRef") not in (None, self._request_id):
             model = label(row.get("requestedModel") or obj(row.get("message")).get("model"))
             started = min(self._last_input[1] or self.at, self.at)
-            call = self._begin_call(key, started, *self._history.so_far(model), _UNSEEN_BY_OLDER)
+            call = self._begin_call(key, started, *self._history.so_far(model), UNSEEN_BY_OLDER)
         call.key, call.first_output_at, call.status = key, self.at, None
         self._reply_id = message_id
 
@@ -324,85 +202,21 @@ class Transcript(ConversationRows):
         self._end_turn(self.at, key_of(row.get("uuid"), self.at), STOPPED if is_stopped else cause)
 
     def _finish_if_whole(self) -> None:
-        if self.open_call and _is_whole(self.open_call.reply):
+        if self.open_call and is_whole(self.open_call.reply):
             self.finish_call()
 
     def finish_call(self) -> None:
         call = self.open_call
         if call and self._unanswered:
-            call.error = f"HTTP {call.status}" if call.status else _NO_REPLY
+            call.error = f"HTTP {call.status}" if call.status else NO_REPLY
         super().finish_call()
-        if call and not (call.error or _asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
+        if call and not (call.error or asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
             self._end_turn(call.at, key_of("after", call.key))
 
     def _end_turn(self, at: int, key: str, error: str = "") -> None:
         if self._is_working:
             self._is_working = False
             self.add(TurnEnd(at=at, key=key, error=error))
-
-
-class SideCallRows(Rows):
-    """Reads the log of model calls that are no part of a transcript, such as a compaction's."""
-
-    def __init__(self) -> None:
-        self._asked: defaultdict[str, deque[Call]] = defaultdict(deque)  # by their source
-        self._latest: Call | None = None
-
-    def read(self, row: Json) -> Iterable[Entry]:
-        about = obj(row.get("attachment"))
-        source = label(about.get("source"))
-        if sent := obj(about.get("sent")):
-            request = {key: sent[key] for key in _SENT_FIELDS if key in sent}
-            self._latest = _call(key_of(row.get("uuid"), self.at), self.at, request, _ONLY_THE_ASKING, _UNSEEN)
-            self._latest.side = COMPACTION if source == "compact" else source[:40] or "auxiliary"
-            self._asked[source].append(self._latest)
-        elif row.get("type") == "user" and self._latest:
-            message = {"role": "user", "content": _blocks_of(obj(row.get("message")).get("content"))}
-            self._latest.request["messages"] = [message]
-        elif (came := obj(about.get("came"))) and self._asked[source] and self.at:
-            call = self._asked[source].popleft()
-            call.at = self.at
-            call.reply = {"content": [], "usage": came.get("usage"), "stop_reason": came.get("stop_reason")}
-            call.error = _NO_REPLY if came.get("isAnswered") is False else ""
-            return [call]
-        return ()
-
-
-def totals_in(row: Json, at: int) -> Iterator[Total]:
-    """Read a `cost-state` row, unless Claude Code has priced an unknown model at another's price."""
-    if row.get("hasUnknownModelCost") or not at:
-        return
-    for model, used in obj(row.get("modelUsage")).items():
-        names = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
-        fresh, read, written, output = tokens = [count(obj(used).get(name)) or 0 for name in names]
-        dollars = obj(used).get("costUSD")
-        if count(dollars) is not None:
-            yield Total(
-                at=at,
-                key=key_of(row.get("sessionId"), model, tokens),
-                model=label(model).partition("[")[0],  # such as [1m], which is not sent
-                prompt_tokens=fresh + read + written,
-                completion_tokens=output,
-                cache_read=read,
-                cache_write=written,
-                dollars=dollars,
-            )
-
-
-def _call(key: str, at: int, request: Json, incomplete: str, unseen: tuple[str, ...]) -> Call:
-    return Call(at=at, key=key, started=at, api="messages", request=request, incomplete=incomplete, unseen=unseen)
-
-
-def _asks_for_tools(reply: Json) -> bool:
-    return any(block.get("type") == "tool_use" for block in reply["content"])
-
-
-def _is_whole(reply: Json) -> bool:
-    """Tell whether a reply is wholly logged. Its stop reason is known only once every block's row is on its way."""
-    reason = reply.get("stop_reason")
-    if reason == "tool_use":
-        return _asks_for_tools(reply)
-    return bool(reason) and not all(block.get("type") == "thinking" for block in reply["content"])
 
 
 def _result(row: Json, block: Json, at: int) -> ToolResult:
