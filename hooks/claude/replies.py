@@ -2,11 +2,16 @@
 
 from relay.model.entries import Call
 from relay.model.observations import FAILED_ATTEMPTS
-from relay.util.jsonio import Json
+from relay.util.jsonio import Json, as_text, count, obj, string
 
 NO_REPLY = "the log has no reply to this request"
 UNSEEN = ("titles", "suggestions", "other side calls")
 UNSEEN_BY_OLDER = (*UNSEEN, "compactions", FAILED_ATTEMPTS)
+
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_MOST_AT_THE_START = 10  # output tokens, of a stream that opens with words
+_MOST_CHARACTERS_A_TOKEN = 6
+_TOOL_FRAME = 160  # About so many characters' worth of tokens go around a tool's arguments.
 
 
 def new_call(key: str, at: int, request: Json, incomplete: str, unseen: tuple[str, ...]) -> Call:
@@ -23,3 +28,35 @@ def is_whole(reply: Json) -> bool:
     if reason == "tool_use":
         return asks_for_tools(reply)
     return bool(reason) and not all(block.get("type") == "thinking" for block in reply["content"])
+
+
+def with_row(reply: Json, message: Json, blocks: list[Json]) -> Json:
+    """Return a reply with one more row. The row that has the stop reason has the final usage, and may not come last."""
+    is_final = reply.get("stop_reason") and not message.get("stop_reason")
+    return (reply if is_final else message) | {"content": [*reply.get("content", ()), *blocks]}
+
+
+def input_tokens(message: Json) -> int:
+    usage = obj(message.get("usage"))
+    return sum(count(usage.get(name)) or 0 for name in _INPUT_COUNTS)
+
+
+def judge_counts(call: Call) -> None:
+    """Mark the counts that cannot be the call's own, so that its cost is not taken for whole.
+
+    Before 2.1.97, a reply often has only the output count from the start of its stream. Some gateways give only zeros.
+    """
+    reply = call.reply
+    output = count(obj(reply.get("usage")).get("output_tokens"))
+    if not (output or input_tokens(reply)):
+        reply.pop("usage", None)
+    elif output is not None and not reply.get("stop_reason"):
+        call.is_output_partial = output <= _MOST_AT_THE_START or _length(reply) > output * _MOST_CHARACTERS_A_TOKEN
+    elif output is not None and output <= 2:
+        call.is_output_partial = _length(reply) > 100
+
+
+def _length(reply: Json) -> int:
+    blocks = reply["content"]
+    words = sum(len(string(block.get("text") or block.get("thinking"))) for block in blocks)
+    return words + sum(len(as_text(block["input"])) + _TOOL_FRAME for block in blocks if "input" in block)

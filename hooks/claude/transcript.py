@@ -5,7 +5,16 @@ from collections.abc import Iterable, Iterator
 
 from relay.apis.content import tool_result
 from relay.hooks.claude.history import MessageLog, blocks_of
-from relay.hooks.claude.replies import NO_REPLY, UNSEEN, UNSEEN_BY_OLDER, asks_for_tools, is_whole, new_call
+from relay.hooks.claude.replies import (
+    NO_REPLY,
+    UNSEEN,
+    UNSEEN_BY_OLDER,
+    asks_for_tools,
+    is_whole,
+    judge_counts,
+    new_call,
+    with_row,
+)
 from relay.hooks.claude.side_calls import totals_in
 from relay.hooks.common.conversation import ConversationRows
 from relay.hooks.common.logfiles import key_of
@@ -174,7 +183,7 @@ class Transcript(ConversationRows):
             self._begin_reply(row, message_id)
         self._history.add("assistant", message_id, blocks)
         if call := self.open_call:
-            call.at, call.reply = self.at, message | {"content": [*call.reply.get("content", ()), *blocks]}
+            call.at, call.reply = self.at, with_row(call.reply, message, blocks)
 
     def _begin_reply(self, row: Json, message_id: str) -> None:
         key = key_of(message_id, row.get("requestId") or row.get("requestRef") or self.at)
@@ -209,6 +218,8 @@ class Transcript(ConversationRows):
         call = self.open_call
         if call and self._unanswered:
             call.error = f"HTTP {call.status}" if call.status else NO_REPLY
+        elif call:
+            judge_counts(call)
         super().finish_call()
         if call and not (call.error or asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
             self._end_turn(call.at, key_of("after", call.key))

@@ -50,6 +50,7 @@ class Call(Entry, kw_only=True):
     error: str = ""
     was_retried: bool = False  # at once, so most likely the provider turned it down
     is_in_a_total: bool = False  # which has its tokens
+    is_output_partial: bool = False  # the reply's count of it is from the start of the stream
     side: str = ""
     upstream: str = ""
     provider: str = ""

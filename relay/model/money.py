@@ -33,6 +33,7 @@ _WHY_UNPRICED = {
         "The provider's bill has it; a stream may need include_usage.",
     ),
 }
+PARTIAL_OUTPUT = "the rest of its output"  # among a charge's missing parts
 
 
 class Gap(Struct, frozen=True):
@@ -77,8 +78,13 @@ class Charge(Struct, frozen=True):
     def gaps(self) -> list[Gap]:
         if self.is_unpriced:
             return [Gap(self.model, *_WHY_UNPRICED[self.basis])]
-        mend = "The provider's bill has it; relay prices update may bring the rate."
-        return [Gap(self.model, f"no price is known for {part}", mend) for part in self.missing]
+        return [Gap(self.model, *_why_missing(part)) for part in self.missing]
+
+
+def _why_missing(part: str) -> tuple[str, str]:
+    if part == PARTIAL_OUTPUT:
+        return "the agent logged only the start of a reply's output count", "The provider's bill has the rest."
+    return f"no price is known for {part}", "The provider's bill has it; relay prices update may bring the rate."
 
 
 class Cost(Struct, frozen=True):

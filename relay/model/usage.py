@@ -35,6 +35,7 @@ class Usage(Struct, frozen=True):
     region: str = ""
     units: Mapping[str, int] = {}  # what else is billed, by genai-prices' names for it
     unknown_charges: tuple[str, ...] = ()  # what was used, and is billed by something that the reply does not say
+    is_output_partial: bool = False  # `completion` was counted before the reply had ended
     is_waived: bool = False  # the provider counts it, and charges nothing
 
     @property

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from relay.model.money import Charge, Pricing
+from relay.model.money import PARTIAL_OUTPUT, Charge, Pricing
 from relay.model.usage import NO_USAGE, Bill, Usage
 from relay.net.addresses import host_of, ip_address_of
 from relay.prices.plain import Rate, Wanted, is_plain, plain_charge, plain_rates
@@ -143,6 +143,8 @@ class Prices(Struct, eq=False, dict=True):
         first, *others = (charge for bill in bills for charge in self._charges(terms, bill))
         if terms.agent_cost is not None and first.basis == "unpriced" and not others:
             first = replace(first, basis="agent", dollars=terms.agent_cost)
+        elif terms.usage.is_output_partial:
+            first = replace(first, missing=(*first.missing, PARTIAL_OUTPUT))
         return replace(first, calls=1), *others
 
     def list_price(self, terms: Terms, usage: Usage) -> float | None:
@@ -164,7 +166,8 @@ class Prices(Struct, eq=False, dict=True):
             return listed
         prompt, completion = (listed.factor * part for part in _at_rates(rates, listed.usage))
         parts = replace(listed, prompt_dollars=prompt, completion_dollars=completion)
-        return replace(parts, basis="configured", dollars=prompt + completion, missing=())
+        missing = (PARTIAL_OUTPUT,) if PARTIAL_OUTPUT in listed.missing else ()  # No price makes up for a count.
+        return replace(parts, basis="configured", dollars=prompt + completion, missing=missing)
 
     def configured_rates(self, model: str) -> Rates | None:
         matching = (rates for pattern, rates in self.configured.items() if model and fnmatchcase(model, pattern))

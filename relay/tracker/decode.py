@@ -81,6 +81,8 @@ def _call(entry: entries.Call, registry: Registry) -> seen.CallLogged:
     request.incomplete = entry.incomplete
     reply.status, reply.error = entry.status, reply.error or entry.error
     reply.was_turned_down, reply.is_in_a_total = entry.was_retried, entry.is_in_a_total
+    if entry.is_output_partial:
+        reply.usage = replace(reply.usage, is_output_partial=True)
     vendor = registry.vendor_at(entry.upstream)
     return seen.CallLogged(request, reply, entry.started, entry.provider, entry.upstream, vendor, tuple(entry.unseen))
 

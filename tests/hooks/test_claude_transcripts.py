@@ -1,0 +1,48 @@
+"""What Claude Code's many releases have written in a conversation's rows."""
+
+import pytest
+
+from support.log_writers import Transcript, spent, tool, trace_of
+
+
+@pytest.mark.parametrize(
+    ("block", "output", "stop", "is_floor"),
+    [
+        ("word " * 2000, 1, None, True),
+        ("word " * 2000, 1, "end_turn", True),
+        (tool("t", command="make check"), 25, None, True),
+        ("word " * 2000, 2100, None, False),
+        ("Yes", 1, "end_turn", False),
+    ],
+)
+def test_an_output_count_from_the_start_of_the_stream_makes_the_cost_a_floor(world, block, output, stop, is_floor):
+    log = Transcript("2.1.29")
+    log.user("Write the guide")
+    log.reply(block, (1000, output), stop)
+    assert trace_of(world, log).totals.cost_is_floor is is_floor
+
+
+def test_a_partial_count_stays_a_floor_at_the_users_own_prices(world):
+    log = Transcript("2.1.29")
+    log.user("Write the guide")
+    log.reply("word " * 2000, (1000, 1), None)
+    trace_of(world, log)
+    world.user_config('[prices."claude-*"]\ninput = 1\noutput = 1\n')
+    (day,) = world.json("usage")
+    assert day["cost_is_floor"]
+    assert "output count" in day["cost_gaps"][0]["cause"]
+
+
+def test_the_final_count_stands_though_its_row_is_not_the_last(world):
+    log = Transcript("2.1.29")
+    log.user("Look")
+    log.reply("I will look.", (1000, 90), "tool_use", "msg_1", requestId="req_1")
+    log.reply(tool("t"), (1000, 1), None, "msg_1", requestId="req_1")
+    assert spent(trace_of(world, log)) == (1, 1000, 90)
+
+
+def test_a_reply_that_counts_only_zeros_is_not_free(world):
+    log = Transcript()
+    log.user("Hello")
+    log.reply("Hello.", (0, 0))
+    assert trace_of(world, log).totals.unpriced_calls == 1
