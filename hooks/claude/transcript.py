@@ -9,6 +9,7 @@ from relay.hooks.claude.replies import (
     NO_REPLY,
     UNSEEN,
     UNSEEN_BY_OLDER,
+    LastReply,
     asks_for_tools,
     is_whole,
     judge_counts,
@@ -51,7 +52,7 @@ class Transcript(ConversationRows):
         self._history = MessageLog()
         self._sidechains: dict[str, Transcript] = {}  # by each of their rows' ids
         self._request_id = ""  # of the last request's row
-        self._reply_id = ""  # of the last reply
+        self._last_reply = LastReply()
         self._command: Prompt | None = None  # which is a prompt only if a call follows
         self._is_working = False
         self._has_begun = False
@@ -129,10 +130,11 @@ class Transcript(ConversationRows):
             self._said(row, text)
         self._history.add("user", "", blocks)
         self._last_input = text, self.at
+        self._last_reply.is_followed = True
 
     def _said(self, row: Json, text: str) -> None:
         self.finish_call()
-        self._command = None
+        self._command, self._last_reply.is_prompted_again = None, True
         key = key_of(row.get("uuid") or (row.get("sessionId"), self.at))
         prompt = Prompt(at=self.at, key=key, text=text, turn=label(row.get("promptId")))
         if row.get("isCompactSummary"):
@@ -179,21 +181,20 @@ class Transcript(ConversationRows):
         if message.get("model") == "<synthetic>":
             self._synthetic(row, blocks)
             return
-        if message_id != self._reply_id or self._unanswered:
+        if self._unanswered or not self._last_reply.goes_on_in(row, message_id, blocks):
             self._begin_reply(row, message_id)
         self._history.add("assistant", message_id, blocks)
         if call := self.open_call:
             call.at, call.reply = self.at, with_row(call.reply, message, blocks)
 
     def _begin_reply(self, row: Json, message_id: str) -> None:
-        key = key_of(message_id, row.get("requestId") or row.get("requestRef") or self.at)
+        key = self._last_reply.begin_next(row, message_id, self.at)
         call = self._unanswered
         if call is None or row.get("requestRef") not in (None, self._request_id):
             model = label(row.get("requestedModel") or obj(row.get("message")).get("model"))
             started = min(self._last_input[1] or self.at, self.at)
             call = self._begin_call(key, started, *self._history.so_far(model), UNSEEN_BY_OLDER)
         call.key, call.first_output_at, call.status = key, self.at, None
-        self._reply_id = message_id
 
     def _synthetic(self, row: Json, blocks: list[Json]) -> None:
         """Read a row in which Claude Code speaks in the model's role."""

@@ -46,3 +46,35 @@ def test_a_reply_that_counts_only_zeros_is_not_free(world):
     log.user("Hello")
     log.reply("Hello.", (0, 0))
     assert trace_of(world, log).totals.unpriced_calls == 1
+
+
+@pytest.mark.parametrize("reply_id", ["gateway", "msg_" + "0" * 24])
+@pytest.mark.parametrize("has_request_ids", [False, True])
+def test_replies_that_share_an_id_each_count(world, reply_id, has_request_ids):
+    log, same = Transcript(), {"reply_id": reply_id} | ({} if has_request_ids else {"requestId": ...})
+    for turn in (1, 2):
+        log.user(f"Question {turn}")
+        for step in (1, 2):
+            log.reply(tool(f"t{turn}{step}"), (1000 * step, 100), **same)
+            log.result(f"t{turn}{step}")
+        log.reply("Done.", (3000, 100), **same)
+    assert spent(trace_of(world, log)) == (6, 12_000, 600)
+
+
+def test_a_result_between_the_rows_of_a_reply_does_not_split_it(world):
+    log = Transcript()
+    log.user("Look twice")
+    for tool_id in ("first", "second"):
+        log.reply(tool(tool_id), reply_id="gateway", requestId=...)
+        log.result(tool_id)
+    assert spent(trace_of(world, log)) == (1, 1000, 100)
+
+
+@pytest.mark.parametrize("agent", ["aside_question-1a2b", "acompact-1a2b"])
+def test_the_conversation_that_a_side_transcript_copies_counts_once(world, agent):
+    log = Transcript("2.1.80")
+    log.turn("Step one")
+    aside = log.child(agent)
+    aside.rows = [row | {"isSidechain": True, "requestId": "req_copy"} for row in log.rows]
+    aside.turn("Which port is it?")
+    assert [bool(call.side) for call in trace_of(world, log, aside).calls] == [False, True]
