@@ -9,6 +9,7 @@ from relay.util.jsonio import Json, count, label, obj, objects, without
 
 _NO_REQUEST = "this version's log has no system prompt or tool schemas"
 _LACKING = "the log lacks a part of this request"
+_MOST_BLOCKS = 1 << 32  # A place is one number, since there is one for each row.
 _KEPT_BY_COMPACTION = 100  # messages, at most
 
 
@@ -32,9 +33,42 @@ class MessageLog:
         self._before_compaction: dict[str, Json] = {}  # of which the next request may keep some
         self._shapes: dict[str, Json] = {}
         self._hashes: list[str] = []  # of the last request
+        self._blocks = 0  # how many the conversation has
+        self._left_behind: list[list[Json]] = []  # the conversation as it was before each rewind
+        self._places: dict[str, int] = {}  # by each row's id, the number of rewinds and of blocks when it was read
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._hashes)
+
+    @property
+    def _place(self) -> int:
+        return len(self._left_behind) * _MOST_BLOCKS + self._blocks
+
+    def has_row(self, row_id: str) -> bool:
+        return row_id in self._places
+
+    def note_row(self, row_id: str) -> None:
+        """Remember how the conversation stands after a row, since a later prompt may go on from there."""
+        if row_id:
+            self._places[row_id] = self._place
+
+    def rewind_to(self, row_id: str | None) -> None:
+        """Drop what came after a row, or everything for None. An unknown row changes nothing."""
+        place = 0 if row_id is None else self._places.get(row_id)
+        if place is None or place == self._place or self._said.is_cut:
+            return
+        self._close_open()
+        self._left_behind.append(self._said.messages)
+        rewinds, blocks = divmod(place, _MOST_BLOCKS)
+        self._said.messages = _first_blocks(self._left_behind[rewinds], blocks)
+        self._blocks = sum(len(message["content"]) for message in self._said.messages)
+        if row_id:
+            self._places[row_id] = self._place
 
     def add(self, role: str, message_id: str, blocks: list[Json]) -> None:
         """Add a row's blocks to its message. A tool's result may come between two rows of the reply."""
+        self._blocks += len(blocks)
         for its_role, its_id, content in self._open if message_id else self._open[-1:]:
             if (its_role, its_id) == (role, message_id):
                 content += blocks
@@ -53,6 +87,7 @@ class MessageLog:
         self._close_open()
         self._said, self._unhashed = History(), self._unhashed[-_KEPT_BY_COMPACTION:]
         self._before_compaction, self._by_hash = self._by_hash, {}
+        self._blocks, self._left_behind, self._places = 0, [], {}
 
     def so_far(self, model: str) -> tuple[Json, str]:
         """Return the conversation as a request, and what that lacks."""
@@ -102,6 +137,21 @@ class MessageLog:
                 spare.remove(fitting[-1])
             if (message := self._by_hash.get(hashed)) and message.get("role") != "system":
                 role = "assistant" if message.get("role") == "user" else "user"
+
+
+def _first_blocks(messages: list[Json], blocks: int) -> list[Json]:
+    """Return the messages that hold so many blocks. A reply stays whole, and so do the results of its tools."""
+    kept: list[Json] = []
+    for message in messages:
+        content = message["content"]
+        if message["role"] == "user" and blocks < len(content):
+            start = [each for place, each in enumerate(content) if place < blocks or each.get("type") == "tool_result"]
+            return [*kept, recurring({"role": "user", "content": start})] if start else kept
+        if blocks <= 0:
+            break
+        kept.append(message)
+        blocks -= len(content)
+    return kept
 
 
 def _hash_of(message: Json) -> str:

@@ -24,9 +24,10 @@ from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, T
 from relay.spec.logs import Log
 from relay.util.jsonio import Json, count, label, obj, string
 
-_OF_THE_CONVERSATION = ("user", "assistant", "system", "api-request", "api-request-blob", "api-request-shape")
+_OF_REQUESTS = ("api-request", "api-request-blob", "api-request-shape")
+_OF_THE_CONVERSATION = frozenset(("user", "assistant", "system", "attachment", *_OF_REQUESTS))
 _PASSED_OVER = (
-    "agent-color agent-name agent-setting ai-title api-request-route atis-latch attachment attribution-snapshot "
+    "agent-color agent-name agent-setting ai-title api-request-route atis-latch attribution-snapshot "
     "content-replacement custom-title file-history-delta file-history-snapshot last-prompt mode permission-mode "
     "pr-link progress queue-operation summary tag task-summary tools-used worktree-state"
 )
@@ -101,6 +102,12 @@ class Transcript(ConversationRows):
         return sidechain
 
     def _read_own(self, row: Json) -> None:
+        row_id = label(row.get("uuid"))
+        if not self._history.has_row(row_id):  # A resumed session may write its rows again.
+            self._read_new(row)
+            self._history.note_row(row_id)
+
+    def _read_new(self, row: Json) -> None:
         match row.get("type"), row.get("subtype"):
             case "user", _:
                 self._user(row)
@@ -126,11 +133,22 @@ class Transcript(ConversationRows):
         results = [_result(row, block, self.at) for block in blocks if block.get("type") == "tool_result"]
         for result in results:
             self.add_after_call(result)
+        if not (results or self.subagent or text.startswith(_INTERRUPTED)):
+            self._follow_parent(row)
         if not (results or row.get("isMeta")) or text.startswith(_INTERRUPTED):
             self._said(row, text)
         self._history.add("user", "", blocks)
         self._last_input = text, self.at
         self._last_reply.is_followed = True
+
+    def _follow_parent(self, row: Json) -> None:
+        """Go on from the row's parent, which after a rewind is not the row before it."""
+        is_prompt = not (row.get("isMeta") or row.get("isCompactSummary"))
+        if parent := label(row.get("parentUuid")):
+            if is_prompt or not self._is_working:  # Within a turn, the rows of parallel tools branch too.
+                self._history.rewind_to(parent)
+        elif is_prompt and "parentUuid" in row:
+            self._history.rewind_to(None)
 
     def _said(self, row: Json, text: str) -> None:
         self.finish_call()

@@ -74,6 +74,11 @@ class Row(NamedTuple):
         return microseconds(self.fields.get("timestamp"))
 
     @property
+    def is_undone(self) -> bool:
+        """Tell whether /undo took the row back. A compaction sets rows aside too, but marks them."""
+        return self.fields.get("active") == 0 and not self.fields.get("compacted")
+
+    @property
     def is_summary(self) -> bool:
         return self.role != "tool" and self.text.startswith(Hermes.compaction_prefixes)
 
@@ -182,7 +187,11 @@ class TreeReader:
             summary = next((row for row in kept if row.is_summary), None)
             if summary and number:
                 yield summary, Compacted(at=self._at, key=key_of(self._tree.id, "summary", number), text=summary.text)
+            undone = 0  # how many of the history's last messages were taken back
             for row in new:
+                if undone and not row.is_undone:
+                    del history.messages[-undone:]
+                undone = undone + 1 if row.is_undone else 0
                 number += 1  # a row's own id changes when Hermes rewrites the conversation
                 mark = row.identity[1:] if row.role == "tool" else len(row.text)
                 key = key_of(self._tree.id, number, row.role, mark)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.log_writers import Transcript, spent, tool, trace_of
+from support.log_writers import Transcript, history_of, spent, tool, trace_of
 
 
 @pytest.mark.parametrize(
@@ -78,3 +78,34 @@ def test_the_conversation_that_a_side_transcript_copies_counts_once(world, agent
     aside.rows = [row | {"isSidechain": True, "requestId": "req_copy"} for row in log.rows]
     aside.turn("Which port is it?")
     assert [bool(call.side) for call in trace_of(world, log, aside).calls] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("goes_on_from", "history"),
+    [(None, []), (0, ["Plan", "Planned."]), (1, ["Plan", "Planned.", "Fortran", "Done."])],
+)
+def test_a_request_after_a_rewind_holds_only_its_own_branch(world, goes_on_from, history):
+    log = Transcript()
+    ends = [log.turn("Plan", "Planned."), log.turn("Fortran")]
+    log.turn("Cobol", parentUuid=ends[0]["uuid"])
+    log.turn("Python", parentUuid=None if goes_on_from is None else ends[goes_on_from]["uuid"])
+    calls = trace_of(world, log).calls
+    assert [history_of(call) for call in calls[2:]] == [["Plan", "Planned.", "Cobol"], [*history, "Python"]]
+
+
+def test_a_prompt_that_was_edited_before_any_reply_is_in_no_request(world):
+    log = Transcript()
+    log.turn("Plan", "Planned.")
+    note = log.row("attachment", attachment={"type": "date"})
+    log.user("Fortran")
+    log.turn("Python", parentUuid=note["uuid"])
+    assert history_of(trace_of(world, log).calls[-1]) == ["Plan", "Planned.", "Python"]
+
+
+def test_rows_that_are_written_again_are_in_a_request_once(world):
+    log = Transcript()
+    log.turn("One")
+    log.turn("Two")
+    log.rows += log.rows[2:]
+    log.turn("Three")
+    assert history_of(trace_of(world, log).calls[-1]) == ["One", "Done.", "Two", "Done.", "Three"]

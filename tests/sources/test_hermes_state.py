@@ -5,8 +5,9 @@ import json
 import pytest
 
 from relay.hooks.hermes.plugin import with_first_session
+from support.log_writers import history_of
 from support.logs import HERMES, imported, lay_out, logged
-from support.rig import traces
+from support.rig import only_trace, traces
 from support.world import write
 
 
@@ -71,3 +72,22 @@ def test_a_hook_keeps_its_id_where_the_database_is_missing_or_damaged(world):
     assert (first_id(world, "s"), (world.home / ".hermes/state.db").exists()) == ("s", False)
     write(world.home / ".hermes/state.db", "no database")
     assert first_id(world, "s") == "s"
+
+
+def import_messages(world, *messages, **fields):
+    """Each message is a role, a text and any other columns."""
+    blank = {"session_id": "s", "tool_calls": None, "tool_call_id": None, "active": 1}
+    rows = [
+        blank | {"id": number, "timestamp": 1e9 + number, "role": role, "content": content} | dict(*columns)
+        for number, (role, content, *columns) in enumerate(messages)
+    ]
+    lay_out(world.home, {".hermes/state.db": {"sessions": [session("s", 0) | fields], "messages": rows}})
+    imported()
+    return only_trace()
+
+
+def test_a_turn_that_was_undone_counts_but_is_in_no_later_request(world):
+    undone = [("user", "Fortran", {"active": 0}), ("assistant", "Done.", {"active": 0})]
+    later = [("user", "Python"), ("assistant", "Kept.")]
+    trace = import_messages(world, ("user", "Plan"), ("assistant", "Planned."), *undone, *later)
+    assert [history_of(call)[2:] for call in trace.calls] == [[], ["Fortran"], ["Python"]]
