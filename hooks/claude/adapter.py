@@ -38,6 +38,7 @@ class ClaudeCode(LifecycleAdapter):
         _SUGGESTION,
         _COMPACTION,
     )
+    editor_context = re.compile(r"(?:\s*<(ide_\w+|system-reminder)>.*?</\1>\s*)+", re.DOTALL)
     compaction_prefixes = ("This session is being continued from a previous conversation",)
 
     def observe(self, event: str, payload: Json) -> list[Observation]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from relay.apis.content import tool_result
 from relay.hooks.claude.history import MessageLog, blocks_of
+from relay.hooks.claude.prompts import own_words, text_of
 from relay.hooks.claude.replies import (
     NO_REPLY,
     UNSEEN,
@@ -129,14 +130,14 @@ class Transcript(ConversationRows):
 
     def _user(self, row: Json) -> None:
         blocks = blocks_of(obj(row.get("message")).get("content"))
-        text = "\n".join(string(block.get("text")) for block in blocks if block.get("type") == "text")
+        text = text_of(blocks)
         results = [_result(row, block, self.at) for block in blocks if block.get("type") == "tool_result"]
         for result in results:
             self.add_after_call(result)
         if not (results or self.subagent or text.startswith(_INTERRUPTED)):
             self._follow_parent(row)
         if not (results or row.get("isMeta")) or text.startswith(_INTERRUPTED):
-            self._said(row, text)
+            self._said(row, text if self.subagent else own_words(text))
         self._history.add("user", "", blocks)
         self._last_input = text, self.at
         self._last_reply.is_followed = True

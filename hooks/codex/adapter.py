@@ -50,6 +50,7 @@ class Codex(LifecycleAdapter):
         "Message Type: FINAL_ANSWER",
         "Message Type: MESSAGE",
     )
+    editor_context = re.compile(r"\s*[#<].*?^## My request(?: for Codex)?:\s*", re.DOTALL | re.MULTILINE)
     compaction_prefixes = ("Another language model started to solve this problem",)
 
     def subagent_of(self, payload: Json) -> str:

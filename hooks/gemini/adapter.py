@@ -32,7 +32,12 @@ _DENIAL = "Tool execution blocked: Denied by relay"
 
 class GeminiCli(CommonTools):
     name = "gemini-cli"
-    injected_prefixes = ("<session_context>", "<hook_context>")
+    injected_prefixes = (
+        "<session_context>",
+        "<hook_context>",
+        "Here is the user's editor context",
+        "Here is a summary of changes in the user's editor context",
+    )
     side_openings = {
         "You are a specialized system component responsible for distilling": COMPACTION,
         "You are a specialized Task Routing AI": "routing",

@@ -41,6 +41,7 @@ class Targets(Struct, frozen=True):
 class Adapter:
     name: str
     injected_prefixes: tuple[str, ...] = ()  # of text that the harness sends in the user's role
+    editor_context: re.Pattern[str] | None = None  # what an editor puts before the user's words, in the same prompt
     compaction_prefixes: tuple[str, ...] = ()  # of the message that replaces compacted history
     uncached_prefixes: tuple[str, ...] = ()  # of system blocks that the provider leaves out of its cache key
     mcp_tool_names: tuple[str, ...] = ()  # patterns of MCP tools' names, whose group is the server
@@ -69,6 +70,11 @@ class Adapter:
     def outline(self, text: str, stand_in: Callable[[str], str]) -> str:
         """For `metadata_only`, return a text that `read_traffic` still recognises, with stand-ins for its content."""
         return ""
+
+    def own_words(self, prompt: str) -> str:
+        """Return a prompt without the context that an editor put before it."""
+        context = self.editor_context.match(prompt) if self.editor_context else None
+        return prompt[context.end() :] if context else prompt
 
     def mcp_server(self, tool: str) -> str | None:
         matches = (re.match(pattern, tool) for pattern in self.mcp_tool_names)

@@ -256,7 +256,8 @@ class Spans:
         turn = Turn(name=f"turn {number}", started=at, parent=segment, prompt=prompt, number=number)
         self.trace.turns.append(self.start(turn, SpanKey("turn", at)))
         if prompt and not prompt.injected and not self.trace.title:
-            self.trace.title = " ".join(prompt.captioned[:400].split())[:200]
+            words = self.adapters[self.trace.agent].own_words(prompt.captioned)
+            self.trace.title = " ".join(words[:400].split())[:200]
         return turn
 
     def place_in(self, conversation: Conversation | None, at: int) -> Span:
