@@ -91,8 +91,8 @@ class ClaudeLog(FileLog):
     def _note_title(self) -> None:
         """Read the title first, since it may come after the last entry. The user's beats Claude Code's own."""
         rows = [row for path in self._main_files() for row in last_rows(path, b'-title"')]
-        titles = (label(row.get(key)) for key in ("customTitle", "aiTitle") for row in rows)
-        self.name = next(filter(None, titles), self.name)
+        users, own = ([label(row.get(key)) for row in rows] for key in ("customTitle", "aiTitle"))
+        self.name = next(filter(None, (*users, self.name, *own)), "")
 
     def _main_files(self) -> list[Path]:
         return [path for path in self.files if not _is_child(path) and self._may_have_news(path)]

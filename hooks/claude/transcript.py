@@ -70,6 +70,8 @@ class Transcript(ConversationRows):
         if kind == "cost-state":
             self._finish_if_whole()
             return [*self.take(), *totals_in(row, self.at)]
+        if kind == "custom-title" and not self.subagent:
+            self._log.name = label(row.get("customTitle")) or self._log.name
         if kind not in _OF_THE_CONVERSATION:
             return () if kind in _KNOWN else None
         self._describe_session(row)

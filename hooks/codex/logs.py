@@ -77,6 +77,8 @@ class CodexLogs(Logs):
 
 
 class CodexLog(FileLog):
+    indexed_name = ""  # which is never older than the name in a rollout
+
     def rows_of(self, path: Path) -> Rows:
         return Rollout(self, path.parent)
 
@@ -95,7 +97,8 @@ class CodexLog(FileLog):
         for tree in _trees_over(self.files[0].absolute().parent):
             index = tree.with_name("session_index.jsonl")
             with contextlib.suppress(OSError):
-                self.name = _names_in(index, index.stat().st_size).get(self.session, "")
+                self.indexed_name = _names_in(index, index.stat().st_size).get(self.session, "")
+        self.name = self.indexed_name or self.name
 
     def is_said(self, row: Json) -> bool:
         return row.get("type") == "response_item"
@@ -345,6 +348,8 @@ class Rollout(ConversationRows):
                 failure = STOPPED if OWN_WORDS in as_text(event.get("error")) else failure
                 error = "interrupted" if event["type"] == "turn_aborted" else failure
                 self.add(TurnEnd(at=self.at, key="", text=string(event.get("last_agent_message")), error=error))
+            case "thread_name_updated" if not (self._depth or self._is_copy or self._thread.parent):
+                self._log.name = self._log.indexed_name or label(event.get("thread_name"))
             case "thread_rolled_back":
                 self._history.roll_back(count(event.get("num_turns")) or 0)
 

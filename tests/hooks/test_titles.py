@@ -44,3 +44,23 @@ def test_traffic_alone_is_titled_by_the_users_words(world, context):
     with Rig() as rig:
         rig.call([user(context), user("Fix it")], "Done", headers=headers)
     assert only_trace().title == "Fix it"
+
+
+@pytest.mark.parametrize("later_bytes", [0, 2 << 20])
+def test_the_users_name_for_a_session_is_listed_however_long_ago_it_was_given(world, later_bytes):
+    log = Transcript()
+    log.turn("ls")
+    log.rows.append({"type": "custom-title", "customTitle": "walrus"})
+    log.row("progress", data="x" * later_bytes)
+    log.rows.append({"type": "ai-title", "aiTitle": "Listing files"})
+    log.turn("More")
+    trace_of(world, log)
+    assert "walrus" in world.run("sessions").stdout
+
+
+def test_a_codex_thread_has_the_name_in_its_rollout(world):
+    log = Rollout()
+    log.ask("ls")
+    log.event("thread_name_updated", thread_name="walrus")
+    log.answer()
+    assert trace_of(world, log).name == "walrus"

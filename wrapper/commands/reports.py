@@ -98,11 +98,11 @@ def sessions(limit: int | None, sort: str, as_json: bool, **chosen: Any) -> None
                 one_line(os.path.basename(row.project), 20) or "-",
                 local_time(row.started_at),
                 *_usage_cells(row, costliest),
-                _labels(row) + one_line(row.title, room),
+                _labels(row) + one_line(row.name or row.title, room),
             ]
             for row in rows
         ]
-        terminal.print_table(("SESSION", "AGENT", "PROJECT", "STARTED", *_USAGE_HEADINGS, "FIRST PROMPT"), table)
+        terminal.print_table(("SESSION", "AGENT", "PROJECT", "STARTED", *_USAGE_HEADINGS, "TITLE"), table)
         terminal.say(*caveats(rows))
         if (total := total_of(store.database, wanted)) > len(rows):
             first = "costliest" if sort == "cost" else "newest"
