@@ -1,11 +1,10 @@
 """Reads the rows of Claude Code's transcripts. Checked against 2.0.30, 2.1.100 and 2.1.358."""
 
-import re
 from collections.abc import Iterable, Iterator
 
 from relay.apis.content import tool_result
 from relay.hooks.claude.history import MessageLog, blocks_of
-from relay.hooks.claude.prompts import own_words, text_of
+from relay.hooks.claude.prompts import command_in, own_words, text_of
 from relay.hooks.claude.replies import (
     NO_REPLY,
     UNSEEN,
@@ -35,9 +34,9 @@ _PASSED_OVER = (
 _KNOWN = frozenset(_PASSED_OVER.split())
 
 
-_COMMAND = re.compile(r"<command-name>(.*?)</command-name>(?:.*?<command-args>(.*?)</command-args>)?", re.DOTALL)
 _INTERRUPTED = "[Request interrupted"
 _LOCAL = ("<local-command-", "<bash-")
+_SOON = 60_000_000  # A call that comes later than this after a command's output is not that command's.
 _GOES_ON = ("max_tokens", "pause_turn", "tool_use")
 
 
@@ -56,6 +55,7 @@ class Transcript(ConversationRows):
         self._request_id = ""  # of the last request's row
         self._last_reply = LastReply()
         self._command: Prompt | None = None  # which is a prompt only if a call follows
+        self._printed_at = 0  # when that command printed its output
         self._is_working = False
         self._has_begun = False
         self._last_input = "", 0
@@ -126,7 +126,8 @@ class Transcript(ConversationRows):
                 self.finish_call()
                 self._history.compact()
             case "system", "local_command":
-                self._command = None
+                self._note_command(row, string(row.get("content")))
+                self._printed_at = self.at  # Such a command may run beside a turn, and print nothing.
             case "system", "api_error" if call := self._unanswered:
                 call.status = count(obj(row.get("error")).get("status"))
 
@@ -155,21 +156,32 @@ class Transcript(ConversationRows):
 
     def _said(self, row: Json, text: str) -> None:
         self.finish_call()
-        self._command, self._last_reply.is_prompted_again = None, True
-        key = key_of(row.get("uuid") or (row.get("sessionId"), self.at))
-        prompt = Prompt(at=self.at, key=key, text=text, turn=label(row.get("promptId")))
+        self._note_command(row, text)
+        self._last_reply.is_prompted_again = True
+        key = self._key_of(row)
         if row.get("isCompactSummary"):
             self.add(Compacted(at=self.at, key=key, text=text))
         elif text.startswith(_INTERRUPTED):
             self._end_turn(self.at, key, "interrupted")
         elif self.subagent:
             self._begin_subagent(key_of("subagent", key), text)
-        elif text.startswith("<command-") and (command := _COMMAND.search(text)):
-            prompt.text = " ".join(filter(None, command.groups()))
-            self._command = prompt
-        elif not text.startswith(_LOCAL):
+        elif not (self._command or text.startswith(_LOCAL)):
             self._is_working = True
-            self.add(prompt)
+            self.add(self._prompt(row, text))
+
+    def _key_of(self, row: Json) -> str:
+        return key_of(row.get("uuid") or (row.get("sessionId"), self.at))
+
+    def _prompt(self, row: Json, text: str) -> Prompt:
+        return Prompt(at=self.at, key=self._key_of(row), text=text, turn=label(row.get("promptId")))
+
+    def _note_command(self, row: Json, text: str) -> None:
+        """Keep a command until it is known whether a call follows. /goal prints a line, and then sets the model to work."""
+        if text.startswith(_LOCAL) and not command_in(text):
+            self._printed_at = self.at
+        else:
+            typed = "" if self.subagent else command_in(text)
+            self._command, self._printed_at = self._prompt(row, typed) if typed else None, 0
 
     def _begin_subagent(self, key: str, goal: str) -> None:
         if goal == "Warmup" and not self._has_begun:
@@ -182,10 +194,14 @@ class Transcript(ConversationRows):
     def _begin_call(self, key: str, at: int, request: Json, incomplete: str, unseen: tuple[str, ...]) -> Call:
         """End the last call and open the next. Add the prompt of its turn, if a command or the harness began that."""
         self.finish_call()
-        if not (self._is_working or self.subagent):
+        is_stale = self._printed_at and at - self._printed_at > _SOON
+        command = None if is_stale else self._command
+        if command and self._is_working and not self._printed_at:
+            self.add(command)  # The turn before it was cut off.
+        elif not (self._is_working or self.subagent):
             text, said_at = self._last_input
             injected = Prompt(at=said_at or self.at, key=key_of("before", key), text=text, injected=True)
-            self.add(self._command or injected)
+            self.add(command or injected)
         self._command, self._is_working = None, True
         self.open_call = new_call(key, at, request, incomplete, unseen)
         return self.open_call

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.log_writers import Transcript, history_of, spent, tool, trace_of
+from support.log_writers import Transcript, history_of, prompts, spent, tool, trace_of
 
 
 @pytest.mark.parametrize(
@@ -109,3 +109,43 @@ def test_rows_that_are_written_again_are_in_a_request_once(world):
     log.rows += log.rows[2:]
     log.turn("Three")
     assert history_of(trace_of(world, log).calls[-1]) == ["One", "Done.", "Two", "Done.", "Three"]
+
+
+GOAL = "<command-name>/goal</command-name>\n<command-args>all checks pass</command-args>"
+PRINTED = "<local-command-stdout>Set.</local-command-stdout>"
+
+
+@pytest.mark.parametrize("is_a_system_row", [False, True])
+def test_a_command_that_prints_and_then_calls_the_model_is_the_prompt(world, is_a_system_row):
+    log = Transcript()
+    log.user(GOAL)
+    if is_a_system_row:
+        log.row("system", subtype="local_command", content=PRINTED)
+    else:
+        log.user(PRINTED)
+    log.turn("Keep going.", isMeta=True)
+    assert prompts(trace_of(world, log)) == ["/goal all checks pass"]
+
+
+def test_a_command_that_only_prints_is_no_prompt(world):
+    log = Transcript()
+    log.user(GOAL)
+    log.user(PRINTED)
+    log.turn("Fix it")
+    assert prompts(trace_of(world, log)) == ["Fix it"]
+
+
+def test_a_command_is_not_the_prompt_of_work_that_the_harness_begins_long_after(world):
+    log = Transcript()
+    log.user(GOAL, timestamp="2026-01-01T00:00:00Z")
+    log.user(PRINTED, timestamp="2026-01-01T00:00:01Z")
+    log.turn("A timer rang.", isMeta=True)
+    assert prompts(trace_of(world, log)) == ["A timer rang."]
+
+
+def test_a_command_after_a_turn_that_was_cut_off_begins_its_own(world):
+    log = Transcript()
+    log.user("Build")
+    log.reply(tool("t"))
+    log.turn(GOAL)
+    assert prompts(trace_of(world, log)) == ["Build", "/goal all checks pass"]
