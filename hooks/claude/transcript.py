@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from relay.apis.content import tool_result
 from relay.hooks.claude.history import MessageLog, blocks_of
-from relay.hooks.claude.prompts import command_in, own_words, text_of
+from relay.hooks.claude.prompts import Queue, command_in, is_typed, own_words, text_of
 from relay.hooks.claude.replies import (
     NO_REPLY,
     UNSEEN,
@@ -25,11 +25,11 @@ from relay.spec.logs import Log
 from relay.util.jsonio import Json, count, label, obj, string
 
 _OF_REQUESTS = ("api-request", "api-request-blob", "api-request-shape")
-_OF_THE_CONVERSATION = frozenset(("user", "assistant", "system", "attachment", *_OF_REQUESTS))
+_OF_THE_CONVERSATION = frozenset(("user", "assistant", "system", "attachment", "queue-operation", *_OF_REQUESTS))
 _PASSED_OVER = (
     "agent-color agent-name agent-setting ai-title api-request-route atis-latch attribution-snapshot "
     "content-replacement custom-title file-history-delta file-history-snapshot last-prompt mode permission-mode "
-    "pr-link progress queue-operation summary tag task-summary tools-used worktree-state"
+    "pr-link progress summary tag task-summary tools-used worktree-state"
 )
 _KNOWN = frozenset(_PASSED_OVER.split())
 
@@ -54,6 +54,7 @@ class Transcript(ConversationRows):
         self._sidechains: dict[str, Transcript] = {}  # by each of their rows' ids
         self._request_id = ""  # of the last request's row
         self._last_reply = LastReply()
+        self._queue = Queue()
         self._command: Prompt | None = None  # which is a prompt only if a call follows
         self._printed_at = 0  # when that command printed its output
         self._is_working = False
@@ -116,6 +117,11 @@ class Transcript(ConversationRows):
                 self._user(row)
             case "assistant", _:
                 self._assistant(row)
+            case "attachment", _ if (queued := obj(row.get("attachment"))).get("type") == "queued_command":
+                self._queue.has_attachment = True
+                self._join(self._key_of(row), blocks_of(queued.get("prompt")), queued)
+            case "queue-operation", _:
+                self._queue.read(row)
             case "api-request", _:
                 self._request(row)
             case "api-request-blob", _:
@@ -183,6 +189,23 @@ class Transcript(ConversationRows):
             typed = "" if self.subagent else command_in(text)
             self._command, self._printed_at = self._prompt(row, typed) if typed else None, 0
 
+    def _join(self, key: str, blocks: list[Json], queued: Json) -> None:
+        """Add a prompt that was typed in mid-turn. It is timed by the input that it went with, as its call is."""
+        text = own_words(text_of(blocks))
+        if not self._history.has_requests:
+            self._history.add("user", "", blocks)
+        if is_typed(queued, text) and not self.subagent:
+            self.finish_call()
+            self.add(Prompt(at=self._last_input[1] or self.at, key=key, text=text, is_mid_turn=True))
+            self._is_working = True
+        elif not self._is_working:
+            self._last_input = text, self._last_input[1]
+
+    def _join_unattached(self) -> None:
+        for number, blocks in enumerate(self._queue.take_unattached()):
+            if self._is_working and text_of(blocks) != self._last_input[0]:
+                self._join(key_of("queued", self._last_reply.id, self._last_input[1], number), blocks, {})
+
     def _begin_subagent(self, key: str, goal: str) -> None:
         if goal == "Warmup" and not self._has_begun:
             self.side = "warm-up"
@@ -210,6 +233,7 @@ class Transcript(ConversationRows):
         if call := self._unanswered:
             call.at, call.was_retried = self.at, True
         self._request_id = label(row.get("id"))
+        self._join_unattached()
         self._begin_call(key_of(row.get("id"), self.at), self.at, *self._history.sent(row), UNSEEN)
 
     def _assistant(self, row: Json) -> None:
@@ -225,8 +249,10 @@ class Transcript(ConversationRows):
             call.at, call.reply = self.at, with_row(call.reply, message, blocks)
 
     def _begin_reply(self, row: Json, message_id: str) -> None:
-        key = self._last_reply.begin_next(row, message_id, self.at)
         call = self._unanswered
+        if call is None:
+            self._join_unattached()
+        key = self._last_reply.begin_next(row, message_id, self.at)
         if call is None or row.get("requestRef") not in (None, self._request_id):
             model = label(row.get("requestedModel") or obj(row.get("message")).get("model"))
             started = min(self._last_input[1] or self.at, self.at)

@@ -32,6 +32,7 @@ _LACKING = "Hermes keeps no tool schemas, and tokens only for the whole session"
 _UNSEEN_BY_OLDER = (*SIDE_CALLS, FAILED_ATTEMPTS)
 _TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "api_call_count")
 _WITHIN_A_TURN = ("[Your active task list", "[System: ")
+_STEERING = "OUT-OF-BAND USER MESSAGE"
 _ROLES = ("user", "assistant", "tool", "system", "session_meta")
 _LATEST = 1 << 36  # seconds
 
@@ -210,6 +211,8 @@ class TreeReader:
                 self._is_working = True
             case "tool":
                 yield ToolResult(at=self._at, key=key, tool_id=label(row.fields.get("tool_call_id")), text=row.text)
+                if not self._subagent and (typed := _steering_in(row.text)):
+                    yield Prompt(at=self._at, key=key_of("steering", key), text=typed, is_mid_turn=True)
             case "assistant" if row.text.startswith("Operation interrupted") and not finish_reason:
                 yield self._end_turn(key, "interrupted")
             case "assistant" if row.text.startswith(OWN_WORDS):
@@ -294,6 +297,14 @@ def _usage_of(session: Json) -> list[Json]:
 def _dollars(row: Json) -> float:
     figures = (row.get(name) for name in ("actual_cost_usd", "estimated_cost_usd"))
     return next((figure for figure in figures if figure and count(figure) is not None), 0)
+
+
+def _steering_in(result: str) -> str:
+    """Return what the user typed with /steer, which Hermes 0.19.0 appends to a tool's result."""
+    if not result.endswith(f"[/{_STEERING}]"):
+        return ""
+    _, opening, rest = result.removesuffix(f"[/{_STEERING}]").rpartition(f"[{_STEERING}")
+    return rest.partition("\n")[2].strip() if opening else ""
 
 
 def _delegated(row: Row) -> str:

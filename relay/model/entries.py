@@ -28,6 +28,7 @@ class Prompt(Entry, kw_only=True):
     kind = "prompt"
     turn: str = ""
     injected: bool = False
+    is_mid_turn: bool = False  # it was typed while the agent worked, and that work goes on
 
 
 class TurnEnd(Entry, kw_only=True):

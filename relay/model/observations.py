@@ -48,6 +48,7 @@ class TurnStarted(Observation):
     injected: bool = False
     side: str = ""  # the whole turn is a side task
     restated: bool = False  # by a later hook, in case the turn's own went missing
+    is_mid_turn: bool = False  # the work of the turn before goes on in this one
 
 
 class TurnAnswered(Observation):

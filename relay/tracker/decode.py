@@ -50,7 +50,7 @@ def _told_by_entry(capture: LogCapture, registry: Registry) -> list[Observation]
     match entry := capture.entry:
         case entries.Prompt():
             is_marked = entry.text.lstrip().startswith(registry.adapters[capture.agent].injected_prefixes)
-            return [seen.TurnStarted(entry.text, entry.injected or is_marked)]
+            return [seen.TurnStarted(entry.text, entry.injected or is_marked, is_mid_turn=entry.is_mid_turn)]
         case entries.TurnEnd() if entry.subagent:
             return [seen.SubagentEnded(entry.subagent, entry.text, entry.error)]
         case entries.TurnEnd():

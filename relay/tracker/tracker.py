@@ -262,7 +262,7 @@ class Tracker:
         elif conversation is self._root:
             from_traffic = task.prompt if (task := conversation.open_task) and not conversation.hooked else None
             if not (from_traffic and from_traffic.text.strip() == text.strip()):
-                if conversation.task and (started.injected or (key and key == self._turn_key)):
+                if conversation.task and (started.injected or started.is_mid_turn or (key and key == self._turn_key)):
                     self._spans.end(conversation.task, decoded.at)  # the agent was at work, and its work goes on
                 else:
                     self._end_unannounced(decoded, conversation, conversation.error_if_unended())

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.log_writers import Transcript, history_of, prompts, spent, tool, trace_of
+from support.log_writers import Transcript, history_of, prompts, spent, text, tool, trace_of
+from support.rig import tools_of
 
 
 @pytest.mark.parametrize(
@@ -149,3 +150,38 @@ def test_a_command_after_a_turn_that_was_cut_off_begins_its_own(world):
     log.reply(tool("t"))
     log.turn(GOAL)
     assert prompts(trace_of(world, log)) == ["Build", "/goal all checks pass"]
+
+
+def queue(log, operation, **fields):
+    log.row("queue-operation", operation=operation, uuid=..., **fields)
+
+
+@pytest.mark.parametrize(("has_queue_rows", "has_attachment"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize("typed", ["Skip the docs", [text("Skip the docs")]])
+def test_a_prompt_typed_in_mid_turn_is_kept_once_and_interrupts_nothing(world, has_queue_rows, has_attachment, typed):
+    log = Transcript()
+    log.user("Run the checks")
+    log.reply(tool("t"))
+    log.result("t")
+    if has_queue_rows:
+        queue(log, "enqueue", content=typed)
+        queue(log, "remove")
+    if has_attachment:
+        log.row("attachment", attachment={"type": "queued_command", "commandMode": "prompt", "prompt": typed})
+    log.reply("Done.")
+    trace = trace_of(world, log)
+    assert prompts(trace) == ["Run the checks", "Skip the docs"]
+    assert [span.error for span in (*trace.turns, *tools_of(trace))] == ["", "", ""]
+    assert history_of(trace.calls[-1])[-1] == "Skip the docs"
+
+
+def test_a_notice_or_a_prompt_that_was_taken_back_is_no_turn(world):
+    log = Transcript()
+    log.user("Run the checks")
+    log.reply(tool("t"))
+    queue(log, "enqueue", content="Never mind")
+    queue(log, "popAll")
+    log.result("t")
+    log.row("attachment", attachment={"type": "queued_command", "prompt": "<task-notification>Built."})
+    log.reply("Done.")
+    assert prompts(trace_of(world, log)) == ["Run the checks"]

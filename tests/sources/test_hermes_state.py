@@ -91,3 +91,15 @@ def test_a_turn_that_was_undone_counts_but_is_in_no_later_request(world):
     later = [("user", "Python"), ("assistant", "Kept.")]
     trace = import_messages(world, ("user", "Plan"), ("assistant", "Planned."), *undone, *later)
     assert [history_of(call)[2:] for call in trace.calls] == [[], ["Fortran"], ["Python"]]
+
+
+def ran(command, tool_id="call_0", output="ok"):
+    function = {"name": "terminal", "arguments": json.dumps({"command": command})}
+    asked = json.dumps([{"id": tool_id, "type": "function", "function": function}])
+    return ("assistant", "", {"tool_calls": asked}), ("tool", output, {"tool_call_id": tool_id})
+
+
+def test_a_prompt_that_steers_a_turn_is_a_prompt(world):
+    output = "ok\n\n[OUT-OF-BAND USER MESSAGE, from the user]\nSkip the docs\n[/OUT-OF-BAND USER MESSAGE]"
+    trace = import_messages(world, ("user", "Check"), *ran("make", output=output), ("assistant", "Done."))
+    assert [(turn.prompt.text, turn.error) for turn in trace.turns] == [("Check", ""), ("Skip the docs", "")]
