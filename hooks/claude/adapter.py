@@ -9,12 +9,15 @@ from relay.hooks.common.conventions import MCP_TOOL_NAME
 from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
+from relay.model.spans import INTERRUPTED
 from relay.spec.adapter import Targets
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, string
 from relay.util.structs import replace
 
 _HEADER = "x-claude-code-"
 _SUGGESTION = "[SUGGESTION MODE"
+_STOPPED = ("[Request interrupted", "Interrupted by user", "[Tool call skipped", "[Tool call did not complete")
+_STOPPED_WHILE_RUNNING = "[Request interrupted by user for tool use]"  # after what a command had printed
 _COMPACTION = "CRITICAL: Respond with TEXT ONLY"  # for a base URL of the user's own, which gets no hint headers
 
 
@@ -49,8 +52,8 @@ class ClaudeCode(LifecycleAdapter):
                 return [
                     seen.ToolEnded(
                         tool_request(call),
-                        tool_result(call.get("tool_response")).captioned,
-                        error_if_unreported="the tool was not run",
+                        result := tool_result(call.get("tool_response")).captioned,
+                        error_if_unreported=INTERRUPTED if is_interruption(result) else "the tool was not run",
                     )
                     for call in objects(payload.get("tool_calls"))
                 ]
@@ -82,7 +85,16 @@ class ClaudeCode(LifecycleAdapter):
         return replace(targets, names=(*targets.names, "general-purpose")) if has_default_type else targets
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
+        if result.failed and is_interruption(result.text):
+            return INTERRUPTED
         return (result.text.partition("\n")[0][:200] or "the tool reported an error") if result.failed else ""
+
+
+def is_interruption(error: str) -> bool:
+    """Tell whether a tool's error says that the user stopped it. Esc is reported as a refusal with no reason given."""
+    if error.startswith("The user doesn't want to "):
+        return "the user said:" not in error[:400]
+    return error.startswith(_STOPPED) or error.rstrip().endswith(_STOPPED_WHILE_RUNNING)
 
 
 def _side(request_class: str, request: Request) -> str:
@@ -105,10 +117,11 @@ def _side(request_class: str, request: Request) -> str:
 def _tool_ended(payload: Json, *, has_failed: bool) -> seen.ToolEnded:
     request, response = tool_request(payload), payload.get("tool_response")
     result, duration = as_text(payload.get("error") if has_failed else response), count(payload.get("duration_ms"))
+    error = (result.partition("\n")[0][:200] or "the tool failed") if has_failed else ""
     return seen.ToolEnded(
         request,
         result,
-        error=(result.partition("\n")[0][:200] or "the tool failed") if has_failed else "",
+        error=INTERRUPTED if error and (payload.get("is_interrupt") is True or is_interruption(result)) else error,
         duration=duration and duration * 1000,
         provisional=True,
         child=label(obj(response).get("agentId")),

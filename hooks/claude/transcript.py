@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from relay.apis.content import tool_result
+from relay.hooks.claude.adapter import is_interruption
 from relay.hooks.claude.history import MessageLog, blocks_of
 from relay.hooks.claude.prompts import Queue, command_in, is_typed, own_words, text_of
 from relay.hooks.claude.replies import (
@@ -21,6 +22,7 @@ from relay.hooks.common.conversation import ConversationRows
 from relay.hooks.common.logfiles import key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
+from relay.model.spans import INTERRUPTED
 from relay.spec.logs import Log
 from relay.util.jsonio import Json, count, label, obj, string
 
@@ -168,7 +170,7 @@ class Transcript(ConversationRows):
         if row.get("isCompactSummary"):
             self.add(Compacted(at=self.at, key=key, text=text))
         elif text.startswith(_INTERRUPTED):
-            self._end_turn(self.at, key, "interrupted")
+            self._end_turn(self.at, key, INTERRUPTED)
         elif self.subagent:
             self._begin_subagent(key_of("subagent", key), text)
         elif not (self._command or text.startswith(_LOCAL)):
@@ -296,11 +298,14 @@ class Transcript(ConversationRows):
 
 def _result(row: Json, block: Json, at: int) -> ToolResult:
     tool_id = label(block.get("tool_use_id"))
+    text, has_failed = tool_result(block.get("content")).captioned, block.get("is_error") is True
+    is_interrupted = has_failed and is_interruption(text)
     return ToolResult(
         at=at,
         key=key_of(row.get("uuid") or at, tool_id),
         tool_id=tool_id,
-        text=tool_result(block.get("content")).captioned,
-        is_error_text=block.get("is_error") is True,
+        text=text,
+        error=INTERRUPTED if is_interrupted else "",
+        is_error_text=has_failed and not is_interrupted,
         child=label(obj(row.get("toolUseResult")).get("agentId")),
     )

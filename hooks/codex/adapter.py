@@ -10,6 +10,7 @@ from relay.model import observations as seen
 from relay.model.messages import Message, Reply, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.model.raw import RawRequest
+from relay.model.spans import INTERRUPTED
 from relay.spec.adapter import LocalResponse, Spawn
 from relay.spec.api import Provider
 from relay.util.jsonio import Json, as_text, label, obj, parse_object, string
@@ -21,10 +22,10 @@ _PATCHED_FILE = re.compile(r"\*\*\* (?:Add|Update|Delete) File: ([^\\\n]{1,200})
 _FAILURES = (
     "Script failed",
     "Script terminated",
-    "aborted by user",
     "apply_patch verification failed",
     "unsupported call",
 )
+_ABORTED = re.compile(r"(?:Wall time: .*\n)?aborted(?: by user|$)")
 _WAITING_TOOLS = ("write_stdin", "wait", "wait_agent", "sleep")
 _STILL_RUNNING = re.compile(r'running with (?:cell|session) ID|"timed_out": ?true|Wait timed out|Sleep completed')
 _TOOL_IN_A_SCRIPT = re.compile(r"\btools\.(\w+)")
@@ -110,6 +111,8 @@ class Codex(LifecycleAdapter):
         return tool.name.rpartition(".")[2] in ("exec", "wait")
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
+        if _ABORTED.match(result.text):
+            return INTERRUPTED
         if result.text.startswith(_FAILURES):
             first_line, cause = result.text.partition("\n")[0], result.text.partition("\nScript error:\n")[2]
             return ": ".join(filter(None, (first_line, cause.partition("\n")[0])))[:200]
@@ -121,7 +124,7 @@ class Codex(LifecycleAdapter):
         if name == "exec":
             script = " ".join(map(string, tool.arguments.values()))
             only_polls = set(_TOOL_IN_A_SCRIPT.findall(script)) == {"write_stdin"} and not _TYPING.search(script)
-            return only_polls and not result.startswith(_FAILURES)
+            return only_polls and not (result.startswith(_FAILURES) or _ABORTED.match(result))
         return name in _WAITING_TOOLS and not tool.arguments.get("chars") and bool(_STILL_RUNNING.search(result))
 
     def inner_failures(self, result: Message) -> dict[str, str]:

@@ -15,6 +15,7 @@ from relay.model.captures import RunInfo
 from relay.model.decisions import DENIED
 from relay.model.messages import Message, Request, ToolRequest, history_key
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
+from relay.model.spans import INTERRUPTED
 from relay.spec.adapter import Answers
 from relay.spec.kept import contents, labels
 from relay.util.jsonio import Json, as_text, label, obj, parse_object, string
@@ -117,6 +118,8 @@ def _hints(opening: tuple[Message, ...]) -> tuple[str, ...]:
 def _cause(tool: ToolRequest, output: str, error: str) -> str:
     if error.startswith(_DENIAL):
         return DENIED
+    if error.startswith("[Operation Cancelled]"):
+        return INTERRUPTED
     code = _EXIT_CODE.search((output or error)[-500:]) if tool.name == _SHELL_TOOL else None
     return f"exit code {code[1]}" if code else first_line(error)
 

@@ -19,6 +19,7 @@ from relay.model.captures import RunInfo
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import Observation, Origin, Reading
 from relay.model.raw import RawRequest
+from relay.model.spans import INTERRUPTED
 from relay.spec.adapter import Answers, LocalResponse, Spawn
 from relay.spec.api import Provider
 from relay.spec.kept import ERROR, Fields, contents, counts, either, labels
@@ -47,6 +48,7 @@ _FIELDS: Fields = {
 
 _REVIEW = "Review the conversation above"
 _TITLE_REQUEST = re.compile(r"User: (.*?)\n\nAssistant: ", re.DOTALL)
+_NOT_RUN = ("[Tool execution cancelled", "[Tool execution skipped", '{"error": "Tool execution cancelled')
 _NAMES_SESSIONS = "You name chat sessions. Given the user's opening message, write a title"  # in a newer Hermes
 _LONGEST_QUOTE = 500  # of the prompt, in a title request
 _CUT_QUOTE = "[the start of a long prompt]"
@@ -187,6 +189,8 @@ class Hermes(CommonTools):
         return f"User: {quote}\n\nAssistant: {stand_in(text[title.end() :])}"
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
+        if _is_interruption(result.text):
+            return INTERRUPTED
         return super().failure(tool, result) or exit_code_failure(result.text)
 
     def gist_of_result(self, text: str) -> str:
@@ -209,7 +213,13 @@ def _tool_of(fields: Json) -> ToolRequest:
 def _tool_ended(fields: Json) -> seen.ToolEnded:
     status, duration = label(fields.get("status")).strip().lower(), count(fields.get("duration_ms"))
     error = "" if status in ("", "ok", "success") else as_text(fields.get("error_message"))[:2000] or status
-    return seen.ToolEnded(_tool_of(fields), as_text(fields.get("result")), error, duration and duration * 1000)
+    result = as_text(fields.get("result"))
+    error = INTERRUPTED if status == "cancelled" or (error and _is_interruption(result)) else error
+    return seen.ToolEnded(_tool_of(fields), result, error, duration and duration * 1000)
+
+
+def _is_interruption(result: str) -> bool:
+    return result.startswith(_NOT_RUN) or '[Command interrupted]", "exit_code": 130' in result
 
 
 class HermesAnswers(Answers):

@@ -9,6 +9,7 @@ from relay.model import observations as seen
 from relay.model.messages import Message, Request, ToolRequest
 from relay.model.observations import COMPACTION, Observation, Origin, Reading
 from relay.model.raw import RawRequest
+from relay.model.spans import INTERRUPTED
 from relay.spec.adapter import Answers, LocalResponse, Targets
 from relay.spec.api import Provider
 from relay.spec.kept import labels
@@ -27,6 +28,7 @@ _TRIGGERS = re.compile(
     r"|reduce the length|no body).",
     re.IGNORECASE,
 )
+_ABORTED = ("Tool execution aborted", "[Tool execution was interrupted]")
 _WORD_JOINER = "\u2060"  # which has no width, so people read the text as it was
 
 
@@ -53,7 +55,7 @@ class OpenCode(LifecycleAdapter):
             case "PostToolUse":
                 result = as_text(payload.get("error") or payload.get("tool_response"))
                 code = count(payload.get("exit_code"))
-                error = error or (f"exit code {code}" if code else "")
+                error = INTERRUPTED if error in _ABORTED else error or (f"exit code {code}" if code else "")
                 return [seen.ToolEnded(tool_request(payload), result, error, child=child)]
             case "CallNotRouted":
                 return [seen.Noted(seen.NOT_ROUTED, {"host": label(payload.get("host"))})]
@@ -76,6 +78,8 @@ class OpenCode(LifecycleAdapter):
         return replace(super().targets(tool), other_names=(f"mcp_{tool.name}",) if is_mcp else ())
 
     def failure(self, tool: ToolRequest, result: Message) -> str:
+        if result.text in _ABORTED:
+            return INTERRUPTED
         return (first_line(result.text) or "the tool reported an error") if result.failed else ""
 
 
