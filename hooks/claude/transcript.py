@@ -1,5 +1,6 @@
 """Reads the rows of Claude Code's transcripts. Checked against 2.0.30, 2.1.100 and 2.1.358."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from relay.apis.content import tool_result
@@ -37,6 +38,7 @@ _KNOWN = frozenset(_PASSED_OVER.split())
 
 
 _INTERRUPTED = "[Request interrupted"
+_QUOTED_STATUS = re.compile(r"API Error:? \(?([45]\d\d)\b")
 _LOCAL = ("<local-command-", "<bash-")
 _SOON = 60_000_000  # A call that comes later than this after a command's output is not that command's.
 _GOES_ON = ("max_tokens", "pause_turn", "tool_use")
@@ -56,6 +58,8 @@ class Transcript(ConversationRows):
         self._sidechains: dict[str, Transcript] = {}  # by each of their rows' ids
         self._request_id = ""  # of the last request's row
         self._last_reply = LastReply()
+        self._model = ""  # of that reply
+        self._failed_at = 0
         self._queue = Queue()
         self._command: Prompt | None = None  # which is a prompt only if a call follows
         self._printed_at = 0  # when that command printed its output
@@ -138,6 +142,8 @@ class Transcript(ConversationRows):
                 self._printed_at = self.at  # Such a command may run beside a turn, and print nothing.
             case "system", "api_error" if call := self._unanswered:
                 call.status = count(obj(row.get("error")).get("status"))
+            case "system", "api_error":
+                self._add_failed_attempt(row, count(obj(row.get("error")).get("status")))
 
     def _user(self, row: Json) -> None:
         blocks = blocks_of(obj(row.get("message")).get("content"))
@@ -184,7 +190,7 @@ class Transcript(ConversationRows):
         return Prompt(at=self.at, key=self._key_of(row), text=text, turn=label(row.get("promptId")))
 
     def _note_command(self, row: Json, text: str) -> None:
-        """Keep a command until it is known whether a call follows. /goal prints a line, and then sets the model to work."""
+        """Keep a command until it is known whether a call follows. /goal prints a line, and then calls the model."""
         if text.startswith(_LOCAL) and not command_in(text):
             self._printed_at = self.at
         else:
@@ -256,9 +262,9 @@ class Transcript(ConversationRows):
             self._join_unattached()
         key = self._last_reply.begin_next(row, message_id, self.at)
         if call is None or row.get("requestRef") not in (None, self._request_id):
-            model = label(row.get("requestedModel") or obj(row.get("message")).get("model"))
+            self._model = label(row.get("requestedModel") or obj(row.get("message")).get("model"))
             started = min(self._last_input[1] or self.at, self.at)
-            call = self._begin_call(key, started, *self._history.so_far(model), UNSEEN_BY_OLDER)
+            call = self._begin_call(key, started, *self._history.so_far(self._model), UNSEEN_BY_OLDER)
         call.key, call.first_output_at, call.status = key, self.at, None
 
     def _synthetic(self, row: Json, blocks: list[Json]) -> None:
@@ -266,15 +272,30 @@ class Transcript(ConversationRows):
         if not row.get("isApiErrorMessage"):
             self._history.add("assistant", label(row.get("uuid")), blocks)
             return
-        status = count(row.get("apiErrorStatus"))
+        quoted = _QUOTED_STATUS.search(text_of(blocks))
+        status = count(row.get("apiErrorStatus")) or (int(quoted[1]) if quoted else None)
         cause = f"the call failed with HTTP {status}" if status else "the call failed"
         is_stopped = any(OWN_WORDS in string(block.get("text")) for block in blocks)
         if self._unanswered and is_stopped:  # relay answered it, so it was never made
             self.open_call = None
         elif call := self._unanswered:
             call.at, call.status = self.at, status
+        elif not is_stopped and (
+            self._last_reply.is_followed or not self._last_reply.id
+        ):  # else that reply failed
+            self._add_failed_attempt(row, status)
         self.finish_call()
         self._end_turn(self.at, key_of(row.get("uuid"), self.at), STOPPED if is_stopped else cause)
+
+    def _add_failed_attempt(self, row: Json, status: int | None) -> None:
+        """Add an attempt that only its error tells of, in a version that logs no requests."""
+        if self._history.has_requests:
+            return
+        started = min(max(self._last_input[1], self._failed_at) or self.at, self.at)
+        call = self._begin_call(self._key_of(row), started, *self._history.so_far(self._model), UNSEEN_BY_OLDER)
+        call.at, call.status, call.was_retried = self.at, status, True
+        self._failed_at = self.at
+        self.finish_call()
 
     def _finish_if_whole(self) -> None:
         if self.open_call and is_whole(self.open_call.reply):

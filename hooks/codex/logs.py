@@ -25,6 +25,7 @@ from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_o
 
 _FOLDERS = ("sessions", "archived_sessions")
 _ROLLOUTS = "rollout-*.jsonl*"
+_STATUS = re.compile(r"status\D{0,10}([45]\d\d)\b")
 _PLAIN = re.compile(r"[\w-]+")
 
 _UNSEEN = ("titles", FAILED_ATTEMPTS)
@@ -197,6 +198,7 @@ class Rollout(ConversationRows):
         self._history = _Items()
         self._last_input_at = 0
         self._is_answered = False  # the open call is, so any further output is the next call's
+        self._has_failed = False  # the last call has, for good
         self._turn = ""
         self._in_turn = Counter[str]()  # its entries, by kind
         self._is_copy = False
@@ -240,11 +242,12 @@ class Rollout(ConversationRows):
         self._in_turn[entry.kind] += 1
         usage = entry.reply.get("usage") if isinstance(entry, Call) else len(entry.text)
         entry.key = entry.key or key_of(self._turn or self._lineage, entry.kind, self._in_turn[entry.kind], usage)
-        if not self._is_copy:
+        is_left_to_hooks = self._log.is_followed and isinstance(entry, Call) and entry.error
+        if not (self._is_copy or is_left_to_hooks):
             super().add(entry)
         if isinstance(entry, Call):
             self._prompt, self._last_input_at = "", max(self._last_input_at, entry.at)
-            if not (self._turn or entry.side or any(map(_is_tool_call, entry.reply["output"]))):
+            if not (self._turn or entry.side or entry.error or any(map(_is_tool_call, entry.reply["output"]))):
                 self.add(TurnEnd(at=entry.at, key=""))  # which versions whose turns have no id do not log
 
     def _meta(self, meta: Json) -> None:
@@ -322,7 +325,7 @@ class Rollout(ConversationRows):
         call = Call(at=self.at, key="", started=started, first_output_at=self.at, api="responses", request=request)
         call.incomplete, call.unseen, call.provider = self._history.lack(self._instructions), _UNSEEN, self._provider
         call.reply["output"] = []
-        self.open_call, self._is_answered = call, False
+        self.open_call, self._is_answered, self._has_failed = call, False, False
         return call
 
     def _keep(self, item: Json) -> None:
@@ -342,7 +345,11 @@ class Rollout(ConversationRows):
                 self._completed(obj(event.get("item")), event)
             case "token_count" if not self._has_records:
                 self._count(obj(event.get("info")))
+            case "stream_error" | "error":
+                self._add_failed_attempt(event)
             case "task_complete" | "turn_aborted":
+                if event.get("error") and not self._has_failed:
+                    self._add_failed_attempt(obj(event["error"]) or {"message": event["error"]})
                 self.finish_call()
                 failure = "the turn failed" if event.get("error") else ""
                 failure = STOPPED if OWN_WORDS in as_text(event.get("error")) else failure
@@ -353,7 +360,24 @@ class Rollout(ConversationRows):
             case "thread_rolled_back":
                 self._history.roll_back(count(event.get("num_turns")) or 0)
 
+    def _add_failed_attempt(self, error: Json) -> None:
+        """Add the call that an error tells of."""
+        words = as_text(error.get("codex_error_info")) + as_text(error.get("message"))
+        if OWN_WORDS in words:
+            return
+        if self._has_usage() or self._is_answered:
+            self.finish_call()
+        call = self.open_call or self._begin_call()
+        if not call.reply["output"]:
+            call.first_output_at, call.was_retried = None, True
+        status = _STATUS.search(words)
+        call.at, call.status = self.at, int(status[1]) if status else None
+        call.error = f"HTTP {call.status}" if status else "the call failed"
+        self.finish_call()
+        self._has_failed = error.get("type") != "stream_error"  # which Codex retries
+
     def _begin_turn(self, turn: str) -> None:
+        self._has_failed = False
         if turn:
             self._turn, self._in_turn, self._prompt, self._asked = turn, Counter(), "", set()
         if self._thread.is_fork and not self._thread.first_own_row and turn[14:15] == self._thread.id[14:15] == "7":

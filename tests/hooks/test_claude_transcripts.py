@@ -185,3 +185,19 @@ def test_a_notice_or_a_prompt_that_was_taken_back_is_no_turn(world):
     log.row("attachment", attachment={"type": "queued_command", "prompt": "<task-notification>Built."})
     log.reply("Done.")
     assert prompts(trace_of(world, log)) == ["Run the checks"]
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_the_failed_attempts_that_an_older_version_logs_are_calls(world, recovers):
+    log = Transcript("2.0.55")
+    log.user("Summarise")
+    for _ in range(2):
+        log.row("system", subtype="api_error", error={"status": 529})
+    if recovers:
+        log.reply("Done.")
+    else:
+        log.reply("API Error: 500 Oops", (0, 0), model="<synthetic>", isApiErrorMessage=True)
+    trace = trace_of(world, log)
+    assert [call.error for call in trace.calls] == ["HTTP 529", "HTTP 529", "" if recovers else "HTTP 500"]
+    assert [bool(turn.error) for turn in trace.turns] == [not recovers]
+    assert trace.totals.unpriced_calls == 0
