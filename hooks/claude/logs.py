@@ -1,14 +1,16 @@
 """Finds Claude Code's transcripts, and groups them into sessions."""
 
+import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from relay.hooks.claude.places import config_folder
 from relay.hooks.claude.settings import credentials_of
 from relay.hooks.claude.side_calls import SideCallRows, totals_in
-from relay.hooks.claude.transcript import Transcript
+from relay.hooks.claude.transcript import BOOKKEEPING, Transcript
 from relay.hooks.common.conventions import UUID
 from relay.hooks.common.jsonl import first_rows, last_rows, time_of
 from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by
@@ -20,7 +22,7 @@ from relay.util.jsonio import Json, label, string
 _CHILD = "agent-"
 _RECORD = ".jsonl.record"
 _SIDE_TRANSCRIPTS = {"acompact-": COMPACTION, "aprompt_suggestion-": "suggestion", "aside_question-": "question"}
-_ROWS_TRIED = 200  # for the session's id, which a file's opening summaries lack
+_ROWS_TRIED = 200  # for a field that a file's opening rows may lack
 
 
 class ClaudeLogs(Logs):
@@ -29,7 +31,8 @@ class ClaudeLogs(Logs):
     def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
         of_version_1 = Path.home() / ".config/claude"  # for a few releases
         for home in (config_folder(environment), of_version_1):
-            yield from (home / "projects").glob("*/*.jsonl")
+            for project in (home / "projects").glob("*/"):
+                yield from _transcripts_in(project)
 
     def may_be_log(self, path: Path) -> bool:
         return path.name.endswith((".jsonl", _RECORD))
@@ -42,6 +45,8 @@ class ClaudeLogs(Logs):
         for path in dict.fromkeys(map(_main_of, files)):
             if session := _session_of(path):
                 sessions[session] |= dict.fromkeys([path, *_children_of(path)])
+            elif _is_bookkeeping(path):
+                skipped.empty.add(path)
         given = set(files)
         for folder in {path.parent for path in files if looks_around}:  # 2.0 kept subagents beside their sessions
             for path in folder.glob(f"{_CHILD}*.jsonl"):
@@ -67,6 +72,13 @@ class ClaudeLog(FileLog):
         if is_over or not self.is_followed:  # a log that is followed is asked several times a second
             self._note_title()
         return super().entries(is_over=is_over)
+
+    def opened_at(self) -> int | None:
+        opened = super().opened_at()
+        for path in () if opened else self.files:  # `find` may have gone by its name alone
+            if not any("type" in row for row in islice(first_rows(path), _ROWS_TRIED)) and not _is_empty(path):
+                self.skipped.files.setdefault(path, "it is no log of Claude Code that can be read")
+        return opened
 
     def rows(self) -> Iterator[Json]:
         self._add_children()
@@ -111,12 +123,41 @@ def _is_child(path: Path) -> bool:
     return path.name.startswith(_CHILD) or path.name.endswith(_RECORD)
 
 
+def _is_empty(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.is_file() and not path.stat().st_size
+    return False
+
+
+def _is_bookkeeping(path: Path) -> bool:
+    """Tell whether a file is Claude Code's though it holds no conversation, as snapshots or a workflow's journal."""
+    if path.name == "journal.jsonl" and _folder_of_session(path):
+        return True
+    kinds = {label(row.get("type")) for row in islice(first_rows(path), _ROWS_TRIED)}
+    return bool(kinds) and kinds <= BOOKKEEPING
+
+
+def _transcripts_in(project: Path) -> Iterator[Path]:
+    """Yield a project's transcripts, and those of the subagents that have outlasted their session's own."""
+    try:
+        names = set(os.listdir(project))
+    except OSError:
+        return
+    for name in names:
+        if name.endswith(".jsonl"):
+            yield project / name
+        elif f"{name}.jsonl" not in names:
+            yield from _children_of(project / name)
+
+
+def _folder_of_session(child: Path) -> Path | None:
+    return next((folder.parent for folder in child.parents if folder.name == "subagents"), None)
+
+
 def _main_of(path: Path) -> Path:
     """Return the main file of a subagent's session, if that is still there."""
-    if not _is_child(path):
-        return path
-    mains = (Path(f"{folder.parent}.jsonl") for folder in path.parents if folder.name == "subagents")
-    return next((main for main in mains if main.is_file()), path)
+    folder = _folder_of_session(path) if _is_child(path) else None
+    return main if folder and (main := Path(f"{folder}.jsonl")).is_file() else path
 
 
 def _children_of(main: Path) -> list[Path]:
@@ -125,10 +166,25 @@ def _children_of(main: Path) -> list[Path]:
 
 
 def _session_of(path: Path) -> str:
-    """Return a file's session. A resumed session's first rows may have the id of the one before."""
-    rows = (row for row in islice(first_rows(path), _ROWS_TRIED) if "type" in row)
-    said = next(filter(None, (label(row.get("sessionId") or row.get("leafUuid")) for row in rows)), "")
-    return path.stem if said and UUID.fullmatch(path.stem) else said
+    """Return a file's session. A file that is where Claude Code put it is known by its name, and is not read."""
+    has_own_name = bool(UUID.fullmatch(path.stem))
+    if has_own_name and path.parent.parent.name == "projects":
+        return path.stem
+    if _is_child(path) and (folder := _folder_of_session(path)) and UUID.fullmatch(folder.name):
+        return folder.name
+    said = _session_in(dropwhile(_names_no_session, first_rows(path)))
+    if not said or _is_child(path):
+        return said
+    # A resumed session's first rows may have the id of the one before.
+    return path.stem if has_own_name else _session_in(last_rows(path)) or said
+
+
+def _names_no_session(row: Json) -> bool:
+    return label(row.get("type")) in BOOKKEEPING and "sessionId" not in row
+
+
+def _session_in(rows: Iterator[Json]) -> str:
+    return next(filter(None, (label(row.get("sessionId")) for row in islice(rows, _ROWS_TRIED) if "type" in row)), "")
 
 
 def _forked_at(path: Path) -> int:

@@ -30,11 +30,12 @@ from relay.util.jsonio import Json, count, label, obj, string
 _OF_REQUESTS = ("api-request", "api-request-blob", "api-request-shape")
 _OF_THE_CONVERSATION = frozenset(("user", "assistant", "system", "attachment", "queue-operation", *_OF_REQUESTS))
 _PASSED_OVER = (
-    "agent-color agent-name agent-setting ai-title api-request-route atis-latch attribution-snapshot "
-    "content-replacement custom-title file-history-delta file-history-snapshot last-prompt mode permission-mode "
-    "pr-link progress summary tag task-summary tools-used worktree-state"
+    "agent-color agent-name agent-setting ai-title api-request-route atis-latch attribution-snapshot bridge-session "
+    "call-started content-replacement continued-in custom-title ended-by-model file-history-delta "
+    "file-history-snapshot fork-context-ref frame-link history-suppression isolation-latch last-prompt mode "
+    "observer-ref permission-mode pr-link progress relocated summary tag task-summary tools-used worktree-state"
 )
-_KNOWN = frozenset(_PASSED_OVER.split())
+BOOKKEEPING = frozenset(_PASSED_OVER.split())
 
 
 _INTERRUPTED = "[Request interrupted"
@@ -80,7 +81,7 @@ class Transcript(ConversationRows):
         if kind == "custom-title" and not self.subagent:
             self._log.name = label(row.get("customTitle")) or self._log.name
         if kind not in _OF_THE_CONVERSATION:
-            return () if kind in _KNOWN else None
+            return () if kind in BOOKKEEPING else None
         self._describe_session(row)
         if row.get("forkedFrom"):
             self.own_since = self.at + 1
@@ -280,9 +281,7 @@ class Transcript(ConversationRows):
             self.open_call = None
         elif call := self._unanswered:
             call.at, call.status = self.at, status
-        elif not is_stopped and (
-            self._last_reply.is_followed or not self._last_reply.id
-        ):  # else that reply failed
+        elif not is_stopped and (self._last_reply.is_followed or not self._last_reply.id):  # else that reply failed
             self._add_failed_attempt(row, status)
         self.finish_call()
         self._end_turn(self.at, key_of(row.get("uuid"), self.at), STOPPED if is_stopped else cause)

@@ -3,7 +3,8 @@
 import pytest
 
 from support.log_writers import Transcript, history_of, prompts, spent, text, tool, trace_of
-from support.rig import tools_of
+from support.logs import imported
+from support.rig import tools_of, traces
 
 
 @pytest.mark.parametrize(
@@ -201,3 +202,35 @@ def test_the_failed_attempts_that_an_older_version_logs_are_calls(world, recover
     assert [call.error for call in trace.calls] == ["HTTP 529", "HTTP 529", "" if recovers else "HTTP 500"]
     assert [bool(turn.error) for turn in trace.turns] == [not recovers]
     assert trace.totals.unpriced_calls == 0
+
+
+def test_a_renamed_transcript_keeps_the_id_of_its_latest_rows(world):
+    log = Transcript()
+    log.rows += [{"type": "summary", "summary": "Earlier", "leafUuid": "a-message"}] * 300
+    log.turn("Before the resume", sessionId="the-session-before")
+    log.turn("Fix it")
+    log.name = "bug-report.jsonl"
+    assert trace_of(world, log).id == log.session
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+@pytest.mark.parametrize("kind", ["file-history-snapshot", "summary", "call-started"])
+def test_a_transcript_with_no_conversation_is_passed_over_in_silence(world, kind, is_renamed):
+    log = Transcript()
+    log.rows.append({"type": kind})
+    log.name = "copy.jsonl" if is_renamed else log.name
+    log.save(world)
+    assert (imported().skipped.files, traces()) == ({}, {})
+
+
+def test_a_damaged_file_with_a_transcripts_name_is_reported(world):
+    path = Transcript().save(world)
+    path.write_bytes(bytes(range(256)))
+    assert list(imported().skipped.files) == [path]
+
+
+def test_an_import_keeps_the_branch_and_passes_over_bookkeeping(world):
+    log = Transcript("2.1.358")
+    log.row("call-started")
+    log.turn("Fix it", gitBranch="rounding")
+    assert trace_of(world, log).branch == "rounding"
