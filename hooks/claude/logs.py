@@ -10,7 +10,7 @@ from pathlib import Path
 from relay.hooks.claude.places import config_folder
 from relay.hooks.claude.settings import credentials_of
 from relay.hooks.claude.side_calls import SideCallRows, totals_in
-from relay.hooks.claude.transcript import BOOKKEEPING, Transcript
+from relay.hooks.claude.transcript import BOOKKEEPING, CHILD, Transcript
 from relay.hooks.common.conventions import UUID
 from relay.hooks.common.jsonl import first_rows, last_rows, time_of
 from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by
@@ -19,7 +19,6 @@ from relay.model.observations import COMPACTION
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.jsonio import Json, label, string
 
-_CHILD = "agent-"
 _RECORD = ".jsonl.record"
 _SIDE_TRANSCRIPTS = {"acompact-": COMPACTION, "aprompt_suggestion-": "suggestion", "aside_question-": "question"}
 _ROWS_TRIED = 200  # for a field that a file's opening rows may lack
@@ -49,7 +48,7 @@ class ClaudeLogs(Logs):
                 skipped.empty.add(path)
         given = set(files)
         for folder in {path.parent for path in files if looks_around}:  # 2.0 kept subagents beside their sessions
-            for path in folder.glob(f"{_CHILD}*.jsonl"):
+            for path in folder.glob(f"{CHILD}*.jsonl"):
                 if path not in given and (session := _session_of(path)) in sessions:
                     sessions[session][path] = None
         for session, paths in sessions.items():
@@ -94,7 +93,7 @@ class ClaudeLog(FileLog):
             return SideCallRows()
         if not _is_child(path):
             return Transcript(self, forked_at=_forked_at(path))
-        subagent = label(path.stem.removeprefix(_CHILD))
+        subagent = label(path.stem.removeprefix(CHILD))
         side = next((side for prefix, side in _SIDE_TRANSCRIPTS.items() if subagent.startswith(prefix)), "")
         meta = path.with_suffix(".meta.json")
         about = next(first_rows(meta), None) if self.may_read(meta) else None
@@ -120,7 +119,7 @@ class ClaudeLog(FileLog):
 
 
 def _is_child(path: Path) -> bool:
-    return path.name.startswith(_CHILD) or path.name.endswith(_RECORD)
+    return path.name.startswith(CHILD) or path.name.endswith(_RECORD)
 
 
 def _is_empty(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """Reads the rows of Claude Code's transcripts. Checked against 2.0.30, 2.1.100 and 2.1.358."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from relay.apis.content import tool_result
 from relay.hooks.claude.adapter import is_interruption
@@ -20,6 +20,7 @@ from relay.hooks.claude.replies import (
 )
 from relay.hooks.claude.side_calls import totals_in
 from relay.hooks.common.conversation import ConversationRows
+from relay.hooks.common.jsonl import time_of
 from relay.hooks.common.logfiles import key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
@@ -38,6 +39,8 @@ _PASSED_OVER = (
 BOOKKEEPING = frozenset(_PASSED_OVER.split())
 
 
+CHILD = "agent-"  # The name of a subagent's file begins so.
+_UNLOGGED = "calls of subagents whose logs are gone"
 _INTERRUPTED = "[Request interrupted"
 _QUOTED_STATUS = re.compile(r"API Error:? \(?([45]\d\d)\b")
 _LOCAL = ("<local-command-", "<bash-")
@@ -56,7 +59,9 @@ class Transcript(ConversationRows):
         self._log = log
         self._meta = meta or {}
         self._history = MessageLog()
-        self._sidechains: dict[str, Transcript] = {}  # by each of their rows' ids
+        self._children: dict[str, Transcript | None] = {}  # those in these rows, and None for one with its own file
+        self._child_of: dict[str, str] = {}  # by the id of each of its rows, or of the tool that began it
+        self._busy_children: dict[str, Transcript] = {}  # those that may have a call open
         self._request_id = ""  # of the last request's row
         self._last_reply = LastReply()
         self._model = ""  # of that reply
@@ -73,6 +78,10 @@ class Transcript(ConversationRows):
         """The open call, if only its request is logged."""
         return self.open_call if self.open_call and self.open_call.first_output_at is None else None
 
+    @property
+    def _has_answered(self) -> bool:
+        return self._has_begun and not self._is_working
+
     def read(self, row: Json) -> Iterable[Entry] | None:
         kind = label(row.get("type"))
         if kind == "cost-state":
@@ -80,23 +89,27 @@ class Transcript(ConversationRows):
             return [*self.take(), *totals_in(row, self.at)]
         if kind == "custom-title" and not self.subagent:
             self._log.name = label(row.get("customTitle")) or self._log.name
+        if kind == "progress" and not self.side:
+            self._read_retold(row)
+            return self.take()
         if kind not in _OF_THE_CONVERSATION:
             return () if kind in BOOKKEEPING else None
         self._describe_session(row)
         if row.get("forkedFrom"):
             self.own_since = self.at + 1
-        transcript = self._sidechain_of(row) if row.get("isSidechain") and not self.subagent else self
-        transcript._read_own(row)
-        return transcript.take()
+        if row.get("isSidechain") and not self.subagent:
+            self._read_sidechain(row)
+        else:
+            self._read_own(row)
+        return self.take()
 
-    def pause(self, *, is_over: bool) -> Iterator[Entry]:
-        for transcript in (*dict.fromkeys(self._sidechains.values()), self):
-            transcript.own_since = self.own_since
-            if is_over:
-                transcript.finish_call()
-            else:
-                transcript._finish_if_whole()
-            yield from transcript.take()
+    def pause(self, *, is_over: bool) -> list[Entry]:
+        self._finish_children(is_over=is_over)
+        if is_over:
+            self.finish_call()
+        else:
+            self._finish_if_whole()
+        return self.take()
 
     def _describe_session(self, row: Json) -> None:
         log = self._log
@@ -105,12 +118,69 @@ class Transcript(ConversationRows):
         if not row.get("isSidechain") and (branch := label(row.get("gitBranch"))) not in ("", "HEAD"):
             log.branch = branch
 
-    def _sidechain_of(self, row: Json) -> "Transcript":
-        """Return the reader of a subagent's row, which version 1 logs among the session's own."""
-        row_id, known = label(row.get("uuid")), self._sidechains.get(label(row.get("parentUuid")))
-        sidechain = self._sidechains[row_id] = known or Transcript(self._log, label(row.get("agentId")) or row_id)
-        sidechain.at, sidechain.own_since = self.at, self.own_since
-        return sidechain
+    def _read_sidechain(self, row: Json) -> None:
+        """Read a subagent's row, which version 1 logs among the session's own."""
+        row_id = label(row.get("uuid"))
+        agent = label(row.get("agentId")) or self._child_of.get(label(row.get("parentUuid"))) or row_id
+        self._child_of[row_id] = agent
+        child = self._children[agent] = self._children.get(agent) or Transcript(self._log, agent)
+        self._read_of_child(child, row, self.at)
+
+    def _read_retold(self, row: Json) -> None:
+        """Read a subagent's row that 2.1.38 retells as progress. That is its only record if its own file is missing."""
+        data, tool_id = obj(row.get("data")), label(row.get("parentToolUseID"))
+        retold = obj(data.get("message"))
+        if retold.get("type") not in ("user", "assistant"):
+            return
+        agent = label(data.get("agentId")) or (tool_id if len(self._log.files) == 1 else "")
+        if agent and agent not in self._children:
+            has_file = self._has_file_of(agent)
+            self._children[agent] = None if has_file else Transcript(self._log, agent, meta={"toolUseId": tool_id})
+        if child := self._children.get(agent):
+            self._child_of[tool_id] = agent
+            at = time_of(retold.get("timestamp")) or self.at
+            if not child._has_begun:
+                child.at, child.own_since = at, self.own_since
+                child._begin_subagent(string(data.get("prompt")) or _text_of_prompt(retold))
+            self._read_of_child(child, retold, at)
+
+    def _has_file_of(self, agent: str) -> bool:
+        name = f"{CHILD}{agent}.jsonl"
+        return any(path.name == name for path in self._log.files)
+
+    def _read_of_child(self, child: "Transcript", row: Json, at: int) -> None:
+        child.at, child.own_since = at, self.own_since
+        child._read_own(row)
+        self._busy_children[child.subagent] = child
+        self._take_from(child)
+
+    def _take_from(self, child: "Transcript") -> None:
+        for entry in child.take():
+            self.add_after_call(entry)  # The open call may be the one that began this subagent.
+
+    def _finish_children(self, *, is_over: bool) -> None:
+        for agent, child in list(self._busy_children.items()):
+            if is_over:
+                child.finish_call()
+            elif child.open_call and not asks_for_tools(child.open_call.reply or {"content": []}):
+                child._finish_if_whole()
+            self._take_from(child)
+            if not child.open_call:
+                del self._busy_children[agent]
+
+    def _join_with_child(self, result: ToolResult) -> None:
+        """Let a result end its subagent, if that has no file. It may be all that the log has of that subagent."""
+        result.child = self._child_of.pop(result.tool_id, result.child)
+        if not result.child:
+            return
+        self._busy_children.pop(result.child, None)
+        if child := self._children.pop(result.child, None):
+            child.finish_call()
+            self._take_from(child)
+        if child or not self._has_file_of(result.child):
+            result.child_since = self.open_call.at if self.open_call else result.at
+            if self.open_call and not (child and child._has_answered) and _UNLOGGED not in self.open_call.unseen:
+                self.open_call.unseen = (*self.open_call.unseen, _UNLOGGED)
 
     def _read_own(self, row: Json) -> None:
         row_id = label(row.get("uuid"))
@@ -138,6 +208,7 @@ class Transcript(ConversationRows):
             case "system", "compact_boundary":
                 self.finish_call()
                 self._history.compact()
+                self._children, self._child_of = {**self._busy_children}, {}
             case "system", "local_command":
                 self._note_command(row, string(row.get("content")))
                 self._printed_at = self.at  # Such a command may run beside a turn, and print nothing.
@@ -150,7 +221,9 @@ class Transcript(ConversationRows):
         blocks = blocks_of(obj(row.get("message")).get("content"))
         text = text_of(blocks)
         results = [_result(row, block, self.at) for block in blocks if block.get("type") == "tool_result"]
+        self._finish_children(is_over=False)
         for result in results:
+            self._join_with_child(result)
             self.add_after_call(result)
         if not (results or self.subagent or text.startswith(_INTERRUPTED)):
             self._follow_parent(row)
@@ -179,7 +252,7 @@ class Transcript(ConversationRows):
         elif text.startswith(_INTERRUPTED):
             self._end_turn(self.at, key, INTERRUPTED)
         elif self.subagent:
-            self._begin_subagent(key_of("subagent", key), text)
+            self._begin_subagent(text)
         elif not (self._command or text.startswith(_LOCAL)):
             self._is_working = True
             self.add(self._prompt(row, text))
@@ -215,11 +288,12 @@ class Transcript(ConversationRows):
             if self._is_working and text_of(blocks) != self._last_input[0]:
                 self._join(key_of("queued", self._last_reply.id, self._last_input[1], number), blocks, {})
 
-    def _begin_subagent(self, key: str, goal: str) -> None:
+    def _begin_subagent(self, goal: str) -> None:
         if goal == "Warmup" and not self._has_begun:
             self.side = "warm-up"
         elif not self._has_begun:
             role, tool_id = label(self._meta.get("agentType")), label(self._meta.get("toolUseId"))
+            key = key_of("subagent", self.subagent, len(goal))  # which a retelling of its rows has too
             self.add(SubagentStart(at=self.at, key=key, text=goal, role=role, tool_id=tool_id))
         self._has_begun = self._is_working = True
 
@@ -258,6 +332,7 @@ class Transcript(ConversationRows):
             call.at, call.reply = self.at, with_row(call.reply, message, blocks)
 
     def _begin_reply(self, row: Json, message_id: str) -> None:
+        self._finish_children(is_over=False)
         call = self._unanswered
         if call is None:
             self._join_unattached()
@@ -314,6 +389,10 @@ class Transcript(ConversationRows):
         if self._is_working:
             self._is_working = False
             self.add(TurnEnd(at=at, key=key, error=error))
+
+
+def _text_of_prompt(row: Json) -> str:
+    return text_of(blocks_of(obj(row.get("message")).get("content"))) if row.get("type") == "user" else ""
 
 
 def _result(row: Json, block: Json, at: int) -> ToolResult:

@@ -49,7 +49,7 @@ class ConversationRows(Rows):
         if entry.at < self.own_since:
             return
         if not self.side:
-            entry.subagent = self.subagent
+            entry.subagent = entry.subagent or self.subagent
             self._ready.append(entry)
         elif isinstance(entry, Call):
             entry.side = self.side

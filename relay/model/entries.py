@@ -73,6 +73,7 @@ class ToolResult(Entry, kw_only=True):
     error: str = ""
     is_error_text: bool = False  # the text says why it failed
     child: str = ""
+    child_since: int | None = None  # when that child began, if it has no log to tell of its start and its end
 
 
 class SubagentStart(Entry, kw_only=True):

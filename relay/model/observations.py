@@ -165,6 +165,7 @@ class SubagentSeen(Observation):
     spawned_by_sender: bool = False  # the parent is whichever agent sent the hook
     tool_id: str = ""  # of the call that spawned it
     is_named_by_task: bool = False  # so one that gets the same task later has the same id, until it is placed
+    since: int | None = None  # when it began, if that was before this capture
 
 
 class SubagentEnded(Observation):

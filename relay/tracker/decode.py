@@ -57,6 +57,9 @@ def _told_by_entry(capture: LogCapture, registry: Registry) -> list[Observation]
             return [seen.TurnAnswered(entry.text), seen.TurnEnded(entry.error)]
         case entries.Call():
             return [_call(entry, registry)]
+        case entries.ToolResult() if entry.child_since:
+            ended, start = _tool_ended(entry), seen.SubagentSeen(entry.child, entry.subagent, since=entry.child_since)
+            return [ended, start, seen.SubagentEnded(entry.child, "" if ended.error else entry.text, ended.error)]
         case entries.ToolResult():
             return [_tool_ended(entry)]
         case entries.SubagentStart():

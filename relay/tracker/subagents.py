@@ -67,7 +67,7 @@ class Subagents:
     def note(self, decoded: Decoded, seen: SubagentSeen) -> None:
         agent_id = decoded.attribution.subagent if seen.is_named_by_task else seen.id
         if agent_id not in self.conversations:
-            newcomer = self._newcomers.setdefault(agent_id, _Newcomer(agent_id, decoded.at))
+            newcomer = self._newcomers.setdefault(agent_id, _Newcomer(agent_id, seen.since or decoded.at))
             parent = decoded.attribution.subagent if seen.spawned_by_sender else seen.parent
             newcomer.parent = newcomer.parent if parent is None else parent
             newcomer.role, newcomer.goal = newcomer.role or seen.role, newcomer.goal or seen.goal

@@ -2,8 +2,10 @@
 
 import pytest
 
+from relay.model.spans import Subagent
 from support.log_writers import Transcript, spent, tool, trace_of
 from support.logs import imported
+from support.rig import traces
 
 
 def work(child, goal="Find the tax code"):
@@ -28,3 +30,62 @@ def test_a_workflows_journal_is_passed_over_in_silence(world):
     journal.rows.append({"type": "started", "agentId": "a1"})
     journal.save(world)
     assert imported(world.home).skipped.files == {}
+
+
+def delegating(version="2.1.38"):
+    log = Transcript(version)
+    log.user("Fix the tax")
+    log.reply(tool("task", "Task", description="Find it", prompt="Find the tax code"))
+    return log
+
+
+def finish(log, **about):
+    log.result("task", "In tax.py.", toolUseResult=about)
+    log.reply("Fixed.")
+
+
+def retell(log, child):
+    """As 2.1.38 does, which leaves out the last reply."""
+    for row in child.rows[:-1]:
+        data = {"type": "agent_progress", "agentId": child.agent, "prompt": "Find the tax code", "message": row}
+        log.row("progress", parentToolUseID="task", data=data)
+
+
+def subagents_of(trace):
+    return [(each.parent.name, each.prompt.text, each.answer, each.error) for each in trace.spans(Subagent)]
+
+
+FOUND = [("Task", "Find the tax code", "In tax.py.", "")]
+
+
+@pytest.mark.parametrize(("has_file", "is_retold", "calls"), [(1, 0, 4), (1, 1, 4), (0, 1, 3), (0, 0, 2)])
+def test_a_subagent_comes_in_once_from_whatever_tells_of_it(world, has_file, is_retold, calls):
+    log = delegating()
+    child = work(log.child("a1"))
+    if is_retold:
+        retell(log, child)
+    finish(log, agentId="a1")
+    trace = trace_of(world, log, *[child] * has_file)
+    assert (subagents_of(trace), len(trace.calls)) == (FOUND, calls)
+    assert ("calls of subagents whose logs are gone" in trace.totals.unseen_calls) is not bool(has_file)
+
+
+def test_a_subagent_among_the_sessions_own_rows_goes_under_its_tool(world):
+    log = delegating("1.0.100")
+    log.rows += [{key: value for key, value in row.items() if key != "agentId"} for row in work(log.child("a1")).rows]
+    finish(log)
+    trace = trace_of(world, log)
+    assert (subagents_of(trace), len(trace.calls)) == (FOUND, 4)
+
+
+def test_a_copy_of_a_session_has_none_of_its_subagents(world):
+    log = delegating()
+    retell(log, child := work(log.child("a1")))
+    finish(log, agentId="a1")
+    copy = Transcript()
+    copy.rows = [row | {"sessionId": copy.session} for row in log.rows]
+    copy.turn("One more")
+    for each in (log, child, copy):
+        each.save(world)
+    imported()
+    assert {session: trace.subagents for session, trace in traces().items()} == {log.session: 1, copy.session: 0}
