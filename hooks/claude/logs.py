@@ -11,6 +11,7 @@ from relay.hooks.claude.places import config_folder
 from relay.hooks.claude.settings import credentials_of
 from relay.hooks.claude.side_calls import SideCallRows, totals_in
 from relay.hooks.claude.transcript import BOOKKEEPING, CHILD, Transcript
+from relay.hooks.claude.warm_ups import with_warm_ups
 from relay.hooks.common.conventions import UUID
 from relay.hooks.common.jsonl import first_rows, last_rows, time_of
 from relay.hooks.common.logfiles import FileLog, Rows, logs_named_by
@@ -70,7 +71,7 @@ class ClaudeLog(FileLog):
         self._add_children()
         if is_over or not self.is_followed:  # a log that is followed is asked several times a second
             self._note_title()
-        return super().entries(is_over=is_over)
+        return with_warm_ups(super().entries(is_over=is_over))
 
     def opened_at(self) -> int | None:
         opened = super().opened_at()

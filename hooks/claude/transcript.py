@@ -19,6 +19,7 @@ from relay.hooks.claude.replies import (
     with_row,
 )
 from relay.hooks.claude.side_calls import totals_in
+from relay.hooks.claude.warm_ups import WARM_UP, Unprompted
 from relay.hooks.common.conversation import ConversationRows
 from relay.hooks.common.jsonl import time_of
 from relay.hooks.common.logfiles import key_of
@@ -65,6 +66,7 @@ class Transcript(ConversationRows):
         self._request_id = ""  # of the last request's row
         self._last_reply = LastReply()
         self._model = ""  # of that reply
+        self._version = ""  # of Claude Code, at that reply
         self._failed_at = 0
         self._queue = Queue()
         self._command: Prompt | None = None  # which is a prompt only if a call follows
@@ -290,12 +292,23 @@ class Transcript(ConversationRows):
 
     def _begin_subagent(self, goal: str) -> None:
         if goal == "Warmup" and not self._has_begun:
-            self.side = "warm-up"
+            self.side = WARM_UP
         elif not self._has_begun:
-            role, tool_id = label(self._meta.get("agentType")), label(self._meta.get("toolUseId"))
             key = key_of("subagent", self.subagent, len(goal))  # which a retelling of its rows has too
-            self.add(SubagentStart(at=self.at, key=key, text=goal, role=role, tool_id=tool_id))
+            self.add(self._start(self.at, key, goal))
         self._has_begun = self._is_working = True
+
+    def _begin_unprompted(self, first: Call) -> None:
+        """Begin an agent whose file opens with a reply."""
+        key, self._has_begun = key_of("subagent", self.subagent, first.key), True
+        if self._after_call or self._meta or not self._version.startswith("2.0."):
+            self.add(self._start(first.started, key, ""))
+        else:
+            self.add(Unprompted(at=first.started, key=key))
+
+    def _start(self, at: int, key: str, goal: str) -> SubagentStart:
+        role, tool_id = label(self._meta.get("agentType")), label(self._meta.get("toolUseId"))
+        return SubagentStart(at=at, key=key, text=goal, role=role, tool_id=tool_id)
 
     def _begin_call(self, key: str, at: int, request: Json, incomplete: str, unseen: tuple[str, ...]) -> Call:
         """End the last call and open the next. Add the prompt of its turn, if a command or the harness began that."""
@@ -342,6 +355,7 @@ class Transcript(ConversationRows):
             started = min(self._last_input[1] or self.at, self.at)
             call = self._begin_call(key, started, *self._history.so_far(self._model), UNSEEN_BY_OLDER)
         call.key, call.first_output_at, call.status = key, self.at, None
+        self._version = label(row.get("version"))
 
     def _synthetic(self, row: Json, blocks: list[Json]) -> None:
         """Read a row in which Claude Code speaks in the model's role."""
@@ -381,6 +395,8 @@ class Transcript(ConversationRows):
             call.error = f"HTTP {call.status}" if call.status else NO_REPLY
         elif call:
             judge_counts(call)
+        if call and self.subagent and not self._has_begun:
+            self._begin_unprompted(call)
         super().finish_call()
         if call and not (call.error or asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
             self._end_turn(call.at, key_of("after", call.key))

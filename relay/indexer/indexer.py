@@ -198,7 +198,16 @@ class Indexer:
 
 def _summary(trace: Trace) -> Summary:
     """Summarise a trace. A field that it or its totals have is copied, since the trace may change before the write."""
-    known: Json = asdict(trace.totals) | asdict(trace) | {"turns": trace.turn_count}
+    known: Json = asdict(trace.totals) | asdict(trace) | {"turns": trace.turn_count, "title": _title(trace)}
     copied = {name: copy(known[name]) for name in Summary._fields if name in known}
     started = trace.segments[0].started if trace.segments else 0
     return Summary(indexed=trace.captures, spans=trace.started_spans, started=started, ended=trace.end_reason, **copied)
+
+
+def _title(trace: Trace) -> str:
+    """Return a session's title. One with no turn of a person's says what it holds instead."""
+    if trace.title or not trace.calls:
+        return trace.title
+    if not trace.turns:
+        return f"({side} only)" if (side := trace.calls[-1].side) else ""
+    return "(subagents only)" if trace.subagents and trace.turn_count == 1 and not trace.turns[0].prompt else ""

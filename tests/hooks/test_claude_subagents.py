@@ -89,3 +89,22 @@ def test_a_copy_of_a_session_has_none_of_its_subagents(world):
         each.save(world)
     imported()
     assert {session: trace.subagents for session, trace in traces().items()} == {log.session: 1, copy.session: 0}
+
+
+@pytest.mark.parametrize("opening", ["Ready.", tool("never run")])
+def test_an_agent_with_no_prompt_is_a_warm_up_unless_a_tool_began_it(world, opening):
+    log = delegating("2.0.42")
+    child, warm_up = (log.child(agent, f"agent-{agent}.jsonl") for agent in ("a1", "a2"))
+    child.reply("In tax.py.")
+    finish(log, agentId="a1")
+    warm_up.reply(opening)
+    trace = trace_of(world, log, child, warm_up)
+    assert (subagents_of(trace), len(trace.turns)) == (FOUND, 1)
+    assert [call.side for call in trace.calls] == ["", "", "", "warm-up"]
+
+
+@pytest.mark.parametrize(("goal", "title"), [("Warmup", "(warm-up only)"), ("Find it", "(subagents only)")])
+def test_a_session_with_no_prompt_says_what_it_holds(world, goal, title):
+    log = Transcript("2.0.37")
+    trace_of(world, log, work(log.child("a1", "agent-a1.jsonl"), goal))
+    assert [row["title"] for row in world.json("sessions")] == [title]
