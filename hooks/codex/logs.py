@@ -193,7 +193,7 @@ class Rollout(ConversationRows):
         self._log, self._folder, self._depth = log, folder, depth
         self._thread = Thread()
         self._lineage = ""  # a fork holds the first row of the thread that it copies
-        self._instructions = self._provider = ""
+        self._instructions = self._provider = self._tier = ""
         self._parameters: Json = {"model": ""}
         self._history = _Items()
         self._last_input_at = 0
@@ -227,6 +227,8 @@ class Rollout(ConversationRows):
             case "compacted":
                 self._compacted(string(payload.get("message")), objects(payload.get("replacement_history")))
             case "turn_context":
+                if "service_tier" in payload:
+                    self._note_tier(payload)
                 reasoning = present({"effort": label(payload.get("effort"))})
                 self._parameters = {"model": label(payload.get("model"))} | present({"reasoning": reasoning})
             case kind if kind not in _PASSED_OVER:
@@ -325,6 +327,8 @@ class Rollout(ConversationRows):
         call = Call(at=self.at, key="", started=started, first_output_at=self.at, api="responses", request=request)
         call.incomplete, call.unseen, call.provider = self._history.lack(self._instructions), _UNSEEN, self._provider
         call.reply["output"] = []
+        if self._tier:  # The log has only what was asked for.
+            request["service_tier"] = call.reply["service_tier"] = self._tier
         self.open_call, self._is_answered, self._has_failed = call, False, False
         return call
 
@@ -357,6 +361,8 @@ class Rollout(ConversationRows):
                 self.add(TurnEnd(at=self.at, key="", text=string(event.get("last_agent_message")), error=error))
             case "thread_name_updated" if not (self._depth or self._is_copy or self._thread.parent):
                 self._log.name = self._log.indexed_name or label(event.get("thread_name"))
+            case "thread_settings_applied":  # It has all the settings, so no tier means the default.
+                self._note_tier(obj(event.get("thread_settings")))
             case "thread_rolled_back":
                 self._history.roll_back(count(event.get("num_turns")) or 0)
 
@@ -375,6 +381,10 @@ class Rollout(ConversationRows):
         call.error = f"HTTP {call.status}" if status else "the call failed"
         self.finish_call()
         self._has_failed = error.get("type") != "stream_error"  # which Codex retries
+
+    def _note_tier(self, settings: Json) -> None:
+        tier = label(settings.get("service_tier"))
+        self._tier = "priority" if tier == "fast" else tier  # Fast mode is sent as that tier.
 
     def _begin_turn(self, turn: str) -> None:
         self._has_failed = False

@@ -16,3 +16,16 @@ def test_a_turn_that_ends_on_an_error_has_its_failed_calls(world, has_error_even
     trace = trace_of(world, log)
     assert [call.error for call in trace.calls] == ["the call failed", "HTTP 429"]
     assert trace.totals.unpriced_calls == 0
+
+
+@pytest.mark.parametrize("tier", ["priority", "fast"])
+def test_a_call_is_priced_at_the_tier_that_its_thread_had_then(world, tier):
+    log = Rollout()
+    for settings in ({}, {"service_tier": tier}, {"service_tier": "default"}):
+        log.event("thread_settings_applied", thread_settings=settings)
+        log.ask("Review")
+        log.answer()
+    before, fast, after = trace_of(world, log).calls
+    assert fast.reply.usage.service_tier == "priority"
+    assert (before.cost, before.pricing.gaps) == (after.cost, after.pricing.gaps)
+    assert fast.cost.total > before.cost.total or fast.pricing.gaps  # as the price list may lack that tier
