@@ -204,6 +204,7 @@ class Rollout(ConversationRows):
         self._is_copy = False
         self._prompt = ""  # until a call answers it
         self._counted: Json | None = None  # the last running total
+        self._last_counted: Json = {}  # the last call's usage
         self._has_records = False  # of each call's usage, which the running totals only repeat
         self._asked: set[str] = set()
         self._children: dict[str, str] = {}  # by the call that spawned each
@@ -278,6 +279,7 @@ class Rollout(ConversationRows):
             if (count(row.get("ordinal")) or 0) >= rows:
                 break
             base.read(row)  # its entries are the other thread's
+        self._counted = base._counted
         return base._history if base._thread.id else _Items(lacks_base=True)
 
     def _input(self, item: Json) -> None:
@@ -416,7 +418,12 @@ class Rollout(ConversationRows):
     def _count(self, info: Json) -> None:
         """Take new usage. The running total is logged repeatedly, and starts anew in some versions' resumed threads."""
         total, last = obj(info.get("total_token_usage")), obj(info.get("last_token_usage"))
-        is_new, self._counted = total != self._counted, total
+        if total:
+            is_new = total != self._counted
+            last, self._counted = last or _growth(self._counted or {}, total), total
+        else:  # Equal counts are then a repeat, unless a reply is waiting for its own.
+            is_new = last != self._last_counted or (self.open_call is not None and not self._has_usage())
+        self._last_counted = last or self._last_counted
         if is_new and (count(last.get("input_tokens")) or count(last.get("output_tokens"))):
             self._usage(last, {})
 
@@ -428,6 +435,12 @@ class Rollout(ConversationRows):
         for item in kept or [{"type": "message", "role": "user", "content": summary}]:
             self._keep(item)
         self.add(Compacted(at=self.at, key="", text=summary))
+
+
+def _growth(before: Json, total: Json) -> Json:
+    """Return what a running total has gained. One that has shrunk began anew."""
+    gains = {name: (count(amount) or 0) - (count(before.get(name)) or 0) for name, amount in total.items()}
+    return total if min(gains.values()) < 0 else gains
 
 
 def _is_output(item: Json) -> bool:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.log_writers import Rollout, trace_of
+from support.log_writers import Rollout, spent, trace_of
 
 
 @pytest.mark.parametrize("has_error_event", [False, True])
@@ -29,3 +29,14 @@ def test_a_call_is_priced_at_the_tier_that_its_thread_had_then(world, tier):
     assert fast.reply.usage.service_tier == "priority"
     assert (before.cost, before.pricing.gaps) == (after.cost, after.pricing.gaps)
     assert fast.cost.total > before.cost.total or fast.pricing.gaps  # as the price list may lack that tier
+
+
+@pytest.mark.parametrize("kind", ["last", "total"])
+def test_each_call_counts_once_with_either_count_alone(world, kind):
+    log = Rollout()
+    for used, total in ((1000, 1000), (1000, 2000), (3000, 5000)):
+        counts = {"last": (used, used // 10)} if kind == "last" else {"last": None, "total": (total, total // 10)}
+        log.ask("Go on")
+        log.answer(**counts)
+        log.count(**counts)
+    assert spent(trace_of(world, log)) == (3, 5000, 500)
