@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from relay.apis.content import tool_result
 from relay.apis.fields import read_arguments
-from relay.hooks.codex.adapter import usage_as_sent
+from relay.hooks.codex.adapter import Codex, usage_as_sent
 from relay.hooks.codex.config import credentials_of
 from relay.hooks.codex.places import home_of
 from relay.hooks.common.conversation import CUT_HISTORY, ConversationRows, History, recurring
@@ -32,6 +32,9 @@ _UNSEEN = ("titles", FAILED_ATTEMPTS)
 _BOOKKEEPING = "internal_chat_message_metadata_passthrough"
 
 _PASSED_OVER = ("world_state", "inter_agent_communication_metadata", "retained_context", "session_state")
+_BARE_HEADER = {"id", "timestamp", "instructions", "git", "cwd", "model"}
+_FOLDER = re.compile(r"(?:<cwd>|Current working directory: )([^<\n]+)")
+_A_MOMENT = 1000  # It keeps the order of rows that have no time.
 _MOST_FORKS_DEEP = 50
 _MILLISECONDS = slice(0, 13)  # of a version 7 UUID
 
@@ -102,7 +105,7 @@ class CodexLog(FileLog):
         self.name = self.indexed_name or self.name
 
     def is_said(self, row: Json) -> bool:
-        return row.get("type") == "response_item"
+        return row.get("type") in ("response_item", "message")
 
 
 @lru_cache(maxsize=4)
@@ -118,8 +121,15 @@ def _trees_over(folder: Path) -> list[Path]:
 def _threads_in(files: Iterable[Path]) -> "dict[Path, Thread]":
     """Return the thread of each file that is a rollout."""
     firsts = ((path, row) for path in files for row in islice(first_rows(path), 1))
-    threads = {path: _thread_of(obj(row.get("payload"))) for path, row in firsts if row.get("type") == "session_meta"}
+    threads = {path: _thread_of(_meta_in(row)) for path, row in firsts}
     return {path: thread for path, thread in threads.items() if thread.id}
+
+
+def _meta_in(row: Json) -> Json:
+    """Return what a rollout's first row says of its thread, or nothing for any other row."""
+    if row.get("type") == "session_meta":
+        return obj(row.get("payload"))
+    return row if {"id", "timestamp"} <= row.keys() <= _BARE_HEADER else {}
 
 
 def _root_of(thread: str, parents: dict[str, str]) -> str:
@@ -202,6 +212,7 @@ class Rollout(ConversationRows):
         self._turn = ""
         self._in_turn = Counter[str]()  # its entries, by kind
         self._is_copy = False
+        self._is_bare = False  # its items have no envelopes
         self._prompt = ""  # until a call answers it
         self._counted: Json | None = None  # the last running total
         self._last_counted: Json = {}  # the last call's usage
@@ -210,6 +221,8 @@ class Rollout(ConversationRows):
         self._children: dict[str, str] = {}  # by the call that spawned each
 
     def read(self, row: Json) -> list[Entry] | None:
+        if "payload" not in row and (self._is_bare or (not self._thread.id and _meta_in(row))):
+            return self._read_bare(row)
         payload = obj(row.get("payload"))
         if self._thread.first_own_row:
             self._is_copy = (count(row.get("ordinal")) or 0) < self._thread.first_own_row
@@ -234,6 +247,28 @@ class Rollout(ConversationRows):
                 self._parameters = {"model": label(payload.get("model"))} | present({"reasoning": reasoning})
             case kind if kind not in _PASSED_OVER:
                 return None
+        return self.take()
+
+    def _read_bare(self, row: Json) -> list[Entry] | None:
+        """Read a row from before September 2025: a header, and then items with no times, events or tokens."""
+        if not self._is_bare:
+            self._is_bare = True
+            self._meta(row)
+            return self.take()
+        if "type" not in row:
+            return [] if "record_type" in row else None
+        if "timestamp" not in row:
+            self.at += _A_MOMENT
+        if _is_output(row):
+            self._output(row, {})
+            return self.take()
+        self._input(row)
+        if row.get("role") == "user":
+            text = "\n".join(string(part.get("text")) for part in objects(row.get("content")))
+            if not text.lstrip().startswith(Codex.injected_prefixes):
+                self._prompted(text)
+            elif folder := _FOLDER.search(text):
+                self._log.project = self._log.project or label(folder[1])
         return self.take()
 
     def pause(self, *, is_over: bool) -> list[Entry]:
@@ -296,7 +331,7 @@ class Rollout(ConversationRows):
 
     def _output(self, item: Json, about: Json) -> None:
         # A quick tool may end before the reply that asks for more tools has.
-        reply_goes_on = _is_tool_call(item) and not self._has_usage()
+        reply_goes_on = _is_tool_call(item) and not (self._has_usage() or self._is_bare)
         if self._is_answered and not reply_goes_on:
             self.finish_call()
         call = self.open_call or self._begin_call()

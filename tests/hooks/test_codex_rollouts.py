@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.log_writers import Rollout, spent, trace_of
+from support.log_writers import Rollout, prompts, spent, trace_of
 
 
 @pytest.mark.parametrize("has_error_event", [False, True])
@@ -40,3 +40,20 @@ def test_each_call_counts_once_with_either_count_alone(world, kind):
         log.answer(**counts)
         log.count(**counts)
     assert spent(trace_of(world, log)) == (3, 5000, 500)
+
+
+def test_a_rollout_from_before_envelopes_comes_in_with_no_cost(world):
+    def said(role, words):
+        return {"type": "message", "role": role, "content": [{"type": "input_text", "text": words}]}
+
+    log = Rollout()
+    log.rows = [{"id": log.session, "timestamp": "2025-08-14T09:00:00Z", "git": {"branch": "ledger"}}]
+    log.rows += [{"record_type": "state"}, said("user", "<environment_context><cwd>/srv/old</cwd>")]
+    log.rows.append(said("user", "Explain"))
+    for tool_id in ("first", "second"):
+        log.rows.append({"type": "function_call", "name": "shell", "arguments": "{}", "call_id": tool_id})
+        log.rows.append({"type": "function_call_output", "call_id": tool_id, "output": "ok"})
+    log.rows += [said("assistant", "It lists payments."), said("user", "Thanks"), said("assistant", "Gladly.")]
+    trace = trace_of(world, log)
+    assert (prompts(trace), trace.project, trace.branch) == (["Explain", "Thanks"], "/srv/old", "ledger")
+    assert (trace.totals.model_calls, trace.totals.unpriced_calls, trace.tool_calls) == (4, 4, 2)
