@@ -13,6 +13,7 @@ from relay.apis.content import tool_result
 from relay.apis.fields import read_arguments
 from relay.hooks.codex.adapter import Codex, usage_as_sent
 from relay.hooks.codex.config import credentials_of
+from relay.hooks.codex.limits import LimitChanges
 from relay.hooks.codex.places import home_of
 from relay.hooks.common.conversation import CUT_HISTORY, ConversationRows, History, recurring
 from relay.hooks.common.jsonl import first_rows
@@ -217,6 +218,7 @@ class Rollout(ConversationRows):
         self._counted: Json | None = None  # the last running total
         self._last_counted: Json = {}  # the last call's usage
         self._has_records = False  # of each call's usage, which the running totals only repeat
+        self._limits = LimitChanges()
         self._asked: set[str] = set()
         self._children: dict[str, str] = {}  # by the call that spawned each
 
@@ -384,8 +386,11 @@ class Rollout(ConversationRows):
                 self._prompted(string(event.get("message")))
             case "item_completed":
                 self._completed(obj(event.get("item")), event)
-            case "token_count" if not self._has_records:
-                self._count(obj(event.get("info")))
+            case "token_count":
+                if not self._has_records:
+                    self._count(obj(event.get("info")))
+                if (logged := obj(event.get("rate_limits"))) and (limits := self._limits.read(logged, self.at)):
+                    self.add_after_call(limits)
             case "stream_error" | "error":
                 self._add_failed_attempt(event)
             case "task_complete" | "turn_aborted":

@@ -5,7 +5,7 @@ An entry is stored in a capture, so no field may be renamed, and a new one needs
 """
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 
 from relay.util.jsonio import Json
 from relay.util.structs import Struct
@@ -108,6 +108,22 @@ class Total(Entry, kw_only=True):
     provider: str = ""
 
 
+class Window(TypedDict):
+    """How much of a plan's allowance is used, in one period."""
+
+    used_percent: float
+    minutes: int | None
+    resets_at: int | None  # in microseconds, as every time is
+
+
+class Limits(Entry, kw_only=True):
+    """The state of a plan's limits, which has changed since the log last told of it. It adds no span."""
+
+    kind = "limits"
+    name: str = ""  # of the allowance, since a plan may have several
+    windows: Sequence[Window] = ()
+
+
 class CorruptRows(Entry, kw_only=True):
     """Stands where rows could not be read."""
 
@@ -123,5 +139,5 @@ class Description(Entry, kw_only=True):
 
 ENTRY_KINDS: dict[str, type[Entry]] = {
     each.kind: each
-    for each in (Prompt, TurnEnd, Call, ToolResult, SubagentStart, Compacted, Total, CorruptRows, Description)
+    for each in (Prompt, TurnEnd, Call, ToolResult, SubagentStart, Compacted, Total, Limits, CorruptRows, Description)
 }

@@ -71,7 +71,7 @@ def _told_by_entry(capture: LogCapture, registry: Registry) -> list[Observation]
             return [seen.CompactionStarted(), seen.CompactionEnded(entry.text)]
         case entries.Total():
             return [seen.TotalLogged(entry)]
-        case entries.Description():
+        case entries.Description() | entries.Limits():
             return []
         case entries.CorruptRows():
             return [seen.CapturesLost(entry.rows, "row", "the agent's log is damaged there")]

@@ -2,7 +2,10 @@
 
 import pytest
 
+from relay.model.spans import Span
+from relay.store.captures import pages_of
 from support.log_writers import Rollout, prompts, spent, trace_of
+from support.rig import reader
 
 
 @pytest.mark.parametrize("has_error_event", [False, True])
@@ -57,3 +60,19 @@ def test_a_rollout_from_before_envelopes_comes_in_with_no_cost(world):
     trace = trace_of(world, log)
     assert (prompts(trace), trace.project, trace.branch) == (["Explain", "Thanks"], "/srv/old", "ledger")
     assert (trace.totals.model_calls, trace.totals.unpriced_calls, trace.tool_calls) == (4, 4, 2)
+
+
+def test_the_plans_limits_are_stored_when_they_change_and_add_no_span(world):
+    log = Rollout(git={"branch": "rounding"})
+    for used, reset in ((12, 1_800_000_000), (12, 1_800_000_001), (13.5, 1_800_000_000)):
+        log.ask("Go on")
+        window = {"used_percent": used, "window_minutes": 300, "resets_at": reset}
+        log.answer(rate_limits={"limit_id": "codex", "primary": window, "secondary": None})
+    trace = trace_of(world, log)
+    with reader() as store:
+        entries = [each.entry for each in pages_of(store.database, trace.id)(0, 100) if each.kind == "log"]
+    assert [(each.name, each.windows) for each in entries if each.kind == "limits"] == [
+        ("codex", [{"used_percent": used, "minutes": 300, "resets_at": 1_800_000_000 * 10**6}]) for used in (12, 13.5)
+    ]
+    assert {type(span).__name__ for span in trace.spans(Span)} == {"Segment", "Turn", "ModelCall"}
+    assert trace.branch == "rounding"
