@@ -2,7 +2,8 @@
 
 import contextlib
 import sqlite3
-from collections import defaultdict
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -22,7 +23,7 @@ from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, T
 from relay.model.observations import FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.errors import RelayError
-from relay.util.jsonio import Json, as_text, count, label, loads, obj, objects, present, string, without
+from relay.util.jsonio import Json, as_text, count, dumps_exact, label, loads, obj, objects, present, string, without
 from relay.util.structs import Struct
 
 _STRUCTURED = "\0json:"
@@ -73,6 +74,18 @@ class Row(NamedTuple):
     @property
     def at(self) -> int:
         return microseconds(self.fields.get("timestamp"))
+
+    @property
+    def mark(self) -> tuple[object, ...]:
+        """Return what tells the row from another in its place.
+
+        Keys are stored with no salt, even under `metadata_only`, so this has too little of a text to confirm a guess.
+        """
+        if self.role == "tool" and self.fields.get("tool_call_id"):  # Its result may be shortened later.
+            return self.identity
+        tools = objects(self.message.get("tool_calls"))
+        said = dumps_exact([self.text, *(tool.get("function") for tool in tools)])
+        return self.role, *(self.identity[1:] if tools else ()), len(said), zlib.crc32(said) % 251
 
     @property
     def is_undone(self) -> bool:
@@ -181,21 +194,26 @@ class TreeReader:
         return id(min(originals, key=lambda row: abs(row.at - child._at))) if originals else None
 
     def _own_entries(self, skipped: Skipped) -> Iterator[tuple[Row, Entry]]:
-        number = 0
+        before: tuple[object, ...] = ()
+        seen, rows = Counter[tuple[object, ...]](), 0
         for kept, new in stretches(self._rows, self._earlier):
             history = History()
             history.add(*(row.message for row in kept))
             summary = next((row for row in kept if row.is_summary), None)
-            if summary and number:
-                yield summary, Compacted(at=self._at, key=key_of(self._tree.id, "summary", number), text=summary.text)
+            if summary and rows:
+                key = key_of(self._tree.id, "summary", summary.mark, rows)
+                yield summary, Compacted(at=self._at, key=key, text=summary.text)
             undone = 0  # how many of the history's last messages were taken back
             for row in new:
                 if undone and not row.is_undone:
                     del history.messages[-undone:]
                 undone = undone + 1 if row.is_undone else 0
-                number += 1  # a row's own id changes when Hermes rewrites the conversation
-                mark = row.identity[1:] if row.role == "tool" else len(row.text)
-                key = key_of(self._tree.id, number, row.role, mark)
+                # When Hermes rewrites a conversation, rows get new ids and times, and new rows take old places.
+                pair = before, row.mark
+                before = pair[1]
+                seen[pair] += 1
+                rows += 1
+                key = key_of(self._tree.id, pair, seen[pair])
                 yield from ((row, entry) for entry in self._entries_of(row, key, history))
                 history.add(row.message)
                 if row.role not in _ROLES:

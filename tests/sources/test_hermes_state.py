@@ -7,7 +7,7 @@ import pytest
 from relay.hooks.hermes.plugin import with_first_session
 from support.log_writers import history_of
 from support.logs import HERMES, imported, lay_out, logged
-from support.rig import only_trace, traces
+from support.rig import only_trace, tools_of, traces
 from support.world import write
 
 
@@ -103,3 +103,13 @@ def test_a_prompt_that_steers_a_turn_is_a_prompt(world):
     output = "ok\n\n[OUT-OF-BAND USER MESSAGE, from the user]\nSkip the docs\n[/OUT-OF-BAND USER MESSAGE]"
     trace = import_messages(world, ("user", "Check"), *ran("make", output=output), ("assistant", "Done."))
     assert [(turn.prompt.text, turn.error) for turn in trace.turns] == [("Check", ""), ("Skip the docs", "")]
+
+
+def test_a_turn_that_was_written_over_adds_all_that_is_new(world):
+    opening = ("user", "Hello"), ("assistant", "Hello."), ("user", "Clean up")
+    import_messages(world, *opening, *ran("ls build"), ("assistant", "Done."))
+    (world.home / ".hermes/state.db").unlink()
+    retried = *ran("rm build"), ("assistant", "Gone."), ("user", "Thanks")
+    trace = import_messages(world, *opening, *retried, ended_at=2e9)
+    assert [each.request.arguments["command"] for each in tools_of(trace)] == ["ls build", "rm build"]
+    assert [call.reply.message.text for call in trace.calls] == ["Hello.", "", "Done.", "", "Gone."]
