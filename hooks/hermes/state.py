@@ -163,6 +163,7 @@ class TreeReader:
         self._rows = _rows_of(tree, connection)
         self._earlier = _rows_of(tree.copies, connection) if tree.copies else []
         self._sessions = {row["id"]: row for row in tree.sessions}
+        self._counted = {row["id"] for row in tree.sessions if _has_tokens(row)}
         self._systems = {each: _system_messages(each, connection) for each in self._sessions}
         self._children = [TreeReader(child, connection, self._subagent) for child in tree.children]
         self._goal = next((row.text for row in self._rows if row.role == "user"), "")
@@ -255,7 +256,7 @@ class TreeReader:
             api="chat",
             request={"model": model, "messages": self._systems[session["id"]] + history.messages},
             reply={"model": model, "choices": [choice]},
-            is_in_a_total=True,
+            is_in_a_total=session["id"] in self._counted,
             incomplete=CUT_HISTORY if history.is_cut else _LACKING,
             unseen=(FAILED_ATTEMPTS,) if session["usage"] else _UNSEEN_BY_OLDER,
         )
@@ -310,6 +311,12 @@ def _usage_of(session: Json) -> list[Json]:
         return rows
     dollars = max(0, _dollars(session) - sum(map(_dollars, main)))
     return [session | rest | {"actual_cost_usd": dollars, "estimated_cost_usd": None}, *rows]
+
+
+def _has_tokens(session: Json) -> bool:
+    """Tell whether Hermes counted a session's own calls. It leaves zeros where the provider gave no usage."""
+    main = (row for row in _usage_of(session) if not row.get("task"))
+    return any(count(row.get(name)) for row in main for name in _TOKENS if name.endswith("_tokens"))
 
 
 def _dollars(row: Json) -> float:

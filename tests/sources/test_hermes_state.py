@@ -113,3 +113,10 @@ def test_a_turn_that_was_written_over_adds_all_that_is_new(world):
     trace = import_messages(world, *opening, *retried, ended_at=2e9)
     assert [each.request.arguments["command"] for each in tools_of(trace)] == ["ls build", "rm build"]
     assert [call.reply.message.text for call in trace.calls] == ["Hello.", "", "Done.", "", "Gone."]
+
+
+@pytest.mark.parametrize(("tokens", "unpriced"), [(0, 1), (900, 0)])
+def test_a_call_that_hermes_did_not_count_is_not_free(world, tokens, unpriced):
+    counts = {"input_tokens": tokens, "api_call_count": 1, "git_branch": "audit"}
+    trace = import_messages(world, ("user", "Audit"), ("assistant", "Fine."), **counts)
+    assert (trace.totals.model_calls, trace.totals.unpriced_calls, trace.branch) == (1, unpriced, "audit")
