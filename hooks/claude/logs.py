@@ -10,7 +10,8 @@ from pathlib import Path
 from relay.hooks.claude.places import config_folder
 from relay.hooks.claude.settings import credentials_of
 from relay.hooks.claude.side_calls import SideCallRows, totals_in
-from relay.hooks.claude.transcript import BOOKKEEPING, CHILD, Transcript
+from relay.hooks.claude.subagents import CHILD, TranscriptWithSubagents
+from relay.hooks.claude.transcript import BOOKKEEPING
 from relay.hooks.claude.warm_ups import with_warm_ups
 from relay.hooks.common.conventions import UUID
 from relay.hooks.common.jsonl import first_rows, last_rows, time_of
@@ -93,12 +94,12 @@ class ClaudeLog(FileLog):
         if path.name.endswith(_RECORD):
             return SideCallRows()
         if not _is_child(path):
-            return Transcript(self, forked_at=_forked_at(path))
+            return TranscriptWithSubagents(self, forked_at=_forked_at(path))
         subagent = label(path.stem.removeprefix(CHILD))
         side = next((side for prefix, side in _SIDE_TRANSCRIPTS.items() if subagent.startswith(prefix)), "")
         meta = path.with_suffix(".meta.json")
         about = next(first_rows(meta), None) if self.may_read(meta) else None
-        return Transcript(self, subagent, side, about)
+        return TranscriptWithSubagents(self, subagent, side, about)
 
     def _note_title(self) -> None:
         """Read the title first, since it may come after the last entry. The user's beats Claude Code's own."""

@@ -21,7 +21,6 @@ from relay.hooks.claude.replies import (
 from relay.hooks.claude.side_calls import totals_in
 from relay.hooks.claude.warm_ups import WARM_UP, Unprompted
 from relay.hooks.common.conversation import ConversationRows
-from relay.hooks.common.jsonl import time_of
 from relay.hooks.common.logfiles import key_of
 from relay.model.decisions import OWN_WORDS, STOPPED
 from relay.model.entries import Call, Compacted, Entry, Prompt, SubagentStart, ToolResult, TurnEnd
@@ -40,8 +39,6 @@ _PASSED_OVER = (
 BOOKKEEPING = frozenset(_PASSED_OVER.split())
 
 
-CHILD = "agent-"  # The name of a subagent's file begins so.
-_UNLOGGED = "calls of subagents whose logs are gone"
 _INTERRUPTED = "[Request interrupted"
 _QUOTED_STATUS = re.compile(r"API Error:? \(?([45]\d\d)\b")
 _LOCAL = ("<local-command-", "<bash-")
@@ -60,9 +57,6 @@ class Transcript(ConversationRows):
         self._log = log
         self._meta = meta or {}
         self._history = MessageLog()
-        self._children: dict[str, Transcript | None] = {}  # those in these rows, and None for one with its own file
-        self._child_of: dict[str, str] = {}  # by the id of each of its rows, or of the tool that began it
-        self._busy_children: dict[str, Transcript] = {}  # those that may have a call open
         self._request_id = ""  # of the last request's row
         self._last_reply = LastReply()
         self._model = ""  # of that reply
@@ -72,7 +66,7 @@ class Transcript(ConversationRows):
         self._command: Prompt | None = None  # which is a prompt only if a call follows
         self._printed_at = 0  # when that command printed its output
         self._is_working = False
-        self._has_begun = False
+        self.has_begun = False
         self._last_input = "", 0
 
     @property
@@ -81,36 +75,29 @@ class Transcript(ConversationRows):
         return self.open_call if self.open_call and self.open_call.first_output_at is None else None
 
     @property
-    def _has_answered(self) -> bool:
-        return self._has_begun and not self._is_working
+    def has_answered(self) -> bool:
+        return self.has_begun and not self._is_working
 
     def read(self, row: Json) -> Iterable[Entry] | None:
         kind = label(row.get("type"))
         if kind == "cost-state":
-            self._finish_if_whole()
+            self.finish_if_whole()
             return [*self.take(), *totals_in(row, self.at)]
         if kind == "custom-title" and not self.subagent:
             self._log.name = label(row.get("customTitle")) or self._log.name
-        if kind == "progress" and not self.side:
-            self._read_retold(row)
-            return self.take()
         if kind not in _OF_THE_CONVERSATION:
             return () if kind in BOOKKEEPING else None
         self._describe_session(row)
         if row.get("forkedFrom"):
             self.own_since = self.at + 1
-        if row.get("isSidechain") and not self.subagent:
-            self._read_sidechain(row)
-        else:
-            self._read_own(row)
+        self.read_message(row)
         return self.take()
 
     def pause(self, *, is_over: bool) -> list[Entry]:
-        self._finish_children(is_over=is_over)
         if is_over:
             self.finish_call()
         else:
-            self._finish_if_whole()
+            self.finish_if_whole()
         return self.take()
 
     def _describe_session(self, row: Json) -> None:
@@ -120,71 +107,7 @@ class Transcript(ConversationRows):
         if not row.get("isSidechain") and (branch := label(row.get("gitBranch"))) not in ("", "HEAD"):
             log.branch = branch
 
-    def _read_sidechain(self, row: Json) -> None:
-        """Read a subagent's row, which version 1 logs among the session's own."""
-        row_id = label(row.get("uuid"))
-        agent = label(row.get("agentId")) or self._child_of.get(label(row.get("parentUuid"))) or row_id
-        self._child_of[row_id] = agent
-        child = self._children[agent] = self._children.get(agent) or Transcript(self._log, agent)
-        self._read_of_child(child, row, self.at)
-
-    def _read_retold(self, row: Json) -> None:
-        """Read a subagent's row that 2.1.38 retells as progress. That is its only record if its own file is missing."""
-        data, tool_id = obj(row.get("data")), label(row.get("parentToolUseID"))
-        retold = obj(data.get("message"))
-        if retold.get("type") not in ("user", "assistant"):
-            return
-        agent = label(data.get("agentId")) or (tool_id if len(self._log.files) == 1 else "")
-        if agent and agent not in self._children:
-            has_file = self._has_file_of(agent)
-            self._children[agent] = None if has_file else Transcript(self._log, agent, meta={"toolUseId": tool_id})
-        if child := self._children.get(agent):
-            self._child_of[tool_id] = agent
-            at = time_of(retold.get("timestamp")) or self.at
-            if not child._has_begun:
-                child.at, child.own_since = at, self.own_since
-                child._begin_subagent(string(data.get("prompt")) or _text_of_prompt(retold))
-            self._read_of_child(child, retold, at)
-
-    def _has_file_of(self, agent: str) -> bool:
-        name = f"{CHILD}{agent}.jsonl"
-        return any(path.name == name for path in self._log.files)
-
-    def _read_of_child(self, child: "Transcript", row: Json, at: int) -> None:
-        child.at, child.own_since = at, self.own_since
-        child._read_own(row)
-        self._busy_children[child.subagent] = child
-        self._take_from(child)
-
-    def _take_from(self, child: "Transcript") -> None:
-        for entry in child.take():
-            self.add_after_call(entry)  # The open call may be the one that began this subagent.
-
-    def _finish_children(self, *, is_over: bool) -> None:
-        for agent, child in list(self._busy_children.items()):
-            if is_over:
-                child.finish_call()
-            elif child.open_call and not asks_for_tools(child.open_call.reply or {"content": []}):
-                child._finish_if_whole()
-            self._take_from(child)
-            if not child.open_call:
-                del self._busy_children[agent]
-
-    def _join_with_child(self, result: ToolResult) -> None:
-        """Let a result end its subagent, if that has no file. It may be all that the log has of that subagent."""
-        result.child = self._child_of.pop(result.tool_id, result.child)
-        if not result.child:
-            return
-        self._busy_children.pop(result.child, None)
-        if child := self._children.pop(result.child, None):
-            child.finish_call()
-            self._take_from(child)
-        if child or not self._has_file_of(result.child):
-            result.child_since = self.open_call.at if self.open_call else result.at
-            if self.open_call and not (child and child._has_answered) and _UNLOGGED not in self.open_call.unseen:
-                self.open_call.unseen = (*self.open_call.unseen, _UNLOGGED)
-
-    def _read_own(self, row: Json) -> None:
+    def read_message(self, row: Json) -> None:
         row_id = label(row.get("uuid"))
         if not self._history.has_row(row_id):  # A resumed session may write its rows again.
             self._read_new(row)
@@ -210,7 +133,6 @@ class Transcript(ConversationRows):
             case "system", "compact_boundary":
                 self.finish_call()
                 self._history.compact()
-                self._children, self._child_of = {**self._busy_children}, {}
             case "system", "local_command":
                 self._note_command(row, string(row.get("content")))
                 self._printed_at = self.at  # Such a command may run beside a turn, and print nothing.
@@ -223,10 +145,8 @@ class Transcript(ConversationRows):
         blocks = blocks_of(obj(row.get("message")).get("content"))
         text = text_of(blocks)
         results = [_result(row, block, self.at) for block in blocks if block.get("type") == "tool_result"]
-        self._finish_children(is_over=False)
         for result in results:
-            self._join_with_child(result)
-            self.add_after_call(result)
+            self._add_result(result)
         if not (results or self.subagent or text.startswith(_INTERRUPTED)):
             self._follow_parent(row)
         if not (results or row.get("isMeta")) or text.startswith(_INTERRUPTED):
@@ -234,6 +154,9 @@ class Transcript(ConversationRows):
         self._history.add("user", "", blocks)
         self._last_input = text, self.at
         self._last_reply.is_followed = True
+
+    def _add_result(self, result: ToolResult) -> None:
+        self.add_after_call(result)
 
     def _follow_parent(self, row: Json) -> None:
         """Go on from the row's parent, which after a rewind is not the row before it."""
@@ -254,7 +177,7 @@ class Transcript(ConversationRows):
         elif text.startswith(_INTERRUPTED):
             self._end_turn(self.at, key, INTERRUPTED)
         elif self.subagent:
-            self._begin_subagent(text)
+            self.begin_subagent(text)
         elif not (self._command or text.startswith(_LOCAL)):
             self._is_working = True
             self.add(self._prompt(row, text))
@@ -290,17 +213,17 @@ class Transcript(ConversationRows):
             if self._is_working and text_of(blocks) != self._last_input[0]:
                 self._join(key_of("queued", self._last_reply.id, self._last_input[1], number), blocks, {})
 
-    def _begin_subagent(self, goal: str) -> None:
-        if goal == "Warmup" and not self._has_begun:
+    def begin_subagent(self, goal: str) -> None:
+        if goal == "Warmup" and not self.has_begun:
             self.side = WARM_UP
-        elif not self._has_begun:
+        elif not self.has_begun:
             key = key_of("subagent", self.subagent, len(goal))  # which a retelling of its rows has too
             self.add(self._start(self.at, key, goal))
-        self._has_begun = self._is_working = True
+        self.has_begun = self._is_working = True
 
     def _begin_unprompted(self, first: Call) -> None:
         """Begin an agent whose file opens with a reply."""
-        key, self._has_begun = key_of("subagent", self.subagent, first.key), True
+        key, self.has_begun = key_of("subagent", self.subagent, first.key), True
         if self._after_call or self._meta or not self._version.startswith("2.0."):
             self.add(self._start(first.started, key, ""))
         else:
@@ -345,7 +268,6 @@ class Transcript(ConversationRows):
             call.at, call.reply = self.at, with_row(call.reply, message, blocks)
 
     def _begin_reply(self, row: Json, message_id: str) -> None:
-        self._finish_children(is_over=False)
         call = self._unanswered
         if call is None:
             self._join_unattached()
@@ -385,7 +307,7 @@ class Transcript(ConversationRows):
         self._failed_at = self.at
         self.finish_call()
 
-    def _finish_if_whole(self) -> None:
+    def finish_if_whole(self) -> None:
         if self.open_call and is_whole(self.open_call.reply):
             self.finish_call()
 
@@ -395,7 +317,7 @@ class Transcript(ConversationRows):
             call.error = f"HTTP {call.status}" if call.status else NO_REPLY
         elif call:
             judge_counts(call)
-        if call and self.subagent and not self._has_begun:
+        if call and self.subagent and not self.has_begun:
             self._begin_unprompted(call)
         super().finish_call()
         if call and not (call.error or asks_for_tools(call.reply) or call.reply.get("stop_reason") in _GOES_ON):
@@ -405,10 +327,6 @@ class Transcript(ConversationRows):
         if self._is_working:
             self._is_working = False
             self.add(TurnEnd(at=at, key=key, error=error))
-
-
-def _text_of_prompt(row: Json) -> str:
-    return text_of(blocks_of(obj(row.get("message")).get("content"))) if row.get("type") == "user" else ""
 
 
 def _result(row: Json, block: Json, at: int) -> ToolResult:
