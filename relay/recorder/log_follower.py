@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from relay.model.entries import Call, CorruptRows, SubagentStart, Total
+from relay.model.entries import Call, CorruptRows, Entry, SubagentStart, Total
 from relay.model.raw import Raw, RawEntry, RawHook
 from relay.spec.logs import GrowingLog, Logs, Skipped
 from relay.util.health import Health
@@ -40,6 +40,7 @@ class LogFollower:
         self._hooks: deque[RawHook] = deque()
         self._hook_bytes = 0
         self._entries: list[RawEntry] = []
+        self._taken: set[str] = set()  # the entries' keys
         self._polled_at = 0
 
     def __len__(self) -> int:
@@ -91,10 +92,16 @@ class LogFollower:
         for session, log in list(self._logs.items()):
             try:
                 for entry in log.entries(is_over=is_over):
-                    if isinstance(entry, _LEFT_TO_LOGS) and entry.at >= self._following.since:
+                    if isinstance(entry, _LEFT_TO_LOGS) and entry.at >= self._following.since and self._is_new(entry):
                         self._entries.append(log.raw_entry(self._agent, entry))
             except Exception as error:  # the hooks that wait must not be lost with it
                 self._health.count("logs not followed", f"a fault in relay, in session {session}: {error!r}")
+
+    def _is_new(self, entry: Entry) -> bool:
+        """Tell an entry from its copy, such as the one that a side question's transcript opens with."""
+        is_new = entry.key not in self._taken
+        self._taken.add(entry.key)
+        return is_new
 
     def _merged(self, until: int | None) -> Iterator[RawHook | RawEntry]:
         hooks: list[RawHook] = []

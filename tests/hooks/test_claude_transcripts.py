@@ -2,6 +2,10 @@
 
 import pytest
 
+from relay.hooks.claude.logs import ClaudeLogs
+from relay.model.raw import RawEntry, RawHook
+from relay.recorder.log_follower import Following, LogFollower
+from relay.util.health import Health
 from support.log_writers import Transcript, history_of, prompts, spent, text, tool, trace_of
 from support.logs import imported
 from support.rig import tools_of, traces
@@ -234,3 +238,17 @@ def test_an_import_keeps_the_branch_and_passes_over_bookkeeping(world):
     log.row("call-started")
     log.turn("Fix it", gitBranch="rounding")
     assert trace_of(world, log).branch == "rounding"
+
+
+def test_a_followed_log_gives_a_copied_call_once(world):
+    log = Transcript("2.1.80")
+    log.turn("Step one")
+    aside = log.child("aside_question-1a2b")
+    aside.rows = [row | {"isSidechain": True, "requestId": "req_copy"} for row in log.rows]
+    aside.turn("Which port is it?")
+    aside.save(world)
+    follower = LogFollower("claude-code", Following(ClaudeLogs(), {}, 0, takes_calls=True), Health())
+    follower.holds(
+        RawHook(1, "claude-code", [], {"session_id": log.session, "transcript_path": str(log.save(world))}, 1)
+    )
+    assert [raw.entry.side for raw in follower.release_all(2) if isinstance(raw, RawEntry)] == ["", "question"]
