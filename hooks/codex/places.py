@@ -9,6 +9,7 @@ from relay.spec.places import LogFile, LogPlaces
 
 FOLDERS = ("sessions", "archived_sessions")
 _ID_LENGTH = 36
+_SAID = rb'"type": ?"(response_item|message)"'  # The second is from before September 2025.
 _OF_A_SUBAGENT = rb'"(parent_thread_id|subagent)": ?["{]'
 
 
@@ -33,5 +34,5 @@ class CodexPlaces(LogPlaces):
         if file.name.endswith(".zst"):
             return True
         start = start_of(file)
-        has_words = len(start) == GLANCE_BYTES or b'"response_item"' in start
+        has_words = len(start) == GLANCE_BYTES or bool(re.search(_SAID, start))
         return has_words and not re.search(_OF_A_SUBAGENT, start.partition(b"\n")[0])
