@@ -1,11 +1,16 @@
 """Each way in which Claude Code's releases have logged a subagent."""
 
+import random
+import shutil
+
 import pytest
 
+from relay.hooks.common.jsonl import time_of
 from relay.model.spans import Subagent
-from support.log_writers import Transcript, spent, tool, trace_of
+from support.log_writers import Transcript, history_of, prompts, spent, text, tool, trace_of
 from support.logs import imported
 from support.rig import traces
+from support.values import ODD_VALUES, places_in
 
 
 def work(child, goal="Find the tax code"):
@@ -108,3 +113,42 @@ def test_a_session_with_no_prompt_says_what_it_holds(world, goal, title):
     log = Transcript("2.0.37")
     trace_of(world, log, work(log.child("a1", "agent-a1.jsonl"), goal))
     assert [row["title"] for row in world.json("sessions")] == [title]
+
+
+def eventful():
+    log = delegating()
+    retell(log, work(log.child("a1")))
+    log.row("queue-operation", operation="enqueue", content="Skip the docs", uuid=...)
+    log.result("task", "In tax.py.", toolUseResult={"agentId": "a1"})
+    log.row("queue-operation", operation="remove", uuid=...)
+    log.row("system", subtype="api_error", error={"status": 529})
+    kept = log.reply("Fixed.", (1000, 1), None)
+    log.turn("Fortran")
+    log.row("attachment", attachment={"type": "queued_command", "prompt": [text("Hurry")]})
+    log.turn("Python", parentUuid=kept["uuid"])
+    return log
+
+
+def test_a_log_that_is_imported_row_by_row_comes_to_one_import_of_the_whole(world):
+    def summed_up(trace):
+        return spent(trace), prompts(trace), subagents_of(trace), [history_of(call) for call in trace.calls]
+
+    log = eventful()
+    whole, rows = summed_up(trace_of(world, log)), log.rows
+    shutil.rmtree(world.data)
+    for length in range(1, len(rows)):
+        log.rows = rows[:length]
+        log.save(world)
+        imported(at=time_of(log.rows[-1]["timestamp"]))
+    log.rows = rows
+    assert summed_up(trace_of(world, log)) == whole
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_value_of_any_type_in_those_rows_is_no_fault(world, seed):
+    chance, log = random.Random(seed), eventful()
+    places = [place for row in log.rows for place in places_in(row)]
+    for holder, key in chance.sample(places, len(places) // 10):
+        holder[key] = chance.choice(ODD_VALUES)
+    log.save(world)
+    assert imported().outcome.faults == []
