@@ -79,7 +79,7 @@ def with_row(reply: Json, message: Json, blocks: list[Json]) -> Json:
 
 def input_tokens(message: Json) -> int:
     usage = obj(message.get("usage"))
-    return sum(count(usage.get(name)) or 0 for name in _INPUT_COUNTS)
+    return sum(filter(None, map(count, map(usage.get, _INPUT_COUNTS))))
 
 
 def judge_counts(call: Call) -> None:

@@ -331,7 +331,8 @@ class Transcript(ConversationRows):
 
 def _result(row: Json, block: Json, at: int) -> ToolResult:
     tool_id = label(block.get("tool_use_id"))
-    text, has_failed = tool_result(block.get("content")).captioned, block.get("is_error") is True
+    content, has_failed = block.get("content"), block.get("is_error") is True
+    text = content if isinstance(content, str) else tool_result(content).captioned
     is_interrupted = has_failed and is_interruption(text)
     return ToolResult(
         at=at,
