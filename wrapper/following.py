@@ -104,12 +104,16 @@ def _take_each(
 def _take(database: Database, settings: Settings, survey: Survey, deadline: float, workers: int) -> list[str]:
     from relay.sources.changes import changed_logs, note_seen
     from relay.sources.importer import import_logs
+    from relay.sources.live_runs import await_starting_runs, perhaps_recorded
     from relay.sources.outcome import ImportOutcome
     from relay.spec.logs import Skipped
 
     home, outcome, skipped = survey.home, ImportOutcome(), Skipped()
     agent = REGISTRY.agents_by_name[home.agent]
     logs = changed_logs(database, survey, agent, skipped)
+    await_starting_runs(database)
+    outcome.in_use += perhaps_recorded(database, REGISTRY, logs)
+    due = [each for each in logs if each.log.session not in outcome.in_use]
     settings = replace(settings, privacy=_strictest_privacy(settings, home.config_files))
     with contextlib.closing(terminal.ProgressBar(f"taking in {agent.title}'s logs")) as bar:
 
@@ -124,7 +128,7 @@ def _take(database: Database, settings: Settings, survey: Survey, deadline: floa
             database,
             REGISTRY,
             settings,
-            logs,
+            due,
             outcome,
             skipped=skipped,
             since=since,

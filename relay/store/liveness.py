@@ -53,6 +53,11 @@ def is_recovering_a_run(store: Path) -> bool:
     return any(notes.get("has_ended") for notes in _notes_by_live_run(store).values())
 
 
+def holds_captures(store: Path, run: str) -> bool:
+    """Return whether a run has spooled captures, as it does while a call waits for a hook to say whose it is."""
+    return (runs_folder(store) / f"{run}.spool").exists()
+
+
 def captures_being_counted(store: Path) -> int:
     return sum(notes.get("queued", 0) + notes.get("uncounted", 0) for notes in _notes_by_live_run(store).values())
 

@@ -57,6 +57,7 @@ class Tracker:
         self._side_conversations: Prunable[Conversation] = Prunable()
         self._prompts: dict[str, set[bytes]] = {}  # the digests of the prompts of each turn that hooks have named
         self._turn_key = ""
+        self._prompt_logged_at = 0  # if the latest turn was imported
 
     @property
     def weight(self) -> int:
@@ -261,7 +262,8 @@ class Tracker:
             self._side_conversations[key] = side
         elif conversation is self._root:
             from_traffic = task.prompt if (task := conversation.open_task) and not conversation.hooked else None
-            if not (from_traffic and from_traffic.text.strip() == text.strip()):
+            is_same_turn = from_traffic and from_traffic.text.strip() == text.strip()
+            if not (is_same_turn or self._was_just_imported(decoded, text)):
                 if conversation.task and (started.injected or started.is_mid_turn or (key and key == self._turn_key)):
                     self._spans.end(conversation.task, decoded.at)  # the agent was at work, and its work goes on
                 else:
@@ -269,7 +271,13 @@ class Tracker:
                     self._subagents.withdraw_offers(conversation)
                 conversation.task = self._spans.start_turn(decoded.at, prompt)
             self._turn_key, conversation.hooked = key, True
+            self._prompt_logged_at = decoded.at if decoded.is_log else 0
             conversation.unsent_prompt = "" if started.injected else text.strip() or None
+
+    def _was_just_imported(self, decoded: Decoded, prompt: str) -> bool:
+        """Tell whether a hook's prompt is the open turn's. A followed log may have it before its run has stored it."""
+        is_recent = decoded.is_hook and abs(decoded.at - self._prompt_logged_at) <= _LONGEST_UNSEEN_WORK
+        return bool(is_recent and self._root.open_task and self._root.unsent_prompt == prompt.strip())
 
     def _end_turn(self, decoded: Decoded, conversation: Conversation, error: str) -> None:
         key = decoded.origin.turn

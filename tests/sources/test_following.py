@@ -24,7 +24,7 @@ from support.checks import everything_kept
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, as_lines, lay_out, logged
 from support.rig import Rig, reader, user
 from support.transcripts import Transcript, calls_by_session, calls_of
-from support.world import write
+from support.world import eventually, write
 
 SPY = """
 import json, sys
@@ -311,3 +311,27 @@ def test_many_lacking_sessions_are_counted_from_a_sample(world, claude):
         Transcript(claude).turn()
     assert "lacks about 150 sessions" in world.run("usage").stderr
     assert len(spied_usage(world)[0]) == 100
+
+
+@pytest.mark.parametrize(("seconds_later", "turns"), [(1, 1), (600, 2)])
+def test_a_prompt_that_is_imported_just_before_its_hook_opens_one_turn(world, claude, seconds_later, turns):
+    log = Transcript(claude).turn("Look.")
+    write(log.path, log.path.read_text().splitlines(keepends=True)[0])
+    world.run("import")
+    with Rig(at=int((log.at + seconds_later) * 1e6)) as rig:
+        for event in ("UserPromptSubmit", "Stop"):
+            rig.hook({"hook_event_name": event, "session_id": log.id, "prompt": "Look."}, agent="claude-code")
+    assert [row["turns"] for row in world.json("sessions")] == [turns]
+
+
+def test_a_prompt_of_hermess_waits_for_its_reply_while_a_gateway_may_be_recording_it(world):
+    world.run("import")
+    tables = logged(HERMES)[".hermes/state.db"]
+    session = tables["sessions"][0] | {"started_at": time.time()}
+    prompt = next(row for row in tables["messages"] if row["session_id"] == session["id"]) | {"timestamp": time.time()}
+    with world.gateway() as gateway:
+        gateway.hook({"hook_event_name": "on_session_start", "session_id": "other"})
+        eventually(lambda: "other" in calls_by_session(world))
+        lay_out(world.home, {".hermes/state.db": {"sessions": [session], "messages": [prompt]}})
+        assert session["id"] not in calls_by_session(world)
+    assert session["id"] in calls_by_session(world)
