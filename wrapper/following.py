@@ -182,7 +182,8 @@ def lacking_line(database: Database, settings: Settings) -> str:
         return ""
     homes = list(usual_homes(database, REGISTRY.agents, os.environ))
     others = [home for home in homes if not (home.is_followed and settings.follows_logs)]
-    counts = [(each.home.agent, lacking(database, each)) for each in news_in(database, others)]
+    surveys = surveys_of(database, others, REGISTRY.agents_by_name, needs_times=False)
+    counts = [(survey.home.agent, lacking(database, survey)) for survey in surveys]
     if not (number := sum(count.sessions for _, count in counts)):
         return ""
     agents = [REGISTRY.agents_by_name[name] for name in dict.fromkeys(name for name, count in counts if count.sessions)]

@@ -19,8 +19,9 @@ _COARSE_TICK = 2 * _SECOND  # of a file system that keeps whole seconds
 class Survey:
     """The files in one home, as they were at one moment. A file's mark changes whenever the file does."""
 
-    def __init__(self, database: Database, home: LogHome, places: LogPlaces) -> None:
+    def __init__(self, database: Database, home: LogHome, places: LogPlaces, *, needs_times: bool = True) -> None:
         self.home, self.places = home, places
+        self._is_by_name = not (needs_times or home.number)  # No file was ever seen, so each is news without a stat.
         self._files: dict[int, tuple[str, str, int]] = {}  # by mark. A plain tuple takes far less time to make.
         self.started_at = now()
         for tree in places.trees(home.path):
@@ -53,7 +54,10 @@ class Survey:
         try:
             for entry in list(os.scandir(descriptor)):
                 try:
-                    if (name := entry.name).endswith(suffixes):
+                    is_log = (name := entry.name).endswith(suffixes)
+                    if is_log and self._is_by_name:
+                        files[len(files)] = folder, name, 0
+                    elif is_log:
                         state = entry.stat()
                         at = state.st_mtime_ns
                         # Unlike a string's, the hash of numbers is the same in each process.
@@ -77,10 +81,12 @@ def usual_homes(database: Database, agents: Sequence[AgentSpec], environment: Ma
             yield known.get((agent.name, path)) or LogHome(agent.name, path)
 
 
-def surveys_of(database: Database, homes: Sequence[LogHome], agents: Mapping[str, AgentSpec]) -> list[Survey]:
+def surveys_of(
+    database: Database, homes: Sequence[LogHome], agents: Mapping[str, AgentSpec], *, needs_times: bool = True
+) -> list[Survey]:
     """Survey the homes. One of an agent that this relay does not know is left out."""
     places = ((home, agents[home.agent].log_places()) for home in homes if home.agent in agents)
-    return [Survey(database, home, each) for home, each in places if each]
+    return [Survey(database, home, each, needs_times=needs_times) for home, each in places if each]
 
 
 def follow(database: Database, home: LogHome, since: int, config_files: Sequence[str]) -> LogHome:
