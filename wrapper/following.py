@@ -22,6 +22,7 @@ from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
 
 CATCH_UP = "relay import --catch-up"
+_LISTED = 5
 
 
 class Patience(NamedTuple):
@@ -135,13 +136,16 @@ def _take(database: Database, settings: Settings, survey: Survey, deadline: floa
             workers=workers,
             on_progress=on_progress,
         )
-    if skipped.files:  # Each state of a file is warned of once, however often it is tried.
-        fresh = survey.changed - log_homes.marks(database, home)
-        paths = {survey.places.log_of(survey.file(mark)) for mark in fresh}
-        terminal.warn(*(f"skipped {path}: {cause}." for path, cause in skipped.files.items() if path in paths))
+    # A file that cannot be read is warned of once, and tried once more, until it changes again.
+    fresh = survey.changed - log_homes.marks(database, home) if skipped.files else ()
+    paths = {survey.places.log_of(survey.file(mark)) for mark in fresh}
+    unread = [path for path in skipped.files if path in paths]
+    terminal.warn(*(f"skipped {path}: {skipped.files[path]}." for path in unread[:_LISTED]))
+    if unread[_LISTED:]:
+        terminal.warn(f"skipped {terminal.plural(len(unread) - _LISTED, 'more file')}; relay import --json lists all.")
     if outcome.faults:
         terminal.warn(f"left out {terminal.plural(len(outcome.faults), 'capture')}. The first: {outcome.faults[0]}")
-    note_seen(database, survey, logs, outcome, list(skipped.files))
+    note_seen(database, survey, logs, outcome, unread)
     return outcome.changed
 
 
