@@ -1,6 +1,7 @@
 """The page and the daemon follow the logs as they grow."""
 
 import signal
+import time
 
 import psutil
 import pytest
@@ -66,3 +67,18 @@ def test_a_watcher_that_dies_is_reported(world):
     watcher_of(page.process).kill()
     eventually(lambda: "the watcher of the agents' logs stopped" in page.log_path.read_text())
     assert page.calls() == {}
+
+
+def test_show_follows_a_bare_session_as_its_log_grows(world):
+    log = Transcript(world.home / ".claude")
+    log.at = time.time()
+    log.turn("First.")
+    world.run("import")
+    with (printed := world.root / "shown").open("wb") as output:
+        shown = world.spawn("show", "--follow", stdout=output, stderr=output)
+    eventually(lambda: "First." in printed.read_text())
+    log.turn("Second.")
+    eventually(lambda: "Second." in printed.read_text())
+    watcher = watcher_of(shown)
+    shown.send_signal(signal.SIGINT)
+    assert (shown.wait(60), has_ended(watcher), "Traceback" in printed.read_text()) == (0, True, False)
