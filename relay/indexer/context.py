@@ -13,7 +13,7 @@ from relay.model import facts
 from relay.model.facts import RESULTS, SCHEMAS, ContextRow, RequestRow, Row, ShareRow
 from relay.model.messages import BYTES_A_TOKEN, Message, ToolSchema
 from relay.model.money import Sums
-from relay.model.parts import common_length
+from relay.model.parts import kept_of
 from relay.model.spans import AgentTotal, ModelCall, Subagent
 from relay.spec.adapter import Adapter
 from relay.util.jsonio import as_text
@@ -35,6 +35,7 @@ class Conversation(Struct):
     tools: tuple[ToolSchema, ...] = ()
     shown_tools: list[ToolSchema] = []
     history: tuple[Message, ...] = ()
+    history_keys: list[_Key] = []  # under which each message was weighed
     history_weights: Counter[_Key] = field(default_factory=Counter)
     schema_stays: list[ContextRow] = []
     result_stays: list[ContextRow] = []
@@ -126,12 +127,11 @@ class Context(Struct):
         self, conversation: Conversation, history: tuple[Message, ...]
     ) -> tuple[list[ContextRow], list[tuple[int, Message]]]:
         """Return the stays that have ended, and each result that is new or has moved, with where it starts."""
-        kept, ended = len(conversation.history), []
-        if history[:kept] != conversation.history:
-            kept = common_length([each.key for each in conversation.history], [each.key for each in history])
-            conversation.history_weights = Counter()
-            for message in history[:kept]:
-                conversation.history_weights[_key_of(message, self.tools)] += message.weight
+        kept, ended = kept_of(conversation.history, history), []
+        if kept < len(conversation.history):
+            for message, key in zip(conversation.history[kept:], conversation.history_keys[kept:], strict=True):
+                conversation.history_weights[key] -= message.weight
+            del conversation.history_keys[kept:]
             stays, end = conversation.result_stays, conversation.history_weights.total()
             ended = _ended(conversation, [stay for stay in stays if stay.start >= end])
             conversation.result_stays = [stay for stay in stays if stay.start < end]
@@ -139,7 +139,8 @@ class Context(Struct):
         for message in history[kept:]:
             if message.role == "tool":
                 new.append((start, message))
-            conversation.history_weights[_key_of(message, self.tools)] += message.weight
+            conversation.history_keys.append(key := _key_of(message, self.tools))
+            conversation.history_weights[key] += message.weight
             start += message.weight
         conversation.history = history
         return ended, new

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from relay.model.messages import Message, Request, ToolSchema
+from relay.model.shared import MAY_CHANGE
 from relay.util.jsonio import as_text, dumps
 
 Part = Message | ToolSchema
@@ -24,6 +25,13 @@ def text_of(part: Part) -> str:
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def kept_of(earlier: tuple[Message, ...], history: tuple[Message, ...]) -> int:
+    """Return how many messages two histories open with alike. It is quick if only the last few have changed."""
+    lasting = max(0, len(earlier) - MAY_CHANGE)
+    start = lasting if history[:lasting] == earlier[:lasting] else 0
+    return start + common_length(earlier[start:], history[start:])
 
 
 def excerpts(before: str, after: str) -> tuple[str, str]:

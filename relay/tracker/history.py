@@ -2,6 +2,7 @@
 
 from relay.model.decisions import OWN_WORDS
 from relay.model.messages import Message, Request, after_last_reply, digest, history_key
+from relay.model.parts import kept_of
 from relay.model.spans import Input
 from relay.util.structs import Struct, replace
 
@@ -34,7 +35,7 @@ class History(Struct):
         )
         cut = after_last_reply(history[:-1] if has_prefill else history)
         is_retry = not self.is_answered and history_key(history) == history_key(self.last)
-        known = len(self.last) if history[: len(self.last)] == self.last else 0
+        known = kept_of(self.last, history)
         self.last, self.is_answered = history, False
         unseen = [each for each in history[known:cut] if each.key not in self.seen]
         head = [each for each in unseen if not self._is_echo(each)]

@@ -8,6 +8,7 @@ from relay.model.captures import Attribution, Capture
 from relay.model.messages import MASK, Message, digest
 from relay.model.money import Pricing
 from relay.model.observations import CapturesLost, Decoded, ToolEnded, ToolStarted
+from relay.model.parts import kept_of
 from relay.model.spans import (
     INTERRUPTED,
     Compaction,
@@ -290,7 +291,7 @@ class Spans:
 
     def intern(self, messages: tuple[Message, ...], earlier: tuple[Message, ...]) -> tuple[Message, ...]:
         """Return the one copy of each message that all requests share. They mostly begin as some `earlier` ones did."""
-        known, same = self._messages, earlier if messages[: len(earlier)] == earlier else ()
+        known, same = self._messages, earlier[: kept_of(earlier, messages)]
         new = messages[len(same) :]
         self.weight += 8 * len(messages) + sum(each.size + 500 for each in new if each.key not in known)
         return same + tuple(known.setdefault(each.key, each) for each in new)
