@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from relay.masking.shapes import TextRange
+from relay.masking.shapes import TextRange, compiled
 from relay.masking.values import STEMS, SUFFIXES, Holds, held_by, is_expression, is_identifier, is_scrambled, is_secret
 
 _QUOTE = r"""\\{0,7}["'`]"""  # escaped, inside JSON that is no document of its own
@@ -28,8 +28,7 @@ _LINKS = {
 _LINK = "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _LINKS.items())
 _MORE_WORDS = r"(?:_[a-z0-9]{1,16}){1,2}(?=[\"' ]?[=:])"
 _NAMES = {
-    stem: re.compile(rf"{stem}{ending}(?:[_.-]?(?:{SUFFIXES})|{_MORE_WORDS})?(?!\w)(?={_LINK})")
-    for stem, ending in STEMS.items()
+    stem: rf"{stem}{ending}(?:[_.-]?(?:{SUFFIXES})|{_MORE_WORDS})?(?!\w)(?={_LINK})" for stem, ending in STEMS.items()
 }
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_-."
 _JUDGED = 256  # of a value with no quotes, so that no long run is read again for every name within it
@@ -106,7 +105,7 @@ _KEY_PLACES = (
     ("cookie: ", r"[^\n]{0,500}?(?:sess|sid)[\w.-]{0,16}=([\w%+/=.-]{16,})"),
 )
 _PLACES = {
-    opening: (re.compile(re.escape(opening) + rest, re.ASCII), holds)
+    opening: (re.escape(opening) + rest, holds)
     for places, holds in ((_PASSWORD_PLACES, Holds.A_PASSWORD), (_KEY_PLACES, Holds.A_KEY))
     for opening, rest in places
 }
@@ -118,14 +117,14 @@ _BEFORE_A_SOCKET = re.compile(r"\w:(?!//)([^\s:\"'`]{1,256})$")  # user:password
 def placed_secrets(text: str, lowered: str, opening: str) -> Iterator[tuple[TextRange, Holds]]:
     """Find the secrets that stand near one of the `OPENINGS`."""
     at = 0
-    while opening in _NAMES and (name := _NAMES[opening].search(lowered, at)):
+    while opening in _NAMES and (name := compiled(_NAMES[opening]).search(lowered, at)):
         at = name.end()
         if found := _value_of(text, name):
             yield found
             (_, at), _ = found
     if opening in _PLACES:
         place, holds = _PLACES[opening]
-        for match in place.finditer(lowered):
+        for match in compiled(place, re.ASCII).finditer(lowered):
             if is_secret(text[match.start(1) : match.end(1)], holds, may_be_a_word=True):
                 yield match.span(1), holds
     if opening == _URL and "@" in text:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from operator import itemgetter
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -40,7 +40,7 @@ _TOKEN_SHAPES = {
     "SG.": r"[\w-]{16,32}\.[\w-]{30,}",
     "eyJ": r"[\w-]{8,}(?:\.[\w-]{8,}\.[\w-]*)?",
 }
-_TOKENS = {each.lower(): re.compile(re.escape(each) + rest, re.ASCII) for each, rest in _TOKEN_SHAPES.items()}
+_TOKENS = {each.lower(): re.escape(each) + rest for each, rest in _TOKEN_SHAPES.items()}
 _PRIVATE_KEY = "private key"
 OPENINGS = (*_TOKENS, _PRIVATE_KEY)
 _KEY_OPENING = r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
@@ -54,6 +54,12 @@ _IN_A_WORD = re.compile(r"(?<=[A-Za-z0-9])(?<!\\[nrt])(?<!%[0-9A-F]{2})(?<!\[[0-
 _WORD = re.compile(r"\d{1,8}|[A-Z]{1,8}\d{0,2}|[a-z]{1,16}\d{0,4}|(?:[A-Z][a-z]{2,14})+\d{0,2}")
 _BASE64_BEFORE = re.compile(r"[\w+/\r\n-]{119}[_+/-]", re.ASCII)
 _MEDIA = re.compile(r"(?:data:[\w/+.;=-]{1,100},)?[A-Za-z0-9+/]{256,}+={0,2}")
+
+
+@cache
+def compiled(pattern: str, flags: int = 0) -> re.Pattern[str]:
+    """Compile a rule when its opening is first met. To compile them all would take a third of a short import."""
+    return re.compile(pattern, flags)
 
 
 class Literals:
@@ -101,7 +107,7 @@ def shaped_secrets(text: str, opening: str) -> Iterator[TextRange]:
         for shape in _PRIVATE_KEYS:
             yield from (match.span() for match in shape.finditer(text) if _KEY_MATERIAL.search(match[1]))
         return
-    for match in _TOKENS[opening].finditer(text):
+    for match in compiled(_TOKENS[opening], re.ASCII).finditer(text):
         start = match.start() - 1 if opening.startswith("k_") else match.start()
         if _is_token(text, start, match[0]):
             yield start, match.end()
