@@ -17,6 +17,7 @@ from relay.store import fact_tables
 from relay.store.captures import pages_of
 from relay.store.database import Database
 from relay.store.location import store_path
+from relay.util.clock import now
 from relay.wrapper.registry import REGISTRY
 from support.checks import all_rows
 from support.logs import RELEASES, imported, lay_out
@@ -110,6 +111,8 @@ def index_through_checkpoints(database, session, captures, chance):
             indexer.prune()
             rebuild.tracker.prune()
             rebuild, indexer = started(loads(dumps(Checkpoint(rebuild.tracker.state(), indexer.state, {}))))
+    rebuild.end_if_idle(now())
+    indexer.update().apply(database)
 
 
 def check_all_sessions(seed):
