@@ -6,7 +6,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from relay.wrapper.render import terminal
 
 CATCH_UP = "relay import --catch-up"
 _LISTED = 5
+_JUST_CHANGED = 10_000_000
 
 
 class Patience(NamedTuple):
@@ -136,10 +137,7 @@ def _take(database: Database, settings: Settings, survey: Survey, deadline: floa
             workers=workers,
             on_progress=on_progress,
         )
-    # A file that cannot be read is warned of once, and tried once more, until it changes again.
-    fresh = survey.changed - log_homes.marks(database, home) if skipped.files else ()
-    paths = {survey.places.log_of(survey.file(mark)) for mark in fresh}
-    unread = [path for path in skipped.files if path in paths]
+    unread = _newly_unreadable(database, survey, skipped.files) if skipped.files else []
     terminal.warn(*(f"skipped {path}: {skipped.files[path]}." for path in unread[:_LISTED]))
     if unread[_LISTED:]:
         terminal.warn(f"skipped {terminal.plural(len(unread) - _LISTED, 'more file')}; relay import --json lists all.")
@@ -147,6 +145,18 @@ def _take(database: Database, settings: Settings, survey: Survey, deadline: floa
         terminal.warn(f"left out {terminal.plural(len(outcome.faults), 'capture')}. The first: {outcome.faults[0]}")
     note_seen(database, survey, logs, outcome, unread)
     return outcome.changed
+
+
+def _newly_unreadable(database: Database, survey: Survey, skipped: Collection[Path]) -> list[Path]:
+    """Return the skipped files to warn of, and to try once more. Each state of a file is returned only once.
+
+    One that has only just changed stays news instead, since its agent may still be making it.
+    """
+    files = {mark: survey.file(mark) for mark in survey.changed}
+    paths = {mark: path for mark, file in files.items() if (path := survey.places.log_of(file)) in skipped}
+    young = {path for mark, path in paths.items() if abs(survey.started_at - files[mark].changed_at) < _JUST_CHANGED}
+    survey.changed -= {mark for mark, path in paths.items() if path in young}
+    return sorted({paths[mark] for mark in paths.keys() - log_homes.marks(database, survey.home)} - young)
 
 
 def _strictest_privacy(settings: Settings, config_files: Sequence[str]) -> Privacy:

@@ -229,9 +229,19 @@ def test_following_is_quiet_and_warns_of_a_bad_file_once(world, claude):
     write(log.path, log.path.read_text() + '{"type": "novel"}\n{"torn')
     done = world.run("sessions", "--json")
     assert (len(json.loads(done.stdout)), done.stderr) == (1, "")
-    write(world.home / ".hermes/state.db", b"SQLite format 3\0" + bytes(200))
+    settle(write(world.home / ".hermes/state.db", b"SQLite format 3\0" + bytes(200)))
     assert "state.db" in world.run("sessions", "--json").stderr
     assert world.run("sessions", "--json").stderr == ""
+
+
+def test_a_database_that_hermes_is_still_making_is_not_warned_of(world, monkeypatch, capsys):
+    world.run("import")
+    (path,) = lay_out(world.home, {".hermes/state.db": {"sessions": [{"id": "first"}]}})
+    for seconds_later, warns in [(1, False), (60, True)]:
+        monkeypatch.setattr(survey, "now", lambda later=seconds_later: int((path.stat().st_mtime + later) * 1e6))
+        with contextlib.closing(Database(world.store)) as database:
+            following.keep_up(database, load(REGISTRY))
+        assert ("no such table" in capsys.readouterr().err) == warns
 
 
 def test_a_fault_is_said_and_costs_neither_the_report_nor_other_agents(world, claude, monkeypatch, capsys):
