@@ -11,7 +11,6 @@ import atexit
 import base64
 import contextlib
 import functools
-import http.client
 import importlib
 import json
 import os
@@ -158,6 +157,8 @@ class Forwarder:
     """Queues hooks, and sends them to the gateway in order from a thread of its own."""
 
     def __init__(self, url: str) -> None:
+        import http.client  # Hermes has it loaded, but relay reads this file's constants in every import.
+
         self._failure_mode = os.environ.get("NEMO_RELAY_GATE")  # Each reply says it anew.
         self._url = urlsplit(url)
         self._port = re.compile(rf":{self._url.port}(?!\d)")
@@ -589,11 +590,13 @@ def _on_approval(forwarder: Forwarder, event: str, /, **fields: Any) -> None:
 
 
 def register(context: Any) -> None:
+    from http.client import InvalidURL
+
     url = os.environ.get("NEMO_RELAY_GATEWAY_URL")
     if os.path.basename(os.path.dirname(__file__)) == "relay-run" and not url:
         return  # a copy for one run of the wrapper, and this Hermes is not that run
     url = url or "http://127.0.0.1:4040"
-    with contextlib.suppress(ValueError, http.client.InvalidURL):
+    with contextlib.suppress(ValueError, InvalidURL):
         forwarder = Forwarder(url)
         _subscribe(context, forwarder)
         atexit.register(forwarder.finish)
