@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -76,8 +75,7 @@ def take_news(database: Database, settings: Settings, surveys: list[Survey], pat
             surveys = news_in(database, [survey.home for survey in surveys])
         if surveys and ownership.dead_runs(database):  # What they recorded would come in again.
             raise BehindError("a killed relay's record must be stored before the agents' logs. Run: relay recover")
-        workers = (os.cpu_count() or 1) if threading.active_count() == 1 else 1  # Workers are forked.
-        return _take_each(database, settings, surveys, time.monotonic() + patience.working, workers)
+        return _take_each(database, settings, surveys, time.monotonic() + patience.working)
 
 
 def news_in(database: Database, homes: Sequence[LogHome]) -> list[Survey]:
@@ -85,15 +83,13 @@ def news_in(database: Database, homes: Sequence[LogHome]) -> list[Survey]:
     return [survey for survey in surveys_of(database, homes, REGISTRY.agents_by_name) if survey.changed]
 
 
-def _take_each(
-    database: Database, settings: Settings, surveys: list[Survey], deadline: float, workers: int
-) -> list[str]:
+def _take_each(database: Database, settings: Settings, surveys: list[Survey], deadline: float) -> list[str]:
     """A fault in one home is raised only after the others have been taken in."""
     changed: list[str] = []
     faults = []
     for survey in surveys:
         try:
-            changed += _take(database, settings, survey, deadline, workers)
+            changed += _take(database, settings, survey, deadline)
         except (BehindError, sqlite3.Error):
             raise
         except Exception as error:
@@ -103,7 +99,7 @@ def _take_each(
     return changed
 
 
-def _take(database: Database, settings: Settings, survey: Survey, deadline: float, workers: int) -> list[str]:
+def _take(database: Database, settings: Settings, survey: Survey, deadline: float) -> list[str]:
     from relay.sources.changes import changed_logs, note_seen
     from relay.sources.importer import import_logs
     from relay.sources.live_runs import await_starting_runs, perhaps_recorded
@@ -134,7 +130,7 @@ def _take(database: Database, settings: Settings, survey: Survey, deadline: floa
             outcome,
             skipped=skipped,
             since=since,
-            workers=workers,
+            workers=os.cpu_count() or 1,
             on_progress=on_progress,
         )
     unread = _newly_unreadable(database, survey, skipped.files) if skipped.files else []

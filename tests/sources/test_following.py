@@ -13,6 +13,7 @@ import pytest
 
 from relay.config.load import load
 from relay.sources import importer, survey
+from relay.store import charges
 from relay.store.database import Database
 from relay.store.location import import_lock
 from relay.util.locks import locked_file
@@ -280,13 +281,18 @@ def test_a_report_with_too_much_to_take_in_stops_and_says_so(world, claude, caps
     assert calls_by_session(world) == calls_of(*logs)
 
 
+def is_stored(world, session):
+    with contextlib.closing(Database(world.store)) as database:
+        return charges.calls_in(database, session)
+
+
 def test_a_log_that_a_live_run_held_is_taken_in_once_the_run_lets_it_go(world, claude):
     world.run("import")
     log = Transcript(claude, 3).turn()
     settle(log.path)
     with Rig() as rig:
         rig.call([user("Live")], "Answer", session=log.id)
-        rig.tick()
+        eventually(lambda: is_stored(world, log.id))
         assert calls_by_session(world) == {log.id: 1}
     assert calls_by_session(world) == {log.id: 2}
 
