@@ -83,6 +83,19 @@ class Lines:
             return checksum if file.tell() == self.offset else None
         return None
 
+    def find(self, part: bytes) -> int | None:
+        """Return the offset of a part of a line that was read."""
+        with contextlib.suppress(OSError), open_regular(self.path) as file:
+            while (start := file.tell()) < self.offset and (data := file.read(MIB) + file.readline(_LONGEST_LINE)):
+                if (found := data.find(part, 0, self.offset - start)) >= 0:
+                    return start + found
+        return None
+
+    def text_at(self, offset: int, size: int) -> str:
+        with open_regular(self.path) as file:
+            file.seek(offset)
+            return file.read(size).decode(errors="replace")
+
     def _packed_lines(self) -> Iterator[bytes]:
         """Yield a compressed file's lines only once, since such a file no longer grows."""
         if not self.number:

@@ -57,6 +57,7 @@ class _Place(Struct):
     provisional: dict[str, int] = {}
     stamp: tuple[int, int] = (0, 0)  # its size and time, before it was last read
     checksum: int | None = None
+    secrets: list[tuple[int, int]] = []  # the offset and size of each
 
 
 class FileLog(GrowingLog):
@@ -103,7 +104,11 @@ class FileLog(GrowingLog):
     def provisional(self) -> dict[str, int]:
         return {key: size for place in self._places.values() for key, size in place.provisional.items()}
 
-    def bookmarked(self) -> Self:
+    def bookmarked(self, secrets: Sequence[str]) -> Self | None:
+        for place in self._places.values():
+            place.secrets = []
+        if not all(map(self._note_secret, secrets)):  # The log spells one with escapes.
+            return None
         latest = max((place.stamp[1] for place in self._places.values()), default=0)
         for path, place in self._places.items():
             place.checksum = place.lines.checksum()
@@ -112,11 +117,24 @@ class FileLog(GrowingLog):
         self.skipped = Skipped()
         return self
 
+    def _note_secret(self, secret: str) -> bool:
+        data = secret.encode(errors="replace")
+        for place in self._places.values():
+            if (offset := place.lines.find(data)) is not None:
+                place.secrets.append((offset, len(data)))
+                return True
+        return False
+
+    def secrets(self) -> Iterator[str]:
+        return (place.lines.text_at(*where) for place in self._places.values() for where in place.secrets)
+
     def continuing(self, bookmarked: Log) -> Self:
         assert isinstance(bookmarked, type(self))
         bookmarked.files, bookmarked.skipped = self.files, self.skipped
         for path, place in list(bookmarked._places.items()):
             if place.stamp != _stamp_of(path) and not (place.rows and place.checksum == place.lines.checksum()):
+                if place.secrets:
+                    return self
                 del bookmarked._places[path]  # It was replaced or rewritten, so it is read from its start.
         return bookmarked
 

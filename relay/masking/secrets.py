@@ -18,6 +18,7 @@ from relay.util.jsonio import Json, dumps_exact, loads
 from relay.util.lru import Lru
 
 _OPENINGS = Literals((*shapes.OPENINGS, *assignments.OPENINGS), is_lasting=True)
+MOST_NAMED = 32
 _SHORT = 64
 _MOST_KEYS = 4096
 _LONGEST_DISCOVERY = 4096
@@ -34,6 +35,7 @@ class Masker:
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self.discoveries = 0  # how many values it has begun to mask since it found them by a name or a place
+        self.named: set[str] = set()  # the values that it has found so since `forget_named`, up to a limit
         self._credentials = Credentials(256)
         self._discovered = Credentials(4096)  # apart, so that a dump of passwords cannot push out the run's own key
         self._ids: Lru[str, bool] = Lru(4096)
@@ -49,6 +51,11 @@ class Masker:
     def _forget_results(self) -> None:
         self._mask_short.cache_clear()
         self.plain_keys.clear()
+
+    def forget_named(self) -> None:
+        """Start a new list of named values. The earlier ones are still masked."""
+        self.named.clear()
+        self._mask_short.cache_clear()
 
     def note_id(self, value: str) -> None:
         """A session's id may be given to a name like SESSION_KEY. Masking it everywhere would split the session."""
@@ -94,6 +101,12 @@ class Masker:
     def _discover(self, value: str, holds: Holds) -> None:
         if len(value) > _LONGEST_DISCOVERY or MASK in value or self._ids.get(value) or not is_distinctive(value, holds):
             return
+        self.discover(value)
+
+    def discover(self, value: str) -> None:
+        """Mask from now on a value that was found by its name or place."""
+        if len(self.named) < MOST_NAMED:
+            self.named.add(value)
         for spelling in (value, unquote(value)):
             if self._discovered.learn(spelling):
                 self.discoveries += 1

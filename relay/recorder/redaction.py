@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from relay.apis.base import failure_in_place_of_reply, page_text
 from relay.config.settings import Privacy
 from relay.masking.metadata_only import Omitter
-from relay.masking.secrets import Masker
+from relay.masking.secrets import MOST_NAMED, Masker
 from relay.model import captures
 from relay.model.captures import Capture, ResponseCapture, RunInfo, Traffic
 from relay.model.entries import Call, Entry, ToolResult
@@ -56,6 +56,21 @@ class Redactor:
         """Learn the secrets that a document names, and keep nothing else of it."""
         if self._masker and self._masker.study(document.decode(errors="replace")):
             self.run.cache_clear()
+
+    def named_secrets(self) -> list[str] | None:
+        """Return the secrets that the captures since `forget_session` have named, or None if there are too many."""
+        named = list(self._masker.named) if self._masker else []
+        return named if len(named) < MOST_NAMED else None
+
+    def recall(self, named_secrets: Iterable[str]) -> None:
+        if self._masker:
+            for secret in named_secrets:
+                self._masker.discover(secret)
+
+    def forget_session(self) -> None:
+        self.sanitizer.forget()
+        if self._masker:
+            self._masker.forget_named()
 
     def thoroughly(self, make: Callable[[], T]) -> T:
         """Make one capture. If it names a new secret, make it again, since an earlier part may hold that bare."""

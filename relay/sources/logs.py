@@ -108,7 +108,7 @@ class LogImporter:
         """Let go of a session's messages, which the next one will not have."""
         self.database.packer.forget()
         if self.capturer:
-            self.capturer.redactor.sanitizer.forget()
+            self.capturer.redactor.forget_session()
 
 
 def _size_of(database: Database, session: str) -> tuple[int, int, int]:
@@ -317,6 +317,7 @@ class _Reading:
         checkpoint = self._importer.checkpoints.opened(session, "imported", stored)
         if checkpoint and index.restore(checkpoint.tracker, checkpoint.indexer) and checkpoint.log:
             self._log = self._log.continuing(checkpoint.log)
+            self._capturer.redactor.recall(self._log.secrets())
 
     def _checkpoint_of(self, index: SessionIndex) -> bytes | None:
         trace, is_old = index.trace, self._importer.now - self._active_at > _OLD
@@ -326,12 +327,16 @@ class _Reading:
         # Which calls a run has recorded is told from all its captures, so such a session is read whole.
         if not is_worth_one or trace.runs or self._log.has_halted or (index.tracker.has_unended_work and self._is_over):
             return None
-        checkpoint = Checkpoint(*index.pruned(), {}, log=None if trace.masked_values else self._bookmarked())
+        checkpoint = Checkpoint(*index.pruned(), {}, log=self._bookmarked())
         return self._importer.checkpoints.signed(trace.id, "imported", checkpoint)
 
     def _bookmarked(self) -> Log | None:
         """A reader's state holds the log's own text. It is kept only if the store could keep all of that as it is."""
         assert self._capturer
-        if self._importer.settings.privacy.metadata_only or (log := self._log.bookmarked()) is None:
+        if self._importer.settings.privacy.metadata_only:
             return None
-        return None if any(map(self._capturer.redactor.sanitizer.would_change, objects_in(log))) else log
+        self._study()
+        redactor = self._capturer.redactor
+        if (secrets := redactor.named_secrets()) is None or (log := self._log.bookmarked(secrets)) is None:
+            return None
+        return None if any(map(redactor.sanitizer.would_change, objects_in(log))) else log

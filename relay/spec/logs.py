@@ -81,9 +81,13 @@ class Log(ABC):
         """Return the `extent_of` each entry that was read and that later rows may yet change, by its key."""
         return {}
 
-    def bookmarked(self) -> "Log | None":
-        """Return the log with its offsets, ready to be pickled. Return None if it is always read whole."""
+    def bookmarked(self, secrets: Sequence[str]) -> "Log | None":
+        """Return the log with its offsets and those of the secrets, ready to be pickled, or None to be read whole."""
         return None
+
+    def secrets(self) -> Iterator[str]:
+        """Read the bookmarked secrets again, since later rows may repeat them without their names."""
+        return iter(())
 
     def continuing(self, bookmarked: "Log") -> "Log":
         """Return this log, set to go on from those offsets. It gives its provisional entries again."""

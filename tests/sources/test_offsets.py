@@ -191,6 +191,19 @@ def test_offsets_keep_no_secret(world, text, is_in_a_call):
     assert SECRET not in everything_kept(world)
 
 
+@pytest.mark.parametrize(("secret", "goes_on"), [(SECRET, True), (f"{SECRET}\x1b[0m{SECRET}", False)])
+def test_a_secret_named_long_ago_is_masked_after_the_offset(world, monkeypatch, secret, goes_on):
+    log = Transcript(world.home).turns(1, f"DB_PASSWORD={secret}").turns(60)
+    log.row("system", {})
+    log.rows[-1] |= {"subtype": "compact_boundary", "parentUuid": None, "logicalParentUuid": log.rows[-2]["uuid"]}
+    take(log.turns(50))
+    bare, parse, parsed = secret.replace("\x1b[0m", ""), jsonl.parse_object, []
+    monkeypatch.setattr(jsonl, "parse_object", lambda line: parsed.append(line) or parse(line))
+    take(log.turns(1, f"I typed {bare}"))
+    assert (len(parsed) < len(log.rows)) == goes_on
+    assert SECRET not in everything_kept(world)
+
+
 def test_offsets_keep_no_content_under_metadata_only(world):
     world.user_config('[[components]]\nkind = "masking"\nconfig.metadata_only = true', "plugins.toml")
     take(log := Transcript(world.home).turns(30, "Paint the fence"))
