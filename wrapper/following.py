@@ -6,6 +6,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Collection, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -156,13 +157,11 @@ def _newly_unreadable(database: Database, survey: Survey, skipped: Collection[Pa
 
 
 def _strictest_privacy(settings: Settings, config_files: Sequence[str]) -> Privacy:
-    """Add the masking that was configured when the user agreed, since a timer or another folder has other config."""
+    """Join the user's masking with that in force at their consent. Where a report is run must make no difference."""
     from relay.config.load import load
 
-    elsewhere = [path for path in map(Path, config_files) if path not in settings.files and path.is_file()]
-    every = [settings.privacy, *(load(REGISTRY, path).privacy for path in elsewhere)]
-    patterns = tuple(dict.fromkeys(pattern for each in every for pattern in each.patterns))
-    return Privacy(any(each.mask for each in every), patterns, any(each.metadata_only for each in every))
+    at_consent = (load(REGISTRY, path).privacy for path in map(Path, config_files) if path.is_file())
+    return reduce(Privacy.joined, at_consent, settings.privacy_for(""))
 
 
 def announcement(titles: Sequence[str]) -> str:

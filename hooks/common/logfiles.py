@@ -98,6 +98,11 @@ class FileLog(GrowingLog):
         fresh._places = {}
         return fresh
 
+    def folder(self) -> str:
+        first = self.afresh(is_counted=False)
+        first.files = self.files[:1]
+        return next((first.project for _ in first.entries(is_over=True) if first.project), first.project)
+
     def size(self) -> int:
         return sum(size for size, _ in map(_stamp_of, self.files))
 

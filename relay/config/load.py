@@ -100,15 +100,23 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
     observability = merged.get("observability", {})
     export_options = {"full_payloads": True} if observability.get("enable_full_payloads") else {}
     found = list(_destinations(observability, export_options, registry, warnings))
-    agents, gateway, masking, upstream = (merged.get(name, {}) for name in ("agents", "gateway", "masking", "upstream"))
+    agents, gateway, upstream = (merged.get(name, {}) for name in ("agents", "gateway", "upstream"))
     base_urls = {each.name: upstream[each.key] for each in registry.providers if each.key in upstream}
     overridden = {key for _, values in overrides for key in values.get("upstream", ())}
     named = frozenset(each.name for each in registry.providers if each.key in overridden)
     prices = {project: _merged_prices(files)}
 
+    def project_of(folder: str) -> Path | None:
+        return nearest_project(Path(folder)) if os.path.isabs(folder) and not explicit else None
+
+    @cache
+    def privacy_for(folder: str) -> Privacy:
+        other = project_of(folder)
+        return _privacy_in(system + (_files_with_masking(other, registry, own) if other else []) + user)
+
     @cache
     def prices_for(folder: str) -> PriceTable:
-        other = nearest_project(Path(folder)) if os.path.isabs(folder) and not explicit else None
+        other = project_of(folder)
         if other not in prices:
             prices[other] = _merged_prices(system + (_files_with_prices(other, registry, own) if other else []) + user)
         return prices[other]
@@ -117,9 +125,8 @@ def load(registry: Registry, explicit: Path | None = None, flags: Mapping[str, o
         upstream=Upstream(base_urls, upstream.get("ca_file"), named=named),
         allowed_hosts=tuple(gateway.pop("allowed_hosts", ())),
         limits=Limits(**gateway),
-        privacy=Privacy(
-            masking.get("enabled", True), tuple(masking.get("patterns", ())), masking.get("metadata_only", False)
-        ),
+        privacy=_privacy_in(files),
+        privacy_for=privacy_for,
         policy=policy_of(merged.get("policy", {}), is_daemon=False, adds_cache_markers=adds_markers),
         daemon_policy=policy_of(merged.get("policy", {}), is_daemon=True, adds_cache_markers=adds_markers),
         route=merged.get("route", BASE_URL),
@@ -153,6 +160,22 @@ def _merged_prices(files: list[ConfigFile]) -> PriceTable:
     for file in files:
         _merge(merged, file.values.get("prices", {}))
     return {model: rates for model, rates in merged.items() if rates}
+
+
+def _privacy_in(files: list[ConfigFile]) -> Privacy:
+    masking: Json = {}
+    for file in files:
+        _merge(masking, file.values.get("masking", {}))
+    return Privacy(
+        masking.get("enabled", True), tuple(masking.get("patterns", ())), masking.get("metadata_only", False)
+    )
+
+
+def _files_with_masking(project: Path, registry: Registry, own: Json) -> list[ConfigFile]:
+    files = [ConfigFile(path, registry) for path in _files_in(project / PROJECT_FOLDER) if path.name == PLUGINS]
+    for file in files:
+        trust.leave_out_untrusted(file, project, own)
+    return files
 
 
 def _files_with_prices(project: Path, registry: Registry, own: Json) -> list[ConfigFile]:

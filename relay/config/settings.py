@@ -30,11 +30,17 @@ class Privacy(Struct, frozen=True):
     patterns: tuple[str, ...] = ()
     metadata_only: bool = False
 
+    def joined(self, other: "Privacy") -> "Privacy":
+        """Return the privacy that hides all that either does."""
+        patterns = tuple(dict.fromkeys(self.patterns + other.patterns))
+        return Privacy(self.mask or other.mask, patterns, self.metadata_only or other.metadata_only)
+
 
 class Settings(Struct, frozen=True):
     upstream: Upstream = Upstream()
     limits: Limits = Limits()
     privacy: Privacy = Privacy()
+    privacy_for: Callable[[str], Privacy] = lambda _: Privacy(mask=False)  # what a run in any folder would have
     policy: Policy = NO_POLICY  # of a wrapped run
     daemon_policy: Policy = NO_POLICY
     allowed_hosts: tuple[str, ...] = ()

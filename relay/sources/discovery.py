@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from relay.config.settings import Privacy
 from relay.spec.agent import AgentSpec
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.errors import RelayError
@@ -14,6 +15,7 @@ class FoundLog(NamedTuple):
     agent: AgentSpec
     log: Log
     is_named: bool = False  # so it comes in even if the user once removed it
+    privacy: Privacy | None = None  # that of the import joined with that of its project
 
 
 def usual_logs(agents: Sequence[AgentSpec], environment: Mapping[str, str], skipped: Skipped) -> list[FoundLog]:

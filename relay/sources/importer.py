@@ -17,6 +17,7 @@ from relay.spec.registry import Registry
 from relay.store import captures, imports, sessions
 from relay.store.database import Database
 from relay.util.clock import now
+from relay.util.errors import RelayError
 
 _WORTH_WORKERS = 16 << 20  # bytes of logs. A worker takes a moment to start.
 _MOST_WORKERS = 4  # They take turns to write.
@@ -45,6 +46,7 @@ def import_logs(
     due = list(_due(database, logs, outcome))
     left_out = [each for each in due if since is not None and each.active_at < since]
     due = [each for each in due if since is None or each.active_at >= since]
+    due = list(_with_privacy(due, settings, skipped))
     if not due:
         return
     groups, spared = _in_groups(due), _keys_of_originals(left_out, due)
@@ -80,6 +82,20 @@ def _due(database: Database, logs: list[FoundLog], outcome: ImportOutcome) -> It
             outcome.unchanged += is_stored
         elif opened_at := each.log.opened_at():
             yield _Due(each, opened_at, each.log.active_at())
+
+
+def _with_privacy(due: list[_Due], settings: Settings, skipped: Skipped) -> Iterator[_Due]:
+    """Add to each log the masking of its own project. Leave it out while that cannot be read."""
+    for each in due:
+        try:
+            privacy = settings.privacy.joined(settings.privacy_for(each.found.log.folder()))
+        except RelayError as error:
+            cause = (
+                f"its project's masking cannot be read ({str(error).removesuffix('.')}). Mend that, and import again"
+            )
+            skipped.files[each.found.log.files[0]] = cause
+        else:
+            yield each._replace(found=each.found._replace(privacy=privacy))
 
 
 def _in_groups(due: list[_Due]) -> list[list[FoundLog]]:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain, islice
 
-from relay.config.settings import Settings
+from relay.config.settings import Privacy, Settings
 from relay.indexer.reindex import OvertakenError, SessionIndex, reindex
 from relay.indexer.stale import stale_sessions
 from relay.masking.known_secrets import credentials_in
@@ -30,6 +30,7 @@ from relay.store.database import Database
 from relay.store.imports import READER_VERSION, LogState
 from relay.store.sessions import Filter
 from relay.util.health import Health
+from relay.util.structs import replace
 
 _KEYS_AT_ONCE = 100
 _MOST_UNSTUDIED = 5000  # entries
@@ -66,6 +67,7 @@ class LogImporter:
         self.settings = settings
         self.prices = Prices({}, saves_rates=True)
         self.capturer = capturer_for(database.path, settings, registry, Health(), RunInfo()) if writes else None
+        self._stricter: dict[Privacy, LogImporter] = {}
         self.counted: set[str] = set()  # the keys of the entries that a dry run would have stored
         if self.capturer:
             self.capturer.redactor.learn(credentials_in(os.environ))
@@ -77,6 +79,9 @@ class LogImporter:
     @_collecting_seldom()
     def take(self, found: FoundLog, outcome: ImportOutcome, spared: Container[str] = ()) -> None:
         """Import one log, but for the entries whose keys are `spared`."""
+        if self.capturer and found.privacy and found.privacy != self.settings.privacy:
+            self._with(found.privacy).take(found, outcome, spared)
+            return
         database, session = self.database, found.log.session
         if self.capturer and (logs := found.agent.logs()):
             self.capturer.redactor.learn(logs.credentials(found.log, os.environ))
@@ -103,6 +108,12 @@ class LogImporter:
         after = _size_of(database, session)
         outcome.note(session, found.agent.name, was_stored=was_stored, has_grown=after != before or reading.is_lacking)
         outcome.model_calls += after[0] - before[0] if self.capturer else reading.calls
+
+    def _with(self, privacy: Privacy) -> "LogImporter":
+        if privacy not in self._stricter:
+            settings = replace(self.settings, privacy=privacy)
+            self._stricter[privacy] = LogImporter(self.database, self.registry, settings, self.now, writes=True)
+        return self._stricter[privacy]
 
     def _forget(self) -> None:
         """Let go of a session's messages, which the next one will not have."""

@@ -73,6 +73,10 @@ class Log(ABC):
         fresh.skipped = self.skipped if is_counted else Skipped()
         return fresh
 
+    def folder(self) -> str:
+        """Return the folder in which the session began, reading no more than that takes."""
+        return self.project
+
     def size(self) -> int:
         """Return roughly how many bytes it has."""
         return 0

@@ -214,6 +214,22 @@ def test_the_masking_that_was_configured_at_the_consent_holds_in_any_folder(worl
     assert "quokka" not in everything_kept(world)
 
 
+def test_a_projects_masking_goes_with_its_sessions_and_not_with_the_report(world, claude):
+    private, plugins = world.home / "private", world.home / "private/.nemo-relay/plugins.toml"
+    world.run("import")
+    write(plugins, "[[components")
+    own, other = Transcript(claude).turn("A private quokka."), Transcript(claude, 2).turn("A public wombat.")
+    write(own.path, as_lines(json.loads(line) | {"cwd": str(private)} for line in own.path.read_text().splitlines()))
+    assert "masking cannot be read" in world.run("import").stderr
+    assert calls_by_session(world) == calls_of(other)
+    write(plugins, METADATA_ONLY)
+    other.turn("A public numbat.")
+    assert calls_by_session(world, cwd=private)[other.id] == other.calls
+    world.run("import")
+    assert calls_by_session(world) == calls_of(own, other)
+    assert [word in everything_kept(world) for word in ("quokka", "numbat")] == [False, True]
+
+
 def test_following_sends_nothing_to_the_exporters(world, claude, backend):
     world.export_everything(backend)
     world.run("trust", "--yes")
