@@ -20,7 +20,7 @@ from relay.sources.importer import end_for_export, import_logs
 from relay.sources.outcome import ImportOutcome
 from relay.sources.survey import follow, surveys_of, usual_homes
 from relay.spec.logs import Skipped
-from relay.store import cursors, log_homes, sessions
+from relay.store import cursors, imports, log_homes, sessions
 from relay.store.database import Database
 from relay.store.location import damaged_copies, import_lock, store_path
 from relay.store.log_homes import LogHome
@@ -63,6 +63,7 @@ class Import:
         self._progress = terminal.Progress(after=1)
         self._bar = terminal.ProgressBar("importing")
         self._is_stopped = False
+        self._logs: list[FoundLog] = []
         self.outcome = ImportOutcome()
         self.skipped = Skipped()
         self.errors: list[str] = []  # of what was named
@@ -143,6 +144,7 @@ class Import:
         return found + [discovery.named(name, usual) for name in ids]
 
     def _take_logs(self, database: Database, logs: list[FoundLog]) -> None:
+        self._logs = logs
         take = partial(import_logs, database, REGISTRY, self._settings, logs, self.outcome, skipped=self.skipped)
         take(since=self._since, writes=self._writes, workers=os.cpu_count() or 1, on_progress=self._say_progress)
 
@@ -173,7 +175,9 @@ class Import:
     def _export(self, database: Database) -> None:
         """Export what was imported. It is marked pending first, so that a later run delivers what this one cannot."""
         with database.transaction():
-            for session in self.outcome.changed:
+            logs = (each.log for each in self._logs if not self._since or each.log.active_at() >= self._since)
+            followed = [log.session for log in logs if imports.take_for_export(database, log.session)]
+            for session in dict.fromkeys([*self.outcome.changed, *filter(database.number_of, followed)]):
                 end_for_export(database, session)
                 for destination in self._settings.destinations:
                     cursors.mark_pending(database, session, destination.storable())

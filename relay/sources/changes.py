@@ -24,7 +24,7 @@ def changed_logs(database: Database, survey: Survey, agent: AgentSpec, skipped: 
         logs = list(reader.group(sorted(filter(reader.may_be_log, paths)), skipped))
         claimed = {path for log in logs for path in log.files}
         if not (more := _paths(survey, set(_relatives(database, survey, logs))) - paths - claimed):
-            return [FoundLog(agent, log) for log in logs]
+            return [FoundLog(agent, log, is_followed=True) for log in logs]
         paths |= more
 
 

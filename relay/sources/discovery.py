@@ -15,6 +15,7 @@ class FoundLog(NamedTuple):
     agent: AgentSpec
     log: Log
     is_named: bool = False  # so it comes in even if the user once removed it
+    is_followed: bool = False  # rather than imported at the user's command
     privacy: Privacy | None = None  # that of the import joined with that of its project
 
 

@@ -138,6 +138,7 @@ class _Reading:
         self._database = importer.database
         self._capturer = importer.capturer
         self._agent, self._log, self._is_named = found.agent.name, found.log.afresh(), found.is_named
+        self._is_followed = found.is_followed
         self._spared = spared
         self._outcome = outcome
         self._state = imports.state_of(self._database, self._log.session)
@@ -147,6 +148,7 @@ class _Reading:
         self._recorded_live: list[str] = []  # those of them that need no capture, but that another log may copy
         self._extents: dict[str, int] = {}  # of the entries that were provisional, as they are now
         self._unstudied: list[Entry] = []
+        self._has_added = False
 
     def add_what_is_new(self) -> bool:
         """Return False if a live run has the session."""
@@ -201,6 +203,7 @@ class _Reading:
             return True
         for batch in captures.batches_of(map(self._to_capture, new)):
             index.add(batch, partial(self._refuse_if_taken, batch))
+            self._has_added = True
         extents = log.provisional() | self._extents
         if any(extents.get(key) != extent for key, extent in self._state.provisional.items()):
             raise _ChangedError
@@ -302,7 +305,12 @@ class _Reading:
         database, log, trace = self._database, self._log, index.trace
         is_waiting = (index.tracker.has_unended_work or log.has_kept_back) and not self._is_over
         provisional = {key: extent for key, extent in log.provisional().items() if key not in self._recorded_live}
-        state = LogState("" if is_waiting else self._stamp, self._state.is_removed and not self._is_named)
+        state = LogState(
+            stamp="" if is_waiting else self._stamp,
+            is_removed=self._state.is_removed and not self._is_named,
+            provisional=provisional,
+            awaits_export=self._state.awaits_export or (self._is_followed and self._has_added),
+        )
         checkpoint = self._checkpoint_of(index)
 
         def save() -> None:
@@ -311,7 +319,7 @@ class _Reading:
             for alias in log.aliases:  # so that a resume under relay goes on in this session
                 if trace.segments and database.number_of(alias) is None:
                     sessions.save_key(database, digest("session", alias), log.session, "")
-            imports.save_state(database, log.session, state._replace(provisional=provisional))
+            imports.save_state(database, log.session, state)
             if checkpoint:
                 checkpoints.save(database, log.session, trace.captures, checkpoint)
 

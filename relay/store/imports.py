@@ -16,17 +16,24 @@ class LogState(NamedTuple):
     is_removed: bool = False
     reader_version: int = READER_VERSION
     provisional: dict[str, int] = {}
+    awaits_export: bool = False  # Following took something in, which the next import with --export must send.
 
 
 def state_of(database: Database, session: str) -> LogState:
-    query = "SELECT stamp, is_removed, reader_version, provisional FROM logs WHERE session = ?"
+    query = "SELECT stamp, is_removed, reader_version, provisional, awaits_export FROM logs WHERE session = ?"
     row = database.execute(query, (digest(session),)).fetchone()
-    return LogState(row[0], bool(row[1]), row[2], loads(row[3])) if row else LogState()
+    return LogState(row[0], bool(row[1]), row[2], loads(row[3]), bool(row[4])) if row else LogState()
 
 
 def save_state(database: Database, session: str, state: LogState) -> None:
     row = digest(session), state.stamp, state.is_removed, state.reader_version, as_text(state.provisional)
-    database.execute("INSERT OR REPLACE INTO logs VALUES (?, ?, ?, ?, ?)", row)
+    database.execute("INSERT OR REPLACE INTO logs VALUES (?, ?, ?, ?, ?, ?)", (*row, state.awaits_export))
+
+
+def take_for_export(database: Database, session: str) -> bool:
+    """Tell whether the session awaited an export. From now on it does not."""
+    query = "UPDATE logs SET awaits_export = 0 WHERE session = ? AND awaits_export"
+    return database.execute(query, (digest(session),)).rowcount > 0
 
 
 def copy_tags_and_cursors(source: Database, target: Database, session: str) -> None:

@@ -113,6 +113,7 @@ MIGRATIONS: list[tuple[Step, ...]] = [
         # Logs. `provisional` has the entries that were stored from the end of a file, where more may come.
         "ALTER TABLE logs ADD COLUMN reader_version INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE logs ADD COLUMN provisional TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE logs ADD COLUMN awaits_export INTEGER NOT NULL DEFAULT 0",
         # Checkpoints.
         "CREATE TABLE checkpoints (session INTEGER PRIMARY KEY, captures INTEGER NOT NULL, data BLOB NOT NULL)",
         """CREATE TRIGGER checkpoint_needs_its_captures AFTER DELETE ON captures

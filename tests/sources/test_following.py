@@ -230,7 +230,7 @@ def test_a_projects_masking_goes_with_its_sessions_and_not_with_the_report(world
     assert [word in everything_kept(world) for word in ("quokka", "numbat")] == [False, True]
 
 
-def test_following_sends_nothing_to_the_exporters(world, claude, backend):
+def test_following_sends_nothing_to_the_exporters_until_an_import_is_asked_to(world, claude, backend):
     world.export_everything(backend)
     world.run("trust", "--yes")
     world.run("import")
@@ -238,6 +238,10 @@ def test_following_sends_nothing_to_the_exporters(world, claude, backend):
     assert calls_by_session(world) == calls_of(log)
     world.run("recover")
     assert (backend.traces, world.out.exists()) == ([], False)
+    world.run("import", "--export")
+    sent = len(backend.traces)
+    world.run("import", "--export")
+    assert len(backend.traces) == sent > 0
 
 
 def test_following_is_quiet_and_warns_of_a_bad_file_once(world, claude):
