@@ -272,6 +272,8 @@ class Transcript(ConversationRows):
         if call is None:
             self._join_unattached()
         key = self._last_reply.begin_next(row, message_id, self.at)
+        if self._log.released_keys is not None and key == key_of(message_id):
+            self._log.released_keys[key] = key_of(message_id, row.get("requestId"))
         if call is None or row.get("requestRef") not in (None, self._request_id):
             self._model = label(row.get("requestedModel") or obj(row.get("message")).get("model"))
             started = min(self._last_input[1] or self.at, self.at)

@@ -281,8 +281,10 @@ class _Reading:
                     self._recorded_live.append(entry.key)
 
     def _stored_among(self, entries: Iterable[Entry]) -> set[str]:
-        keys = (entry.key for entry in entries)
-        return imports.taken(self._database, self._agent, keys, counts_removed=not self._is_named)
+        released = self._log.released_keys or {}
+        keys = {key: entry.key for entry in entries for key in (entry.key, released.pop(entry.key, entry.key))}
+        taken = imports.taken(self._database, self._agent, keys, counts_removed=not self._is_named)
+        return {keys[key] for key in taken}
 
     def _refuse_if_taken(self, batch: list[Capture]) -> None:
         """Another process may just have stored these calls, from a log that this one copies."""

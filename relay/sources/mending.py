@@ -35,10 +35,11 @@ class Mending:
     def __init__(self, database: Database, agent: str, session: str, logged: Iterable[Entry]) -> None:
         """Take back the imported captures at the session's end. `logged` is all that the log has now."""
         self._database = database
-        self._session = session
+        self._agent, self._session = agent, session
         self._exported = cursors.times_of(database, session)
         self._in_log: set[object] = {name for entry in logged for name in (entry.key, _identity(entry))}
         self._staying: set[_Identity] = set()
+        self._new_keys: list[str] = []  # of the staying entries, which the next import must not take again
         self._lacked: list[Entry] = []  # by the log
         start, keys = self._read_stored()
         captures.truncate(database, session, start)
@@ -70,10 +71,18 @@ class Mending:
 
     def entries(self, logged: Iterable[Entry]) -> Iterator[Entry]:
         """Yield the entries to import in place of those that were taken back."""
-        new = (entry for entry in logged if _identity(entry) not in self._staying)
-        return heapq.merge(self._lacked, new, key=attrgetter("order"))
+        return heapq.merge(self._lacked, self._new_among(logged), key=attrgetter("order"))
+
+    def _new_among(self, logged: Iterable[Entry]) -> Iterator[Entry]:
+        for entry in logged:
+            if _identity(entry) in self._staying:
+                self._new_keys.append(entry.key)
+            else:
+                yield entry
 
     def finish(self) -> None:
+        stored_as = self._database.number_of(self._session) or 0
+        imports.note_entries(self._database, [(self._agent, key, stored_as) for key in self._new_keys])
         cursors.move_to(self._database, self._session, self._exported)
         if (number := self._database.number_of(self._session)) and not sessions.captures_in(
             self._database, self._session

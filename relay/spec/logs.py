@@ -46,6 +46,9 @@ class Log(ABC):
     remote = ""
     branch = ""
     name = ""
+    # The key that a store of schema 4 has for an entry, by its present key. The original of a copy may be gone from
+    # the logs, and then it keeps such keys for good. An import takes each one out as it meets its entry.
+    released_keys: dict[str, str] | None = None
     has_kept_back = False  # an entry, when it was last read
     has_halted = False  # at that entry, with others read and not yet given
 
@@ -71,6 +74,7 @@ class Log(ABC):
         """Return a copy that reads from the start. Unless it `is_counted`, it does not note what it skips."""
         fresh = copy(self)
         fresh.skipped = self.skipped if is_counted else Skipped()
+        fresh.released_keys = {}
         return fresh
 
     def folder(self) -> str:

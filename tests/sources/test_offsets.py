@@ -7,7 +7,9 @@ import uuid
 
 import pytest
 
+from relay.hooks.claude.replies import LastReply
 from relay.hooks.common import jsonl
+from relay.hooks.common.logfiles import key_of
 from relay.spec.logs import Log
 from relay.store import checkpoints, sessions
 from relay.store.captures import read_all
@@ -15,7 +17,7 @@ from relay.store.database import Database
 from relay.util.clock import now, timestamp
 from support.checks import all_rows, everything_kept
 from support.logs import CLAUDE, CODEX, RELEASES, as_lines, imported, lay_out, logged
-from support.rig import traces
+from support.rig import Rig, traces, user
 from support.world import write
 
 HOUR = 3_600_000_000
@@ -37,7 +39,7 @@ class Transcript:
         self.rows[-1]["cwd"] = "/srv/shop"
 
     def reply(self, block, stop, output=20, goes_on=False):
-        name = self.rows[-1]["message"]["id"] if goes_on else f"msg_{self.id}_{len(self.rows)}"
+        name = self.rows[-1]["message"]["id"] if goes_on else f"msg_{self.id.replace('-', '')}_{len(self.rows)}"
         usage = {"input_tokens": 1000, "output_tokens": output}
         said = {"id": name, "model": "claude-sonnet-4-5", "content": [block], "stop_reason": stop, "usage": usage}
         self.row("assistant", said)
@@ -227,6 +229,37 @@ def test_what_another_reader_imported_is_read_anew_whatever_its_keys(world, monk
         database.execute("UPDATE logs SET reader_version = 0")
     assert imported().outcome.model_calls == 0
     assert_as_from_one_import(world, 1 << 52)
+
+
+def import_with_released_keys(world, monkeypatch, log):
+    def begin_next(reply, row, message_id, at):
+        present(reply, row, message_id, at)
+        return key_of(message_id, row["requestId"])
+
+    present = LastReply.begin_next
+    with monkeypatch.context() as earlier:
+        earlier.setattr(LastReply, "begin_next", begin_next)
+        take(log)
+    with contextlib.closing(Database(world.store)) as database:
+        database.execute("UPDATE logs SET reader_version = 0")
+
+
+def test_a_fork_leaves_its_copies_to_an_original_whose_log_is_gone(world, monkeypatch):
+    import_with_released_keys(world, monkeypatch, original := Transcript(world.home).turns(2))
+    original.path.unlink()
+    fork = Transcript(world.home, original.at, 2)
+    fork.rows = original.rows
+    assert take(fork.turns(1)).model_calls == 2
+
+
+def test_what_stays_of_a_mended_session_is_not_taken_again(world, monkeypatch):
+    import_with_released_keys(world, monkeypatch, log := Transcript(world.home).turns(2))
+    with Rig(log.at + 1000) as rig:
+        rig.call([user("Live")], "Answer", session=log.id)
+    log.at += HOUR // 2
+    with contextlib.closing(Database(world.store)) as database:
+        database.execute("DELETE FROM entries")  # as if no key had lasted
+    assert [take(log.turns(1)).model_calls for _ in range(2)] == [2, 2]
 
 
 @pytest.mark.slow
