@@ -17,7 +17,7 @@ from relay.store.database import Database
 from relay.util.clock import now, timestamp
 from support.checks import all_rows, everything_kept
 from support.logs import CLAUDE, CODEX, RELEASES, as_lines, imported, lay_out, logged
-from support.rig import Rig, traces, user
+from support.rig import Rig, completion, traces, user
 from support.world import write
 
 HOUR = 3_600_000_000
@@ -229,6 +229,17 @@ def test_what_another_reader_imported_is_read_anew_whatever_its_keys(world, monk
         database.execute("UPDATE logs SET reader_version = 0")
     assert imported().outcome.model_calls == 0
     assert_as_from_one_import(world, 1 << 52)
+
+
+def test_a_session_that_the_daemon_saw_gets_its_project_and_branch_from_the_log(world):
+    log = Transcript(world.home).turns(1)
+    for row in log.rows:
+        row["gitBranch"] = "trunk"
+    with Rig(log.at - 20_000) as rig:
+        for row in log.rows[1::2]:
+            rig.call([user("Go on")], completion("Done.") | {"id": row["message"]["id"]}, session=log.id)
+    assert take(log.save()).model_calls == 0
+    assert [(row["project"], row["branch"]) for row in world.json("sessions")] == [("/srv/shop", "trunk")]
 
 
 def import_with_released_keys(world, monkeypatch, log):

@@ -21,6 +21,7 @@ from relay.store.repair import KEPT_TABLES, repair, salvage
 from relay.util.errors import RelayError
 from support.calls import DIME, statuses
 from support.checks import assert_whole, stored_captures
+from support.logs import CLAUDE, imported, lay_out
 from support.playback import FIXTURES
 from support.rig import Rig, assistant, traces, user
 from support.world import eventually, write
@@ -391,3 +392,13 @@ def test_random_damage_leaves_a_sound_store_that_holds_nothing_made_up(store):
         found = set(query(store, "SELECT session, position, kind FROM captures WHERE kind != 'gap'"))
         assert found <= captures, seed
         assert len(found) > len(captures) / 2, seed
+
+
+@pytest.mark.parametrize("damage", ["indexes", "derived tables", "header"])
+def test_an_import_is_whole_after_a_repair_though_its_blobs_are_in_blocks(world, damage):
+    lay_out(world.home, CLAUDE)
+    imported()
+    before = world.run("export", "last", "--format", "atif").stdout
+    HARMLESS[damage](world.store)
+    repaired(world.store)
+    assert world.run("export", "last", "--format", "atif").stdout == before
