@@ -6,6 +6,8 @@ import time
 import psutil
 import pytest
 
+from support.agents import METADATA_ONLY
+from support.checks import everything_kept
 from support.logs import HERMES, lay_out
 from support.page import Page
 from support.transcripts import Transcript, calls_by_session, calls_of
@@ -39,6 +41,21 @@ def test_the_page_follows_from_the_consent_on_even_in_folders_that_are_made_late
     lay_out(world.home, HERMES)
     eventually(lambda: sum(page.calls().values()) == 4 + 15)
     assert "warning" not in page.log_path.read_text()
+
+
+def test_the_page_keeps_to_a_config_that_changes_while_it_is_open(world):
+    world.run("import")
+    page = Page(world)
+    log = Transcript(world.home / ".claude").turn("A public wombat.")
+    eventually(lambda: page.calls() == calls_of(log))
+    world.user_config(METADATA_ONLY, "plugins.toml")
+    log.turn("A private quokka.")
+    eventually(lambda: page.calls() == calls_of(log))
+    assert "quokka" not in everything_kept(world)
+    world.user_config("logs.follow = false")
+    Transcript(world.home / ".claude").turn()
+    time.sleep(1)
+    assert page.calls() == calls_of(log)
 
 
 def test_the_daemon_follows_and_its_watcher_ends_with_it(world):

@@ -22,7 +22,6 @@ from relay.config.settings import Settings
 from relay.store import location, log_homes, ownership
 from relay.store.database import Database
 from relay.store.log_homes import LogHome
-from relay.util.errors import RelayError
 from relay.wrapper import following, store
 from relay.wrapper.registry import REGISTRY
 from relay.wrapper.render import terminal
@@ -35,8 +34,8 @@ _RETRY_SECONDS = 5
 class Watcher:
     """Owns the times at which each home is next looked at."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, config: Path | None) -> None:
+        self._config = config and config.expanduser().absolute()
         self._poll_at: dict[int, float] = {}
         self._tried: dict[int, tuple[object, float]] = {}  # the latest news, and when the same may be tried again
         self._said: set[str] = set()
@@ -83,14 +82,23 @@ class Watcher:
         if state == tried and time.monotonic() < retry_at:
             return
         try:
-            store.recover_dead_runs(database, self._settings)
-            if following.take_news(database, self._settings, news, following.ENDLESS):
-                store.catch_up(database)
+            if (settings := self._present_settings()).follows_logs:
+                store.recover_dead_runs(database, settings)
+                if following.take_news(database, settings, news, following.ENDLESS):
+                    store.catch_up(database)
         except Exception as error:  # The other homes must not wait for this one.
             if location.is_corruption(error):
                 raise
             self._say(error)
         self._tried[home.number] = state, time.monotonic() + _RETRY_SECONDS
+
+    def _present_settings(self) -> Settings:
+        """Read the config anew. A page may be open for weeks, and must not store what the user has since had masked."""
+        try:
+            os.getcwd()
+        except FileNotFoundError:  # such as a worktree that was removed
+            os.chdir("/")
+        return load(REGISTRY, self._config)
 
 
 def _trees(homes: list[LogHome]) -> list[Path]:
@@ -131,12 +139,7 @@ def main(config: Path | None) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A relay in the background hands it on as ignored.
     with contextlib.suppress(KeyboardInterrupt):
         threading.Thread(target=_interrupt_when_input_closes, daemon=True).start()
-        try:
-            settings = load(REGISTRY, config)
-        except (RelayError, OSError) as error:
-            terminal.fail(str(error))
-            sys.exit(1)
-        Watcher(settings).run()
+        Watcher(config).run()
 
 
 if __name__ == "__main__":
