@@ -21,6 +21,7 @@ from relay.util.errors import RelayError
 
 _WORTH_WORKERS = 16 << 20  # bytes of logs. A worker takes a moment to start.
 _MOST_WORKERS = 4  # They take turns to write.
+_UNTIL_MASKING_IS_RETRIED = 60_000_000
 
 
 class _Due(NamedTuple):
@@ -46,7 +47,7 @@ def import_logs(
     due = list(_due(database, logs, outcome))
     left_out = [each for each in due if since is not None and each.active_at < since]
     due = [each for each in due if since is None or each.active_at >= since]
-    due = list(_with_privacy(due, settings, skipped))
+    due = list(_with_privacy(due, settings, skipped, outcome))
     if not due:
         return
     groups, spared = _in_groups(due), _keys_of_originals(left_out, due)
@@ -84,7 +85,7 @@ def _due(database: Database, logs: list[FoundLog], outcome: ImportOutcome) -> It
             yield _Due(each, opened_at, each.log.active_at())
 
 
-def _with_privacy(due: list[_Due], settings: Settings, skipped: Skipped) -> Iterator[_Due]:
+def _with_privacy(due: list[_Due], settings: Settings, skipped: Skipped, outcome: ImportOutcome) -> Iterator[_Due]:
     """Add to each log the masking of its own project. Leave it out while that cannot be read."""
     for each in due:
         try:
@@ -94,6 +95,7 @@ def _with_privacy(due: list[_Due], settings: Settings, skipped: Skipped) -> Iter
                 f"its project's masking cannot be read ({str(error).removesuffix('.')}). Mend that, and import again"
             )
             skipped.files[each.found.log.files[0]] = cause
+            outcome.waiting[each.found.log.session] = now() + _UNTIL_MASKING_IS_RETRIED
         else:
             yield each._replace(found=each.found._replace(privacy=privacy))
 

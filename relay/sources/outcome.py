@@ -12,7 +12,7 @@ class ImportOutcome(Struct):
     removed: list[str] = []  # by the user, so they were left out
     bundles: dict[str, str] = {}  # the file that each bundled session is in
     in_use: list[str] = []
-    waiting: dict[str, int] = {}  # when each session with unfinished work is due again, even if its log stays as it is
+    waiting: dict[str, int] = {}  # when each unfinished or postponed session is due again, even with no news
     conflicting: list[str] = []  # the store has another recording of each
     model_calls: int = 0
     faults: list[str] = []

@@ -230,6 +230,18 @@ def test_a_projects_masking_goes_with_its_sessions_and_not_with_the_report(world
     assert [word in everything_kept(world) for word in ("quokka", "numbat")] == [False, True]
 
 
+def test_a_session_comes_in_unasked_once_its_projects_masking_is_mended(world, claude, monkeypatch):
+    log, plugins = Transcript(claude).turn(), write(world.home / "private/.nemo-relay/plugins.toml", "[[components")
+    rows = (json.loads(line) | {"cwd": str(plugins.parents[1])} for line in log.path.read_text().splitlines())
+    settle(write(log.path, as_lines(rows)))
+    assert "masking cannot be read" in world.run("import").stderr
+    write(plugins, METADATA_ONLY)
+    monkeypatch.setattr(survey, "now", lambda: int(time.time() + 61) * 1_000_000)
+    with contextlib.closing(Database(world.store)) as database:
+        following.keep_up(database, load(REGISTRY))
+    assert calls_by_session(world) == calls_of(log)
+
+
 def test_following_sends_nothing_to_the_exporters_until_an_import_is_asked_to(world, claude, backend):
     world.export_everything(backend)
     world.run("trust", "--yes")
