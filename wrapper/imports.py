@@ -115,8 +115,8 @@ class Import:
         logs = discovery.usual_logs(self._agents, os.environ, self.skipped)
         self._take_logs(database, logs)
         for survey in surveys:
-            if survey.home.is_followed and survey.home.since < (self._since or 0):
-                continue  # This import left out what following must still take in.
+            if survey.home.since < (self._since or 0):
+                continue  # This import left out what following must still take in, or a report must count as lacking.
             note_seen(database, survey, [each for each in logs if each.agent.name == survey.home.agent], self.outcome)
 
     def _stored_homes(self, database: Database) -> list[LogHome]:

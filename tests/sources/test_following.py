@@ -345,6 +345,12 @@ def test_before_consent_a_report_says_what_it_lacks(world, claude):
     assert "lacks" not in world.run("usage").stderr
 
 
+def test_what_one_import_left_out_is_still_lacking(world, claude):
+    settle(*(Transcript(claude, days).turn().path for days in (20, 1)))
+    world.run("import", "--once", "--since", "7d")
+    assert "lacks 1 session " in world.run("usage").stderr
+
+
 def test_a_session_that_was_recorded_live_or_removed_is_not_lacking(world):
     lay_out(world.home, CLAUDE)
     with Rig() as rig:
