@@ -28,7 +28,7 @@ from relay.sources import BUNDLE_SUFFIX
 from relay.sources.outcome import ImportOutcome
 from relay.spec.output import Export
 from relay.spec.registry import Registry
-from relay.store import captures, imports, ownership, sessions
+from relay.store import captures, imports, log_homes, ownership, sessions
 from relay.store.blobs import DEEPEST, BasePacker, Unpacker, blobs_by_level
 from relay.store.captures import capture_from, document_of
 from relay.store.charges import calls_in
@@ -331,6 +331,9 @@ class BundleImporter(Struct, dict=True):
     def _append(self, session: str, rest: Iterator[Capture]) -> None:
         database = self.database
         renamed = (replace(each, attribution=replace(each.attribution, session=session)) for each in rest)
+        if imports.state_of(database, session).is_removed:  # Following passed over what its log has gained since.
+            for home in log_homes.followed(database):
+                log_homes.forget_seen(database, home)
         imports.save_state(database, session, LogState())
         captures.append_in_batches(database, renamed)
         self.outcome.faults += reindex(database, self.registry, stale_sessions(database, Filter(session=session)))

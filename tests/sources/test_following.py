@@ -329,6 +329,17 @@ def test_a_log_that_a_live_run_held_is_taken_in_once_the_run_lets_it_go(world, c
     assert calls_by_session(world) == {log.id: 2}
 
 
+def test_a_removed_session_that_a_bundle_brings_back_catches_up_with_its_log(world, claude):
+    log, bundle = Transcript(claude).turn(), world.root / "kept.relay"
+    world.run("import")
+    world.run("export", log.id, "-o", bundle)
+    world.run("rm", log.id, "--yes")
+    settle(log.turn().path)
+    assert calls_by_session(world) == {}
+    world.run("import", bundle)
+    assert calls_by_session(world) == calls_of(log)
+
+
 def test_before_consent_a_report_says_what_it_lacks(world, claude):
     assert "relay import" not in world.run("sessions").stderr
     for release in (CLAUDE, CODEX, HERMES):
