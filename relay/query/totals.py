@@ -160,6 +160,8 @@ def status_of(reader: Reader, name: str | None, port: int | None) -> tuple[Sessi
     database, runs = reader.database, liveness.live_runs(reader.database.path)
     at_port = [run for run, notes in runs.items() if notes["port"] == port]
     ids = [reader.resolve(name)] if name else [ownership.latest_of(database, run) for run in at_port or runs]
+    if not (name or at_port):  # A session that is followed in its log has no run.
+        ids += [each.id for each in sessions.newest_first(database, Filter(), 1) if state_of(database, each) == "live"]
     rows = [row for each in ids if each for row in session_rows(reader, Filter(session=each))]
     row = max(rows, key=lambda each: each.updated_at, default=None)
     run = row.run if row else next(iter(at_port), "")

@@ -340,6 +340,15 @@ def test_a_removed_session_that_a_bundle_brings_back_catches_up_with_its_log(wor
     assert calls_by_session(world) == calls_of(log)
 
 
+def test_status_shows_a_bare_session_while_it_is_live(world, claude):
+    log = Transcript(claude).turn()
+    world.run("import")
+    assert world.json("status")["session"] is None
+    log.at = time.time()
+    log.turn()
+    assert world.json("status")["session"] == log.id
+
+
 def test_before_consent_a_report_says_what_it_lacks(world, claude):
     assert "relay import" not in world.run("sessions").stderr
     for release in (CLAUDE, CODEX, HERMES):
