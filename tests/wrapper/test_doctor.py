@@ -88,7 +88,7 @@ def test_a_sound_set_up_passes_every_check(world):
     with world.gateway() as daemon:
         report = world.json("doctor", env={"NEMO_RELAY_GATEWAY_URL": daemon.url})
     assert {check["name"]: check["status"] for check in report["checks"]} == dict.fromkeys(
-        {*BREAKAGES, "claude", "codex", "opencode", "gemini", "policy", "hermes middleware"} - {"trust"}, "ok"
+        {*BREAKAGES, "claude", "codex", "opencode", "gemini", "policy", "hermes middleware", "logs"} - {"trust"}, "ok"
     )
     assert (
         report["settings"]["agents.hermes.hooks_path"]
