@@ -334,6 +334,27 @@ def test_side_calls_with_one_history_are_told_apart_by_their_models(announced, r
     assert calls == [("asked", ("hook", "wire"), False), ("refused", ("hook",), True)]
 
 
+@pytest.mark.parametrize("order", ["hwwh", "whwh", "wwhh", "whhw", "hwhw"])
+def test_a_routed_side_call_counts_once_however_its_hooks_and_its_traffic_interleave(order):
+    asked = [user("A chat about pears")]
+    about = {"aux_task": "title_generation", "api_request_id": "aux-1", "started_at": 5.5, "base_url": ORIGIN}
+
+    def wire():
+        yield (begun := rig.begin(asked, headers={"x-nemo-relay-session-id": "s"}))
+        yield rig.end(begun, "Pears")
+
+    def hooks():
+        yield rig.hermes("pre_auxiliary_call", request_messages=asked, **about)
+        yield rig.hermes("post_auxiliary_call", response={"assistant_message": assistant("Pears")}, **about)
+
+    with Rig() as rig:
+        rig.hermes("on_session_start")
+        sources = {"w": wire(), "h": hooks()}
+        for source in order:
+            next(sources[source])
+    assert [call.reply.message.text for call in only_trace().calls] == ["Pears"]
+
+
 def test_the_system_prompt_of_a_newer_hook_stands_in_for_a_cut_one():
     body = {"system": "You are...[truncated 9 chars]"}
     with Rig() as rig:

@@ -118,7 +118,7 @@ class Attributor:
                 report = observation if isinstance(observation, seen.CallReported) else None
                 announced = self._announcements.withdraw(owner, origin.turn)
                 released += self._release_matching(announced, report.reply if report else None)
-                repeats_wire = report is not None and (
+                repeats_wire |= report is not None and (
                     self._announcements.repeats_wire(report, capture.at, owner.session) or self._is_in_flight(announced)
                 )
                 if isinstance(observation, seen.CallAnnounced) and not observation.only_without_wire:
