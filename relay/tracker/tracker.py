@@ -215,6 +215,8 @@ class Tracker:
                 self._calls.quoted(conversation, observation.message)
             case seen.CallBegan():
                 self._calls.began(decoded, conversation, observation)
+                if self._prompt_logged_at and conversation is self._root and not is_aside:
+                    conversation.hooked = False  # The turn was imported, so no hook may come to end it.
             case seen.CallEnded():
                 self._calls.ended(decoded, observation)
             case seen.ReplyFetched():
@@ -250,6 +252,8 @@ class Tracker:
     def _start_turn(self, decoded: Decoded, conversation: Conversation, started: seen.TurnStarted) -> None:
         key, text = decoded.origin.turn, started.prompt
         if key in self._prompts and (started.restated or digest(text) in self._prompts[key]):
+            if decoded.is_hook and self._prompt_logged_at and key == self._turn_key:  # Hooks take over from the import.
+                self._prompt_logged_at, self._root.hooked = 0, True
             return
         if started.restated and not key and conversation.open_task:
             return

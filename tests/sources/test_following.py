@@ -23,7 +23,7 @@ from support import conversations as talk
 from support.agents import METADATA_ONLY
 from support.checks import everything_kept
 from support.logs import CLAUDE, CODEX, HERMES, RELEASES, as_lines, lay_out, logged
-from support.rig import Rig, reader, user
+from support.rig import Rig, assistant, reader, user
 from support.transcripts import Transcript, calls_by_session, calls_of
 from support.world import eventually, write
 
@@ -396,6 +396,16 @@ def test_a_prompt_that_is_imported_just_before_its_hook_opens_one_turn(world, cl
         for event in ("UserPromptSubmit", "Stop"):
             rig.hook({"hook_event_name": event, "session_id": log.id, "prompt": "Look."}, agent="claude-code")
     assert [row["turns"] for row in world.json("sessions")] == [turns]
+
+
+def test_traffic_ends_a_turn_whose_prompt_was_imported_just_before(world, claude):
+    log = Transcript(claude).turn("Look.")
+    write(log.path, log.path.read_text().splitlines(keepends=True)[0])
+    world.run("import")
+    with Rig(at=int(log.at * 1e6)) as rig:
+        rig.call([user("Look.")], "Seen.", session=log.id)
+        rig.call([user("Look."), assistant("Seen."), user("Again.")], "Still.", session=log.id)
+    assert [row["turns"] for row in world.json("sessions")] == [2]
 
 
 def test_a_prompt_of_hermess_waits_for_its_reply_while_a_gateway_may_be_recording_it(world):
