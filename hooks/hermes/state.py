@@ -168,6 +168,12 @@ class TreeReader:
         self._children = [TreeReader(child, connection, self._subagent) for child in tree.children]
         self._goal = next((row.text for row in self._rows if row.role == "user"), "")
         self._is_working = False
+        self._calls = 0
+        self._early_totals: list[str] = []  # their keys
+
+    def early_totals(self) -> list[str]:
+        """Return the keys of the totals that count a call with no row yet. Hermes saves its counters first."""
+        return [*self._early_totals, *(key for child in self._children for key in child.early_totals())]
 
     def entries(self, skipped: Skipped) -> Iterator[Entry]:
         """Yield the entries. A subagent follows its call, since some versions time a turn's rows at its end."""
@@ -247,6 +253,7 @@ class TreeReader:
 
     def _call(self, row: Row, key: str, history: History, started: int) -> Call:
         session = self._sessions[row.fields["session_id"]]
+        self._calls += 1
         model = label(session.get("model"))
         choice = {"message": dict(row.message), "finish_reason": label(row.fields.get("finish_reason"))}
         return Call(
@@ -267,12 +274,19 @@ class TreeReader:
         for session in self._tree.sessions:
             for used in _usage_of(session):
                 groups[label(used.get("model")), bool(used.get("task"))].append(used)
+        main = [row for (_, is_side), rows in groups.items() if not is_side for row in rows]
+        is_early = sum(count(row.get("api_call_count")) or 0 for row in main) > self._calls and any(
+            not 0 < microseconds(row.get("last_seen")) <= self._at for row in main
+        )
         for (model, is_side), rows in sorted(groups.items(), key=lambda group: group[0][1]):
             sums = [sum(count(row.get(name)) or 0 for row in rows) for name in _TOKENS]
             fresh, read, written, output, calls = sums
+            key = key_of(self._tree.id, model, is_side, sums)
+            if is_early and not is_side:
+                self._early_totals.append(key := key_of(key, self._calls))
             yield Total(
                 at=max(self._at, *(microseconds(row.get("last_seen")) for row in rows)),
-                key=key_of(self._tree.id, model, is_side, sums),
+                key=key,
                 subagent=self._subagent,
                 model=model,
                 prompt_tokens=fresh + read + written,
@@ -406,6 +420,7 @@ class HermesLog(Log):
     def __init__(self, path: Path, root: SessionTree, skipped: Skipped) -> None:
         self._root, self.skipped = root, skipped
         self.session, self.files = root.id, [path]
+        self._early_totals: list[str] = []
         self.aliases = [label(row["id"]) for row in root.sessions[1:]]
         self.project = next(filter(None, (label(row.get("cwd")) for row in root.sessions)), "")
         for row in root.sessions:
@@ -430,3 +445,7 @@ class HermesLog(Log):
             self.skipped.files[self.files[0]] = f"session {self.session} cannot be read: {error}"
         else:
             yield from reader.entries(self.skipped)
+            self._early_totals = reader.early_totals()
+
+    def provisional(self) -> dict[str, int]:
+        return dict.fromkeys(self._early_totals, 0)

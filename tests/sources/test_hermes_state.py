@@ -120,3 +120,17 @@ def test_a_call_that_hermes_did_not_count_is_not_free(world, tokens, unpriced):
     counts = {"input_tokens": tokens, "api_call_count": 1, "git_branch": "audit"}
     trace = import_messages(world, ("user", "Audit"), ("assistant", "Fine."), **counts)
     assert (trace.totals.model_calls, trace.totals.unpriced_calls, trace.branch) == (1, unpriced, "audit")
+
+
+@pytest.mark.parametrize("rows_before", [2, 3])
+def test_counters_that_are_saved_before_their_reply_count_its_call_once(world, rows_before):
+    counted = session("s", 0) | {"input_tokens": 200, "output_tokens": 20, "api_call_count": 2}
+    messages = [
+        {"id": number, "session_id": "s", "role": role, "content": f"Text {number}", "timestamp": 1e9 + number}
+        for number, role in enumerate(["user", "assistant"] * 2, 1)
+    ]
+    for rows in (rows_before, 4):
+        (world.home / ".hermes/state.db").unlink(missing_ok=True)
+        lay_out(world.home, {".hermes/state.db": {"sessions": [counted], "messages": messages[:rows]}})
+        imported()
+    assert [(row["model_calls"], row["prompt_tokens"]) for row in world.json("sessions")] == [(2, 200)]
