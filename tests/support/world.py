@@ -242,7 +242,8 @@ def as_nobody(action):
 
 def chromium_options(env):
     quiet = ["--disable-background-networking", "--disable-component-update"]
-    return {"executable_path": shutil.which("chromium"), "args": quiet, "env": env}
+    browser = shutil.which("chromium") or shutil.which("chromium-headless-shell")
+    return {"executable_path": browser, "args": quiet, "env": env}
 
 
 def git(folder, *arguments):
