@@ -32,7 +32,7 @@ class Sanitizer:
         self._salt = salt
         self._epoch = object()  # what was cleaned in an earlier one lacked a credential
         self._known: Lru[bytes, Any] = Lru(16 * MIB)
-        self._long_texts: Lru[str, str] = Lru(16 * MIB)
+        self._long_texts: Lru[str, str] = Lru(4 * MIB)
         self._discoveries = 0  # how many the masker had made before any of those texts
         self._histories = Histories()
         self._undoing: list[Callable[[], object]] = []  # each forgets one value that was remembered since `begin`

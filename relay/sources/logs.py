@@ -202,7 +202,10 @@ class _Reading:
             self.is_lacking, self.calls = bool(kinds), sum(kinds)
             return True
         for batch in captures.batches_of(map(self._to_capture, new)):
+            weight = index.tracker.weight
             index.add(batch, partial(self._refuse_if_taken, batch))
+            if index.tracker.weight < weight:  # Spans were pruned, and they refer to each other.
+                gc.collect()
             self._has_added = True
         extents = log.provisional() | self._extents
         if any(extents.get(key) != extent for key, extent in self._state.provisional.items()):
