@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
 
-from relay.hooks.claude.places import config_folder
+from relay.hooks.claude.places import ClaudePlaces, config_folder
 from relay.hooks.claude.settings import credentials_of
 from relay.hooks.claude.side_calls import SideCallRows, totals_in
 from relay.hooks.claude.subagents import CHILD, TranscriptWithSubagents
@@ -30,8 +30,7 @@ class ClaudeLogs(Logs):
     named_by = staticmethod(logs_named_by)
 
     def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
-        of_version_1 = Path.home() / ".config/claude"  # for a few releases
-        for home in (config_folder(environment), of_version_1):
+        for home in ClaudePlaces().homes(environment):
             for project in (home / "projects").glob("*/"):
                 yield from _transcripts_in(project)
 

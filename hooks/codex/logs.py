@@ -14,7 +14,7 @@ from relay.apis.fields import read_arguments
 from relay.hooks.codex.adapter import Codex, usage_as_sent
 from relay.hooks.codex.config import credentials_of
 from relay.hooks.codex.limits import LimitChanges
-from relay.hooks.codex.places import home_of
+from relay.hooks.codex.places import FOLDERS, home_of
 from relay.hooks.common.conversation import CUT_HISTORY, ConversationRows, History, recurring
 from relay.hooks.common.jsonl import first_rows
 from relay.hooks.common.logfiles import FileLog, Rows, key_of, logs_named_by
@@ -24,7 +24,6 @@ from relay.model.observations import COMPACTION, FAILED_ATTEMPTS
 from relay.spec.logs import Log, Logs, Skipped
 from relay.util.jsonio import Json, as_text, count, label, obj, objects, parse_object, present, string, without
 
-_FOLDERS = ("sessions", "archived_sessions")
 _ROLLOUTS = "rollout-*.jsonl*"
 _STATUS = re.compile(r"status\D{0,10}([45]\d\d)\b")
 _PLAIN = re.compile(r"[\w-]+")
@@ -44,7 +43,7 @@ class CodexLogs(Logs):
     named_by = staticmethod(logs_named_by)
 
     def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
-        for name in _FOLDERS:
+        for name in FOLDERS:
             yield from filter(self.may_be_log, (home_of(environment) / name).rglob(_ROLLOUTS))
 
     def may_be_log(self, path: Path) -> bool:
@@ -88,7 +87,7 @@ class CodexLog(FileLog):
         return Rollout(self, path.parent)
 
     def rows_of_thread(self, near: Path, thread: str) -> Iterator[Json]:
-        trees = [tree.with_name(name) for tree in _trees_over(near) for name in _FOLDERS]
+        trees = [tree.with_name(name) for tree in _trees_over(near) for name in FOLDERS]
         name = f"rollout-*{thread}.jsonl*"
         found = chain(near.glob(name), *(tree.rglob(name) for tree in trees)) if _PLAIN.fullmatch(thread) else ()
         allowed = (path for path in found if self.may_read(path))
@@ -116,7 +115,7 @@ def _names_in(index: Path, _size: int) -> dict[str, str]:
 
 
 def _trees_over(folder: Path) -> list[Path]:
-    return [each for each in (folder, *folder.parents)[:4] if each.name in _FOLDERS]
+    return [each for each in (folder, *folder.parents)[:4] if each.name in FOLDERS]
 
 
 def _threads_in(files: Iterable[Path]) -> "dict[Path, Thread]":

@@ -16,6 +16,7 @@ from relay.hooks.common.sqlite import is_database, snapshot
 from relay.hooks.hermes.adapter import Hermes
 from relay.hooks.hermes.calls import SIDE_CALLS
 from relay.hooks.hermes.home import HermesConfig, find_home
+from relay.hooks.hermes.places import DATABASE
 from relay.hooks.hermes.plugin import relation
 from relay.masking.known_secrets import credentials_in
 from relay.model.decisions import OWN_WORDS, STOPPED
@@ -37,7 +38,6 @@ _STEERING = "OUT-OF-BAND USER MESSAGE"
 _ROLES = ("user", "assistant", "tool", "system", "session_meta")
 _LATEST = 1 << 36  # seconds
 
-_NAME = "state.db"
 _BULKY = ("system_prompt", "origin_json")
 
 
@@ -354,10 +354,10 @@ def _delegated(row: Row) -> str:
 class HermesLogs(Logs):
     def usual_files(self, environment: Mapping[str, str]) -> Iterator[Path]:
         root = find_home(environment, ["--profile", "default"])
-        yield from (path for path in (root / _NAME, *root.glob(f"profiles/*/{_NAME}")) if path.exists())
+        yield from (path for path in (root / DATABASE, *root.glob(f"profiles/*/{DATABASE}")) if path.exists())
 
     def may_be_log(self, path: Path) -> bool:
-        return path.name == _NAME
+        return path.name == DATABASE
 
     def find(self, files: Sequence[Path], skipped: Skipped) -> Iterator[Log]:
         for path in filter(is_database, files):
