@@ -127,11 +127,13 @@ class Masker:
         found = self._credentials.find(text, data)
         if len(text) < 8 or is_media(text):
             return found
-        lowered = data.lower()
-        for opening in _OPENINGS.present_in(lowered):
+        lowered_data = data.lower()
+        openings = _OPENINGS.present_in(lowered_data)
+        lowered = lowered_data.decode() if openings else ""
+        for opening in openings:
             if opening in shapes.OPENINGS:
                 found += shaped_secrets(text, opening)
-            for (start, end), holds in placed_secrets(text, lowered.decode(), opening):
+            for (start, end), holds in placed_secrets(text, lowered, opening):
                 self._discover(text[start:end], holds)
                 found.append((start, end))
         return found + self._discovered.find(text, data)
