@@ -94,3 +94,6 @@ class ProxyRun(Struct):
     opened: set[str] = set()
     tunnelled: set[str] = set()
     requests: int = 0  # to opened hosts
+
+    def __repr__(self) -> str:
+        return "ProxyRun(...)"  # It holds a password.
