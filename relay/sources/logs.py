@@ -98,7 +98,7 @@ class LogImporter:
             except _ChangedError:
                 mends = True
             except OvertakenError:
-                is_read = False
+                continue
         else:
             is_read = False
         self._forget()

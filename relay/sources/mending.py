@@ -81,10 +81,8 @@ class Mending:
                 yield entry
 
     def finish(self) -> None:
-        stored_as = self._database.number_of(self._session) or 0
-        imports.note_entries(self._database, [(self._agent, key, stored_as) for key in self._new_keys])
+        number = self._database.number_of(self._session) or 0
+        imports.note_entries(self._database, [(self._agent, key, number) for key in self._new_keys])
         cursors.move_to(self._database, self._session, self._exported)
-        if (number := self._database.number_of(self._session)) and not sessions.captures_in(
-            self._database, self._session
-        ):
+        if number and not sessions.captures_in(self._database, self._session):
             removal.delete_rows(self._database, number)
