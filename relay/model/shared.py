@@ -41,9 +41,8 @@ class Histories:
     """Remembers the latest histories that it has read, since the next request's is one of them and a little more."""
 
     def __init__(self) -> None:
-        self._latest: dict[
-            object, tuple[list[Any], list[Any]]
-        ] = {}  # Threads share it, and take an entry out to use it.
+        # Threads share it, and take an entry out to use it.
+        self._latest: dict[object, tuple[list[Any], list[Any]]] = {}
 
     def read(self, read: Callable[[Any], Iterable[T]], items: list[Any]) -> list[T]:
         """Return all that `read` gives for each item, in order."""
