@@ -242,7 +242,8 @@ def as_nobody(action):
 
 def chromium_options(env):
     quiet = ["--disable-background-networking", "--disable-component-update"]
-    browser = shutil.which("chromium") or shutil.which("chromium-headless-shell")
+    # The shell is Chromium without its toolbars, which cost more than the page.
+    browser = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     return {"executable_path": browser, "args": quiet, "env": env}
 
 

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 
 import pytest
@@ -13,8 +12,6 @@ expect.set_options(timeout=30_000)
 def browser(tmp_path_factory):
     """It must not outlive the module: Playwright keeps an event loop running, beside which `asyncio.run` fails."""
     options = chromium_options(World(tmp_path_factory.mktemp("browser")).env)
-    if shell := shutil.which("chromium-headless-shell"):  # Chromium without its toolbars, which cost more than the page
-        options["executable_path"] = shell
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(**options)
         yield browser
